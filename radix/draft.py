@@ -1,0 +1,73 @@
+"""A turn between its request and its reply."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from radix.resident import Entry, Path, Resident
+from radix.spelling import Vocabulary, spell_ids
+from radix.turn import ID_BYTES, Link, Turn, Wording, unpack_ids
+
+# An end this long does not come back by chance; a closing tag alone, which is shorter, does.
+END_BYTES = 32
+
+
+@dataclass(slots=True)
+class Draft:
+    """Holds its rollout in memory, and counts as continuing its parent, until the cache releases it."""
+
+    resident: Resident
+    asked: int
+    parent: Entry | None = None
+    kept: int = 0
+    link: Link = "whole"
+    fork: str = ""
+    context: bytes = b""
+    wording: Wording | None = None  # None for a prompt that came as ids.
+
+    @property
+    def reused(self) -> int:
+        """How many of the prompt's tokens come from recorded turns."""
+        return self.parent.turn.start + self.kept if self.parent else 0
+
+    @property
+    def length(self) -> int:
+        return self.reused + len(self.context) // ID_BYTES
+
+    def path(self) -> Path:
+        return self.parent.path(self.kept) if self.parent else []
+
+    def spell_reused(self) -> bytes:
+        """The reused ids as JSON, which is how the index already holds them."""
+        if self.parent is None:
+            return b""
+        turn, mark = self.parent.turn, self.parent.in_ids
+        assert mark is not None
+        if self.kept >= turn.shown.tokens:
+            return mark.end.key() + spell_ids(turn.sampled_ids(turn.shown.tokens, self.kept))
+        return mark.start.key() + spell_ids(turn.sampled_ids(0, self.kept))
+
+    def turn(self, **reply: Any) -> Turn:
+        return Turn(
+            asked=self.asked,
+            parent=self.parent.turn.id if self.parent else 0,
+            kept=self.kept,
+            link=self.link,
+            fork=self.fork,
+            start=self.length,
+            context=self.context,
+            **reply,
+        )
+
+    def judge_link(self, vocabulary: Vocabulary) -> None:
+        """Rule 4: tell a reply whose end was cut off from one that was changed further up."""
+        if self.parent is None or self.kept >= self.parent.turn.shown.tokens:
+            return
+        turn = self.parent.turn
+        dropped = vocabulary.spell(turn.sampled_ids(self.kept, turn.shown.tokens), True).strip()
+        rest = vocabulary.spell(unpack_ids(self.context[: (len(dropped) + 2 * END_BYTES) * ID_BYTES]), True).lstrip()
+        end = dropped[-END_BYTES:]
+        reappears = (len(end) == END_BYTES and end in rest) or any(
+            rest.startswith(end[-size:]) for size in range(2, len(end) + 1)
+        )
+        self.link = "branch" if reappears or self.fork else "cut"
+        self.fork = self.fork or ("edited" if reappears else "trimmed")

@@ -1,0 +1,153 @@
+"""Text to ids, exactly as a worker would: matching rule 1.
+
+This is the only file that knows the tokenizer libraries.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import fastokens
+import tokenizers
+
+from radix.spelling import CONTINUATION_BYTES, Vocabulary
+from radix.turn import pack_ids
+
+PROBE = "def f(x):\n\treturn x ==   1024  # naïve café, 你好 😀\r\n\n  It's 3.14159!  \n"
+
+
+def _components(node: Any) -> Iterator[dict[str, Any]]:
+    """Every step of a normalizer, pre-tokenizer or decoder in a `tokenizer.json`."""
+    if isinstance(node, dict):
+        yield node
+        for key in ("normalizers", "pretokenizers", "decoders"):
+            for child in node.get(key) or ():
+                yield from _components(child)
+
+
+def _remove_dummy_space(spec: dict[str, Any]) -> bool:
+    """Stop a tokenizer from putting a space before a text. Says whether it did so."""
+    found = False
+    for step in (*_components(spec.get("normalizer")), *_components(spec.get("pre_tokenizer"))):
+        if step["type"] == "Prepend":
+            step.clear()
+            step.update(type="Sequence", normalizers=[])
+        elif step["type"] == "Metaspace" and step.get("prepend_scheme") != "never":
+            step.pop("add_prefix_space", None)
+            step["prepend_scheme"] = "never"
+        elif step["type"] == "ByteLevel" and step.get("add_prefix_space"):
+            step["add_prefix_space"] = False
+        else:
+            continue
+        found = True
+    return found
+
+
+def _pieces(tokenizer: tokenizers.Tokenizer, spec: dict[str, Any]) -> list[bytes]:
+    steps = (*_components(spec.get("decoder")), *_components(spec.get("pre_tokenizer")))
+    byte_level = any(step["type"] == "ByteLevel" for step in steps)
+    # Byte-level BPE writes printable bytes as themselves, and numbers the others from U+0100.
+    unprintable = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    to_latin1 = {256 + index: byte for index, byte in enumerate(unprintable)}
+    vocab = tokenizer.get_vocab(with_added_tokens=True)
+    added = {token["id"] for token in spec["added_tokens"]}
+    pieces = [b""] * (max(vocab.values()) + 1)
+    for name, token in vocab.items():
+        if token in added:
+            pieces[token] = name.encode()
+        elif byte_level:
+            pieces[token] = name.translate(to_latin1).encode("latin-1", errors="ignore")
+        elif re.fullmatch("<0x[0-9A-F]{2}>", name):
+            pieces[token] = bytes([int(name[3:5], 16)])
+        else:
+            pieces[token] = name.replace("▁", " ").encode()
+    return pieces
+
+
+class _Backend:
+    """`fastokens`, with `tokenizers` for the models and the texts that it cannot do."""
+
+    def __init__(self, spec: str) -> None:
+        self._exact = tokenizers.Tokenizer.from_str(spec)
+        self._fast: fastokens.Tokenizer | None = None
+        expected = self.encode(PROBE)
+        try:
+            self._fast = fastokens.Tokenizer.from_json_str(spec)
+        except ValueError:
+            return
+        if self.encode(PROBE) != expected:
+            self._fast = None
+
+    def encode(self, text: str) -> bytes:
+        # The batch calls are the ones that release the GIL.
+        if self._fast is not None:
+            try:
+                return bytes(self._fast.encode_batch_flat([text])[0])
+            except ValueError:
+                pass  # It refuses bytes that have no token; `tokenizers` drops them, as the worker does.
+        return pack_ids(self._exact.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
+class Encoder:
+    """All ids come packed. `bos` overrides the post-processor: a token's text to put first, or `""` for none."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, bos: str | None = None) -> None:
+        spec = json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None}
+        self._whole = self._seam = _Backend(json.dumps(spec))
+        if dummy_space := _remove_dummy_space(spec):
+            self._seam = _Backend(json.dumps(spec))
+
+        framed = tokenizer.encode("a")
+        own = [index for index, added in enumerate(framed.special_tokens_mask) if not added]
+        before, after = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
+        if bos is not None:
+            before = tokenizer.encode(bos, add_special_tokens=False).ids
+        self._before, self._after = pack_ids(before), pack_ids(after)
+
+        added = spec["added_tokens"]
+        specials = [token["id"] for token in added if token["special"]]
+        self.vocabulary = Vocabulary(_pieces(tokenizer, spec), specials, before[0] if before else None, dummy_space)
+        names = sorted((token["content"] for token in added), key=len, reverse=True)
+        self._added = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._cuts = {t["content"] for t in added if not (t["lstrip"] or t["single_word"] or t["normalized"])}
+        self._byte_tokens = {piece[0]: token for token, piece in enumerate(self.vocabulary.pieces) if len(piece) == 1}
+
+    def encode(self, text: str) -> bytes:
+        """The start of a text, or a part that begins with a special token; without a BOS."""
+        return self._whole.encode(text)
+
+    def frame(self, ids: bytes) -> bytes:
+        """Add what the worker adds around a whole text, without doubling a BOS."""
+        return (b"" if ids.startswith(self._before) else self._before) + ids + self._after
+
+    def encode_prompt(self, text: str) -> bytes:
+        return self.frame(self.encode(text))
+
+    def encode_after(self, rest: bytes) -> bytes:
+        """What follows known tokens: no BOS and no dummy space. It may begin by finishing their last character."""
+        whole = rest.lstrip(CONTINUATION_BYTES)
+        ids = pack_ids([self._byte_tokens[byte] for byte in rest[: len(rest) - len(whole)]])
+        text = whole.decode()
+        if self._seam is self._whole:
+            return ids + self.encode(text)
+        cut = found.start() if (found := self._added.search(text)) else len(text)
+        return ids + self._seam.encode(text[:cut]) + self.encode(text[cut:])
+
+    def split(self, text: str, least: int) -> list[str]:
+        """Cut a text before special tokens, into parts of at least `least` that encode as the whole does."""
+        parts, start = [], 0
+        for found in self._added.finditer(text):
+            if found.start() - start >= least and found.group() in self._cuts:
+                parts.append(text[start : found.start()])
+                start = found.start()
+        return [*parts, text[start:]]
+
+
+def as_encoder(tokenizer: Any) -> Encoder:
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if isinstance(backend, Encoder):
+        return backend
+    if not isinstance(backend, tokenizers.Tokenizer):
+        raise TypeError(f"tokenizer must come from `transformers` or `tokenizers`, not be a {type(tokenizer).__name__}")
+    return Encoder(backend)

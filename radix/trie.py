@@ -1,0 +1,116 @@
+"""A compressed trie over bytes.
+
+Nodes are invisible to Python's garbage collector, so a full cache adds nothing to its pauses.
+The price is that their cycles must be undone by hand, in `prune` and `clear`.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+# A node, its label's header and its share of the parent's dict, as measured by tracemalloc.
+NODE_BYTES = 330
+
+
+class Node(Struct, gc=False, eq=False):
+    """Stands for the key that its ancestors' labels and its own spell, `depth` bytes long.
+
+    A node that holds `starts` or `ends` keeps its identity through every split and merge.
+    """
+
+    label: bytes
+    depth: int
+    parent: "Node | None"
+    children: "dict[int, Node] | None" = None
+    starts: dict[str, tuple[Any, ...]] | None = None
+    ends: dict[str, tuple[Any, ...]] | None = None
+
+    def __repr__(self) -> str:
+        return f"Node({self.label[:20]!r}, depth={self.depth})"
+
+    def key(self) -> bytes:
+        labels = []
+        node: Node | None = self
+        while node is not None:
+            labels.append(node.label)
+            node = node.parent
+        return b"".join(reversed(labels))
+
+
+def common_length(label: bytes, key: bytes, offset: int) -> int:
+    """How many leading bytes of `label` stand in `key` at `offset`."""
+    low, high = 0, min(len(label), len(key) - offset)
+    while low < high:
+        middle = (low + high + 1) // 2
+        if key.startswith(label[low:middle], offset + low):
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+class Trie:
+    def __init__(self) -> None:
+        self.root = Node(b"", 0, None)
+        self.bytes = 0
+
+    def walk(self, key: bytes) -> tuple[list[Node], int]:
+        """The nodes that `key` enters, and how many of its bytes match. The last node may match only in part."""
+        node, reach, size = self.root, 0, len(key)
+        path = [node]
+        while reach < size and node.children and (child := node.children.get(key[reach])):
+            path.append(child)
+            if not key.startswith(child.label, reach):
+                return path, reach + common_length(child.label, key, reach)
+            node, reach = child, child.depth
+        return path, reach
+
+    def insert(self, node: Node, suffix: bytes) -> Node:
+        """The node for `node`'s key followed by `suffix`, made if need be."""
+        offset = 0
+        while offset < len(suffix):
+            if node.children is None:
+                node.children = {}
+            child = node.children.get(suffix[offset])
+            if child is None:
+                label = suffix[offset:]
+                child = node.children[label[0]] = Node(label, node.depth + len(label), node)
+                self.bytes += NODE_BYTES + len(label)
+                return child
+            if not suffix.startswith(child.label, offset):
+                child = node.children[suffix[offset]] = self._split(child, common_length(child.label, suffix, offset))
+            node = child
+            offset += len(child.label)
+        return node
+
+    def _split(self, node: Node, at: int) -> Node:
+        head, tail = node.label[:at], node.label[at:]
+        upper = Node(head, node.depth - len(tail), node.parent, {tail[0]: node})
+        node.label, node.parent = tail, upper
+        self.bytes += NODE_BYTES
+        return upper
+
+    def prune(self, node: Node) -> None:
+        """Drop or merge `node`, and then its ancestors, for as long as they hold nothing."""
+        while (parent := node.parent) is not None and not node.starts and not node.ends:
+            assert parent.children is not None
+            if node.children and len(node.children) > 1:
+                return
+            node.parent = None
+            self.bytes -= NODE_BYTES
+            if node.children:
+                _, child = node.children.popitem()
+                child.label, child.parent = node.label + child.label, parent
+                parent.children[child.label[0]] = child
+                return
+            del parent.children[node.label[0]]
+            self.bytes -= len(node.label)
+            node = parent
+
+    def clear(self) -> None:
+        pending = [self.root]
+        while pending:
+            node = pending.pop()
+            pending.extend((node.children or {}).values())
+            node.parent = node.children = node.starts = node.ends = None
+        self.bytes = 0

@@ -1,0 +1,128 @@
+"""What is recorded: turns, rewards and the rollouts that they belong to.
+
+The store writes these structs by field name, so a field may be added, with a default, but never renamed.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+ID_BYTES = 4
+
+# How a prompt took up its parent's reply: all that was shown, with the end cut off, or changed some other way.
+Link = Literal["whole", "cut", "branch"]
+
+
+def pack_ids(ids: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(ids)}I", *ids)
+
+
+def unpack_ids(packed: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(packed) // ID_BYTES}I", packed)
+
+
+def pack_logprobs(logprobs: Sequence[float]) -> bytes:
+    """Four bytes each when that loses nothing, as with SGLang's own, else eight. NaN marks an untrainable token."""
+    layout = f"<{len(logprobs)}f"
+    try:
+        narrow = struct.pack(layout, *logprobs)
+        if struct.unpack(layout, narrow) == tuple(logprobs):
+            return narrow
+    except OverflowError:
+        pass
+    return struct.pack(f"<{len(logprobs)}d", *logprobs)
+
+
+class Span(Struct, frozen=True, gc=False, array_like=True):
+    """The sampled tokens `start:end` of one turn came from one weight version."""
+
+    version: str
+    epoch: int
+    start: int
+    end: int
+
+
+class Shown(Struct, frozen=True, gc=False, array_like=True):
+    """How a reply's text relates to its tokens. Those after the first `tokens` are its hidden tail."""
+
+    tokens: int
+    hides_specials: bool = False
+    strips_space: bool = False
+
+
+class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
+    """One generation. Its prompt is the parent's prompt, `kept` of the parent's sampled tokens, and `context`."""
+
+    id: int
+    asked: int  # Orders requests, as `id` orders replies.
+    parent: int = 0
+    kept: int = 0
+    link: Link = "whole"
+    fork: str = ""  # Why the prompt left the recorded history, if it did.
+    start: int  # The prompt's length in tokens.
+    context: bytes
+    sampled: bytes
+    logprobs: bytes
+    spans: tuple[Span, ...]
+    shown: Shown
+    finish: str
+    params: bytes = b"{}"
+    worker: str = ""
+    rank: int | None = None
+    adapter: str = ""
+    media: tuple[str, ...] = ()
+    choice: bool = False  # One of several replies to a single call.
+    unexpanded: bytes = b""  # A root's prompt before the worker expanded its media placeholders.
+    experts: bytes = b""  # Routed experts, from position `experts_start` up to the last token.
+    experts_start: int = 0
+    tag: bytes = b""  # A second name to find the turn by, and what its owner wants back with it.
+    note: bytes = b""
+
+    @property
+    def length(self) -> int:
+        return len(self.sampled) // ID_BYTES
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    def sampled_ids(self, start: int = 0, end: int | None = None) -> tuple[int, ...]:
+        return unpack_ids(self.sampled[start * ID_BYTES : None if end is None else end * ID_BYTES])
+
+    def sampled_logprobs(self) -> tuple[float, ...]:
+        code = "f" if len(self.logprobs) == len(self.sampled) else "d"
+        return struct.unpack(f"<{self.length}{code}", self.logprobs)
+
+
+class Wording(Struct, frozen=True, gc=False, array_like=True):
+    """A text prompt as the client wrote it: what follows the parent's shown reply, or else the parent's prompt."""
+
+    after_reply: bool
+    text: bytes
+
+
+class Reward(Struct, frozen=True, gc=False):
+    value: float
+    group_id: str | int | None = None
+    metadata: bytes = b"null"  # JSON.
+
+
+# The key of a reward given to a whole session rather than to one of its turns.
+WHOLE_ROLLOUT = 0
+
+
+class Rollout(Struct):
+    """A session, or one tree of turns without a session. Turns and rewards are by turn id, oldest first."""
+
+    id: int
+    session: str
+    turns: dict[int, Turn]
+    rewards: dict[int, Reward]
+    finished: int = 0  # Orders first rewards; 0 until there is one.
+
+    def reward_of(self, turn: int) -> Reward | None:
+        """A leaf's own reward, else the session's, else the latest that another branch got."""
+        own = self.rewards.get(turn) or self.rewards.get(WHOLE_ROLLOUT)
+        return own or next(reversed(self.rewards.values()), None)

@@ -1,0 +1,123 @@
+"""The router's settings."""
+
+import os
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
+
+import msgspec
+
+from radix.clock import MAX_SHARDS
+from slime_router.errors import RouterError
+
+OnAbort = Literal["auto", "resume", "update", "restart", "return"]
+ON_ABORT: tuple[OnAbort, ...] = get_args(OnAbort)
+Policy = Literal["cache_aware", "least_loaded", "round_robin", "consistent_hashing"]
+ReplyFormat = Literal["auto", "none", "hermes", "qwen_xml", "glm", "deepseek", "deepseek_v31", "llama3"]
+MB = 2**20
+
+# What slime and miles call our settings.
+TRAINER_NAMES = {
+    "hf_checkpoint": "hf_checkpoint",
+    "host": "sglang_router_ip",
+    "port": "sglang_router_port",
+    "health_check_interval": "rollout_health_check_interval",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    host: str = "127.0.0.1"
+    """Address to listen on."""
+    port: int = 30000
+    """Port to listen on."""
+    hf_checkpoint: str | None = None
+    """Model name or folder, for its tokenizer and chat template. Default: the first worker's."""
+    trust_remote_code: bool = False
+    """Let a model without a tokenizer.json run its own tokenizer code."""
+    worker_urls: tuple[str, ...] = ()
+    """Workers to register at start, separated by spaces."""
+    on_abort: OnAbort = "auto"
+    """What to do with an aborted generation."""
+    max_attempts: int = 5
+    """Aborts after which a generation is returned as far as it got."""
+    timeout: float | None = None
+    """Seconds that one attempt may take. Default: no limit."""
+    max_connections: int | None = None
+    """Most generations sent to workers at once; the rest wait in the router. Default: no limit."""
+    policy: Policy = "cache_aware"
+    """How a worker is chosen."""
+    health_check_interval: float = 30.0
+    """Seconds between checks of a healthy worker."""
+    health_check_failure_threshold: int = 3
+    """Failed checks in a row after which a worker's requests are moved."""
+    max_cache_mb: float = 4096
+    """Memory for recorded turns."""
+    keep_versions: int = 5
+    """When the cache is full, rollouts older than this many weight versions go first."""
+    data_dir: str | None = None
+    """Folder in which turns and rewards are stored before they are acknowledged."""
+    max_disk_mb: float = 102_400
+    """Size of the store, past which the oldest rollouts are dropped."""
+    history: Literal["template", "append"] = "template"
+    """Chat history: as the template renders it, or as it was sampled."""
+    chat_template: str | None = None
+    """Jinja file to use instead of the model's chat template."""
+    reply_format: ReplyFormat = "auto"
+    """How the model writes tool calls and reasoning."""
+    api_key: str | None = None
+    """Key for generation."""
+    admin_key: str | None = None
+    """Key for every route."""
+    worker_api_key: str | None = None
+    """Key that the router sends to workers."""
+    max_body_mb: float = 256
+    """Largest request body."""
+    max_nesting: int = 64
+    """Deepest JSON nesting in a request."""
+    max_batch: int = 4096
+    """Most generations in one request: prompts times n."""
+    max_session_id_length: int = 512
+    """Longest session id."""
+    max_in_flight: int = 65_536
+    """Most generations at once."""
+    drain_timeout: float = 30.0
+    """Seconds for which requests in flight may go on after SIGTERM."""
+    shards: int = 1
+    """Router processes, as Ray actors, on consecutive ports."""
+    ray_address: str | None = None
+    """Ray cluster for the shards. Default: a local one."""
+    verbose: bool = False
+    """Log every turn, without its text."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            may_be_zero = field.name in ("port", "drain_timeout")
+            if type(value) in (int, float) and not (value > 0 or (may_be_zero and value == 0)):
+                raise RouterError(f"--{field.name.replace('_', '-')} must be positive, not {value}")
+        if self.port + self.shards > 65536:
+            raise RouterError(f"--port {self.port} is too high: ports end at 65535")
+        if self.shards > MAX_SHARDS:
+            raise RouterError(f"--shards can be at most {MAX_SHARDS}")
+        if self.shards > 1 and self.api_key and not self.admin_key:
+            raise RouterError("--shards with --api-key needs --admin-key too: shards use it to reach each other")
+        if "" in (self.api_key, self.admin_key):
+            raise RouterError("--api-key and --admin-key must not be empty")
+
+    @classmethod
+    def from_args(cls, args: Any) -> "Config":
+        """Read a trainer's namespace. Only prefixed names count, since a trainer has its own `port` or `data_dir`."""
+        if isinstance(args, cls):
+            return args
+        found = {}
+        for field in fields(cls):
+            names = (f"slime_router_{field.name}", TRAINER_NAMES.get(field.name, ""))
+            given = [getattr(args, name, None) for name in names] + [os.environ.get(names[0].upper())]
+            if (value := next((value for value in given if value is not None), None)) is not None:
+                found[field.name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if isinstance(found.get("worker_urls"), str):
+            found["worker_urls"] = found["worker_urls"].split()
+        try:
+            return msgspec.convert(found, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise RouterError(f"bad router setting: {error}") from None

@@ -1,0 +1,1 @@
+"""Workers: their health, their versions, and which one gets a request."""

@@ -1,0 +1,200 @@
+"""The set of workers, their health, and the fleet's weight version."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from radix.versions import Versions
+from slime_router.config import Config
+from slime_router.errors import RouterError
+from slime_router.fleet.upstream import Unreachable, Upstream
+from slime_router.fleet.worker import EXTRAS, Role, RuntimeConfig, Worker, base_url
+from slime_router.tasks import Background, Coalesced
+
+logger = logging.getLogger(__name__)
+
+MAX_WORKERS = 4096
+# A worker that is down, stale or paused is checked this often, so that it is back in use at once.
+RECHECK_SECONDS = 1.0
+# How long a request or a joining worker waits for checks of other workers, one of which may hang.
+CHECK_WAIT_SECONDS = 2.0
+
+
+class Fleet:
+    def __init__(self, config: Config, versions: Versions, on_join: Callable[[Worker], Awaitable[None]]) -> None:
+        self.config, self.versions, self._on_join = config, versions, on_join
+        self.upstream = Upstream(config.worker_api_key)
+        self.background = Background()
+        self.workers: dict[str, Worker] = {}
+        self._checks: dict[Worker, Coalesced] = {}
+        self._check_timeout = min(max(config.health_check_interval, 2), 20)
+        self._starting = False
+
+    async def start(self, workers: Iterable[tuple[str, Role | None, int | None]]) -> None:
+        # Until all have answered, the first one's version says nothing about the fleet's.
+        self._starting = True
+        await asyncio.gather(*(self.add(*worker) for worker in workers))
+        self._starting = False
+        self._settle()
+        self.background.spawn(self._watch())
+
+    async def close(self) -> None:
+        await self.background.close()
+        await self.upstream.close()
+
+    async def add(self, url: str, role: Role | None = None, bootstrap_port: int | None = None) -> Worker:
+        """Register a worker. One that does not answer yet is listed as down, and used once it does."""
+        base = base_url(url)
+        if (worker := self.workers.get(base)) is None:
+            if len(self.workers) >= MAX_WORKERS:
+                raise RouterError(f"the fleet is at its limit of {MAX_WORKERS} workers")
+            worker = self.workers[base] = Worker(url, base)
+            self._checks[worker] = Coalesced(partial(self._check, worker), self.background)
+        worker.url, worker.declared_role, worker.declared_bootstrap_port = url, role, bootstrap_port
+        worker.reported_version = None
+        await self.check([worker], wait=None)
+        return worker
+
+    def find(self, name: str) -> Worker | None:
+        """A worker by id or by URL."""
+        return next((w for w in self.workers.values() if name == w.id), None) or self.workers.get(base_url(name))
+
+    def remove(self, worker: Worker) -> None:
+        """Its requests in flight run to their end."""
+        del self.workers[worker.base], self._checks[worker]
+        self._settle()
+
+    def live(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.alive]
+
+    async def check(self, workers: Iterable[Worker], wait: float | None = CHECK_WAIT_SECONDS) -> None:
+        """Ask these workers, now, whether they are alive or paused and which version they have."""
+        if checks := [self._checks[worker].request() for worker in workers if worker in self._checks]:
+            await asyncio.wait(checks, timeout=wait)
+
+    async def _watch(self) -> None:
+        interval = self.config.health_check_interval
+        while True:
+            await asyncio.sleep(min(interval, RECHECK_SECONDS))
+            for worker, check in self._checks.items():
+                due = worker.state != "healthy" or worker.failures or time.monotonic() - worker.checked_at >= interval
+                if due and not check.busy:
+                    check.request()
+
+    async def _info(self, worker: Worker, name: str) -> dict[str, Any]:
+        for path in (f"/{name}", f"/get_{name}"):
+            status, body = await self.upstream.call("GET", worker.base + path, timeout=self._check_timeout)
+            if status >= 500:
+                raise Unreachable(f"{path} answered {status}")
+            if status == 200:
+                try:
+                    return msgspec.json.decode(body, type=dict[str, Any])
+                except msgspec.DecodeError as error:
+                    raise Unreachable(f"{path} is not a JSON object: {error}") from None
+        return {}
+
+    async def _check(self, worker: Worker) -> None:
+        # Never `/health`: on a paused worker it hangs for 20 s, and then leaves `/ready` failing.
+        asked_at = worker.checked_at = time.monotonic()
+        try:
+            info = await self._info(worker, "model_info")
+            ready, _ = await self.upstream.call("GET", worker.base + "/ready", timeout=self._check_timeout)
+            if not worker.alive:
+                worker.config = _runtime_config(await self._info(worker, "server_info") | info)
+        except Unreachable as error:
+            self._failed(worker, error)
+            return
+        worker.paused = ready == 503
+        version = None if info.get("weight_version") is None else str(info["weight_version"])
+        if not worker.alive:
+            await self._join(worker, version)
+        elif version is not None and (version != worker.reported_version or worker.failures):
+            # Only a changed answer counts: after some updates `/model_info` goes on naming the old version.
+            self.observe(worker, version, asked_at)
+        worker.reported_version, worker.failures = version, 0
+
+    async def _join(self, worker: Worker, version: str | None) -> None:
+        await self._on_join(worker)
+        await self.check(self.live())
+        worker.version, worker.version_at = version or worker.version, time.monotonic()
+        for other in self.live():
+            other.caught_up &= self.versions.rank(other.version) >= self.versions.rank(worker.version)
+        worker.alive, worker.caught_up = True, False
+        self._settle()
+        logger.info("worker %s is up, at weight version %s", worker.url, worker.version)
+        self._warn_if_stale(worker)
+
+    def _failed(self, worker: Worker, error: Unreachable) -> None:
+        worker.failures += 1
+        given_up = worker.failures >= self.config.health_check_failure_threshold
+        if worker.failures == 1 or (worker.alive and given_up):
+            logger.warning("worker %s failed %d health check(s): %s", worker.url, worker.failures, error)
+        if worker.alive and (given_up or error.refused):
+            worker.alive = False
+            self._settle()
+        if given_up:
+            for end in list(worker.attempts):
+                end("it stopped answering health checks")
+
+    async def suspect(self, worker: Worker) -> None:
+        """A request failed on this worker. It may be dead, or have restarted with other weights."""
+        worker.reported_version = None
+        await self.check([worker])
+
+    def observe(self, worker: Worker, version: str, asked_at: float) -> bool:
+        """Note the version in an answer to something asked at `asked_at`. Says whether the worker has gone back."""
+        if version == worker.version:
+            return False
+        went_back = self.versions.rank(worker.version) > self.versions.rank(version)
+        if went_back and asked_at <= worker.version_at:
+            return False  # Only a slow reply from before the update.
+        worker.version, worker.version_at = version, time.monotonic()
+        worker.caught_up &= not went_back
+        self._settle()
+        if went_back:
+            self._warn_if_stale(worker)
+            for other in self.live():
+                other.reported_version = None
+                self._checks[other].request()
+        return went_back
+
+    def _settle(self) -> None:
+        live, versions = self.live(), self.versions
+        if self._starting or not live:
+            return
+        had = versions.rank(versions.current)
+        if all(not worker.caught_up and versions.rank(worker.version) < had for worker in live):
+            versions.epoch += 1
+            logger.warning(
+                "every live worker has gone back from version %s: epoch %d begins", versions.current, versions.epoch
+            )
+        versions.current = max((worker.version for worker in live), key=versions.rank)
+        for worker in live:
+            worker.caught_up |= versions.rank(worker.version) == versions.rank(versions.current)
+
+    def _warn_if_stale(self, worker: Worker) -> None:
+        if not worker.caught_up and not self._starting:
+            logger.warning(
+                "worker %s has version %s and gets no requests until it has the fleet's, %s",
+                *(worker.url, worker.version, self.versions.current),
+            )
+
+    def epoch_of(self, version: str, began_in: int) -> int:
+        """The epoch of tokens from a request that began in epoch `began_in`, which a relaunch may have ended since."""
+        return self.versions.epoch if self.versions.reached(version) else began_in
+
+
+def _runtime_config(info: dict[str, Any]) -> RuntimeConfig:
+    config = RuntimeConfig(extras={key: info[key] for key in EXTRAS if key in info})
+    for field in msgspec.structs.fields(config):
+        if info.get(field.name) is not None and field.name != "extras":
+            try:
+                setattr(config, field.name, msgspec.convert(info[field.name], field.type))
+            except msgspec.ValidationError:
+                logger.warning("ignoring a worker's %s of %r", field.name, info[field.name])
+    return config

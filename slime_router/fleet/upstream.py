@@ -1,0 +1,91 @@
+"""The connection to workers and to other shards."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+import msgspec
+
+# SGLang closes a connection after 5 idle seconds; we let go of it first.
+KEEPALIVE_SECONDS = 4
+CONNECT_SECONDS = 30
+MAX_REPLY_BYTES = 2**31
+NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # OSError covers TimeoutError.
+
+
+class Unreachable(Exception):
+    """A peer gave no whole, well-formed answer. `refused` means that nothing listens there."""
+
+    def __init__(self, cause: BaseException | str) -> None:
+        super().__init__(str(cause) or type(cause).__name__)
+        self.refused = isinstance(cause, aiohttp.ClientConnectorError) and isinstance(
+            cause.os_error, ConnectionRefusedError
+        )
+
+
+async def read_body(response: aiohttp.ClientResponse) -> bytes:
+    chunks, size = [], 0
+    while chunk := await response.content.readany():
+        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+            raise Unreachable(f"its reply is over {MAX_REPLY_BYTES} bytes")
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """The data of each server-sent event, up to `[DONE]`. SGLang writes one line for each."""
+    partial: list[bytes] = []
+    size = 0
+    while chunk := await response.content.readany():
+        *lines, rest = chunk.split(b"\n")
+        for line in lines:
+            if partial:
+                line, partial, size = b"".join((*partial, line)), [], 0
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                yield data
+        if rest:
+            partial.append(rest)
+            if (size := size + len(rest)) > MAX_REPLY_BYTES:
+                raise Unreachable(f"an event is over {MAX_REPLY_BYTES} bytes")
+
+
+class Upstream:
+    def __init__(self, key: str | None) -> None:
+        self.headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._session: aiohttp.ClientSession | None = None
+
+    @property
+    def session(self) -> aiohttp.ClientSession:
+        """It ignores `http_proxy` and its like, which clusters set for other traffic."""
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                read_bufsize=2**18,
+            )
+        return self._session
+
+    async def call(self, method: str, url: str, body: Any = None, timeout: float | None = None) -> tuple[int, bytes]:
+        """A small request with a JSON body, sent again once if an idle connection had just been closed."""
+        data = body if body is None or isinstance(body, bytes) else msgspec.json.encode(body)
+        limit = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_SECONDS)
+        retried = False
+        while True:
+            try:
+                async with self.session.request(
+                    method, url, data=data, headers=self.headers, timeout=limit
+                ) as response:
+                    return response.status, await read_body(response)
+            except TimeoutError:
+                raise Unreachable(f"no answer in {timeout or CONNECT_SECONDS:g} s") from None
+            except NETWORK_ERRORS as error:
+                closed = type(error) in (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError)
+                if retried or not closed:
+                    raise Unreachable(error) from None
+                retried = True
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+            self._session = None

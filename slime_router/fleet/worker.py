@@ -1,0 +1,139 @@
+"""One SGLang server, as the router knows it."""
+
+import math
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from radix.versions import DEFAULT
+from slime_router.errors import RouterError
+
+Role = Literal["regular", "prefill", "decode"]
+
+DEFAULT_BOOTSTRAP_PORT = 8998
+# A worker's pace is believed after this many replies, and for this many seconds after the last.
+PACE_SAMPLES = 2
+PACE_SECONDS = 30
+EXTRAS = ("version", "tp_size", "pp_size", "ep_size", "page_size", "max_req_input_len", "max_queued_requests", "dtype",
+          "enable_lora", "enable_return_routed_experts", "speculative_algorithm", "model_type")  # fmt: skip
+
+
+def base_url(url: str) -> str:
+    """One spelling for the ways that people type a worker's address."""
+    scheme, _, rest = url.strip().rpartition("://")
+    address, slash, path = rest.partition("/")
+    if address.count(":") > 1 and not address.startswith("["):
+        host, _, port = address.rpartition(":")
+        address = f"[{host}]:{port}"
+    base = f"{scheme.lower() or 'http'}://{address.lower()}{slash}{path}".rstrip("/")
+    try:
+        parts = urlsplit(base)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and base.isprintable()
+    except ValueError:
+        valid = False
+    if not valid or " " in base:
+        raise RouterError(f"{url!r} is not a worker URL; expected something like http://host:port")
+    return base
+
+
+class RuntimeConfig(Struct, kw_only=True):
+    """What a worker says of itself when it joins. None where it does not say."""
+
+    model_path: str | None = None
+    tokenizer_path: str | None = None
+    served_model_name: str | None = None
+    max_total_num_tokens: int | None = None
+    max_running_requests: int | None = None
+    max_prefill_tokens: int | None = None
+    context_length: int | None = None
+    dp_size: int = 1
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    disaggregation_mode: str | None = None
+    disaggregation_bootstrap_port: int | None = None
+    incremental_streaming_output: bool = False
+    extras: dict[str, Any] = {}
+
+
+@dataclass(eq=False)
+class Worker:
+    url: str  # As it was registered.
+    base: str
+    declared_role: Role | None = None
+    declared_bootstrap_port: int | None = None
+    config: RuntimeConfig = field(default_factory=RuntimeConfig)
+    alive: bool = False
+    paused: bool = False
+    failures: int = 0
+    checked_at: float = -math.inf
+    version: str = DEFAULT
+    version_at: float = -math.inf
+    reported_version: str | None = None  # By `/model_info`, which can lag behind replies.
+    caught_up: bool = False  # It has had the fleet's version since it last joined or went back.
+    tokenizer_agrees: bool | None = None
+    # For each attempt in flight, a way to end it.
+    attempts: set[Callable[[str], None]] = field(default_factory=set)
+    by_rank: Counter[int | None] = field(default_factory=Counter)
+    proxied: int = 0
+    elsewhere: int = 0  # In flight from other shards.
+    _seconds: float = 0
+    _tokens: float = 0
+    _samples: int = 0
+    _sampled_at: float = -math.inf
+
+    @property
+    def id(self) -> str:
+        """The same on every shard."""
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, self.base))
+
+    @property
+    def role(self) -> Role:
+        if self.declared_role:
+            return self.declared_role
+        mode = self.config.disaggregation_mode
+        return "prefill" if mode == "prefill" else "decode" if mode == "decode" else "regular"
+
+    @property
+    def bootstrap(self) -> dict[str, Any]:
+        host = urlsplit(self.base).hostname or ""
+        port = self.declared_bootstrap_port or self.config.disaggregation_bootstrap_port or DEFAULT_BOOTSTRAP_PORT
+        return {"bootstrap_host": f"[{host}]" if ":" in host else host, "bootstrap_port": port}
+
+    @property
+    def load(self) -> int:
+        return len(self.attempts) + self.proxied + self.elsewhere
+
+    @property
+    def state(self) -> str:
+        return "down" if not self.alive else "stale" if not self.caught_up else "paused" if self.paused else "healthy"
+
+    def note_pace(self, seconds: float, tokens: float) -> None:
+        now = time.monotonic()
+        decay = 0.8 if now - self._sampled_at < PACE_SECONDS + seconds else 0
+        self._seconds, self._tokens = decay * self._seconds + seconds, decay * self._tokens + tokens
+        self._samples, self._sampled_at = self._samples + 1 if decay else 1, now
+
+    def pace(self, now: float) -> float | None:
+        """Recent seconds per token."""
+        known = self._samples >= PACE_SAMPLES and now - self._sampled_at < PACE_SECONDS
+        return self._seconds / self._tokens if known else None
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "url": self.url,
+            "worker_type": self.role,
+            "state": self.state,
+            "is_healthy": self.alive and self.caught_up,
+            "load": self.load,
+            "weight_version": self.version,
+            "tokenizer_agrees": self.tokenizer_agrees,
+            **(self.bootstrap if self.role == "prefill" else {}),
+            "config": self.config,
+        }

@@ -1,0 +1,1 @@
+"""SQLite, export formats and verification."""

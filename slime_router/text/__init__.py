@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates and reply parsers."""

@@ -1,0 +1,118 @@
+"""What the router needs of a model: its tokenizer, stop tokens and chat template. No weights are read."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from radix.encoder import Encoder
+from slime_router.errors import RouterError
+
+FILES = [
+    "*config.json",
+    "tokenizer*",
+    "*.jinja",
+    "chat_template.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+]
+# For these classes SGLang takes the BOS from `add_bos_token`, whatever tokenizer.json says.
+BOS_FROM_CONFIG = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizerFast")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    encoder: Encoder
+    vocab_size: int
+    stop_ids: frozenset[int]
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    response_template: dict[str, Any] | None
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def model_folder(name: str, patterns: list[str] = FILES) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # The hub's errors share no base class.
+        raise RouterError(f"model {name!r} is not a folder and was not found on the hub: {one_line(error)}") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads(path.read_bytes()) if path.is_file() else {}
+    return content
+
+
+def _tokenizer(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> tokenizers.Tokenizer:
+    if not (folder / "tokenizer.json").is_file():
+        from transformers import AutoTokenizer
+
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if not hasattr(loaded, "backend_tokenizer"):
+            raise ValueError(f"transformers cannot turn its {type(loaded).__name__} into a tokenizer.json")
+        converted: tokenizers.Tokenizer = loaded.backend_tokenizer
+        return converted
+    # SGLang follows the file to the letter. AutoTokenizer rebuilds parts of it, and then splits some texts differently.
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if tokenizer.token_to_id(token["content"]) is None:
+            tokenizer.add_tokens([tokenizers.AddedToken(**token)])
+    return tokenizer
+
+
+def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text(encoding="utf-8")
+    template = settings.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    return template if isinstance(template, str) else None
+
+
+def load_model(name: str, trust_remote_code: bool = False) -> Model:
+    folder = model_folder(name, [*FILES, "*.py"] if trust_remote_code else FILES)
+    try:
+        settings, config, generation = (
+            _read_json(folder / file) for file in ("tokenizer_config.json", "config.json", "generation_config.json")
+        )
+        tokenizer = _tokenizer(folder, settings, trust_remote_code)
+        special = {
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in settings.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        bos = None
+        if (settings.get("tokenizer_class") or "").startswith(BOS_FROM_CONFIG):
+            bos = "" if settings.get("add_bos_token") is False else special.get("bos_token")
+        encoder = Encoder(tokenizer, bos)
+    except Exception as error:  # `tokenizers` raises plain Exception.
+        raise RouterError(f"cannot load the tokenizer of {name!r}: {one_line(error)}") from None
+
+    config = (config.get("text_config") or {}) | {key: value for key, value in config.items() if value is not None}
+    # SGLang also stops at Llama 3's end-of-message token.
+    stop_ids = {tokenizer.token_to_id(special.get("eos_token", "")), tokenizer.token_to_id("<|eom_id|>")}
+    for value in (config.get("eos_token_id"), generation.get("eos_token_id")):
+        stop_ids.update(value if isinstance(value, list) else [value])
+    return Model(
+        name=name,
+        encoder=encoder,
+        vocab_size=config.get("vocab_size") or len(encoder.vocabulary.pieces),
+        stop_ids=frozenset(token for token in stop_ids if token is not None),
+        chat_template=_chat_template(folder, settings),
+        special_tokens=special,
+        response_template=settings.get("response_template"),
+    )

@@ -1,0 +1,78 @@
+"""Rendering messages with a model's chat template."""
+
+import json
+from typing import Any
+
+from slime_router.errors import RouterError
+from slime_router.text.model import one_line
+
+# `role`, `content` as a string, and optionally `reasoning_content`, `tool_calls` (arguments decoded) and `tool_call_id`.
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+RESERVED_KWARGS = ("conversations", "messages", "tools", "documents", "chat_template", "add_generation_prompt",
+                   "continue_final_message", "return_assistant_tokens_mask")
+
+
+def _tools_as_text(messages: list[Message], tools: list[Tool]) -> list[Message]:
+    """For a template that knows nothing of tools, write them, their calls and their results into the messages."""
+    written = []
+    for message in messages:
+        if message["role"] == "tool":
+            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        elif calls := message.get("tool_calls"):
+            parts = [f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in calls]
+            message = {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *parts]))}
+        written.append(message)
+    if tools:
+        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        guide = f'Tools:\n{listing}\nTo use one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>.'
+        system = written.pop(0)["content"] + "\n\n" if written[0]["role"] == "system" else ""
+        written.insert(0, {"role": "system", "content": system + guide})
+    return written
+
+
+def _arguments_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        call
+        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        self.source, self._special_tokens, self._render = source, special_tokens, render_jinja_template
+        self._knows_tools = "tool" in source
+        self._wants_text_arguments = False
+        self.render([{"role": "user", "content": "a"}], [], {})
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+        try:
+            self.render(
+                [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}], [], {}
+            )
+        except RouterError:
+            self._wants_text_arguments = True
+
+    def render(self, messages: list[Message], tools: list[Tool], kwargs: dict[str, Any]) -> str:
+        """The prompt for the assistant's next message."""
+        if not self._knows_tools:
+            messages, tools = _tools_as_text(messages, tools), []
+        elif self._wants_text_arguments:
+            messages = list(map(_arguments_as_text, messages))
+        try:
+            rendered, _ = self._render(
+                [messages],
+                tools=tools or None,
+                chat_template=self.source,
+                add_generation_prompt=True,
+                **self._special_tokens | kwargs,
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise RouterError(f"the chat template cannot render these messages: {one_line(error)}") from None
+        return str(rendered[0])

@@ -1,0 +1,58 @@
+"""Tokenizing without blocking the event loop, and without repeating a prompt's work."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from radix.encoder import Encoder
+from radix.turn import ID_BYTES
+
+# Up to here, a thread costs more than the few milliseconds that it would spare the loop.
+INLINE_BYTES = 24_000
+SHORTEST_CACHED_PART = 256
+ENTRY_BYTES = 250
+
+Text = TypeVar("Text", str, bytes)
+
+
+class Tokenizer:
+    def __init__(self, encoder: Encoder, cache_bytes: float) -> None:
+        self._encoder = encoder
+        self._threads = ThreadPoolExecutor(2, "tokenize")
+        self._parts: OrderedDict[str, bytes] = OrderedDict()
+        self._room = cache_bytes
+
+    async def _run(self, encode: Callable[[Text], bytes], text: Text) -> bytes:
+        if len(text) <= INLINE_BYTES:
+            return encode(text)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, encode, text)
+
+    async def after(self, rest: bytes) -> bytes:
+        """The packed ids of text that follows known tokens."""
+        return await self._run(self._encoder.encode_after, rest)
+
+    async def prompt(self, text: str) -> tuple[bytes, int]:
+        """The packed ids of a whole prompt, and how many were cached. Parts are cut at special tokens (rule 1)."""
+        parts, cached, encoded = [], 0, 0
+        for part in self._encoder.split(text, SHORTEST_CACHED_PART):
+            if (ids := self._parts.get(part)) is not None:
+                self._parts.move_to_end(part)
+                cached += len(ids) // ID_BYTES
+            else:
+                if (encoded := encoded + len(part)) > INLINE_BYTES:
+                    encoded = 0
+                    await asyncio.sleep(0)
+                ids = await self._run(self._encoder.encode, part)
+                self._remember(part, ids)
+            parts.append(ids)
+        return self._encoder.frame(b"".join(parts)), cached
+
+    def _remember(self, part: str, ids: bytes) -> None:
+        if part not in self._parts:
+            self._parts[part] = ids
+            self._room -= len(part) + len(ids) + ENTRY_BYTES
+        while self._room < 0:
+            part, ids = self._parts.popitem(last=False)
+            self._room += len(part) + len(ids) + ENTRY_BYTES

@@ -1,0 +1,107 @@
+"""One request to one worker, or to a prefill and decode pair."""
+
+import asyncio
+import os
+import random
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from slime_router.errors import RouterError, WorkerError
+from slime_router.fleet.fleet import Fleet
+from slime_router.fleet.policy import Route
+from slime_router.fleet.upstream import NETWORK_ERRORS, Unreachable, read_body
+from slime_router.fleet.worker import Worker
+from slime_router.rollout.reply import worker_error
+
+ABORT_SECONDS = 10
+
+
+class Attempt:
+    def __init__(self, fleet: Fleet, route: Route, rid: str) -> None:
+        self._fleet, self.route = fleet, route
+        # Workers abort by prefix. Starting with the client's rid lets its aborts find us; the unique end keeps ours
+        # for `job-1` away from `job-10`.
+        self.suffix = f"-{os.urandom(8).hex()}"
+        self.rid = rid + self.suffix
+        self.began = time.monotonic()
+        self.version = route.worker.version
+        self.blamed = route.worker
+        self.finished = False  # The worker has ended it, so there is nothing to abort.
+        self._deadline: asyncio.Timeout | None = None
+        self._ended: Exception | None = None
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [self.route.worker, self.route.prefill] if self.route.prefill else [self.route.worker]
+
+    def end(self, why: str | Exception) -> None:
+        """Stop waiting for the worker: `send` raises, and the worker is told to abort."""
+        if self._deadline and not self._deadline.expired() and self._ended is None:
+            self._ended = Unreachable(why) if isinstance(why, str) else why
+            self._deadline.reschedule(0)
+
+    async def abort(self) -> None:
+        for worker in self.workers:
+            with suppress(Unreachable):  # Then it has no generation left to abort, or health checks will notice.
+                await self._fleet.upstream.call(
+                    "POST", f"{worker.base}/abort_request", {"rid": self.rid}, ABORT_SECONDS
+                )
+
+    @asynccontextmanager
+    async def send(self, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yields a 200 response. Raises `WorkerError` for any other, and `Unreachable` for none or a broken one."""
+        route, upstream, prefilling = self.route, self._fleet.upstream, None
+        body["rid"] = self.rid
+        if route.prefill:
+            body |= route.prefill.bootstrap | {"bootstrap_room": random.getrandbits(62)}
+            prefilling = self._fleet.background.spawn(self._prefill(route.prefill, body | self._rank("routed_dp_rank")))
+        body |= self._rank("disagg_prefill_dp_rank" if route.prefill else "routed_dp_rank")
+        for worker in self.workers:
+            worker.attempts.add(self.end)
+        route.holder.by_rank[route.rank] += 1
+        try:
+            async with asyncio.timeout(self._fleet.config.timeout) as self._deadline:
+                url, data = route.worker.base + "/generate", msgspec.json.encode(body)
+                async with upstream.session.post(
+                    url, data=data, headers=upstream.headers, allow_redirects=False
+                ) as response:
+                    if response.status != 200:
+                        self.finished = not route.prefill
+                        raise worker_error(response.status, await read_body(response), response.content_type)
+                    yield response
+        except NETWORK_ERRORS as error:
+            if self._ended:
+                raise self._ended from None
+            if self._deadline and self._deadline.expired():
+                raise RouterError(f"worker {route.worker.url} took longer than --timeout", 504) from None
+            raise Unreachable(error) from None
+        finally:
+            self._deadline = self._ended = None
+            route.holder.by_rank[route.rank] -= 1
+            for worker in self.workers:
+                worker.attempts.discard(self.end)
+            if not self.finished:
+                self._fleet.background.spawn(self.abort())
+                if prefilling:
+                    prefilling.cancel()
+
+    def _rank(self, field: str) -> dict[str, int]:
+        return {} if self.route.rank is None else {field: self.route.rank}
+
+    async def _prefill(self, worker: Worker, body: dict[str, Any]) -> None:
+        """If this fails, the decode server would wait for a KV cache that never comes."""
+        failure: Unreachable | WorkerError
+        try:
+            status, reply = await self._fleet.upstream.call("POST", worker.base + "/generate", body | {"stream": False})
+            if status == 200:
+                return
+            failure = worker_error(status, reply)
+        except Unreachable as error:
+            failure = error
+        self.blamed = worker
+        self.end(failure)

@@ -1,0 +1,121 @@
+"""Stage 1: find the turn that a prompt continues, and the ids to send."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from radix.cache import TurnCache
+from radix.draft import Draft
+from radix.index import Match, Search, not_continued
+from radix.resident import Path, Resident
+from radix.spelling import spell_ids
+from radix.turn import ID_BYTES, Wording, pack_ids, unpack_ids
+from slime_router.errors import RouterError
+from slime_router.rollout.ledger import Ledger, in_slices
+from slime_router.rollout.request import Prompt, Request
+from slime_router.text.model import Model
+from slime_router.text.tokenizer import Tokenizer
+
+_decode_ids = msgspec.json.Decoder(list[int]).decode
+
+
+@dataclass(slots=True)
+class Prepared:
+    draft: Draft
+    ids: bytes = b""  # What the worker gets, as `spell_ids` writes it.
+    text: str | None = None  # Sent instead, when the worker's processor must be the first to read it.
+    path: Path | None = None  # The ancestors, if their routed experts will be needed.
+    cached: int = 0
+
+
+def parse_ids(spelled: bytes, vocab_size: int) -> bytes:
+    """Pack ids written as by `spell_ids`. One outside the vocabulary would kill the worker."""
+    try:
+        ids = _decode_ids(b"[%b]" % spelled[:-1])
+    except msgspec.DecodeError as error:
+        raise RouterError(f"input_ids must be a list of integers: {str(error).partition(' - at')[0]}") from None
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        bad = next(token for token in ids if not 0 <= token < vocab_size)
+        raise RouterError(f"token id {bad} is outside the model's vocabulary, 0 to {vocab_size - 1}")
+    return pack_ids(ids)
+
+
+def search_for(request: Request) -> Search:
+    return Search(request.session, (request.adapter, request.media), not_continued)
+
+
+def link_ids(cache: TurnCache, request: Request, spelled: bytes, vocab_size: int, within: Resident | None) -> Draft:
+    """Rule 7. Only the ids after the match are parsed; the others were checked when they were recorded."""
+    match = next(iter(cache.by_ids.find(spelled, search_for(request))), None)
+    context = parse_ids(spelled[match.end :] if match else spelled, vocab_size)
+    draft = cache.open(request.session, match, within)
+    draft.context = context
+    return draft
+
+
+async def prepare(request: Request, ledger: Ledger, model: Model, tokenizer: Tokenizer) -> Prepared:
+    """The caller must release the draft."""
+    cache = ledger.cache
+    held = await ledger.hold(request.session, create=True) if request.session else None
+    try:
+        if request.ids is not None:
+            prepared = Prepared(link_ids(cache, request, request.ids, model.vocab_size, held), request.ids)
+            prepared.path = prepared.draft.path() if request.experts_start is not None else None
+        else:
+            prepared = await _prepare_text(request, ledger, model, tokenizer, held)
+    finally:
+        if held:
+            cache.unpin(held)
+    prepared.draft.judge_link(cache.vocabulary)
+    return prepared
+
+
+async def _prepare_text(
+    request: Request, ledger: Ledger, model: Model, tokenizer: Tokenizer, held: Resident | None
+) -> Prepared:
+    cache = ledger.cache
+    prompt = request.compose() if request.compose else Prompt(request.text or "")
+    match: Match | None = prompt.match
+    if match:
+        wording = Wording(True, prompt.text.encode())
+        rest = wording.text[match.end :]
+    else:
+        key = cache.vocabulary.key(prompt.text.encode())
+        await in_slices(cache.read_for(key, request.session))
+        match = next(iter(cache.by_text.find(key, search_for(request))), None)
+        wording, rest = Wording(False, key), key[match.end :] if match else b""
+        if match and (mark := match.entry.in_text):
+            wording = Wording(match.after_reply, key[(mark.end if match.after_reply else mark.start).depth :])
+
+    expected = prompt.expected if prompt.expected and not prompt.expected.resident.dropped else None
+    draft = cache.open(request.session, match, held or (expected.resident if expected else None))
+    try:
+        draft.wording, draft.fork = wording, prompt.fork
+        if match and match.whole and match.entry is expected:
+            draft.fork = ""
+        elif match and not match.whole and request.compose:
+            draft.fork = prompt.fork or "message_changed"
+        # All that is needed of the ancestors is read now: the session may be deleted while we tokenize.
+        prepared = Prepared(draft, _unexpanded(draft) if request.media else draft.spell_reused())
+        prepared.path = draft.path() if request.experts_start is not None else None
+        if match:
+            draft.context = await tokenizer.after(rest)
+        else:
+            draft.context, prepared.cached = await tokenizer.prompt(prompt.text)
+            prepared.text = prompt.text if request.media else None
+        added = spell_ids(unpack_ids(draft.context))
+        if len(cache.vocabulary.pieces) > model.vocab_size:
+            parse_ids(added, model.vocab_size)
+        prepared.ids += added
+        if not prepared.ids:
+            raise RouterError("the prompt is empty: its text has no tokens")
+    except BaseException:
+        cache.release(draft)
+        raise
+    return prepared
+
+
+def _unexpanded(draft: Draft) -> bytes:
+    """The reused ids with each media placeholder written once, since the worker expands it on every request."""
+    packed = ((turn.unexpanded or turn.context) + turn.sampled[: kept * ID_BYTES] for turn, kept in draft.path())
+    return spell_ids(unpack_ids(b"".join(packed)))

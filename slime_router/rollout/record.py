@@ -1,0 +1,190 @@
+"""Stage 4: turn a reply into a turn, masking whatever cannot be proved."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import msgspec
+
+from radix.draft import Draft
+from radix.spelling import spell_ids
+from radix.trajectory import expert_row_bytes, expert_rows, flatten
+from radix.turn import Shown, Span, pack_ids, pack_logprobs
+from slime_router.fleet.fleet import Fleet
+from slime_router.rollout.execute import Job, Outcome
+from slime_router.rollout.ledger import Ledger
+from slime_router.rollout.prepare import Prepared, link_ids, parse_ids
+from slime_router.rollout.reply import Meta, Reply, decode
+
+logger = logging.getLogger(__name__)
+
+# SGLang writes minus infinity as the lowest float32.
+LOWEST_LOGPROB = -1e38
+ANY_ID = 2**32
+
+Doubt = tuple[str, int, int]
+
+
+def _logprobs(reply: Reply) -> tuple[list[float], list[Doubt]]:
+    ids, entries = reply.ids, reply.meta_info.output_token_logprobs or []
+    try:
+        if [entry.token for entry in entries] == ids:  # type: ignore[union-attr]
+            values: list[float] = [entry.value for entry in entries]  # type: ignore[union-attr, misc]
+            if sum(values) > LOWEST_LOGPROB:
+                return values, []
+    except (AttributeError, TypeError):
+        pass  # There is a null among them.
+    if len(entries) != len(ids) or any(
+        entry and entry.token != token for entry, token in zip(entries, ids, strict=True)
+    ):
+        return [0.0] * len(ids), [("misaligned_logprobs", 0, len(ids))]
+    found = [entry.value if entry else None for entry in entries]
+    doubts = [
+        ("missing_logprob" if value is None else "nonfinite_logprob", index, index + 1)
+        for index, value in enumerate(found)
+        if value is None or value <= LOWEST_LOGPROB
+    ]
+    return [value or 0.0 for value in found], doubts
+
+
+def _version_ends(meta: Meta, length: int, known: str) -> list[tuple[str, int]] | None:
+    """Each version with the token at which it ends. None if the worker's spans do not cover the reply."""
+    if not meta.weight_versions:
+        return [(known if meta.weight_version is None else str(meta.weight_version), length)]
+    ends, position = [], 0
+    for span in meta.weight_versions:
+        if span.start != position or span.end < position:
+            return None
+        if span.end > position:
+            ends.append((str(span.version), position := span.end))
+    return ends if position == length else None
+
+
+class Recorder:
+    def __init__(self, ledger: Ledger, fleet: Fleet) -> None:
+        self._ledger, self._fleet, self._stats = ledger, fleet, ledger.stats
+
+    async def record(self, job: Job, prepared: Prepared, outcome: Outcome, choice: bool) -> None:
+        """Also puts into `outcome.body` the routed experts that the client asked for."""
+        reply, cache = outcome.reply, self._ledger.cache
+        if not reply.ids:
+            self._stats["unrecorded.no_tokens"] += 1
+        elif not job.request.media:
+            await self._record(job, prepared, prepared.draft, outcome, choice)
+        elif not reply.prompt_token_ids:
+            self._stats["unrecorded.no_prompt_ids"] += 1
+            logger.warning("rid=%s: not recorded: the worker did not return the prompt's ids", job.request.rid)
+        elif (draft := self._as_processed(job, prepared, reply.prompt_token_ids)) is prepared.draft:
+            await self._record(job, prepared, draft, outcome, choice)
+        else:
+            try:
+                await self._record(job, prepared, draft, outcome, choice)
+            finally:
+                cache.release(draft)
+
+    def _as_processed(self, job: Job, prepared: Prepared, ids: list[int]) -> Draft:
+        """With media, the worker makes its own prompt ids. The turn is linked by those."""
+        sent, cache = prepared.draft, self._ledger.cache
+        if sent.resident.dropped or flatten(sent.path()).tokens == ids[: sent.reused]:
+            sent.context = pack_ids(ids[sent.reused :])
+            return sent
+        draft = link_ids(cache, job.request, spell_ids(ids), ANY_ID, sent.resident)
+        draft.fork = "retokenized"
+        draft.judge_link(cache.vocabulary)
+        return draft
+
+    async def _record(self, job: Job, prepared: Prepared, draft: Draft, outcome: Outcome, choice: bool) -> None:
+        request, reply, route = job.request, outcome.reply, outcome.route
+        ids, meta, vocabulary = reply.ids, reply.meta_info, self._ledger.cache.vocabulary
+        assert route is not None
+
+        logprobs, doubts = _logprobs(reply)
+        if reply.finish.matched == "NaN happened":
+            doubts.append(("nan_stop", 0, len(ids)))
+        if meta.prompt_tokens not in (None, draft.length):
+            doubts.append(("unknown_context", 0, len(ids)))
+        if (ends := _version_ends(meta, len(ids), route.worker.version)) is None:
+            doubts.append(("unknown_version", 0, len(ids)))
+            ends = [(str(meta.weight_version), len(ids))]
+        self._mask(job, logprobs, doubts + outcome.unproven)
+        spans, start = [], 0
+        for version, end in ends:
+            spans.append(Span(version, self._fleet.epoch_of(version, job.epoch), start, end))
+            start = end
+
+        text = reply.text.encode()
+        shown = vocabulary.align(ids, text, request.hides_specials) or vocabulary.align(
+            ids, text, not request.hides_specials
+        )
+        if shown is None:
+            self._stats["text_mismatches"] += 1
+            shown = Shown(len(ids) - isinstance(reply.finish.matched, int), request.hides_specials)
+        tag = note = b""
+        if request.annotate:
+            whole_tokens = vocabulary.shown_text(ids, shown)
+            beyond = text[len(whole_tokens) :] if text.startswith(whole_tokens) else b""
+            tag, note = request.annotate(reply.text, reply.finish.type, beyond)
+
+        turn = draft.turn(
+            id=self._ledger.cache.clock.next(),
+            sampled=pack_ids(ids),
+            logprobs=pack_logprobs(logprobs),
+            spans=tuple(spans),
+            shown=shown,
+            finish=reply.finish.type,
+            params=msgspec.json.encode(request.params),
+            worker=route.holder.base,
+            rank=route.rank,
+            adapter=request.adapter,
+            media=request.media,
+            choice=choice,
+            unexpanded=parse_ids(prepared.ids, ANY_ID) if request.media and not draft.parent else b"",
+            experts=self._experts(job, prepared, draft.length + len(ids) - 1, outcome),
+            experts_start=job.experts_start,
+            tag=tag,
+            note=note,
+        )
+        if await self._ledger.record(draft.resident, turn, draft.wording):
+            self._count(draft, len(ids))
+
+    def _mask(self, job: Job, logprobs: list[float], doubts: Sequence[Doubt]) -> None:
+        for cause, start, end in doubts:
+            for index in range(start, end):
+                self._stats[f"tokens_masked.{cause}"] += not math.isnan(logprobs[index])
+                logprobs[index] = math.nan
+        if doubts:
+            causes = ", ".join(sorted({cause for cause, _, _ in doubts}))
+            logger.warning(
+                "rid=%s session=%r: sampled tokens are masked: %s", job.request.rid, job.request.session, causes
+            )
+
+    def _count(self, draft: Draft, sampled: int) -> None:
+        stats = self._stats
+        stats["turns"] += 1
+        stats["sampled_tokens"] += sampled
+        if draft.fork:
+            stats[f"forks.{draft.fork}"] += 1
+        if draft.parent and draft.link != "branch" and (left := draft.parent.turn.length - draft.kept):
+            stats["tokens_left_out." + ("hidden_tail" if draft.link == "whole" else "trimmed")] += left
+
+    def _experts(self, job: Job, prepared: Prepared, end: int, outcome: Outcome) -> bytes:
+        """The new rows of routed experts, for positions from `job.experts_start` to `end`."""
+        fetched, wanted, known = outcome.reply.meta_info.routed_experts, job.request.experts_start, job.experts_start
+        if not fetched or wanted is None or end <= known:
+            return b""
+        path = prepared.path or []
+        size = expert_row_bytes(path[-1][0]) if known else len(fetched) // end
+        if known and len(fetched) == size * end:
+            fetched = fetched[size * known :]  # A worker that ignores `routed_experts_start_len`.
+        elif len(fetched) != size * (end - known):
+            logger.warning(
+                "rid=%s: routed experts are not recorded: they do not fit %d rows", job.request.rid, end - known
+            )
+            return b""
+        elif wanted == known:
+            return fetched
+        rows = b"".join([*expert_rows(path, wanted, known), memoryview(fetched)[max(wanted - known, 0) * size :]])
+        body = decode(outcome.body, dict[str, msgspec.Raw])
+        meta = decode(bytes(body["meta_info"]), dict[str, msgspec.Raw])
+        outcome.body = msgspec.json.encode({**body, "meta_info": {**meta, "routed_experts": rows}})
+        return fetched

@@ -1,0 +1,257 @@
+"""Reading what was recorded, rewarding it, and forgetting it."""
+
+import re
+from typing import Annotated, Any, get_args
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+from msgspec import Raw, Struct
+
+from radix.index import Match, Search
+from radix.resident import Entry
+from radix.retrieval import retrieve
+from radix.trajectory import Status
+from radix.turn import WHOLE_ROLLOUT, Reward, unpack_ids
+from slime_router.api.http import json_response
+from slime_router.api.services import Services, documented
+from slime_router.errors import RouterError
+from slime_router.store import pages
+from slime_router.store.rows import Filter
+
+MAX_LIMIT = 10_000
+
+
+class Lookup(Struct):
+    text: str
+    session_id: str | int | None = None
+    strict: bool = False
+
+
+class Retrieved(Struct):
+    matched_chars: int
+    rollout: int
+    turn: int
+    ambiguous: bool
+    tokens: list[int]
+    loss_mask: list[int]
+    rollout_logp: list[float]
+    weight_versions: list[dict[str, Any]]
+
+
+class Rewarding(Struct, forbid_unknown_fields=True):
+    reward: float
+    session_id: str | int | None = None
+    trajectory_id: str | None = None
+    text: str | None = None
+    group_id: str | int | None = None
+    metadata: Any = None
+
+
+def _unrewarded(entry: Entry) -> bool:
+    return not entry.resident.rewards.keys() & {entry.turn.id, WHOLE_ROLLOUT}
+
+
+class TrajectoryRoutes:
+    def __init__(self, services: Services) -> None:
+        self._services, self._ledger, shards = services, services.pipeline.ledger, services.shards
+        self._retrieve = shards.operation(self._retrieve_here)
+        self._part = shards.operation(self._part_here)
+        self._deliver = shards.operation(self._deliver_here)
+        self._locate = shards.operation(self._locate_here)
+        self._reward = shards.operation(self._reward_here)
+        self._delete = shards.operation(self._delete_here)
+
+        routes = self.routes = APIRouter(tags=["trajectories"])
+        routes.post("/retrieve_from_text", openapi_extra=documented(Lookup))(self.retrieve_from_text)
+        routes.get("/trajectories")(self.trajectories)
+        routes.post("/rewards", openapi_extra=documented(Rewarding))(self.rewards)
+        routes.delete("/sessions/{session:path}")(self.delete_session)
+
+    async def retrieve_from_text(self, request: Request) -> Response:
+        """The tokens, logprobs and loss mask behind a text."""
+        lookup, shards = await self._services.read(request, Lookup), self._services.shards
+        lookup.session_id = session = self._services.exchange(request).session(lookup.session_id)
+        results = (
+            [await self._retrieve.at(shards.owner(session), lookup)]
+            if session
+            else await self._retrieve.everywhere(lookup)
+        )
+        best = max(results, key=lambda result: (result.matched_chars, result.turn))
+        if lookup.strict and best.matched_chars < len(lookup.text):
+            raise RouterError(
+                f"recorded turns cover only {best.matched_chars} of the text's {len(lookup.text)} characters", 404
+            )
+        rivals = (result for result in results if result is not best and result.matched_chars == best.matched_chars)
+        ambiguous = any(
+            (rival.tokens, rival.weight_versions) != (best.tokens, best.weight_versions) for rival in rivals
+        )
+        if best.rollout:
+            await self._deliver.at(results.index(best) if not session else shards.owner(session), [best.rollout])
+        await self._services.pipeline.pacer.before(len(lookup.text))
+        return json_response(
+            {
+                "tokens": best.tokens,
+                "loss_mask": best.loss_mask,
+                "rollout_logp": best.rollout_logp,
+                "response": lookup.text,
+                "token_length": len(best.tokens),
+                "loss_mask_length": len(best.loss_mask),
+                "weight_versions": best.weight_versions,
+                "matched_chars": best.matched_chars,
+                "ambiguous": best.ambiguous or ambiguous,
+            }
+        )
+
+    async def _find(self, text: str, search: Search) -> tuple[bytes, list[Match]]:
+        """The matches stay valid only until the caller next awaits."""
+        cache = self._ledger.cache
+        await self._services.pipeline.pacer.before(len(text))
+        evicted = search.session and search.session not in cache.sessions
+        held = await self._ledger.hold(search.session) if search.session and evicted else None
+        try:
+            key = cache.vocabulary.key(text.encode())
+            return key, await self._ledger.find_text(key, search)
+        finally:
+            if held:
+                self._ledger.unpin_soon(held)
+
+    async def _retrieve_here(self, lookup: Lookup) -> Retrieved:
+        key, matches = await self._find(lookup.text, Search(str(lookup.session_id or "") or None))
+        found = retrieve(self._ledger.cache.vocabulary, key, matches)
+        rest = b""
+        if found.rest or not matches:
+            _, tokenizer = self._services.pipeline.loaded()
+            rest = await tokenizer.after(found.rest) if matches else (await tokenizer.prompt(lookup.text))[0]
+        tokens = msgspec.structs.astuple(found.tokens(unpack_ids(rest)))
+        if not matches:
+            return Retrieved(0, 0, 0, False, *tokens)
+        matched, entry = len(lookup.text) - len(found.rest.decode(errors="ignore")), matches[0].entry
+        return Retrieved(matched, entry.resident.id, entry.turn.id, found.ambiguous, *tokens)
+
+    async def trajectories(
+        self,
+        request: Request,
+        session_id: str | None = None,
+        group_id: str | None = None,
+        status: Annotated[
+            list[str] | None, Query(description="Repeated, or separated by commas. Default: all.")
+        ] = None,
+        rewarded: bool = False,
+        min_version: str | None = None,
+        max_staleness: Annotated[int | None, Query(ge=0, le=2**31)] = None,
+        mask_stale: bool = False,
+        per_turn: bool = False,
+        routed_experts: bool = False,
+        text: bool = False,
+        finished: Annotated[bool, Query(description="Hand out finished rollouts, whole and once.")] = False,
+        limit: Annotated[int, Query(ge=1, le=MAX_LIMIT)] = 100,
+        cursor: str | None = None,
+    ) -> Response:
+        """A page of trajectory rows."""
+        statuses: Any = tuple(name for names in status or () for name in names.split(",") if name)
+        if unknown := set(statuses) - set(get_args(Status)):
+            raise RouterError(f"status must be among {', '.join(get_args(Status))}, not {min(unknown)!r:.40}")
+        wanted = Filter(
+            session_id=self._services.exchange(request).session(session_id) or None,
+            group_id=group_id or None,
+            status=statuses,
+            rewarded=rewarded,
+            min_version=min_version or None,
+            max_staleness=max_staleness,
+            mask_stale=mask_stale,
+            per_turn=per_turn,
+            routed_experts=routed_experts,
+            text=text,
+        )
+        position = pages.Cursor.parse(cursor, finished)
+        order = (wanted, position, limit)
+        if wanted.session_id:
+            parts = [await self._part.at(self._services.shards.owner(wanted.session_id), order)]
+        else:
+            parts = await self._part.everywhere(order)
+        page = pages.merge(parts, position, limit)
+        await self._deliver.where_possible(page.delivered)
+        rows: list[Raw] = page.rows
+        next_cursor = str(page.cursor) if page.more or finished else None
+        return json_response(
+            {"trajectories": rows, "next_cursor": next_cursor} | ({"more": page.more} if finished else {})
+        )
+
+    async def _part_here(self, order: tuple[Filter, pages.Cursor, int]) -> pages.Part:
+        return await self._ledger.part(*order)
+
+    async def _deliver_here(self, rollouts: list[int]) -> None:
+        self._ledger.mark_delivered(rollouts)
+
+    async def rewards(self, request: Request) -> Response:
+        """Attach a reward, which finishes the rollout."""
+        given, shards = await self._services.read(request, Rewarding), self._services.shards
+        given.session_id = session = self._services.exchange(request).session(given.session_id)
+        if not (session or given.trajectory_id or given.text):
+            raise RouterError("name what is rewarded: session_id, trajectory_id or text")
+        if given.trajectory_id and not re.fullmatch("[0-7]?[0-9a-f]{1,15}-[0-9a-f]{1,16}", given.trajectory_id):
+            raise RouterError(f"there is no trajectory {given.trajectory_id!r:.80}", 404)
+        candidates = [shards.owner(session)]
+        if shards.count > 1 and not session:
+            ranks = await self._locate.everywhere(given)
+            furthest = max(ranks)[0]
+            candidates = [
+                shard for shard in sorted(range(shards.count), key=ranks.__getitem__) if ranks[shard][0] == furthest
+            ]
+        while candidates:
+            if rollout := await self._reward.at(candidates.pop(), given):
+                return json_response({"status": "success", "rollout_id": f"{rollout:x}"})
+        if given.trajectory_id:
+            raise RouterError(f"there is no trajectory {given.trajectory_id!r}", 404)
+        if given.text:
+            raise RouterError("no recorded reply that is still without a reward ends this text", 404)
+        raise RouterError(f"session {session!r} has no recorded turn", 404)
+
+    async def _ending(self, given: Rewarding) -> tuple[int, Entry | None]:
+        """How far the best matches for a text reach, and the one to reward."""
+        key, matches = await self._find(
+            given.text or "", Search(str(given.session_id or "") or None, prefer=_unrewarded)
+        )
+        if not matches:
+            return 0, None
+        # Text may follow the last reply, but then that reply must end a trajectory: else the rest was evicted.
+        covered = not retrieve(self._ledger.cache.vocabulary, key, matches[:1]).rest.strip()
+        entries = [match.entry for match in matches if _unrewarded(match.entry) and (covered or match.entry.leaf)]
+        return matches[0].end, max(entries, key=lambda entry: (entry.leaf, entry.turn.id), default=None)
+
+    async def _locate_here(self, given: Rewarding) -> tuple[int, int]:
+        if given.trajectory_id:
+            return 0, 0
+        end, entry = await self._ending(given)
+        return end, entry.turn.id if entry else 0
+
+    async def _reward_here(self, given: Rewarding) -> int:
+        """The id of the rollout that got the reward, or 0."""
+        ledger, reward = self._ledger, Reward(given.reward, given.group_id, msgspec.json.encode(given.metadata))
+        if given.text and not given.trajectory_id:
+            if (entry := (await self._ending(given))[1]) is None:
+                return 0
+            await ledger.reward(entry.resident, entry.turn.id, reward)
+            return entry.resident.id
+        key: str | int = str(given.session_id)
+        turn = WHOLE_ROLLOUT
+        if given.trajectory_id:
+            key, turn = (int(part, 16) for part in given.trajectory_id.split("-"))
+        if (resident := await ledger.hold(key)) is None:
+            return 0
+        try:
+            if not (turn in resident.entries if given.trajectory_id else resident.entries):
+                return 0
+            await ledger.reward(resident, turn, reward)
+            return resident.id
+        finally:
+            ledger.cache.unpin(resident)
+
+    async def delete_session(self, session: str) -> Response:
+        """Forget a session. It is no error if there is none."""
+        return json_response(
+            {"status": "success", "deleted": await self._delete.at(self._services.shards.owner(session), session)}
+        )
+
+    async def _delete_here(self, session: str) -> bool:
+        return await self._ledger.delete(session)

@@ -1,0 +1,129 @@
+"""Running an ASGI app on uvicorn, for thousands of connections and a clean end."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import os
+import resource
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from slime_router.errors import RouterError
+
+logger = logging.getLogger(__name__)
+
+# Each request in flight takes two descriptors: the client's connection and the worker's.
+WANTED_FILES = 2**18
+ENOUGH_FILES = 16_384
+BACKLOG = 8192
+KEEPALIVE_SECONDS = 600
+# After the drain deadline, the time that cut-off generations get to be stored and answered.
+LAST_REPLIES_SECONDS = 10
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host.strip('[]')}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_FILES)
+    try:
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            soft = wanted
+    except (ValueError, OSError) as error:
+        logger.warning("could not raise the limit on open files: %s", error)
+    if 0 <= soft < ENOUGH_FILES:
+        logger.warning(
+            "only %d files may be open, enough for about %d requests in flight: raise the hard limit "
+            "(`ulimit -Hn`, LimitNOFILE= under systemd, or --ulimit nofile= with Docker)",
+            *(soft, soft // 2),
+        )
+
+
+def set_up_process() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    if (ours := logging.getLogger(__package__)).level == logging.NOTSET:
+        ours.setLevel(logging.INFO)
+    raise_file_limit()
+    # We import transformers only for templates and parsers, so its advice to install torch does not apply.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claim a port before the slow part of starting. Connections are refused until the server listens."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        bound = socket.socket(family, kind, protocol)
+        try:
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.bind(address)
+        except OSError:
+            bound.close()
+            raise
+    except OSError as error:
+        raise RouterError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    return bound
+
+
+class Server(uvicorn.Server):
+    """On SIGTERM it stops listening, lets requests run for `drain` seconds, and then calls `cut_off`."""
+
+    def __init__(self, app: ASGIApp, host: str, port: int, drain: float, cut_off: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            host,
+            port,
+            loop="asyncio",  # Under saturation, uvloop is far slower to accept new connections.
+            http="httptools",
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEPALIVE_SECONDS,
+            timeout_graceful_shutdown=int(drain) + LAST_REPLIES_SECONDS,
+        )
+        super().__init__(config)
+        self._drain, self._cut_off = drain, cut_off
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # What exists by now stays for good, and walking it again would be most of every full collection.
+        gc.collect()
+        gc.freeze()
+        for bound in sockets or ():
+            logger.info("listening on %s", url_of(*bound.getsockname()[:2]))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = asyncio.get_running_loop().call_later(self._drain, self._cut_off)
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Unlike uvicorn's own, this does not raise the signal again: a clean end has exit status 0."""
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self.handle_exit) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,3 @@
+from slime_router.cli import main
+
+main()

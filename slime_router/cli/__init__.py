@@ -1,0 +1,34 @@
+"""The `slime-router` command."""
+
+import sys
+from importlib.metadata import version
+
+from cyclopts import App, Parameter
+from cyclopts.config import Env
+
+from slime_router.cli.bench import bench
+from slime_router.cli.demo import demo
+from slime_router.cli.export import export
+from slime_router.cli.serve import serve, worker
+from slime_router.cli.verify import verify
+from slime_router.errors import RouterError
+
+app = App(
+    name="slime-router",
+    help="A token-exact rollout proxy between RL trainers and SGLang workers.",
+    version=lambda: version("slime-router"),
+    default_parameter=Parameter(negative=(), consume_multiple=True),
+    result_action="return_value",
+)
+app.command(serve, config=Env("SLIME_ROUTER_", command=False))
+for command in (demo, worker, export, verify, bench):
+    app.command(command, version_flags=())
+
+
+def main() -> None:
+    try:
+        sys.exit(app())
+    except RouterError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

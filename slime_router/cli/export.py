@@ -1,0 +1,88 @@
+"""`export`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TimeElapsedColumn
+
+from radix.trajectory import TRAINABLE
+from slime_router.errors import RouterError
+from slime_router.fleet.worker import base_url
+from slime_router.store import export as exporting
+from slime_router.store.formats import Format
+from slime_router.store.rows import Filter
+
+
+def export(
+    *,
+    out: Path,
+    url: str | None = None,
+    data_dir: Path | None = None,
+    format: Format = "jsonl",
+    session_id: str | None = None,
+    group_id: str | None = None,
+    rewarded: bool = False,
+    min_version: str | None = None,
+    max_staleness: int | None = None,
+    mask_stale: bool = False,
+    include: tuple[Literal["aborted", "trimmed", "abandoned"], ...] = (),
+    per_turn: bool = False,
+    routed_experts: bool = False,
+    experts_top_k: int | None = None,
+    cursor_file: Path | None = None,
+    step: int = 0,
+    admin_key: Annotated[str | None, Parameter(env_var="SLIME_ROUTER_ADMIN_KEY")] = None,
+) -> None:
+    """Write trajectories to a file.
+
+    Parameters
+    ----------
+    out: The file to write.
+    url: A running router to read from.
+    data_dir: A router's data folder to read from, whether or not the router runs.
+    rewarded: Only trajectories with a reward.
+    min_version: Leave out trajectories with a token from before this weight version.
+    max_staleness: Leave out trajectories with a token more than this many versions behind the fleet.
+    mask_stale: Keep such trajectories, and mask only their old tokens.
+    include: Statuses to export beside `completed` and `truncated`.
+    per_turn: One row for each turn, not for each trajectory.
+    routed_experts: Add the routed experts.
+    experts_top_k: Experts per layer and token, to shape them for slime and verl.
+    cursor_file: Take only the rollouts finished since the last export with this file, and update it.
+    step: The `rollout_id` of a slime file.
+    """
+    if (url is None) == (data_dir is None):
+        raise RouterError("give either --url or --data-dir")
+    if mask_stale and min_version is None and max_staleness is None:
+        raise RouterError("--mask-stale needs --min-version or --max-staleness")
+    if (max_staleness or 0) < 0:
+        raise RouterError("--max-staleness cannot be negative")
+    wanted = Filter(
+        session_id=session_id,
+        group_id=group_id,
+        status=(*TRAINABLE, *include),
+        rewarded=rewarded,
+        min_version=min_version,
+        max_staleness=max_staleness,
+        mask_stale=mask_stale,
+        per_turn=per_turn,
+        routed_experts=routed_experts,
+        text=format == "slime",
+    )
+    opened = (
+        exporting.from_folder(data_dir, wanted)
+        if data_dir
+        else exporting.from_router(base_url(url or ""), admin_key, wanted)
+    )
+    target = exporting.Target(out, format, cursor_file, step, experts_top_k)
+    console = Console(stderr=True)
+    columns = ("exporting", BarColumn(), "{task.completed} rows", TimeElapsedColumn())
+    with (
+        opened as source,
+        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
+    ):
+        task = progress.add_task("", total=None)
+        count = exporting.export(source, wanted, target, lambda rows: progress.advance(task, rows))
+    print(f"wrote {count} rows to {out}")

@@ -1,0 +1,74 @@
+"""`verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import httpx
+from cyclopts import Parameter
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from slime_router.errors import RouterError
+from slime_router.extras import require
+from slime_router.fleet.worker import base_url
+from slime_router.store import verify as verifying
+from slime_router.store.formats import read_rows
+
+
+def verify(
+    file: Path,
+    /,
+    *,
+    model: str | None = None,
+    worker_url: str | None = None,
+    tolerance: float = 1e-3,
+    weight_version: str | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    worker_api_key: Annotated[str | None, Parameter(env_var="SLIME_ROUTER_WORKER_API_KEY")] = None,
+) -> int:
+    """Score an export again and compare with its recorded logprobs. Exits with 1 past the tolerance.
+
+    Parameters
+    ----------
+    file: A JSONL or Parquet export.
+    model: Score here, with this model name or folder.
+    worker_url: Score on this worker.
+    tolerance: The largest gap allowed for any token.
+    weight_version: Judge only the tokens of this version.
+    """
+    if (model is None) == (worker_url is None):
+        raise RouterError("give either --model or --worker-url")
+    if not file.exists():
+        raise RouterError(f"there is no file {file}")
+    console, progress = Console(markup=False, highlight=False, emoji=False, soft_wrap=True), Console(stderr=True)
+    headers = {"Authorization": f"Bearer {worker_api_key}"} if worker_api_key else {}
+    with httpx.Client(headers=headers, timeout=600, trust_env=False) as http:
+        scorer: verifying.Scorer
+        if model:
+            require("torch", "torch", "--model")
+            scorer = verifying.ModelScorer(model, device, trust_remote_code)
+        else:
+            scorer = verifying.WorkerScorer(base_url(worker_url or ""), http)
+        rows = track(read_rows(file), "scoring", console=progress, transient=True, disable=not progress.is_terminal)
+        report = verifying.verify(rows, scorer, weight_version)
+
+        table = Table("version", "tokens", "mean gap", "largest gap")
+        for version, gaps in report.by_version.items():
+            table.add_row(version, str(gaps.tokens), f"{gaps.total / gaps.tokens:.1e}", f"{gaps.largest:.1e}")
+        console.print(table)
+        for gap in report.worst:
+            console.print(
+                f"gap {gap.size:.1e} at token {gap.position} of {gap.trajectory}: recorded {gap.recorded:.4f}, "
+                f"scored {gap.scored:.4f}: {scorer.decode(gap.ids[:-1])!r} -> {scorer.decode(gap.ids[-1:])!r}"
+            )
+    for reason, count in report.unjudged.items():
+        console.print(f"cannot judge {count} turn(s): {reason} (such as {', '.join(report.examples[reason])})")
+    if not report.by_version:
+        raise RouterError("no token could be judged")
+    passed = report.largest <= tolerance
+    console.print(
+        f"{'PASS' if passed else 'FAIL'}: the largest gap is {report.largest:.1e}; the tolerance is {tolerance:g}"
+    )
+    return 0 if passed else 1

@@ -1,0 +1,1 @@
+"""The embedded worker: a server that speaks SGLang's protocol."""

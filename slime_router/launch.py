@@ -1,0 +1,81 @@
+"""Routers and workers as child processes on loopback, for the demo and the benchmarks."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+import httpx
+
+from slime_router.errors import RouterError
+
+
+def free_port(run: int = 1) -> int:
+    """The first of `run` consecutive free ports, below those that the kernel hands to outgoing connections."""
+    for _ in range(1000):
+        first = 10_000 + time.perf_counter_ns() // 100 % 20_000
+        try:
+            for port in range(first, first + run):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
+        except OSError:
+            continue
+    raise RouterError("found no free port on 127.0.0.1")
+
+
+class Process:
+    """Runs `command --port N`, and ends it by its process id."""
+
+    def __init__(self, command: Sequence[str], port: int | None = None, probe: str = "/health", **options: Any) -> None:
+        self.port, self._probe, self._options = port or free_port(), probe, options
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.command = [*command, "--port", str(self.port)]
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self.start()
+
+    def start(self) -> None:
+        self.child = subprocess.Popen(
+            self.command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, **self._options
+        )
+
+    def log(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+    def wait(self, seconds: float = 900) -> Self:
+        deadline = time.monotonic() + seconds
+        with httpx.Client(trust_env=False, timeout=30) as http:
+            while self.child.poll() is None and time.monotonic() < deadline:
+                try:
+                    if http.get(self.url + self._probe).is_success:
+                        return self
+                except httpx.TransportError:
+                    pass
+                time.sleep(0.05)
+        last = (self.log().strip().splitlines() or ["it printed nothing"])[-1]
+        raise RouterError(f"`{' '.join(self.command[1:])}` did not start: {last.removeprefix('error: ')}")
+
+    def kill(self) -> None:
+        self.child.kill()
+        self.child.wait()
+
+    def stop(self) -> None:
+        self.child.terminate()
+        try:
+            self.child.wait(20)
+        except subprocess.TimeoutExpired:
+            self.kill()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+        self._log.close()
+
+
+def slime_router(*arguments: object, port: int | None = None, **options: Any) -> Process:
+    return Process([sys.executable, "-m", "slime_router", *map(str, arguments)], port, **options)

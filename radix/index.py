@@ -26,6 +26,7 @@ class Search(Struct, frozen=True):
     session: str | None
     variant: tuple[str, tuple[str, ...]] | None = None  # The LoRA adapter and media digests.
     prefer: Callable[[Entry], bool] | None = None  # Among equal matches these come first, then the most recent.
+    finished: bool = False  # The key is a rollout's text, not a prompt, so it may end in a reply that showed nothing.
 
 
 def not_continued(entry: Entry) -> bool:
@@ -117,7 +118,7 @@ class Index:
                     spelled_whole.setdefault(mark.start, []).append(mark)
             if not node.starts:
                 continue
-            found = self._whole(spelled_whole.pop(node, []), key)
+            found = self._whole(spelled_whole.pop(node, []), key, search)
             if not found and not best and node.depth < len(key):
                 found = self._partial(node, path, reach, key, search)
             if found:
@@ -133,12 +134,12 @@ class Index:
             best.sort(key=lambda match: (prefer(match.entry), match.entry.turn.id), reverse=True)
         return best
 
-    def _whole(self, marks: list[Mark], key: bytes) -> list[Match]:
+    def _whole(self, marks: list[Mark], key: bytes, search: Search) -> list[Match]:
         found = []
         for mark in marks:
             turn = mark.entry.turn
             kept, end = self.follow(turn, turn.shown.tokens, key, mark.end.depth)
-            if kept:
+            if kept or (search.finished and turn.length and end == len(key)):
                 found.append(Match(mark.entry, kept, end, True))
         return found
 

@@ -101,13 +101,19 @@ class Vocabulary:
         if strips_space and not (self.dummy_space and full.startswith(b" " + text)):
             return None
         hidden = len(full) - strips_space - len(text) + unfinished
-        count, splits_character = len(ids), False
+        count = len(ids)
+        while count and hidden > 0:
+            count, hidden = count - 1, hidden - len(self.piece(ids[count - 1], hides_specials))
+        return Shown(self.last_character(ids, count, hides_specials), hides_specials, strips_space)
+
+    def last_character(self, ids: Sequence[int], count: int, hides_specials: bool) -> int:
+        """Step back from `count` tokens to the last one that shows something and ends a character."""
         while count:
             piece = self.piece(ids[count - 1], hides_specials)
-            if piece and hidden <= 0 and not splits_character:
+            if piece and (piece.isascii() or not _readable(self.spell(ids[:count], hides_specials))[1]):
                 break
-            count, hidden, splits_character = count - 1, hidden - len(piece), inside_character(piece, 0)
-        return Shown(count, hides_specials, strips_space)
+            count -= 1
+        return count
 
     def follow(self, turn: Turn, first: int, key: bytes, offset: int) -> tuple[int, int]:
         """As `follow_ids`, for text. A hidden special token stays if a later token is spelled."""

@@ -138,7 +138,7 @@ class StringRadixTrie:
 
         With `return_logprob` false, `logp` is all zeros.
         """
-        cache, search = self._cache, Search(None)
+        cache, search = self._cache, Search(None, finished=True)
         key = cache.vocabulary.key(text.encode())
         for _ in cache.read_for(key, None):
             pass

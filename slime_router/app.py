@@ -5,6 +5,7 @@ import importlib
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,11 @@ from slime_router.api.anthropic import AnthropicRoutes
 from slime_router.api.chat import Chat
 from slime_router.api.gate import Gate
 from slime_router.api.generate import RadixTreeMiddleware
+from slime_router.api.generate import generate as answer_generate
 from slime_router.api.http import JSON, Exchange, Handover, error_body, json_response
 from slime_router.api.monitor import MonitorRoutes
 from slime_router.api.openai import OpenAIRoutes
-from slime_router.api.services import Services
+from slime_router.api.services import Services, documented
 from slime_router.api.shards import Shards
 from slime_router.api.trajectories import TrajectoryRoutes
 from slime_router.api.viewer import ViewerRoutes
@@ -90,6 +92,12 @@ class SlimeRouter:
             ViewerRoutes(services, self._monitor),
         ):
             app.include_router(group.routes)
+
+        @app.post("/generate", tags=["SGLang"], openapi_extra=documented(dict))
+        async def generate() -> Response:
+            """SGLang's own request and reply, recorded."""
+            # The middleware answers first. The route is here for its OpenAPI entry.
+            return Handover(services.config, partial(answer_generate, services))
 
         @app.post("/_shard/{operation}", include_in_schema=False)
         async def shard_operation(operation: str, request: Request) -> Response:

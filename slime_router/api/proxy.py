@@ -70,15 +70,14 @@ async def to_worker(services: Services, exchange: Exchange, body: bytes, repeata
     while True:
         worker = (await pipeline.chooser.route(Affinity(exchange.session()), tried)).worker
         tried.append(worker)
-        worker.proxied += 1
+        url = worker.base + quote(exchange.scope["path"])
         try:
-            return await _relay(exchange, upstream.session, worker.base + quote(exchange.scope["path"]), headers, body)
+            with worker.occupied():
+                return await _relay(exchange, upstream.session, url, headers, body)
         except Unreachable as error:
             await pipeline.fleet.suspect(worker)
             if len(tried) == MAX_TRIES or not (error.refused or repeatable or exchange.scope["method"] == "GET"):
                 raise RouterError(f"worker {worker.url} did not answer: {error}", 502) from None
-        finally:
-            worker.proxied -= 1
 
 
 async def to_owner(services: Services, exchange: Exchange, session: str, body: bytes) -> bool:

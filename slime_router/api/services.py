@@ -35,5 +35,5 @@ async def _no_send(message: Any) -> None:
 
 def documented(body: type) -> dict[str, Any]:
     """OpenAPI for a body that msgspec reads."""
-    _, components = msgspec.json.schema_components([body])
-    return {"requestBody": {"content": {"application/json": {"schema": components[body.__name__]}}}}
+    [schema], components = msgspec.json.schema_components([body])
+    return {"requestBody": {"content": {"application/json": {"schema": components.get(body.__name__, schema)}}}}

@@ -27,9 +27,27 @@ UNMERGEABLE = (
     "custom_logit_processor",
 )
 # In a batch, a list in one of these has an entry for each prompt.
-PER_PROMPT = {"text", "input_ids", "sampling_params", "rid", "session_id", *MEDIA, "return_logprob", "logprob_start_len",
-              "top_logprobs_num", "token_ids_logprob", "return_hidden_states", "return_sampling_mask", "lora_path",
-              "extra_key", "cache_salt", "custom_logit_processor", "bootstrap_host", "bootstrap_port", "bootstrap_room"}
+PER_PROMPT = {
+    "text",
+    "input_ids",
+    "sampling_params",
+    "rid",
+    "session_id",
+    *MEDIA,
+    "return_logprob",
+    "logprob_start_len",
+    "top_logprobs_num",
+    "token_ids_logprob",
+    "return_hidden_states",
+    "return_sampling_mask",
+    "lora_path",
+    "extra_key",
+    "cache_salt",
+    "custom_logit_processor",
+    "bootstrap_host",
+    "bootstrap_port",
+    "bootstrap_room",
+}
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]

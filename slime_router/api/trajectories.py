@@ -1,6 +1,7 @@
 """Reading what was recorded, rewarding it, and forgetting it."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, get_args
 
 import msgspec
@@ -102,9 +103,11 @@ class TrajectoryRoutes:
             }
         )
 
-    async def _find(self, text: str, search: Search) -> tuple[bytes, list[Match]]:
+    async def _find(
+        self, text: str, session: object, prefer: Callable[[Entry], bool] | None = None
+    ) -> tuple[bytes, list[Match]]:
         """The matches stay valid only until the caller next awaits."""
-        cache = self._ledger.cache
+        cache, search = self._ledger.cache, Search(str(session or "") or None, prefer=prefer, finished=True)
         await self._services.pipeline.pacer.before(len(text))
         evicted = search.session and search.session not in cache.sessions
         held = await self._ledger.hold(search.session) if search.session and evicted else None
@@ -116,7 +119,7 @@ class TrajectoryRoutes:
                 self._ledger.unpin_soon(held)
 
     async def _retrieve_here(self, lookup: Lookup) -> Retrieved:
-        key, matches = await self._find(lookup.text, Search(str(lookup.session_id or "") or None))
+        key, matches = await self._find(lookup.text, lookup.session_id)
         found = retrieve(self._ledger.cache.vocabulary, key, matches)
         rest = b""
         if found.rest or not matches:
@@ -209,9 +212,7 @@ class TrajectoryRoutes:
 
     async def _ending(self, given: Rewarding) -> tuple[int, Entry | None]:
         """How far the best matches for a text reach, and the one to reward."""
-        key, matches = await self._find(
-            given.text or "", Search(str(given.session_id or "") or None, prefer=_unrewarded)
-        )
+        key, matches = await self._find(given.text or "", given.session_id, _unrewarded)
         if not matches:
             return 0, None
         # Text may follow the last reply, but then that reply must end a trajectory: else the rest was evicted.

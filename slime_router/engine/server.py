@@ -60,8 +60,16 @@ class WorkerServer:
             incremental,
         )
         self._rids: set[str] = set()
-        controls = (self.abort_request, self.pause_generation, self.continue_generation, self.flush_cache, self.tokenize,
-                    self.detokenize, self.update_weight_version, self.update_weights_from_disk)
+        controls = (
+            self.abort_request,
+            self.pause_generation,
+            self.continue_generation,
+            self.flush_cache,
+            self.tokenize,
+            self.detokenize,
+            self.update_weight_version,
+            self.update_weights_from_disk,
+        )
         infos = {
             "/model_info": self.model_info,
             "/server_info": self.server_info,

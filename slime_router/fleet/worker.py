@@ -4,7 +4,8 @@ import math
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -80,8 +81,8 @@ class Worker:
     # For each attempt in flight, a way to end it.
     attempts: set[Callable[[str], None]] = field(default_factory=set)
     by_rank: Counter[int | None] = field(default_factory=Counter)
-    proxied: int = 0
     elsewhere: int = 0  # In flight from other shards.
+    _others: int = 0
     _seconds: float = 0
     _tokens: float = 0
     _samples: int = 0
@@ -107,7 +108,16 @@ class Worker:
 
     @property
     def load(self) -> int:
-        return len(self.attempts) + self.proxied + self.elsewhere
+        return len(self.attempts) + self._others + self.elsewhere
+
+    @contextmanager
+    def occupied(self) -> Iterator[None]:
+        """Count a request towards the load although it is not an attempt, or not yet."""
+        self._others += 1
+        try:
+            yield
+        finally:
+            self._others -= 1
 
     @property
     def state(self) -> str:

@@ -91,7 +91,8 @@ class Job:
                 route = await self._chooser.route(affinity, self._avoid)
                 if self.request.mode == "update" and not self._aborts:
                     # Trainers update workers behind our back. Only a change from now on explains an abort.
-                    await self._fleet.check([route.worker])
+                    with route.worker.occupied():
+                        await self._fleet.check([route.worker])
                 if self.stopped:
                     return self._gathered()
                 if "routed_dp_rank" in self.request.fields or "data_parallel_rank" in self.request.fields:

@@ -118,7 +118,8 @@ class Recorder:
         )
         if shown is None:
             self._stats["text_mismatches"] += 1
-            shown = Shown(len(ids) - isinstance(reply.finish.matched, int), request.hides_specials)
+            count = len(ids) - isinstance(reply.finish.matched, int)
+            shown = Shown(vocabulary.last_character(ids, count, request.hides_specials), request.hides_specials)
         tag = note = b""
         if request.annotate:
             whole_tokens = vocabulary.shown_text(ids, shown)

@@ -10,8 +10,16 @@ from slime_router.text.model import one_line
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
-RESERVED_KWARGS = ("conversations", "messages", "tools", "documents", "chat_template", "add_generation_prompt",
-                   "continue_final_message", "return_assistant_tokens_mask")
+RESERVED_KWARGS = (
+    "conversations",
+    "messages",
+    "tools",
+    "documents",
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+    "return_assistant_tokens_mask",
+)
 
 
 def _tools_as_text(messages: list[Message], tools: list[Tool]) -> list[Message]:

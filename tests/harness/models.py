@@ -1,0 +1,120 @@
+"""Model folders for tests. Tokenizers and templates are read from their makers' packages."""
+
+import functools
+import json
+import shutil
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import tokenizers
+
+from slime_router.cli.serve import SMALL_MODEL
+from slime_router.text.model import load_model, model_folder
+
+_scratch = tempfile.TemporaryDirectory(prefix="slime-router-models-")
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+load = functools.cache(load_model)
+
+
+def packaged(package, path):
+    return Path(find_spec(package).submodule_search_locations[0]) / path
+
+
+def template(name):
+    return packaged("trl", f"chat_templates/{name}.jinja").read_text()
+
+
+def _save(name, tokenizer, **settings):
+    folder = Path(_scratch.name) / name
+    folder.mkdir()
+    if tokenizer:
+        tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
+@functools.cache
+def smol():
+    return str(model_folder(SMALL_MODEL))
+
+
+@functools.cache
+def letters():
+    """One token for each byte, and an end token. The stored fixtures depend on these ids."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    return _save("letters", tokenizer, eos_token="<end>")
+
+
+@functools.cache
+def mistral():
+    """SentencePiece with a BOS and a dummy leading space, and without a tokenizer.json."""
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
+    folder = _save("mistral", None, tokenizer_class="LlamaTokenizer", **settings)
+    shutil.copy(packaged("mistral_common", "data/tokenizer.model.v1"), Path(folder) / "tokenizer.model")
+    return folder
+
+
+@functools.cache
+def _qwen_json():
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    vocabulary = str(packaged("dashscope", "resources/qwen.tiktoken"))
+    return TikTokenConverter(vocab_file=vocabulary, pattern=QWEN_PATTERN, extra_special_tokens=[]).converted().to_str()
+
+
+THINKING = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+DEEPSEEK_TOOLS = [
+    f"<｜tool▁{part}▁{edge}｜>" for part in ("calls", "call", "outputs", "output") for edge in ("begin", "end")
+]
+# Each family's special tokens, its other added tokens, its BOS and its end token.
+FAMILIES = {
+    "qwen2_5": (["<|endoftext|>", "<|im_start|>", "<|im_end|>"], THINKING[2:4], None, "<|im_end|>"),
+    "qwen3": (["<|endoftext|>", "<|im_start|>", "<|im_end|>"], THINKING, None, "<|im_end|>"),
+    "glm4moe": (
+        ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"],
+        [*THINKING, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+        None,
+        "<|user|>",
+    ),
+    "deepseekv3": (
+        ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"],
+        ["<｜User｜>", "<｜Assistant｜>", "<｜tool▁sep｜>", *THINKING[:2], *DEEPSEEK_TOOLS],
+        "<｜begin▁of▁sentence｜>",
+        "<｜end▁of▁sentence｜>",
+    ),
+    "llama3_1": (
+        ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|python_tag|>"],
+        [],
+        "<|begin_of_text|>",
+        "<|eot_id|>",
+    ),
+}
+
+
+@functools.cache
+def family(name):
+    """A real chat template. Qwen has its own vocabulary; the others stand on SmolLM2's, with their tokens added."""
+    if name == "smollm2":
+        return smol()
+    specials, added, bos, eos = FAMILIES[name]
+    spec = _qwen_json() if name.startswith("qwen") else (Path(smol()) / "tokenizer.json").read_text()
+    tokenizer = tokenizers.Tokenizer.from_str(spec)
+    tokenizer.add_special_tokens(specials)
+    tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in added])
+    if bos:
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            single=f"{bos} $A", special_tokens=[(bos, tokenizer.token_to_id(bos))]
+        )
+    folder = _save(name, tokenizer, chat_template=template(name), eos_token=eos, **({"bos_token": bos} if bos else {}))
+    if name == "glm4moe":
+        stops = [tokenizer.token_to_id(token) for token in ("<|user|>", "<|observation|>")]
+        (Path(folder) / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    return folder

@@ -1,0 +1,160 @@
+"""Routers and scripted workers for one test, all in its event loop."""
+
+import json
+from contextlib import AsyncExitStack
+from typing import Any, NamedTuple
+
+import aiohttp
+from yarl import URL
+
+from slime_router import SlimeRouter
+from slime_router.config import Config
+from tests.harness import models, oracle
+from tests.harness.serving import Served
+from tests.harness.worker import Worker
+
+
+class Answer(NamedTuple):
+    status: int
+    content: bytes
+    headers: Any
+
+    @property
+    def json(self):
+        return json.loads(self.content)
+
+    @property
+    def ok(self):
+        assert self.status == 200, self.content
+        return self.json if self.content else None
+
+    @property
+    def message(self):
+        return self.json["error"]["message"]
+
+    @property
+    def events(self):
+        lines = [line[6:] for line in self.content.split(b"\n") if line.startswith(b"data: ")]
+        assert self.status == 200 and lines[-1] == b"[DONE]", self.content[-500:]
+        return [json.loads(line) for line in lines[:-1]]
+
+
+def pairs(reply):
+    return [(token, logprob) for logprob, token, _ in reply["meta_info"]["output_token_logprobs"]]
+
+
+def finish(reply):
+    return reply["meta_info"]["finish_reason"]["type"]
+
+
+class Http:
+    """A server, as its clients see it."""
+
+    def __init__(self, url, session):
+        self.url, self.session = url, session
+
+    async def request(self, method, path, body=None, headers=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        async with self.session.request(
+            method, URL(self.url + path, encoded=True), data=data, headers=headers
+        ) as reply:
+            return Answer(reply.status, await reply.read(), reply.headers)
+
+    async def get(self, path, headers=None):
+        return await self.request("GET", path, None, headers)
+
+    async def post(self, path, body=None, headers=None):
+        return await self.request("POST", path, body, headers)
+
+    async def send(self, prompt, session=None, headers=None, params=None, **fields):
+        body = {"text" if isinstance(prompt, str) else "input_ids": prompt, "sampling_params": params or {}}
+        return await self.post("/generate", body | ({"session_id": session} if session else {}) | fields, headers)
+
+    async def generate(self, prompt, session=None, **options):
+        return (await self.send(prompt, session, **options)).ok
+
+    async def retrieve(self, text, session=None):
+        return (await self.post("/retrieve_from_text", {"text": text, "session_id": session})).ok
+
+    async def reward(self, reward, **target):
+        return (await self.post("/rewards", {"reward": reward, **target})).ok
+
+    async def page(self, **query):
+        query = {name: str(value) for name, value in query.items() if value is not None}
+        return (await self.get(str(URL("/trajectories").with_query(query)))).ok
+
+    async def rows(self, **query):
+        rows = []
+        while True:
+            rows += (page := await self.page(**query))["trajectories"]
+            if page["next_cursor"] is None:
+                return rows
+            query["cursor"] = page["next_cursor"]
+
+    async def stats(self):
+        return (await self.get("/stats")).ok
+
+    async def states(self):
+        return [worker["state"] for worker in (await self.get("/workers")).ok["workers"]]
+
+
+class Router(Http):
+    """Every row and retrieval that passes through here is checked against what the workers noted."""
+
+    def __init__(self, router, served, rig):
+        super().__init__(served.url, rig.session)
+        self.router, self.served, self._rig = router, served, rig
+        self.pipeline = router._services.pipeline
+        self.cache = self.pipeline.ledger.cache
+
+    async def page(self, **query):
+        page = await super().page(**query)
+        for row in page["trajectories"]:
+            self._rig.check(row)
+        return page
+
+    async def retrieve(self, text, session=None):
+        self._rig.check(found := await super().retrieve(text, session))
+        return found
+
+    async def stop(self):
+        await self.served.stop()
+
+
+class Rig(AsyncExitStack):
+    async def __aenter__(self):
+        await super().__aenter__()
+        self.notes = set()
+        self.session = await self.enter_async_context(
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=120))
+        )
+        return self
+
+    def check(self, row):
+        return oracle.check_row(row, lambda *note: note in self.notes)
+
+    def note(self, prompt, reply):
+        """Let the oracle know of a reply that was recorded from real SGLang."""
+        context, meta = oracle.digest(prompt), reply["meta_info"]
+        for token, logprob in pairs(reply):
+            self.notes.add((context := oracle.extend(context, token), logprob, meta["weight_version"]))
+
+    def http(self, url):
+        return Http(url, self.session)
+
+    async def serve(self, served):
+        self.push_async_callback(served.stop)
+        return await served.start()
+
+    async def worker(self, model=None, **options):
+        worker = Worker(models.load(model or models.smol(), False), self.notes, **options)
+        worker.http = self.http(worker.url)
+        await self.serve(worker.served)
+        return worker
+
+    async def router(self, *workers, args=None, **settings):
+        model = workers[0].model.name if workers else models.smol()
+        settings = {"hf_checkpoint": model, "worker_urls": tuple(worker.url for worker in workers)} | settings
+        router = SlimeRouter(args or Config(**settings))
+        return Router(router, await self.serve(Served(router.app, keep_alive=600)), self)

@@ -1,0 +1,58 @@
+"""An ASGI app on a loopback port, in the running event loop."""
+
+import asyncio
+import time
+
+import uvicorn
+
+from slime_router.launch import free_port
+from slime_router.server import bind, url_of
+
+
+async def until(condition, seconds=20):
+    """Wait for something that is on its way."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        await asyncio.sleep(0.005)
+    return result
+
+
+class Served:
+    def __init__(self, app, host="127.0.0.1", keep_alive=5):
+        self.app, self.host, self.port, self._keep_alive = app, host, free_port(), keep_alive
+        self.url = url_of(host, self.port)
+        self._server = None
+
+    async def start(self):
+        config = uvicorn.Config(
+            self.app,
+            interface="asgi3",
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=self._keep_alive,
+        )
+        config.load()
+        self._server = uvicorn.Server(config)
+        self._server.lifespan = config.lifespan_class(config)
+        await self._server.startup([bind(self.host, self.port)])
+        return self
+
+    def drop_connections(self):
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
+
+    async def stop(self):
+        """As abruptly as a process dies."""
+        if self._server is None:
+            return
+        for listener in self._server.servers:
+            listener.close()
+        self.drop_connections()
+        server, self._server = self._server, None
+        if tasks := set(server.server_state.tasks):
+            for task in (await asyncio.wait(tasks, timeout=0.5))[1]:
+                task.cancel()
+        await server.lifespan.shutdown()

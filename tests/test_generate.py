@@ -1,0 +1,199 @@
+"""/generate: bad input, odd replies, and the connection to the worker."""
+
+import asyncio
+import gzip
+import json
+
+import pytest
+from starlette.responses import PlainTextResponse, StreamingResponse
+
+from tests.harness.oracle import trained
+from tests.harness.worker import ABORT
+
+REPLY = (
+    b'{"text": " a", "output_ids": [253], "new": 1, "meta_info": {"finish_reason": {"type": "length", "length": 1},'
+    b' "weight_version": "default", "output_token_logprobs": [[-1.19e-7, 253, null]]}}'
+)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b'{"text": ', "not valid JSON"),
+        (b"[]", "object"),
+        (b'{"text": "\\ud800"}', "not valid JSON"),
+        (b'{"text": "\xff"}', "not valid JSON"),
+        ({}, "text or input_ids"),
+        ({"text": ""}, "empty"),
+        ({"text": "\x04"}, "empty"),
+        ({"text": ["a", ""]}, "empty"),
+        ({"text": []}, "empty"),
+        ({"text": 5}, "text"),
+        ({"input_ids": []}, "empty"),
+        ({"input_ids": [[]]}, "empty"),
+        ({"input_ids": "12"}, "input_ids"),
+        ({"input_ids": [1.5]}, "input_ids"),
+        ({"input_ids": [1, "2"]}, "input_ids"),
+        ({"input_ids": [49152]}, "vocabulary"),
+        ({"input_ids": [-1]}, "vocabulary"),
+        ({"input_ids": [[1], [2**70]]}, "vocabulary"),
+        ({"input_ids": [49152], "sampling_params": {"max_new_tokens": 0}}, "vocabulary"),
+        ({"text": "a", "sampling_params": "hot"}, "sampling_params"),
+        ({"text": "a", "sampling_params": {"max_new_tokens": "9"}}, "max_new_tokens"),
+        ({"text": "a", "stream": "yes"}, "stream"),
+        ({"text": "a", "session_id": {}}, "session_id"),
+        ({"text": ["a", "b"], "rid": ["x"]}, "rid"),
+    ],
+)
+async def test_bad_input_gets_a_400_that_names_the_cause(router, worker, body, cause):
+    answer = await router.post("/generate", body)
+    assert (answer.status, answer.json["error"]["type"]) == (400, "invalid_request_error")
+    assert cause in answer.message
+    assert not worker.received()
+    assert router.cache.bytes_used == 0
+
+
+async def test_a_bad_id_after_known_ones_is_caught(router, worker):
+    reply = await router.generate([500])
+    assert (await router.send([500, *reply["output_ids"], 49152])).status == 400
+    assert len(worker.received()) == 1
+
+
+async def test_no_worker_is_a_503(rig):
+    answer = await (await rig.router()).send("Hi")
+    assert (answer.status, "no worker" in answer.message) == (503, True)
+
+
+@pytest.mark.parametrize("status", [400, 422, 500])
+async def test_a_workers_error_is_returned_as_it_came(router, worker, status):
+    worker.answer(b'{"error":  "no"}', status)
+    assert (await router.send("Hi"))[:2] == (status, b'{"error":  "no"}')
+    assert len(worker.received()) == 1
+    assert await router.rows() == []
+
+
+@pytest.mark.parametrize("delivery", ["plain", "chunked", "gzip"])
+async def test_a_single_attempt_gives_the_workers_bytes(rig, router, worker, delivery):
+    rig.note([500], json.loads(REPLY))
+    if delivery == "chunked":
+        worker.faults.append(StreamingResponse(REPLY[at : at + 7] for at in range(0, len(REPLY), 7)))
+    elif delivery == "gzip":
+        worker.answer(gzip.compress(REPLY), headers={"Content-Encoding": "gzip"})
+    else:
+        worker.answer(REPLY)
+    assert (await router.send([500])).content == REPLY
+    assert (await router.rows())[0]["rollout_logp"] == [0.0, -1.19e-7]
+
+
+def set_logprob(value):
+    return lambda meta: meta["output_token_logprobs"][1].__setitem__(0, value)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause", "mask"),
+    [
+        (set_logprob(None), "missing_logprob", [1, 0, 1]),
+        (set_logprob(-3.4028234663852886e38), "nonfinite_logprob", [1, 0, 1]),
+        (lambda meta: meta["output_token_logprobs"].pop(), "misaligned_logprobs", [0, 0, 0]),
+        (lambda meta: meta["output_token_logprobs"].reverse(), "misaligned_logprobs", [0, 0, 0]),
+        (lambda meta: meta.pop("output_token_logprobs"), "misaligned_logprobs", [0, 0, 0]),
+        (lambda meta: meta.update(finish_reason={"type": "stop", "matched": "NaN happened"}), "nan_stop", [0, 0, 0]),
+        (lambda meta: meta.update(prompt_tokens=99), "unknown_context", [0, 0, 0]),
+        (lambda meta: meta["weight_versions"][0].update(end=1), "unknown_version", [0, 0, 0]),
+    ],
+)
+async def test_what_cannot_be_proved_is_masked_and_counted(router, worker, spoil, cause, mask):
+    worker.say(" a b")
+    worker.edit = lambda reply, generation: spoil(reply["meta_info"])
+    assert (await router.generate("Q"))["text"] == " a b"
+    assert (await router.rows())[0]["loss_mask"] == [0, *mask]
+    assert (await router.stats())["tokens_masked"][cause] == mask.count(0)
+    assert (
+        f'slime_router_tokens_masked_total{{cause="{cause}"}} {mask.count(0)}.0'.encode()
+        in (await router.get("/metrics")).content
+    )
+
+
+async def test_unknown_keys_survive_a_retry(router, worker):
+    worker.say(" a", ABORT)
+    worker.edit = lambda reply, generation: (reply.update(novel=1), reply["meta_info"].update(strange={"x": 2}))
+    reply = await router.generate("Q", params={"custom_params": {"k": [1]}}, future_field={"a": None})
+    assert (reply["novel"], reply["meta_info"]["strange"]) == (1, {"x": 2})
+    sent = [(body["future_field"], body["sampling_params"]["custom_params"]) for body in worker.received()]
+    assert sent == [({"a": None}, {"k": [1]})] * 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"text": "Q", "session_params": {"id": "x"}}, "unknown_context"),
+        ({"text": "Q", "input_embeds": [[0.5]]}, "unknown_context"),
+        ({"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 0}}, "scoring"),
+    ],
+)
+async def test_what_is_not_a_known_rollout_passes_through_and_is_counted(router, worker, fields, cause):
+    (await router.post("/generate", fields)).ok
+    assert worker.last == fields
+    assert await router.rows() == []
+    assert (await router.stats())["unrecorded"][cause] == 1
+
+
+async def test_idle_sockets_that_the_worker_closes_cost_nothing(rig):
+    router = await rig.router(await rig.worker(keep_alive=1))
+    for pause in (0.99, 1.0, 1.01, 0):
+        await asyncio.gather(*(router.generate("Q") for _ in range(16)))
+        await asyncio.sleep(pause)
+    assert len(await router.rows()) == 64
+
+
+async def test_a_socket_closed_as_the_request_arrives_is_retried(router, worker):
+    async def hang_up(scope, receive, send):
+        worker.served.drop_connections()
+        await PlainTextResponse("")(scope, receive, send)
+
+    worker.faults.append(hang_up)
+    await router.generate("Q")
+    assert [trained(row) for row in await router.rows()] == [[*worker.ids(" ok"), worker.eos]]
+
+
+async def test_proxy_variables_are_ignored(rig, worker, monkeypatch):
+    bystander = await rig.worker()
+    for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
+        monkeypatch.setenv(name, bystander.url)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    await (await rig.router(worker)).generate("Q")
+    assert (len(worker.received()), bystander.calls) == (1, [])
+
+
+async def test_other_paths_are_proxied_with_their_query_and_streamed(router, worker):
+    read_first = asyncio.Event()
+
+    async def app(scope, receive, send):
+        async def chunks():
+            yield scope["query_string"]
+            await read_first.wait()
+            yield b" end"
+
+        await StreamingResponse(chunks(), 207, {"X-Own": "1", "Server": "sglang"})(scope, receive, send)
+
+    worker.routes["/some/path"] = app
+    async with router.session.get(router.url + "/some/path?a=1&b=x%26y") as reply:
+        assert await reply.content.readany() == b"a=1&b=x%26y"
+        read_first.set()
+        assert (reply.status, await reply.read(), reply.headers["X-Own"]) == (207, b" end", "1")
+        assert "sglang" not in reply.headers.getall("Server", [])
+
+
+async def test_stats_give_hit_rates_by_request_and_by_token(router, worker):
+    reply = await router.generate([500, 501])
+    await router.generate([500, 501, *reply["output_ids"], 502, 503])
+    stats = await router.stats()
+    assert stats["hit_rate"] == {"requests": 0.5, "tokens": 0.5}
+    assert (stats["turns"], stats["sampled_tokens"], stats["memory"]["tokens"]) == (2, 4, 8)
+
+
+async def test_the_routes_are_documented(router):
+    paths = (await router.get("/openapi.json")).ok["paths"]
+    assert {"/generate", "/retrieve_from_text", "/rewards", "/trajectories", "/v1/messages"} <= paths.keys()
+    assert (await router.get("/docs")).status == 200

@@ -186,7 +186,7 @@ class _Stream:
 
     async def on_delta(self, news: Delta) -> None:
         if not self._exchange.started:
-            usage = {"input_tokens": news.event["meta_info"].get("prompt_tokens", 0), "output_tokens": 0}
+            usage = {"input_tokens": news.event.meta_info.prompt_tokens or 0, "output_tokens": 0}
             empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             await self._send("message_start", message=self._message | empty)
         if news.reasoning:

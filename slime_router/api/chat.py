@@ -17,6 +17,7 @@ from slime_router.errors import RouterError
 from slime_router.rollout.chat import ChatModel, Conversation
 from slime_router.rollout.execute import Outcome
 from slime_router.rollout.pipeline import Call, Sink
+from slime_router.rollout.reply import Reply, decode
 from slime_router.rollout.request import Request
 from slime_router.text.parser import LiveReply, Parsed, ReplyParsers
 from slime_router.text.template import RESERVED_KWARGS, ChatTemplate, Message, Tool
@@ -67,7 +68,7 @@ class Delta:
     index: int
     reasoning: str
     content: str
-    event: Json
+    event: Reply
     parsed: Parsed | None = None
     outcome: Outcome | None = None
 
@@ -147,11 +148,11 @@ class Chat:
         async def sink(index: int, data: bytes, outcome: Outcome | None) -> None:
             if index not in live:
                 live[index] = LiveReply(conversation.parser)
-            event = msgspec.json.decode(data)
+            event = decode(data, Reply)
             if outcome:
                 await on_delta(Delta(index, *live[index].finish(parse(outcome)), event, parse(outcome), outcome))
             else:
-                await on_delta(Delta(index, *live[index].feed(event["text"]), event))
+                await on_delta(Delta(index, *live[index].feed(event.text), event))
 
         outcomes = await generate(self._services, exchange, [request], chat.n, sink)
         return [(parse(outcome), outcome) for outcome in outcomes]

@@ -15,6 +15,7 @@ from slime_router.api.http import Exchange, Handover, convert, json_response
 from slime_router.api.openai_requests import Body, ChatBody, CompletionBody, read_chat, read_completion
 from slime_router.api.services import Services
 from slime_router.rollout.execute import Outcome
+from slime_router.rollout.reply import Logprob, Reply, decode
 from slime_router.rollout.request import Request
 from slime_router.text.parser import Parsed
 
@@ -77,15 +78,15 @@ class OpenAIRoutes:
             "model": body.model or self._model_name(),
         }
 
-    def _logprobs(self, event: Json) -> list[Json]:
-        vocabulary, meta = self._services.pipeline.ledger.cache.vocabulary, event["meta_info"]
+    def _logprobs(self, event: Reply) -> list[Json]:
+        vocabulary = self._services.pipeline.ledger.cache.vocabulary
 
-        def described(entry: list[Any]) -> Json:
-            piece = vocabulary.piece(entry[1])
-            return {"token": piece.decode(errors="replace"), "logprob": entry[0], "bytes": list(piece)}
+        def described(entry: Logprob) -> Json:
+            piece = b"" if entry.token is None else vocabulary.piece(entry.token)
+            return {"token": piece.decode(errors="replace"), "logprob": entry.value, "bytes": list(piece)}
 
-        entries = meta.get("output_token_logprobs") or []
-        tops = meta.get("output_top_logprobs") or [None] * len(entries)
+        entries = event.meta_info.output_token_logprobs or []
+        tops = event.meta_info.output_top_logprobs or [None] * len(entries)
         return [
             described(entry) | {"top_logprobs": list(map(described, top or ()))}
             for entry, top in zip(entries, tops, strict=False)
@@ -137,7 +138,7 @@ class OpenAIRoutes:
             message: Json = {"role": "assistant", "content": parsed.content or (None if parsed.calls else "")}
             message |= {"reasoning_content": parsed.reasoning} if parsed.reasoning else {}
             message |= {"tool_calls": _tool_calls(parsed)} if parsed.calls else {}
-            logprobs = {"content": self._logprobs(msgspec.json.decode(outcome.body))} if body.logprobs else None
+            logprobs = {"content": self._logprobs(outcome.reply)} if body.logprobs else None
             choices.append(
                 {
                     "index": index,
@@ -160,7 +161,7 @@ class OpenAIRoutes:
         offsets: dict[int, int] = {}
 
         def choice(index: int, data: bytes, outcome: Outcome | None) -> Json:
-            event = msgspec.json.decode(data)
+            event = decode(data, Reply)
             logprobs: dict[str, list[Any]] | None = None
             if body.logprobs is not None:
                 logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
@@ -172,7 +173,7 @@ class OpenAIRoutes:
                         column.append(value)
                     offsets[index] = offsets.get(index, 0) + len(entry["token"])
             finish = _finish_reason(outcome) if outcome else None
-            return {"index": index, "text": event.get("text", ""), "logprobs": logprobs, "finish_reason": finish}
+            return {"index": index, "text": event.text, "logprobs": logprobs, "finish_reason": finish}
 
         async def sink(index: int, data: bytes, outcome: Outcome | None) -> None:
             await exchange.event(msgspec.json.encode(head | {"choices": [choice(index, data, outcome)]}))

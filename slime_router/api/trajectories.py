@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from radix.index import Match, Search
 from radix.resident import Entry
@@ -44,7 +44,7 @@ class Rewarding(Struct, forbid_unknown_fields=True):
     session_id: str | int | None = None
     trajectory_id: str | None = None
     text: str | None = None
-    group_id: str | int | None = None
+    group_id: str | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     metadata: Any = None
 
 

@@ -19,7 +19,7 @@ from slime_router.api.monitor import MonitorRoutes
 from slime_router.api.services import Services
 from slime_router.errors import RouterError
 
-FILES = {"index.html": "text/html", "viewer.js": "text/javascript", "viewer.css": "text/css"}
+MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 # Model output is untrusted. Should markup ever reach the page, it still could not run or load anything.
 HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'", "X-Content-Type-Options": "nosniff"}
 PAGE_ROLLOUTS = 50
@@ -121,7 +121,11 @@ def _rollout_id(text: str) -> int:
 class ViewerRoutes:
     def __init__(self, services: Services, monitor: MonitorRoutes) -> None:
         self._services, self._monitor, self._ledger = services, monitor, services.pipeline.ledger
-        self._files = {name: (files(__package__) / "static" / name).read_bytes() for name in FILES}
+        self._files = {
+            file.name: (file.read_bytes(), MEDIA_TYPES[suffix])
+            for file in (files(__package__) / "static").iterdir()
+            if (suffix := file.name.rpartition(".")[2]) in MEDIA_TYPES
+        }
         self._search = services.shards.operation(self._search_here)
         self._tree = services.shards.operation(self._tree_here)
         routes = self.routes = APIRouter(prefix="/ui", include_in_schema=False)
@@ -132,9 +136,10 @@ class ViewerRoutes:
         routes.get("/{name:path}")(self.file)
 
     async def file(self, name: str = "index.html") -> Response:
-        if name not in FILES:
+        if name not in self._files:
             raise RouterError("the viewer has no such file", 404)
-        return Response(self._files[name], media_type=FILES[name], headers=HEADERS)
+        content, media_type = self._files[name]
+        return Response(content, media_type=media_type, headers=HEADERS)
 
     async def overview(self) -> Response:
         workers = [worker.describe() for worker in self._services.pipeline.fleet.workers.values()]

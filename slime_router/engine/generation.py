@@ -111,6 +111,10 @@ class Generation:
         text = self._text() if self.sampling.stops and not self.finish else ""
         return not any(text.endswith(stop[:size]) for stop in self.sampling.stops for size in range(1, len(stop)))
 
+    def _entry(self, logprob: float, token: int) -> list[Any]:
+        wanted = self.body.get("return_text_in_logprobs")
+        return [logprob, token, self.model.encoder.vocabulary.decode([token]) if wanted else None]
+
     def reply(self, version: str, incremental: bool = False) -> Json:
         text, count = self._text(), len(self.output)
         first, chars = self._sent if incremental else (0, 0)
@@ -119,11 +123,15 @@ class Generation:
         meta["weight_version"] = self.spans[-1]["version"] if self.spans else version
         if self.body.get("return_logprob"):
             meta["input_token_logprobs"] = self.input_logprobs
-            meta["output_token_logprobs"] = [[sample.logprob, sample.token, None] for sample in self.samples[first:]]
+            meta["output_token_logprobs"] = [
+                self._entry(sample.logprob, sample.token) for sample in self.samples[first:]
+            ]
             meta["output_token_logprobs_length"] = count
             if self.body.get("top_logprobs_num"):
                 meta["input_top_logprobs"] = []
-                meta["output_top_logprobs"] = [[[*top, None] for top in sample.top] for sample in self.samples[first:]]
+                meta["output_top_logprobs"] = [
+                    [self._entry(*top) for top in sample.top] for sample in self.samples[first:]
+                ]
         if not self.queued:
             meta |= {"prompt_tokens": len(self.prompt), "num_retractions": 0, "reasoning_tokens": 0, "cached_tokens": 0}
             meta |= {"cached_tokens_details": None, "dp_rank": None}

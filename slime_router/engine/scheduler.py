@@ -97,18 +97,22 @@ class Scheduler:
                 await self._wake.wait()
                 self._wake.clear()
 
+    async def _admit(self, generation: Generation) -> None:
+        if not generation.queued:
+            return
+        generation.queued, start = False, generation.body.get("logprob_start_len")
+        if generation.body.get("return_logprob") and start is not None and start >= 0:
+            logprobs = [None, *(await self.engine.score(generation.prompt, self.version))[start:]]
+            generation.input_logprobs = [
+                [p, token, None] for p, token in zip(logprobs, generation.prompt[start:], strict=False)
+            ]
+        if not generation.budget:
+            generation.end({"type": "length", "length": 0})
+
     async def _step(self, batch: list[Generation]) -> None:
         version = self.version
         for generation in batch:
-            if generation.queued:
-                generation.queued, start = False, generation.body.get("logprob_start_len")
-                if generation.body.get("return_logprob") and start is not None and start >= 0:
-                    logprobs = [None, *(await self.engine.score(generation.prompt, version))[start:]]
-                    generation.input_logprobs = [
-                        [p, token, None] for p, token in zip(logprobs, generation.prompt[start:], strict=False)
-                    ]
-                if not generation.budget:
-                    generation.end({"type": "length", "length": 0})
+            await self._admit(generation)
         if batch := [generation for generation in batch if not generation.finish]:
             for generation, sample in zip(batch, await self.engine.step(batch, version), strict=True):
                 if not generation.finish:

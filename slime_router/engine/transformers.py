@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from slime_router.engine.generation import Generation, Sample, Sampling
 from slime_router.errors import RouterError
-from slime_router.text.weights import load_weights, score
+from slime_router.text.weights import forward, load_weights, score
 
 UNSUPPORTED = (
     "frequency_penalty",
@@ -89,8 +89,8 @@ class TransformersEngine:
                 context = (*generation.prompt, *generation.output)
                 if context not in prefilled:
                     ids = torch.tensor([context], device=self._model.device)
-                    result = self._model(ids, past_key_values=DynamicCache(), use_cache=True, logits_to_keep=1)
-                    prefilled[context] = _layers(result.past_key_values), result.logits[0, -1]
+                    last = forward(self._model, ids, fresh := DynamicCache(), logits_to_keep=1)[0, -1]
+                    prefilled[context] = _layers(fresh), last
                 batch.append(generation)
                 parts.append(prefilled[context][0])
                 logits.append(prefilled[context][1].clone())
@@ -103,14 +103,14 @@ class TransformersEngine:
         width, index = int(lengths.max()), slice(None) if len(rows) == len(self._batch) else rows
         for layer, (keys, values) in enumerate(self._cache):
             cache.update(keys[index, :, 1 - width :], values[index, :, 1 - width :], layer)
-        result = self._model(
+        logits = forward(
+            self._model,
             torch.tensor([generation.output[-1:] for generation in batch], device=device),
+            cache,
             attention_mask=(torch.arange(width, device=device) >= width - lengths[:, None]).long(),
             position_ids=lengths[:, None] - 1,
-            past_key_values=cache,
-            use_cache=True,
         )
-        return _layers(result.past_key_values), result.logits[:, -1]
+        return _layers(cache), logits[:, -1]
 
     @staticmethod
     def _join(parts: list[Layers]) -> Layers:

@@ -146,13 +146,13 @@ class Fleet:
         worker.reported_version = None
         await self.check([worker])
 
-    def observe(self, worker: Worker, version: str, asked_at: float) -> bool:
-        """Note the version in an answer to something asked at `asked_at`. Says whether the worker has gone back."""
+    def observe(self, worker: Worker, version: str, asked_at: float) -> None:
+        """Note the version in an answer to something asked at `asked_at`."""
         if version == worker.version:
-            return False
+            return
         went_back = self.versions.rank(worker.version) > self.versions.rank(version)
         if went_back and asked_at <= worker.version_at:
-            return False  # Only a slow reply from before the update.
+            return  # Only a slow reply from before the update.
         worker.version, worker.version_at = version, time.monotonic()
         worker.caught_up &= not went_back
         self._settle()
@@ -161,7 +161,6 @@ class Fleet:
             for other in self.live():
                 other.reported_version = None
                 self._checks[other].request()
-        return went_back
 
     def _settle(self) -> None:
         live, versions = self.live(), self.versions

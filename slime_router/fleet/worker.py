@@ -21,6 +21,8 @@ DEFAULT_BOOTSTRAP_PORT = 8998
 # A worker's pace is believed after this many replies, and for this many seconds after the last.
 PACE_SAMPLES = 2
 PACE_SECONDS = 30
+# Added to the time of every reply, so that jitter between very quick ones does not look like slowness.
+JITTER_SECONDS = 0.01
 EXTRAS = ("version", "tp_size", "pp_size", "ep_size", "page_size", "max_req_input_len", "max_queued_requests", "dtype",
           "enable_lora", "enable_return_routed_experts", "speculative_algorithm", "model_type")  # fmt: skip
 
@@ -126,7 +128,7 @@ class Worker:
     def note_pace(self, seconds: float, tokens: float) -> None:
         now = time.monotonic()
         decay = 0.8 if now - self._sampled_at < PACE_SECONDS + seconds else 0
-        self._seconds, self._tokens = decay * self._seconds + seconds, decay * self._tokens + tokens
+        self._seconds, self._tokens = decay * self._seconds + seconds + JITTER_SECONDS, decay * self._tokens + tokens
         self._samples, self._sampled_at = self._samples + 1 if decay else 1, now
 
     def pace(self, now: float) -> float | None:

@@ -181,8 +181,7 @@ class Job:
                     await emit(data.replace(suffix, b"", 1))
                     continue
                 self._catch_up(output, unread)
-                unread, event = b"", decode(data, Json)
-                output.absorb(event)
+                unread, event = b"", output.absorb(data)
                 if verbatim and output.cumulative is not None and not finish:
                     self._deltas = not output.cumulative
                 if finish:
@@ -198,8 +197,10 @@ class Job:
             if not last:
                 raise
         finally:
-            self._catch_up(output, unread)
-            output.end()
+            try:
+                self._catch_up(output, unread)
+            finally:
+                output.end()
         if not last:
             raise Unreachable("its stream ended early")
         # After a retraction, an incremental stream's abort repeats what was sent.
@@ -207,8 +208,7 @@ class Job:
 
     def _catch_up(self, output: Output, sent: bytes) -> None:
         if sent:
-            output.absorb(event := decode(sent, Json))
-            output.mark_sent(event.get("text") or "", False)
+            output.mark_sent(output.absorb(sent).get("text") or "", False)
 
     async def _received(self, attempt: Attempt, body: bytes, before: int) -> Outcome:
         if self._emit:
@@ -216,17 +216,17 @@ class Job:
         else:
             outcome = Outcome(parse_reply(body), body, attempt.route)
             check_finish(outcome.reply.finish, body)
-            if outcome.reply.ids and not 0 <= min(outcome.reply.ids) <= max(outcome.reply.ids) < 2**31:
-                raise Unreachable("its reply is garbled: it has impossible token ids")
         version, worker = outcome.reply.meta_info.weight_version, attempt.route.worker
-        if version is not None and self._fleet.observe(worker, str(version), attempt.began):
-            await self._fleet.check(self._fleet.live())  # It restarted, or they all did.
-            if not worker.caught_up and not self._emit:
-                raise Unreachable(f"it has gone back to version {version}")
+        if version is not None:
+            self._fleet.observe(worker, str(version), attempt.began)
+            if str(version) != attempt.version and not worker.caught_up:
+                await self._fleet.check(self._fleet.live())  # It restarted, or they all did.
+                if not worker.caught_up and not self._emit:
+                    raise Unreachable(f"it has gone back to version {version}")
         if not self._emit and (before or outcome.reply.finish.type == "abort"):
             output = self._output = self._output or self._new_output()
             output.begin(attempt.version)
-            output.absorb(decode(body, Json))
+            output.absorb(body)
             output.end()
             if before:
                 return self._gathered()

@@ -48,18 +48,24 @@ def write_column(meta: Json, key: str, column: list[Any], total: int) -> None:
             meta[f"{key}_length"] = total
 
 
+def _numbers(*values: Any) -> bool:
+    return all(isinstance(value, int | float) for value in values)
+
+
 def join(earlier: Json, later: Json) -> Json:
     """All but the per-token fields. For keys that we do not know, the later value wins."""
     joined = earlier | later
-    weights = [max(part.get("spec_verify_ct") or 0, 0) for part in (earlier, later)]
+    weights = [part.get("spec_verify_ct") or 0 for part in (earlier, later)]
     for key in earlier.keys() & later.keys():
         first, second = earlier[key], later[key]
         if key.startswith(OF_PROMPT):
             joined[key] = first if "prompt_tokens" in earlier else second
-        elif not (key in SUMMED or key.startswith("spec_")) or first is None or second is None:
+        elif not (key in SUMMED or key.startswith("spec_")):
             continue
-        elif isinstance(first, list):
+        elif isinstance(first, list) and isinstance(second, list) and _numbers(*first, *second):
             joined[key] = [a + b for a, b in zip_longest(first, second, fillvalue=0)]
+        elif not _numbers(first, second):
+            continue
         elif key.endswith(("_rate", "_length")):
             joined[key] = (first * weights[0] + second * weights[1]) / sum(weights) if sum(weights) else second
         else:

@@ -8,6 +8,7 @@ from radix.turn import pack_ids
 from slime_router.fleet.upstream import Unreachable
 from slime_router.rollout import meta as metas
 from slime_router.rollout.meta import LOGPROBS, Json
+from slime_router.rollout.reply import Reply, decode
 from slime_router.rollout.request import Request
 from slime_router.rollout.text import ReplyText
 from slime_router.text.model import Model
@@ -43,11 +44,14 @@ class Output:
         ] = []  # For each event: its version, its last token, and if that is sure.
         self.finish = self.cumulative = None
 
-    def absorb(self, event: Json) -> None:
+    def absorb(self, data: bytes) -> Json:
+        """Returns the event, decoded. A garbled one raises, and adds no token."""
+        decode(data, Reply)
         try:
-            self._absorb(event)
-        except (TypeError, ValueError, KeyError, IndexError, AttributeError, struct.error) as error:
+            self._absorb(event := decode(data, Json))
+        except (TypeError, ValueError, struct.error) as error:
             raise Unreachable(f"its reply is garbled: {error!r}") from None
+        return event
 
     def _absorb(self, event: Json) -> None:
         # Events are cumulative or incremental, and an incremental stream can resend all that it has.
@@ -61,7 +65,7 @@ class Output:
         if (new := count - had) > 0:
             if had:
                 self.cumulative = len(ids) == count
-            added = ids[-new:] if len(ids) in (count, new) else [entry[1] for entry in entries[-new:]]
+            added = ids[-new:] if len(ids) in (count, new) else [entry and entry[1] for entry in entries[-new:]]
             if len(added) != new:
                 raise ValueError(f"an event has {len(added)} of its {new} new tokens")
             pack_ids(added)  # Raises unless they are token ids.

@@ -1,7 +1,7 @@
 """The parts of a worker's reply that the router reads."""
 
 import json
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -10,11 +10,12 @@ from slime_router.errors import WorkerError
 from slime_router.fleet.upstream import Unreachable
 
 T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class Logprob(Struct, array_like=True, gc=False):
     value: float | None
-    token: int | None
+    token: Count | None
 
 
 class Finish(Struct, gc=False):
@@ -26,8 +27,8 @@ class Finish(Struct, gc=False):
 
 class VersionSpan(Struct, gc=False):
     version: str | int
-    start: int
-    end: int
+    start: Count
+    end: Count
 
 
 class Progress(Struct):
@@ -36,10 +37,13 @@ class Progress(Struct):
 
 
 class Meta(Progress):
-    prompt_tokens: int | None = None
-    cached_tokens: int | None = None
+    prompt_tokens: Count | None = None
+    cached_tokens: Count | None = None
+    completion_tokens: Count = 0
+    spec_verify_ct: Count | None = None
     weight_versions: list[VersionSpan] | None = None
     output_token_logprobs: list[Logprob | None] | None = None
+    output_top_logprobs: list[list[Logprob] | None] | None = None
     routed_experts: bytes | None = None
 
 
@@ -53,8 +57,8 @@ class Event(Struct):
 class Reply(Struct):
     meta_info: Meta
     text: str = ""
-    output_ids: list[int] | None = None
-    prompt_token_ids: list[int] | None = None
+    output_ids: list[Count] | None = None
+    prompt_token_ids: list[Count] | None = None
 
     @property
     def ids(self) -> list[int]:
@@ -71,6 +75,8 @@ class Reply(Struct):
 
 def decode(body: bytes, kind: type[T]) -> T:
     try:
+        if not body.isascii():
+            body.decode()  # msgspec does not check the fields that it skips, but the client will.
         try:
             return msgspec.json.decode(body, type=kind)
         except msgspec.ValidationError:

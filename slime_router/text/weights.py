@@ -1,10 +1,11 @@
 """A causal language model in torch, for the embedded worker and for `verify`."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.utils import logging
 
 from slime_router.errors import RouterError
@@ -26,15 +27,20 @@ def load_weights(name: str, device: str | None = None, trust_remote_code: bool =
         raise RouterError(f"cannot load the weights of {name!r}: {one_line(error)}") from None
 
 
+def forward(model: Any, ids: Any, cache: Any, **options: Any) -> Any:
+    """The logits after `ids`, which are added to `cache`. transformers 5 renamed that argument along the way."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return model(ids, use_cache=True, **{name: cache}, **options).logits
+
+
 def score(model: Any, ids: Sequence[int], temperatures: Sequence[float]) -> list[float]:
     """The logprob of every token but the first, each at its own temperature."""
     logprobs: list[float] = []
-    tokens, cache = torch.tensor([ids], device=model.device), None
+    tokens, cache = torch.tensor([ids], device=model.device), DynamicCache(config=model.config)
     scale = torch.tensor(temperatures, device=model.device)[:, None]
     with torch.inference_mode():
         for start in range(0, len(ids) - 1, POSITIONS_AT_ONCE):
             end = min(start + POSITIONS_AT_ONCE, len(ids) - 1)
-            result = model(tokens[:, start:end], past_key_values=cache, use_cache=True)
-            cache, scaled = result.past_key_values, result.logits[0] / scale[start + 1 : end + 1]
+            scaled = forward(model, tokens[:, start:end], cache)[0] / scale[start + 1 : end + 1]
             logprobs += scaled.log_softmax(-1).gather(1, tokens[0, start + 1 : end + 1, None])[:, 0].tolist()
     return logprobs

@@ -101,11 +101,12 @@ FAMILIES = {
 
 @functools.cache
 def family(name):
-    """A real chat template. Qwen has its own vocabulary; the others stand on SmolLM2's, with their tokens added."""
+    """A real chat template. Only Qwen has its own vocabulary: the others' tokens are added to a stand-in."""
     if name == "smollm2":
         return smol()
     specials, added, bos, eos = FAMILIES[name]
-    spec = _qwen_json() if name.startswith("qwen") else (Path(smol()) / "tokenizer.json").read_text()
+    # Llama 3 splits line breaks as Qwen does.
+    spec = _qwen_json() if name.startswith(("qwen", "llama")) else (Path(smol()) / "tokenizer.json").read_text()
     tokenizer = tokenizers.Tokenizer.from_str(spec)
     tokenizer.add_special_tokens(specials)
     tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in added])

@@ -37,18 +37,19 @@ class ScriptedScheduler(Scheduler):
         super().submit(generation)
 
     async def _step(self, batch):
-        waiting = [not self._advance(generation) for generation in batch]
+        await self._worker.awake.wait()
+        for generation in batch:
+            await self._admit(generation)
+        waiting = [not generation.finish and not self._advance(generation) for generation in batch]
         await asyncio.sleep(self._worker.delay or (0.002 if all(waiting) else 0))
 
     def _advance(self, generation):
         worker, state = self._worker, self._state[generation]
-        script, generation.queued = state[0], False
+        script = state[0]
         while script and (callable(script[0]) or (script[0] == HOLD and worker.released)):
             if callable(step := script.popleft()):
                 step()
-        if not generation.budget:
-            generation.end({"type": "length", "length": 0})
-        elif script and script[0] in (HOLD, ABORT):
+        if script and script[0] in (HOLD, ABORT):
             if script[0] == HOLD and not generation.abort:
                 return False
             generation.end(ABORTED)
@@ -83,6 +84,8 @@ class Worker(WorkerServer):
         self.routes = {}  # ASGI apps that take over a path.
         self.calls = []  # Every request, as (path, body, headers).
         self.expert_bytes = 0
+        self.awake = asyncio.Event()  # While it is clear, the worker hangs.
+        self.awake.set()
 
     def ids(self, text):
         return list(unpack_ids(self.model.encoder.encode_after(text.encode())))
@@ -162,5 +165,6 @@ class Worker(WorkerServer):
         async def replay():
             return unread.pop() if unread else await receive()
 
+        await self.awake.wait()
         app = self.faults.popleft() if self.faults and scope["path"] == "/generate" else self.routes.get(scope["path"])
         await (app or self.app)(scope, replay, send)

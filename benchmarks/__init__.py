@@ -1,1 +1,1 @@
-"""Benchmarks, run by `slime-router bench`."""
+"""What `slime-router bench` runs. Installed as `slime_router.benchmarks`, so its imports of itself are relative."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 
 import pytest
 
@@ -195,7 +196,7 @@ async def test_an_abort_through_the_router_frees_a_request_that_a_pause_holds(ro
 @streams
 async def test_an_error_dressed_as_an_abort_is_neither_retried_nor_recorded(router, worker, stream):
     reason = {"type": "abort", "status_code": 400, "message": "too long"}
-    body = '{"text": "", "output_ids": [0], "meta_info": {"finish_reason": %s}}' % str(reason).replace("'", '"')
+    body = json.dumps({"text": "", "output_ids": [0], "meta_info": {"finish_reason": reason}})
     worker.answer(f"data: {body}\n\ndata: [DONE]\n\n" if stream else body)
     assert (await final(router, "Q", stream))["meta_info"]["finish_reason"] == reason
     assert (len(worker.received()), await router.rows()) == (1, [])

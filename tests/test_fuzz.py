@@ -15,8 +15,8 @@ from tests.harness import models
 from tests.harness.agents import CALL, SCHEMA, TOOLS
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 400))
-ODD = [None, True, False, 0, -1, 1, 3, 2**31, 2**63, 10**30, 0.5, 1e308, "", "a", "\x00", "é" * 99, [], [[]], [None], [1],
-       ["a"], [{}], {}, {"a": 1}, {"type": "x"}, "abort", "<|im_end|>"]  # fmt: skip
+ODD = [None, True, False, 0, -1, 1, 3, 2**31, 2**63, 10**30, 0.5, 1e308, "", "a", "\x00", "é" * 99, [], [[]],
+       [None], [1], ["a"], [{}], {}, {"a": 1}, {"type": "x"}, "abort", "<|im_end|>"]  # fmt: skip
 SAMPLING = {"max_new_tokens": 4, "min_new_tokens": 0, "n": 2, "stop": ["x"], "stop_token_ids": [9], "temperature": 1}
 OPTIONS = {
     "rid": "r",
@@ -46,15 +46,30 @@ REQUESTS = [
     ("/generate", {"input_ids": [[5, 6], [7]], "sampling_params": [SAMPLING, SAMPLING], "stream": True}),
     ("/generate", {"input_ids": [5], "return_routed_experts": True, "routed_experts_start_len": 0, **OPTIONS}),
     ("/v1/chat/completions", {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "required", "n": 1, "stop": "x"}),
-    ("/v1/chat/completions", {"messages": MESSAGES, "tools": TOOLS, "stream": True, "logprobs": True, "input_ids": None}),
-    ("/v1/chat/completions", {"messages": MESSAGES[:3], "continue_final_message": True, "chat_template_kwargs": {"a": 1}}),
+    (
+        "/v1/chat/completions",
+        {"messages": MESSAGES, "tools": TOOLS, "stream": True, "logprobs": True, "input_ids": None},
+    ),
+    (
+        "/v1/chat/completions",
+        {"messages": MESSAGES[:3], "continue_final_message": True, "chat_template_kwargs": {"a": 1}},
+    ),
     ("/v1/completions", {"prompt": ["a", [5]], "logprobs": 1, "max_tokens": 2, "response_format": {"type": "text"}}),
-    ("/v1/messages", {"messages": BLOCKS, "system": "s", "tools": [{"name": "f", "input_schema": SCHEMA}], "stream": True}),
-    ("/v1/messages/count_tokens", {"messages": BLOCKS, "thinking": {"type": "enabled"}, "tool_choice": {"type": "any"}}),
+    (
+        "/v1/messages",
+        {"messages": BLOCKS, "system": "s", "tools": [{"name": "f", "input_schema": SCHEMA}], "stream": True},
+    ),
+    (
+        "/v1/messages/count_tokens",
+        {"messages": BLOCKS, "thinking": {"type": "enabled"}, "tool_choice": {"type": "any"}},
+    ),
     ("/retrieve_from_text", {"text": "Q ok", "session_id": "s", "strict": False}),
-    ("/rewards", {"reward": 1, "session_id": "s", "text": None, "trajectory_id": None, "group_id": 1, "metadata": {"a": 1}}),
+    (
+        "/rewards",
+        {"reward": 1, "session_id": "s", "text": None, "trajectory_id": None, "group_id": 1, "metadata": {"a": 1}},
+    ),
     ("/abort_request", {"rid": "r", "abort_all": False}),
-]  # fmt: skip
+]
 
 
 def places(value):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from itertools import pairwise
 
 import pytest
 from starlette.responses import StreamingResponse
@@ -17,9 +18,7 @@ either = pytest.mark.parametrize("incremental", [False, True])
 def joined(events, incremental):
     """The text, ids and logprobs that a client of such a worker ends up with."""
     if not incremental:
-        assert all(
-            later["text"].startswith(earlier["text"]) for earlier, later in zip(events, events[1:], strict=False)
-        )
+        assert all(later["text"].startswith(earlier["text"]) for earlier, later in pairwise(events))
         events = events[-1:]
     text = "".join(event["text"] for event in events)
     return text, [token for event in events for token in event["output_ids"]], [p for e in events for p in pairs(e)]
@@ -73,7 +72,7 @@ async def test_a_stream_goes_on_when_its_worker_dies(rig, incremental):
     await router.post("/workers", {"url": other.url})
     await doomed.die()
     assert joined((await call).events, incremental)[0] == " a b ok"
-    assert [worker_text for worker_text in map(other.text, map(trained, await router.rows()))] == [" a b ok<|im_end|>"]
+    assert [other.text(trained(row)) for row in await router.rows()] == [" a b ok<|im_end|>"]
 
 
 async def test_a_stream_that_ends_early_is_not_taken_for_whole(router, worker):

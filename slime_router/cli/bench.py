@@ -1,2 +1,42 @@
-def bench() -> None:
-    """Benchmarks."""
+"""`bench`."""
+
+from pathlib import Path
+from typing import Literal, get_args
+
+from slime_router.cli.serve import SMALL_MODEL
+from slime_router.errors import RouterError
+from slime_router.extras import require
+
+Suite = Literal[
+    "hit-rate", "routing", "overhead", "shards", "lookup", "in-flight", "memory", "long-context", "experts", "stalls"
+]
+
+
+def bench(
+    *suites: Suite,
+    model: str = SMALL_MODEL,
+    out: Path = Path("bench-results"),
+    replay: Path | None = None,
+    quick: bool = False,
+) -> None:
+    """Measure hit rates, overhead and scaling on this machine.
+
+    Parameters
+    ----------
+    suites: Which to run. Default: all, which takes about half an hour.
+    model: Model name or folder. Only its tokenizer and chat template are read.
+    out: Folder for the tables, JSON and plots.
+    replay: An export to play in `hit-rate` and `routing`, instead of their own workloads.
+    quick: Tiny workloads, which show that everything runs and measure nothing.
+    """
+    for module in ("matplotlib", "psutil", "pygtrie", "sglang_router"):
+        require(module, "bench", "the benchmark")
+    from slime_router.benchmarks.run import run
+
+    if replay and not replay.is_file():
+        raise RouterError(f"there is no file {replay}")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RouterError(f"cannot write to {out}: {error.strerror}") from None
+    run(suites or get_args(Suite)[: 2 if replay else None], model, out, quick, replay)

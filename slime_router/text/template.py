@@ -6,7 +6,7 @@ from typing import Any
 from slime_router.errors import RouterError
 from slime_router.text.model import one_line
 
-# `role`, `content` as a string, and optionally `reasoning_content`, `tool_calls` (arguments decoded) and `tool_call_id`.
+# `role`, `content` as a string, and perhaps `reasoning_content`, `tool_calls` (arguments decoded) and `tool_call_id`.
 Message = dict[str, Any]
 Tool = dict[str, Any]
 

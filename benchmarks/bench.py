@@ -1,0 +1,99 @@
+"""What every benchmark works with: processes to measure, and a place for results."""
+
+import asyncio
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+
+from slime_router import launch
+from slime_router.errors import RouterError
+
+from .corpus import Corpus
+from .load import Workload, play
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Target:
+    measure: str
+    measured: float
+    limit: float
+    at_least: bool = False
+
+    @property
+    def met(self) -> bool:
+        return self.measured >= self.limit if self.at_least else self.measured <= self.limit
+
+
+def cpu_seconds(process: launch.Process) -> float:
+    """Of all its threads and descendants."""
+    parent = psutil.Process(process.child.pid)
+    return sum(sum(member.cpu_times()[:2]) for member in (parent, *parent.children(recursive=True)))
+
+
+def rss(process: launch.Process) -> int:
+    return int(psutil.Process(process.child.pid).memory_info().rss)
+
+
+def get(process: launch.Process, path: str) -> Any:
+    return httpx.get(process.url + path, trust_env=False, timeout=600).raise_for_status().json()
+
+
+def require_recorded(router: launch.Process, turns: int) -> Row:
+    """A router that recorded less than everything would look cheaper than it is."""
+    stats: Row = get(router, "/stats")
+    if stats["turns"] != turns or any(stats["tokens_masked"].values()) or stats["text_mismatches"]:
+        raise RouterError(f"the router did not record all {turns} turns as trainable: {stats}")
+    return stats
+
+
+@dataclass
+class Bench:
+    corpus: Corpus
+    quick: bool = False
+    replay: Path | None = None
+    tables: dict[str, list[Row]] = field(default_factory=dict)
+    series: dict[str, list[Row]] = field(default_factory=dict)  # Too long to print; they are plotted.
+    targets: list[Target] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.seeds = itertools.count()
+
+    def size(self, full: int, quick: int) -> int:
+        return quick if self.quick else full
+
+    def target(self, measure: str, measured: float, limit: float, at_least: bool = False) -> None:
+        self.targets.append(Target(measure, measured, limit, at_least))
+
+    def module(self, name: str, *arguments: object) -> launch.Process:
+        return launch.Process([sys.executable, "-m", f"{__package__}.{name}", *map(str, arguments)])
+
+    def worker(self, cache_tokens: int = 0) -> launch.Process:
+        return self.module("worker", self.corpus.model.name, cache_tokens)
+
+    def router(self, workers: Sequence[launch.Process], *flags: object, ports: int = 1) -> launch.Process:
+        urls = [worker.wait().url for worker in workers]
+        model = ("--hf-checkpoint", self.corpus.model.name)
+        return launch.slime_router("serve", *model, "--worker-urls", *urls, *flags, port=launch.free_port(ports))
+
+    def play(self, workload: Workload, url: str | Callable[[str], str]) -> list[float]:
+        return asyncio.run(play(self.corpus, workload, url, next(self.seeds)))
+
+    def warm_up(self, workload: Workload, url: str | Callable[[str], str]) -> int:
+        self.play(
+            short := replace(workload, clients=min(workload.clients, 64), rollouts=1, delay=0, first_delay=0), url
+        )
+        return short.total
+
+    def cpu_ms(self, process: launch.Process, workload: Workload, url: Callable[[str], str] | None = None) -> float:
+        """For each turn."""
+        before = cpu_seconds(process)
+        self.play(workload, url or process.url)
+        return 1000 * (cpu_seconds(process) - before) / workload.total

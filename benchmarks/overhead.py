@@ -1,0 +1,106 @@
+"""The proxy's CPU, latency and memory, beside sglang-router and a direct connection; and the cost of shards."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from statistics import median, quantiles
+
+from slime_router import launch
+from slime_router.config import MB
+from slime_router.errors import RouterError
+from slime_router.extras import require
+from slime_router.store.folder import shard_of
+
+from .bench import Bench, get, require_recorded, rss
+from .load import Kind, Workload
+
+GATEWAY, OURS, STORED = "sglang-router", "slime-router", "slime-router --data-dir"
+KINDS: tuple[Kind, ...] = ("ids", "text", "chat")
+# With 64 clients, about 130 turns a second: latency means little once requests queue for the CPU.
+UNHURRIED_SECONDS = 0.5
+
+
+def gateway(worker: launch.Process) -> launch.Process:
+    flags = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--prometheus-port", str(launch.free_port())]
+    flags += ["--policy", "cache_aware", "--log-level", "warn", "--worker-urls", worker.wait().url]
+    return launch.Process([sys.executable, "-m", "sglang_router.launch_router", *flags], probe="/readiness")
+
+
+def _latency(bench: Bench, workload: Workload, url: str) -> tuple[float, float]:
+    cuts = quantiles(
+        bench.play(replace(workload, rollouts=1, delay=0.01 if bench.quick else UNHURRIED_SECONDS), url), n=100
+    )
+    return 1000 * cuts[49], 1000 * cuts[98]
+
+
+def overhead(bench: Bench) -> None:
+    """Every proxy takes its turn in each round, so that a slow spell of the machine falls on all alike."""
+    rows, cpu, rounds = [], dict[tuple[str, str], float](), bench.size(7, 1)
+    for kind in KINDS:
+        workload = Workload(kind, clients=bench.size(64, 16), rollouts=bench.size(2, 1))
+        with ExitStack() as stack:
+            worker = stack.enter_context(bench.worker())
+            proxies = {GATEWAY: stack.enter_context(gateway(worker))} if kind != "chat" else {}
+            proxies[OURS] = stack.enter_context(bench.router([worker]))
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            proxies[STORED] = stack.enter_context(bench.router([worker], "--data-dir", folder))
+            played = max(bench.warm_up(workload, proxy.wait().url) for proxy in proxies.values())
+            costs = [{name: bench.cpu_ms(proxy, workload) for name, proxy in proxies.items()} for _ in range(rounds)]
+            # The worker has no chat route, so chat is set against the same text sent directly.
+            direct = _latency(bench, replace(workload, kind="text") if kind == "chat" else workload, worker.url)
+            for name, proxy in proxies.items():
+                if name != GATEWAY:
+                    stats = require_recorded(proxy, played + rounds * workload.total)
+                    if stats["trajectories"] * workload.turns != stats["turns"]:
+                        raise RouterError(f"{kind} rollouts forked, so their cost is not that of the workload: {stats}")
+                spent = [cost[name] for cost in costs]
+                cpu[kind, name], memory = median(spent), rss(proxy)
+                p50, p99 = _latency(bench, workload, proxy.url)
+                rows.append(
+                    {
+                        "callers": kind,
+                        "proxy": name,
+                        "CPU ms a turn": cpu[kind, name],
+                        "least": min(spent),
+                        "most": max(spent),
+                        "added p50 ms": p50 - direct[0],
+                        "added p99 ms": p99 - direct[1],
+                        "RSS MB": round(memory / MB),
+                    }
+                )
+    bench.tables["Overhead"] = rows
+    bench.target("CPU a turn, input_ids, over sglang-router's", cpu["ids", OURS] / cpu["ids", GATEWAY], 0.6)
+    bench.target("CPU a turn, text, over sglang-router's", cpu["text", OURS] / cpu["text", GATEWAY], 3)
+    bench.target("CPU a turn, chat, over text", cpu["chat", OURS] / cpu["text", OURS], 2)
+    for kind in KINDS:
+        bench.target(f"CPU a turn with --data-dir, {kind}, over without", cpu[kind, STORED] / cpu[kind, OURS], 1.25)
+
+
+def shards(bench: Bench) -> None:
+    """The CPU of two shards includes all of Ray's processes."""
+    require("ray", "ray", "the benchmark of shards")
+    rows = []
+    with bench.worker() as worker, bench.router([worker]) as one, bench.router([worker], "--shards", 2, ports=2) as two:
+        urls = get(two.wait(), "/health")["shards"]
+        while get(two, "/stats")["shards"]["up"] < len(urls):
+            time.sleep(0.2)
+        ways: dict[str, tuple[launch.Process, Callable[[str], str]]] = {
+            "1 shard": (one.wait(), lambda name: f"{one.url}/sessions/{name}"),
+            "2 shards, direct": (two, lambda name: f"{urls[shard_of(name, 2)]}/sessions/{name}"),
+            "2 shards, forwarded": (two, lambda name: f"{urls[1 - shard_of(name, 2)]}/sessions/{name}"),
+        }
+        for kind in KINDS[:2]:
+            workload = Workload(kind, clients=bench.size(64, 16), rollouts=bench.size(2, 1))
+            for _, url in ways.values():
+                bench.warm_up(workload, url)
+            costs = [
+                {name: bench.cpu_ms(process, workload, url) for name, (process, url) in ways.items()}
+                for _ in range(bench.size(5, 1))
+            ]
+            single, direct, _ = medians = [median(cost[name] for cost in costs) for name in ways]
+            rows.append({"callers": kind, **dict(zip(ways, medians, strict=True))})
+            bench.target(f"CPU a turn, 2 shards direct, {kind}, over one process", direct / single, 1.15)
+    bench.tables["Shards, CPU ms a turn"] = rows

@@ -1,0 +1,204 @@
+"""What happens with many requests, much traffic, long contexts and routed experts."""
+
+import asyncio
+import sys
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from statistics import median
+
+from slime_router import launch
+from slime_router.config import MB
+from slime_router.errors import RouterError
+
+from .bench import Bench, Row, cpu_seconds, get, require_recorded, rss
+from .load import Kind, Workload, connect, play, post
+
+KINDS: tuple[Kind, ...] = ("ids", "text")
+
+
+async def _meanwhile(main: Awaitable[object], *others: Callable[[], Awaitable[object]]) -> None:
+    """Repeat each of `others` until `main` is done."""
+    done = asyncio.ensure_future(main)
+
+    async def repeat(other: Callable[[], Awaitable[object]]) -> None:
+        while not done.done():
+            await other()
+
+    await asyncio.gather(done, *map(repeat, others))
+
+
+async def _slowest_control(bench: Bench, workload: Workload, url: str) -> list[float]:
+    waits: list[float] = []
+
+    async def control() -> None:
+        await asyncio.sleep(0.5)
+        began = time.perf_counter()
+        (await http.get(url + "/health", raise_for_status=True)).release()
+        waits.append((middle := time.perf_counter()) - began)
+        await post(http, url + "/abort_request", b'{"rid": "none"}')
+        waits.append(time.perf_counter() - middle)
+
+    async with connect() as http:
+        await _meanwhile(play(bench.corpus, workload, url, next(bench.seeds)), control)
+    return waits
+
+
+def in_flight(bench: Bench) -> None:
+    """The worker holds each request for seconds, so they are all in flight together, and memory for each token."""
+    rows, clients = [], bench.size(4096, 128)
+    for kind in KINDS:
+        few = Workload(kind, turns=bench.size(16, 4), rollouts=bench.size(4, 1))
+        many = replace(few, clients=clients, rollouts=1, delay=clients / 800, first_delay=clients / 800)
+        with bench.worker() as worker, bench.router([worker]) as router:
+            played = bench.warm_up(few, router.wait().url) + few.total + many.total
+            at_64, empty, before = bench.cpu_ms(router, few), rss(router), cpu_seconds(router)
+            tokens = get(router, "/stats")["memory"]["tokens"]
+            waits = asyncio.run(_slowest_control(bench, many, router.url))
+            crowded = 1000 * (cpu_seconds(router) - before) / many.total
+            tokens = require_recorded(router, played)["memory"]["tokens"] - tokens
+            rows.append(
+                {
+                    "callers": kind,
+                    "most at the worker": get(worker, "/counts")["most_running"],
+                    "CPU ms at 64": at_64,
+                    f"CPU ms at {clients}": crowded,
+                    "control p50 ms": 1000 * median(waits),
+                    "control max ms": 1000 * max(waits),
+                    "RSS bytes a token": (rss(router) - empty) / tokens,
+                }
+            )
+        bench.target(f"CPU a turn with {clients} in flight, {kind}, over 64", crowded / at_64, 2)
+    bench.tables["Requests in flight"] = rows
+
+
+def memory(bench: Bench) -> None:
+    rows, cache_mb = [], bench.size(128, 2)
+    for kind in KINDS:
+        workload = Workload(kind, clients=bench.size(64, 4))
+        with bench.worker() as worker, bench.router([worker], "--max-cache-mb", cache_mb) as router:
+            bench.warm_up(workload, router.wait().url)
+            marks: list[Row] = []
+            while not marks or marks[-1]["traffic, in cache sizes"] < 10:
+                stats = get(router, "/stats")
+                held = stats["memory"]
+                traffic = stats["turns"] / held["turns"] * held["bytes"] / held["max_bytes"]
+                marks.append({"callers": kind, "traffic, in cache sizes": traffic, "RSS MB": rss(router) / MB} | held)
+                bench.play(workload, router.url)
+        filling = [mark for mark in marks if mark["traffic, in cache sizes"] < 0.98] or marks
+        first, last = marks[0], filling[-1] if len(filling) > 1 else marks[1]
+        per_token = (last["RSS MB"] - first["RSS MB"]) * MB / max(last["tokens"] - first["tokens"], 1)
+        twice = next(mark for mark in marks if mark["traffic, in cache sizes"] >= 2)
+        bench.target(f"RSS bytes for each stored token, {kind}", per_token, 20)
+        bench.target(
+            f"RSS after 10 cache sizes of traffic, {kind}, over 2", marks[-1]["RSS MB"] / twice["RSS MB"], 1.05
+        )
+        rows += [dict(list(mark.items())[:3]) for mark in marks]
+    bench.series[f"Memory with --max-cache-mb {cache_mb}"] = rows
+
+
+async def _by_turn(
+    bench: Bench, workload: Workload, url: str, measure: Callable[[], Row], turns: set[int]
+) -> dict[int, Row]:
+    """Stops all clients after each of `turns`, to measure."""
+    marks, barrier = {}, asyncio.Barrier(workload.clients)
+
+    async def after_turn(turn: int, size: int) -> None:
+        if turn in turns:
+            if await barrier.wait() == 0:
+                marks[turn] = measure() | {"request": size}
+            await barrier.wait()
+
+    await play(bench.corpus, workload, url, next(bench.seeds), after_turn)
+    return marks
+
+
+def long_context(bench: Bench) -> None:
+    rows = []
+    for kind in KINDS:
+        workload = Workload(kind, clients=bench.size(64, 8), turns=160)
+        with bench.worker() as worker, bench.router([worker]) as router:
+            bench.warm_up(replace(workload, turns=4), router.wait().url)
+            empty = rss(router)
+
+            def measure(router: launch.Process = router) -> Row:
+                return {"cpu": cpu_seconds(router), "rss": rss(router)}
+
+            marks = asyncio.run(_by_turn(bench, workload, router.url, measure, {8, 16, 152, 160}))
+        short, long = (
+            {
+                "callers": kind,
+                "context tokens": turn * 1024,
+                "request KB": marks[turn]["request"] / 1024,
+                "CPU ms a turn": 1000 * (marks[turn]["cpu"] - marks[turn - 8]["cpu"]) / (8 * workload.clients),
+                "RSS MB added": (marks[turn]["rss"] - empty) / MB,
+            }
+            for turn in (16, 160)
+        )
+        rows += [short, long]
+        growth = {name: long[name] / max(short[name], 1e-9) for name in list(short)[2:]}
+        for name, label in (("CPU ms a turn", "CPU"), ("RSS MB added", "memory")):
+            bench.target(
+                f"Growth of {label} to 160k tokens, {kind}, over the request's", growth[name] / growth["request KB"], 1
+            )
+    bench.tables["Long contexts"] = rows
+
+
+def experts(bench: Bench) -> None:
+    workload = Workload(
+        "ids", 1, 50, bench.size(512, 32), bench.size(512, 32), fields=b'"return_routed_experts": true, '
+    )
+    with bench.worker() as worker, bench.router([worker]) as router:
+
+        def measure() -> Row:
+            return {
+                "fetched": get(worker, "/counts")["expert_bytes"],
+                "stored": get(router, "/stats")["memory"]["bytes"],
+            }
+
+        half, whole = asyncio.run(_by_turn(bench, workload, router.wait().url, measure, {25, 50})).values()
+    whole["fetched"] += half["fetched"]
+    bench.tables["Routed experts"] = [
+        {"turns": turns, "MB from the worker": mark["fetched"] / MB, "MB stored": mark["stored"] / MB}
+        for turns, mark in ((25, half), (50, whole))
+    ]
+    for name in ("fetched", "stored"):
+        bench.target(f"Bytes of experts {name}, 50 turns over 25", whole[name] / half[name], 2.01)
+
+
+async def _disturbed(bench: Bench, workload: Workload, url: str, folder: str) -> None:
+    async def long_prompts() -> None:
+        await play(bench.corpus, replace(workload, clients=8, turns=1, new=128_000, rollouts=1), url, next(bench.seeds))
+        await asyncio.sleep(2)
+
+    async def export() -> None:
+        command = ("-m", "slime_router", "export", "--url", url, "--out", f"{folder}/export.jsonl")
+        if await (
+            await asyncio.create_subprocess_exec(sys.executable, *command, stdout=asyncio.subprocess.DEVNULL)
+        ).wait():
+            raise RouterError("the export failed")
+
+    await _meanwhile(play(bench.corpus, workload, url, next(bench.seeds)), long_prompts, export)
+
+
+def stalls(bench: Bench) -> None:
+    """A full cache, steady rollouts, one export after another, and eight 128k-token prompts at once."""
+    rows, cache_mb = [], bench.size(256, 4)
+    for kind, stored in ((kind, stored) for kind in KINDS for stored in (False, True)):
+        steady = Workload(
+            kind, clients=bench.size(64, 8), rollouts=bench.size(4, 1), delay=0.01 if bench.quick else 0.5
+        )
+        with tempfile.TemporaryDirectory() as folder, bench.worker() as worker:
+            flags = ["--hf-checkpoint", bench.corpus.model.name, "--worker-urls", worker.wait().url]
+            flags += ["--max-cache-mb", str(cache_mb), *(["--data-dir", folder] if stored else [])]
+            with bench.module("probe", *flags) as router:
+                while not (evicted := get(router.wait(), "/stats")["evicted"]["rollouts"]):
+                    bench.warm_up(steady, router.url)
+                get(router, "/longest_stall")
+                asyncio.run(_disturbed(bench, steady, router.url, folder))
+                longest = 1000 * get(router, "/longest_stall")
+                evicted = get(router, "/stats")["evicted"]["rollouts"] - evicted
+        rows.append({"callers": kind, "--data-dir": stored, "rollouts evicted": evicted, "longest stall ms": longest})
+    bench.tables["Event-loop stalls"] = rows
+    bench.target("Longest stall of the event loop, ms", max(row["longest stall ms"] for row in rows), 50)

@@ -85,6 +85,7 @@ async def play(
     path = "/v1/chat/completions" if workload.kind == "chat" else "/generate"
 
     async def client(number: int) -> None:
+        await asyncio.sleep(workload.delay * number / workload.clients)
         for rollout in range(workload.rollouts):
             name = f"{seed}-{number}-{rollout}"
             target = (url if isinstance(url, str) else url(name)) + path

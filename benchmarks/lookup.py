@@ -11,6 +11,7 @@ import pygtrie
 
 from radix.cache import TurnCache
 from radix.index import Search
+from radix.spelling import Spelled
 from radix.turn import Shown, Span, Wording, pack_ids
 from slime_router.config import MB
 
@@ -31,7 +32,7 @@ def _store(cache: TurnCache, prompt: bytes, reply: bytes) -> bytes:
     turn = draft.turn(
         id=cache.clock.next(), sampled=sampled, logprobs=sampled, spans=spans, shown=Shown(REPLY_TOKENS), finish="stop"
     )
-    cache.add(draft.resident, turn, Wording(False, prompt), reply)
+    cache.add(draft.resident, turn, Wording(False, prompt), Spelled(reply_text=reply))
     cache.release(draft)
     return prompt + reply + b" and then"
 

@@ -102,7 +102,6 @@ class Connection(asyncio.Protocol):
     def __init__(self, worker: Worker) -> None:
         self._worker, self._parser, self._path = worker, httptools.HttpRequestParser(cast(Any, self)), b""
         self._chunks: list[bytes] = []
-        self.on_body = self._chunks.append
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -117,6 +116,9 @@ class Connection(asyncio.Protocol):
 
     def on_url(self, url: bytes) -> None:
         self._path = url
+
+    def on_body(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
         body, worker = b"".join(self._chunks), self._worker

@@ -12,7 +12,7 @@ from radix.draft import Draft
 from radix.eviction import EvictionQueue
 from radix.index import Index, Match
 from radix.resident import Entry, Resident
-from radix.spelling import Vocabulary, follow_ids, spell_ids
+from radix.spelling import UNSPELLED, Spelled, Vocabulary, follow_ids, spell_ids
 from radix.turn import ID_BYTES, Reward, Turn, Wording, unpack_ids
 from radix.versions import Versions
 
@@ -129,8 +129,8 @@ class TurnCache:
             draft.parent.users -= 1
         self.unpin(draft.resident)
 
-    def add(self, resident: Resident, turn: Turn, wording: Wording | None, reply: bytes | None = None) -> Entry:
-        """Record a turn in a pinned rollout. `reply` is its shown text, if the vocabulary cannot spell that."""
+    def add(self, resident: Resident, turn: Turn, wording: Wording | None, spelled: Spelled = UNSPELLED) -> Entry:
+        """Record a turn in a pinned rollout."""
         parent = resident.entries[turn.parent] if turn.parent else None
         if parent:
             entry = Entry(turn, resident, parent.depth + 1, parent.head)
@@ -150,29 +150,30 @@ class TurnCache:
         self.tokens += _tokens(turn)
         self._turn_bytes += _size(turn)
 
-        sampled = turn.sampled_ids()
-        self._index_ids(entry, sampled)
+        self._index_ids(entry, spelled)
         if wording:
             if parent and parent.in_text is None:
                 self._read(parent)
-            self._index_text(
-                entry, wording, self.vocabulary.shown_text(sampled, turn.shown) if reply is None else reply
-            )
+            self._index_text(entry, wording, spelled.reply_text)
         else:
             self._unread.setdefault(entry.head, {})[entry] = None
             resident.unread += 1
         return entry
 
-    def _index_ids(self, entry: Entry, sampled: tuple[int, ...]) -> None:
-        turn, anchor, prompt = entry.turn, self.by_ids.trie.root, unpack_ids(entry.turn.context)
+    def _index_ids(self, entry: Entry, spelled: Spelled) -> None:
+        turn, anchor = entry.turn, self.by_ids.trie.root
+        prompt = spelled.context_ids or spell_ids(unpack_ids(turn.context))
         if parent := entry.parent:
             assert parent.in_ids is not None
             shown = parent.turn.shown.tokens
             anchor, first = (parent.in_ids.end, shown) if turn.kept >= shown else (parent.in_ids.start, 0)
-            prompt = parent.turn.sampled_ids(first, turn.kept) + prompt
-        entry.in_ids = self.by_ids.add(entry, anchor, spell_ids(prompt), spell_ids(sampled[: turn.shown.tokens]))
+            prompt = spell_ids(parent.turn.sampled_ids(first, turn.kept)) + prompt
+        reply = spelled.reply_ids or spell_ids(turn.sampled_ids(0, turn.shown.tokens))
+        entry.in_ids = self.by_ids.add(entry, anchor, prompt, reply)
 
-    def _index_text(self, entry: Entry, wording: Wording, reply: bytes) -> None:
+    def _index_text(self, entry: Entry, wording: Wording, reply: bytes | None = None) -> None:
+        if reply is None:
+            reply = self.vocabulary.shown_text(entry.turn.sampled_ids(), entry.turn.shown)
         anchor = self.by_text.trie.root
         if parent := entry.parent:
             assert parent.in_text is not None
@@ -205,7 +206,7 @@ class TurnCache:
                 wording = Wording(whole, self.vocabulary.spell(kept + context))
             else:
                 wording = Wording(False, self.vocabulary.prompt_key(context))
-            self._index_text(entry, wording, self.vocabulary.shown_text(turn.sampled_ids(), turn.shown))
+            self._index_text(entry, wording)
             self._forget_unread(entry)
 
     def _forget_unread(self, entry: Entry) -> None:

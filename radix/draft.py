@@ -22,6 +22,7 @@ class Draft:
     link: Link = "whole"
     fork: str = ""
     context: bytes = b""
+    spelled_context: bytes = b""  # As `spell_ids` writes it, if that is at hand.
     wording: Wording | None = None  # None for a prompt that came as ids.
 
     @property

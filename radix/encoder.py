@@ -65,28 +65,45 @@ def _pieces(tokenizer: tokenizers.Tokenizer, spec: dict[str, Any]) -> list[bytes
     return pieces
 
 
+def _digits_as_added_tokens(spec: dict[str, Any]) -> dict[str, Any] | None:
+    """A tokenizer that agrees on ASCII and is five times quicker, since a `Digits` step is slow in `fastokens`."""
+    first, *rest = (spec.get("pre_tokenizer") or {}).get("pretokenizers") or [None]
+    if first != {"type": "Digits", "individual_digits": True} or len(rest) != 1 or spec.get("normalizer"):
+        return None
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    vocab, added = spec["model"]["vocab"], spec["added_tokens"]
+    if rest[0].get("add_prefix_space", True) or any(token["normalized"] or token["single_word"] for token in added):
+        return None
+    digits = [flags | {"id": vocab[digit], "content": digit} for digit in "0123456789"]
+    return spec | {"pre_tokenizer": rest[0], "added_tokens": added + digits}
+
+
 class _Backend:
     """`fastokens`, with `tokenizers` for the models and the texts that it cannot do."""
 
-    def __init__(self, spec: str) -> None:
-        self._exact = tokenizers.Tokenizer.from_str(spec)
-        self._fast: fastokens.Tokenizer | None = None
-        expected = self.encode(PROBE)
-        try:
-            self._fast = fastokens.Tokenizer.from_json_str(spec)
-        except ValueError:
-            return
-        if self.encode(PROBE) != expected:
-            self._fast = None
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self._exact = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        self._fast = self._checked(spec, PROBE)
+        self._ascii = self._checked(_digits_as_added_tokens(spec), PROBE.encode("ascii", "ignore").decode())
 
-    def encode(self, text: str) -> bytes:
+    def _checked(self, spec: dict[str, Any] | None, probe: str) -> fastokens.Tokenizer | None:
+        try:
+            fast = fastokens.Tokenizer.from_json_str(json.dumps(spec)) if spec else None
+        except ValueError:
+            return None
+        return fast if self._encode(fast, probe) == self._encode(None, probe) else None
+
+    def _encode(self, fast: fastokens.Tokenizer | None, text: str) -> bytes:
         # The batch calls are the ones that release the GIL.
-        if self._fast is not None:
+        if fast is not None:
             try:
-                return bytes(self._fast.encode_batch_flat([text])[0])
+                return bytes(fast.encode_batch_flat([text])[0])
             except ValueError:
                 pass  # It refuses bytes that have no token; `tokenizers` drops them, as the worker does.
         return pack_ids(self._exact.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def encode(self, text: str) -> bytes:
+        return self._encode(self._ascii if self._ascii and text.isascii() else self._fast, text)
 
 
 class Encoder:
@@ -94,9 +111,9 @@ class Encoder:
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, bos: str | None = None) -> None:
         spec = json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None}
-        self._whole = self._seam = _Backend(json.dumps(spec))
+        self._whole = self._seam = _Backend(spec)
         if dummy_space := _remove_dummy_space(spec):
-            self._seam = _Backend(json.dumps(spec))
+            self._seam = _Backend(spec)
 
         framed = tokenizer.encode("a")
         own = [index for index, added in enumerate(framed.special_tokens_mask) if not added]

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
+from typing import NamedTuple
 
 import msgspec
 
@@ -10,6 +11,17 @@ from radix.turn import Shown, Turn
 
 REPLACEMENT = "\ufffd".encode()
 CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class Spelled(NamedTuple):
+    """Spellings of a turn that the caller has at hand, so that the indexes need not make them again."""
+
+    context_ids: bytes = b""
+    reply_ids: bytes = b""  # Only of the shown tokens.
+    reply_text: bytes | None = None
+
+
+UNSPELLED = Spelled()
 
 
 def spell_ids(ids: Sequence[int]) -> bytes:
@@ -89,8 +101,8 @@ class Vocabulary:
         text, _ = _readable(self.spell(ids[: shown.tokens], shown.hides_specials))
         return text.removeprefix(b" ") if shown.strips_space else text
 
-    def align(self, ids: Sequence[int], text: bytes, hides_specials: bool) -> Shown | None:
-        """Find which tokens a worker's reply text shows. None if it is not their spelling."""
+    def align(self, ids: Sequence[int], text: bytes, hides_specials: bool) -> tuple[Shown, bytes] | None:
+        """Which tokens a worker's reply text shows, and their `shown_text`. None if it is not their spelling."""
         full, unfinished = _readable(self.spell(ids, hides_specials))
         if unfinished and text.endswith(REPLACEMENT):
             text = text[: len(full)]
@@ -104,7 +116,8 @@ class Vocabulary:
         count = len(ids)
         while count and hidden > 0:
             count, hidden = count - 1, hidden - len(self.piece(ids[count - 1], hides_specials))
-        return Shown(self.last_character(ids, count, hides_specials), hides_specials, strips_space)
+        shown = Shown(self.last_character(ids, count, hides_specials), hides_specials, strips_space)
+        return shown, text if hidden == 0 and text.isascii() and not unfinished else self.shown_text(ids, shown)
 
     def last_character(self, ids: Sequence[int], count: int, hides_specials: bool) -> int:
         """Step back from `count` tokens to the last one that shows something and ends a character."""

@@ -12,7 +12,7 @@ from radix.encoder import Encoder, as_encoder
 from radix.index import Match, Search
 from radix.resident import Resident
 from radix.retrieval import Retrieval, retrieve
-from radix.spelling import spell_ids
+from radix.spelling import Spelled, spell_ids
 from radix.trajectory import flatten
 from radix.turn import Shown, Span, Turn, Wording, pack_ids, pack_logprobs, unpack_ids
 from radix.versions import DEFAULT
@@ -128,7 +128,7 @@ class StringRadixTrie:
                 shown=Shown(end - middle),
                 finish="stop",
             )
-            self._cache.add(draft.resident, turn, Wording(True, prompt), reply)
+            self._cache.add(draft.resident, turn, Wording(True, prompt), Spelled(reply_text=reply))
             if self._on_turn:
                 self._on_turn(draft.resident, turn, Wording(True, prompt))
             parent = turn

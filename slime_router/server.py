@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 WANTED_FILES = 2**18
 ENOUGH_FILES = 16_384
 BACKLOG = 8192
+# Most of what a request allocates is freed when it ends, so collecting more often finds nothing.
+YOUNG_OBJECTS = 20_000
 KEEPALIVE_SECONDS = 600
 # After the drain deadline, the time that cut-off generations get to be stored and answered.
 LAST_REPLIES_SECONDS = 10
@@ -109,6 +111,7 @@ class Server(uvicorn.Server):
         # What exists by now stays for good, and walking it again would be most of every full collection.
         gc.collect()
         gc.freeze()
+        gc.set_threshold(YOUNG_OBJECTS)
         for bound in sockets or ():
             logger.info("listening on %s", url_of(*bound.getsockname()[:2]))
 

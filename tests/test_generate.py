@@ -59,6 +59,23 @@ async def test_a_bad_id_after_known_ones_is_caught(router, worker):
     assert len(worker.received()) == 1
 
 
+@pytest.mark.parametrize("ending", ["5 6]", "5,]", ",5]", "05]", '"]"]', "[5]]", "5", "5]]", "5.0]", "null]"])
+@pytest.mark.parametrize("comma", [",", ", "])
+async def test_a_long_list_of_ids_is_checked_although_its_start_is_known(router, worker, comma, ending):
+    ids = [500] * 2000
+    ids += (await router.generate(ids))["output_ids"]
+    start = comma.join(map(str, ids))
+    for body in (f"[{start}{comma}{ending}", f"[{start},]", f"[5 0{start[2:]}]"):
+        assert (await router.post("/generate", b'{"input_ids": %b}' % body.encode())).status == 400
+    assert len(worker.received()) == 1
+
+
+async def test_an_inner_key_is_not_taken_for_the_prompt(router, worker):
+    body = {"sampling_params": {"custom_params": {"input_ids": [7] * 2000}}, "input_ids": [500]}
+    (await router.post("/generate", body)).ok
+    assert worker.last.items() >= body.items()
+
+
 async def test_no_worker_is_a_503(rig):
     answer = await (await rig.router()).send("Hi")
     assert (answer.status, "no worker" in answer.message) == (503, True)

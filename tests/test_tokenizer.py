@@ -31,8 +31,8 @@ def test_digits_are_split_as_the_tokenizer_file_says():
     assert encode(models.smol(), "x =   1") == [104, 446, 333, 33]
 
 
-@settings(deadline=None)
-@given(st.lists(SMOL_PIECES | st.text(max_size=8), max_size=12).map("".join))
+@settings(deadline=None, max_examples=2000)
+@given(st.lists(SMOL_PIECES | st.text(max_size=8) | st.text("01 \n\t'sa.½", max_size=8), max_size=12).map("".join))
 def test_any_text_gets_the_ids_of_the_tokenizer_file(reference, text):
     assert encode(models.smol(), text) == reference.encode(text).ids
 

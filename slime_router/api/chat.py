@@ -176,5 +176,5 @@ async def generate(
 def token_counts(outcomes: list[Outcome], n: int) -> tuple[int, int, int]:
     """Prompt, cached and sampled tokens. The choices for one prompt count it once."""
     metas = [outcome.reply.meta_info for outcome in outcomes[::n]]
-    sampled = sum(len(outcome.reply.ids) for outcome in outcomes)
+    sampled = sum(outcome.reply.meta_info.completion_tokens for outcome in outcomes)
     return sum(meta.prompt_tokens or 0 for meta in metas), sum(meta.cached_tokens or 0 for meta in metas), sampled

@@ -138,7 +138,7 @@ class OpenAIRoutes:
             message: Json = {"role": "assistant", "content": parsed.content or (None if parsed.calls else "")}
             message |= {"reasoning_content": parsed.reasoning} if parsed.reasoning else {}
             message |= {"tool_calls": _tool_calls(parsed)} if parsed.calls else {}
-            logprobs = {"content": self._logprobs(outcome.reply)} if body.logprobs else None
+            logprobs = {"content": self._logprobs(decode(outcome.body, Reply))} if body.logprobs else None
             choices.append(
                 {
                     "index": index,

@@ -2,9 +2,12 @@
 
 import hashlib
 import os
+import re
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Raw, Struct
 
 from slime_router.api.http import check_nesting, convert, decode_json
@@ -48,6 +51,9 @@ PER_PROMPT = {
     "bootstrap_port",
     "bootstrap_room",
 }
+LONG_BODY = 4096
+IDS_OPEN = re.compile(rb'"input_ids": ?\[(?=\d)')
+PLACEHOLDER = b'"%b"' % os.urandom(12).hex().encode()
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
@@ -83,8 +89,22 @@ def _is_set(raw: Raw | None) -> bool:
     return raw is not None and (len(raw) > 5 or bytes(raw) not in (b"null", b"false", b"[]", b"{}", b'""', b"0"))
 
 
+def _split_fields(body: bytes) -> Fields:
+    """A long list of ids is cut out first, since just checking it would cost more than the rest of the request.
+
+    `spelled_ids` and `parse_ids` check it instead, as far as it is not known already.
+    """
+    if len(body) > LONG_BODY and (found := IDS_OPEN.match(body, max(body.find(b'"input_ids"'), 0))):
+        start, end = found.end() - 1, body.find(b"]", found.end()) + 1
+        with suppress(RouterError):
+            fields = decode_json(b"".join((body[:start], PLACEHOLDER, body[end:])), Fields) if end else {}
+            if bytes(fields.get("input_ids", b"")) == PLACEHOLDER:  # Else that was some inner key.
+                return fields | {"input_ids": Raw(memoryview(body)[start:end])}
+    return decode_json(body, Fields)
+
+
 def read_fields(body: bytes, config: Config) -> Fields:
-    fields = decode_json(body, Fields)
+    fields = _split_fields(body)
     for name, raw in list(fields.items()):
         if len(raw) == 4 and bytes(raw) == b"null":
             del fields[name]
@@ -127,7 +147,12 @@ def has_hidden_context(fields: Fields) -> bool:
 
 def spelled_ids(raw: Raw) -> bytes:
     """A JSON list of ids as `spell_ids` writes it, without parsing it."""
-    compact = bytes(raw).translate(None, b" \t\r\n")
+    compact = bytes(raw)
+    if any(space in compact for space in b" \t\r\n"):
+        codes = np.frombuffer(compact, np.uint8)
+        if ((codes[1:] <= ord(" ")) & (codes[:-1] != ord(","))).any():
+            decode_json(compact, Raw, "input_ids")  # `1 2` must not become `12`.
+        compact = compact.translate(None, b" \t\r\n")
     if not compact.startswith(b"["):
         raise RouterError("input_ids must be a list of integers")
     if compact == b"[]":

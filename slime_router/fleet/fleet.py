@@ -12,6 +12,7 @@ import msgspec
 from radix.versions import Versions
 from slime_router.config import Config
 from slime_router.errors import RouterError
+from slime_router.fleet.connection import Endpoint
 from slime_router.fleet.upstream import Unreachable, Upstream
 from slime_router.fleet.worker import EXTRAS, Role, RuntimeConfig, Worker, base_url
 from slime_router.tasks import Background, Coalesced
@@ -46,6 +47,8 @@ class Fleet:
     async def close(self) -> None:
         await self.background.close()
         await self.upstream.close()
+        for worker in self.workers.values():
+            worker.generate.close()
 
     async def add(self, url: str, role: Role | None = None, bootstrap_port: int | None = None) -> Worker:
         """Register a worker. One that does not answer yet is listed as down, and used once it does."""
@@ -53,7 +56,7 @@ class Fleet:
         if (worker := self.workers.get(base)) is None:
             if len(self.workers) >= MAX_WORKERS:
                 raise RouterError(f"the fleet is at its limit of {MAX_WORKERS} workers")
-            worker = self.workers[base] = Worker(url, base)
+            worker = self.workers[base] = Worker(url, base, Endpoint(f"{base}/generate", self.upstream.headers))
             self._checks[worker] = Coalesced(partial(self._check, worker), self.background)
         worker.url, worker.declared_role, worker.declared_bootstrap_port = url, role, bootstrap_port
         worker.reported_version = None
@@ -67,6 +70,7 @@ class Fleet:
     def remove(self, worker: Worker) -> None:
         """Its requests in flight run to their end."""
         del self.workers[worker.base], self._checks[worker]
+        worker.generate.close()
         self._settle()
 
     def live(self) -> list[Worker]:

@@ -1,15 +1,14 @@
 """The connection to workers and to other shards."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import aiohttp
 import msgspec
 
-# SGLang closes a connection after 5 idle seconds; we let go of it first.
-KEEPALIVE_SECONDS = 4
-CONNECT_SECONDS = 30
-MAX_REPLY_BYTES = 2**31
+from slime_router.fleet.connection import CONNECT_SECONDS, KEEPALIVE_SECONDS, MAX_REPLY_BYTES
+
+Read = Callable[[], Awaitable[bytes]]  # The next part of a body, or `b""` at its end.
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # OSError covers TimeoutError.
 
 
@@ -23,20 +22,20 @@ class Unreachable(Exception):
         )
 
 
-async def read_body(response: aiohttp.ClientResponse) -> bytes:
+async def read_body(read: Read) -> bytes:
     chunks, size = [], 0
-    while chunk := await response.content.readany():
+    while chunk := await read():
         if (size := size + len(chunk)) > MAX_REPLY_BYTES:
             raise Unreachable(f"its reply is over {MAX_REPLY_BYTES} bytes")
         chunks.append(chunk)
     return b"".join(chunks)
 
 
-async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+async def read_events(read: Read) -> AsyncIterator[bytes]:
     """The data of each server-sent event, up to `[DONE]`. SGLang writes one line for each."""
     partial: list[bytes] = []
     size = 0
-    while chunk := await response.content.readany():
+    while chunk := await read():
         *lines, rest = chunk.split(b"\n")
         for line in lines:
             if partial:
@@ -76,7 +75,7 @@ class Upstream:
                 async with self.session.request(
                     method, url, data=data, headers=self.headers, timeout=limit
                 ) as response:
-                    return response.status, await read_body(response)
+                    return response.status, await read_body(response.content.readany)
             except TimeoutError:
                 raise Unreachable(f"no answer in {timeout or CONNECT_SECONDS:g} s") from None
             except NETWORK_ERRORS as error:

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from radix.versions import DEFAULT
 from slime_router.errors import RouterError
+from slime_router.fleet.connection import Endpoint
 
 Role = Literal["regular", "prefill", "decode"]
 
@@ -68,6 +69,7 @@ class RuntimeConfig(Struct, kw_only=True):
 class Worker:
     url: str  # As it was registered.
     base: str
+    generate: Endpoint
     declared_role: Role | None = None
     declared_bootstrap_port: int | None = None
     config: RuntimeConfig = field(default_factory=RuntimeConfig)

@@ -8,13 +8,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-import aiohttp
 import msgspec
 
 from slime_router.errors import RouterError, WorkerError
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.policy import Route
-from slime_router.fleet.upstream import NETWORK_ERRORS, Unreachable, read_body
+from slime_router.fleet.upstream import Read, Unreachable, read_body
 from slime_router.fleet.worker import Worker
 from slime_router.rollout.reply import worker_error
 
@@ -53,9 +52,9 @@ class Attempt:
                 )
 
     @asynccontextmanager
-    async def send(self, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Yields a 200 response. Raises `WorkerError` for any other, and `Unreachable` for none or a broken one."""
-        route, upstream, prefilling = self.route, self._fleet.upstream, None
+    async def send(self, body: dict[str, Any]) -> AsyncIterator[Read]:
+        """Yields a way to read a 200 reply. Raises `WorkerError` for any other, and `Unreachable` for none or a broken one."""
+        route, endpoint, prefilling, connection = self.route, self.route.worker.generate, None, None
         body["rid"] = self.rid
         if route.prefill:
             body |= route.prefill.bootstrap | {"bootstrap_room": random.getrandbits(62)}
@@ -66,21 +65,22 @@ class Attempt:
         route.holder.by_rank[route.rank] += 1
         try:
             async with asyncio.timeout(self._fleet.config.timeout) as self._deadline:
-                url, data = route.worker.base + "/generate", msgspec.json.encode(body)
-                async with upstream.session.post(
-                    url, data=data, headers=upstream.headers, allow_redirects=False
-                ) as response:
-                    if response.status != 200:
-                        self.finished = not route.prefill
-                        raise worker_error(response.status, await read_body(response), response.content_type)
-                    yield response
-        except NETWORK_ERRORS as error:
+                connection = await endpoint.connect()
+                await connection.send(endpoint.request(msgspec.json.encode(body)))
+                if connection.status != 200:
+                    self.finished = not route.prefill
+                    kind = connection.headers.get(b"content-type", b"text/plain").decode("ascii", "ignore")
+                    raise worker_error(connection.status, await read_body(connection.read), kind)
+                yield connection.read
+        except OSError as error:
             if self._ended:
                 raise self._ended from None
             if self._deadline and self._deadline.expired():
                 raise RouterError(f"worker {route.worker.url} took longer than --timeout", 504) from None
             raise Unreachable(error) from None
         finally:
+            if connection:
+                connection.release()
             self._deadline = self._ended = None
             route.holder.by_rank[route.rank] -= 1
             for worker in self.workers:

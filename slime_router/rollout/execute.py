@@ -6,14 +6,13 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-import aiohttp
 import msgspec
 
 from radix.spelling import spell_ids
 from radix.trajectory import known_expert_rows
 from slime_router.errors import RouterError, WorkerError
 from slime_router.fleet.policy import Affinity, Chooser, Route
-from slime_router.fleet.upstream import Unreachable, read_body, read_events
+from slime_router.fleet.upstream import Read, Unreachable, read_body, read_events
 from slime_router.fleet.worker import Worker
 from slime_router.rollout.attempt import Attempt
 from slime_router.rollout.meta import Json
@@ -115,11 +114,11 @@ class Job:
         attempt = self.attempt = Attempt(self._fleet, route, self.request.rid)
         before = len(self._output.ids) if self._output else 0
         try:
-            async with attempt.send(self._body()) as response:
+            async with attempt.send(self._body()) as read:
                 if self._emit:
-                    body = await self._stream(attempt, response, self._emit)
+                    body = await self._stream(attempt, read, self._emit)
                 else:
-                    body = await read_body(response)
+                    body = await read_body(read)
                     attempt.finished = True
             outcome = await self._received(attempt, body.replace(attempt.suffix.encode(), b"", 1), before)
         except (Unreachable, WorkerError) as error:
@@ -156,7 +155,7 @@ class Job:
     def _new_output(self) -> Output:
         return Output(self.request, self._model, self._prepared.draft.length, self.experts_start)
 
-    async def _stream(self, attempt: Attempt, response: aiohttp.ClientResponse, emit: Emit) -> bytes:
+    async def _stream(self, attempt: Attempt, read: Read, emit: Emit) -> bytes:
         """Pass on all events but the last, which is returned. A first attempt's go as they came."""
         output = self._output = self._output or self._new_output()
         verbatim = not output.ids and not self.request.deltas
@@ -165,7 +164,7 @@ class Job:
         output.begin(attempt.version)
         last, unread, suffix = b"", b"", attempt.suffix.encode()
         try:
-            async for data in read_events(response):
+            async for data in read_events(read):
                 if last:
                     continue  # Read to the end, so that the connection can be used again.
                 peek = decode(data, Event)
@@ -193,7 +192,7 @@ class Job:
                         event = output.event(self.request.rid, final=False, deltas=self._deltas)
                     output.mark_sent(event.get("text") or "", self._deltas)
                     await emit(data.replace(suffix, b"", 1) if verbatim else msgspec.json.encode(event))
-        except aiohttp.ClientError:
+        except ConnectionError:
             if not last:
                 raise
         finally:

@@ -14,7 +14,7 @@ import msgspec
 from radix.cache import TurnCache
 from radix.index import Match, Search
 from radix.resident import Entry, Resident
-from radix.spelling import Vocabulary
+from radix.spelling import Spelled, Vocabulary
 from radix.turn import Reward, Rollout, Turn, Wording
 from radix.versions import SavedVersions, Versions
 from slime_router.config import MB, Config
@@ -157,7 +157,7 @@ class Ledger:
             if self.store.used_bytes > self.config.max_disk_mb * MB and not self._trim.busy:
                 self._trim.request()
 
-    async def record(self, resident: Resident, turn: Turn, wording: Wording | None) -> Entry | None:
+    async def record(self, resident: Resident, turn: Turn, wording: Wording | None, spelled: Spelled) -> Entry | None:
         """Store a turn of a pinned rollout, and only then let prompts match it. None if the rollout was deleted."""
         if not resident.dropped:
             try:
@@ -172,7 +172,7 @@ class Ledger:
         self.stats["rollouts"] += not resident.entries
         self.stats["trajectories"] += not (parent and parent.leaf and turn.link == "whole")
         self.stats["turns_after_reward"] += bool(resident.finished)
-        return self.cache.add(resident, turn, wording)
+        return self.cache.add(resident, turn, wording, spelled)
 
     def record_inserted(self, resident: Resident, turn: Turn, wording: Wording) -> None:
         """Store a turn that a plug-in put straight into the cache."""

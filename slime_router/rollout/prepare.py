@@ -34,6 +34,8 @@ def parse_ids(spelled: bytes, vocab_size: int) -> bytes:
         ids = _decode_ids(b"[%b]" % spelled[:-1])
     except msgspec.DecodeError as error:
         raise RouterError(f"input_ids must be a list of integers: {str(error).partition(' - at')[0]}") from None
+    if spelled and not ids:
+        raise RouterError("input_ids must be a list of integers: it has a stray comma")
     if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
         bad = next(token for token in ids if not 0 <= token < vocab_size)
         raise RouterError(f"token id {bad} is outside the model's vocabulary, 0 to {vocab_size - 1}")
@@ -47,9 +49,9 @@ def search_for(request: Request) -> Search:
 def link_ids(cache: TurnCache, request: Request, spelled: bytes, vocab_size: int, within: Resident | None) -> Draft:
     """Rule 7. Only the ids after the match are parsed; the others were checked when they were recorded."""
     match = next(iter(cache.by_ids.find(spelled, search_for(request))), None)
-    context = parse_ids(spelled[match.end :] if match else spelled, vocab_size)
+    context = parse_ids(rest := spelled[match.end :] if match else spelled, vocab_size)
     draft = cache.open(request.session, match, within)
-    draft.context = context
+    draft.context, draft.spelled_context = context, b"" if b"-" in rest else rest  # JSON allows `-0`.
     return draft
 
 
@@ -103,7 +105,7 @@ async def _prepare_text(
         else:
             draft.context, prepared.cached = await tokenizer.prompt(prompt.text)
             prepared.text = prompt.text if request.media else None
-        added = spell_ids(unpack_ids(draft.context))
+        added = draft.spelled_context = spell_ids(unpack_ids(draft.context))
         if len(cache.vocabulary.pieces) > model.vocab_size:
             parse_ids(added, model.vocab_size)
         prepared.ids += added

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import msgspec
 
 from radix.draft import Draft
-from radix.spelling import spell_ids
+from radix.spelling import Spelled, spell_ids
 from radix.trajectory import expert_row_bytes, expert_rows, flatten
-from radix.turn import Shown, Span, pack_ids, pack_logprobs
+from radix.turn import Shown, Span, Turn, pack_ids, pack_logprobs
 from slime_router.fleet.fleet import Fleet
 from slime_router.rollout.execute import Job, Outcome
 from slime_router.rollout.ledger import Ledger
@@ -86,7 +86,7 @@ class Recorder:
         """With media, the worker makes its own prompt ids. The turn is linked by those."""
         sent, cache = prepared.draft, self._ledger.cache
         if sent.resident.dropped or flatten(sent.path()).tokens == ids[: sent.reused]:
-            sent.context = pack_ids(ids[sent.reused :])
+            sent.context, sent.spelled_context = pack_ids(ids[sent.reused :]), b""
             return sent
         draft = link_ids(cache, job.request, spell_ids(ids), ANY_ID, sent.resident)
         draft.fork = "retokenized"
@@ -94,8 +94,14 @@ class Recorder:
         return draft
 
     async def _record(self, job: Job, prepared: Prepared, draft: Draft, outcome: Outcome, choice: bool) -> None:
+        turn, spelled = self._turn(job, prepared, draft, outcome, choice)
+        outcome.reply.forget_tokens()
+        if await self._ledger.record(draft.resident, turn, draft.wording, spelled):
+            self._count(draft, turn.length)
+
+    def _turn(self, job: Job, prepared: Prepared, draft: Draft, outcome: Outcome, choice: bool) -> tuple[Turn, Spelled]:
         request, reply, route = job.request, outcome.reply, outcome.route
-        ids, meta, vocabulary = reply.ids, reply.meta_info, self._ledger.cache.vocabulary
+        ids, meta = reply.ids, reply.meta_info
         assert route is not None
 
         logprobs, doubts = _logprobs(reply)
@@ -113,16 +119,9 @@ class Recorder:
             start = end
 
         text = reply.text.encode()
-        shown = vocabulary.align(ids, text, request.hides_specials) or vocabulary.align(
-            ids, text, not request.hides_specials
-        )
-        if shown is None:
-            self._stats["text_mismatches"] += 1
-            count = len(ids) - isinstance(reply.finish.matched, int)
-            shown = Shown(vocabulary.last_character(ids, count, request.hides_specials), request.hides_specials)
+        shown, whole_tokens = self._shown(reply, text, request.hides_specials)
         tag = note = b""
         if request.annotate:
-            whole_tokens = vocabulary.shown_text(ids, shown)
             beyond = text[len(whole_tokens) :] if text.startswith(whole_tokens) else b""
             tag, note = request.annotate(reply.text, reply.finish.type, beyond)
 
@@ -145,8 +144,16 @@ class Recorder:
             tag=tag,
             note=note,
         )
-        if await self._ledger.record(draft.resident, turn, draft.wording):
-            self._count(draft, len(ids))
+        return turn, Spelled(draft.spelled_context, spell_ids(ids[: shown.tokens]), whole_tokens)
+
+    def _shown(self, reply: Reply, text: bytes, hides_specials: bool) -> tuple[Shown, bytes]:
+        vocabulary, ids = self._ledger.cache.vocabulary, reply.ids
+        if found := vocabulary.align(ids, text, hides_specials) or vocabulary.align(ids, text, not hides_specials):
+            return found
+        self._stats["text_mismatches"] += 1
+        count = len(ids) - isinstance(reply.finish.matched, int)
+        shown = Shown(vocabulary.last_character(ids, count, hides_specials), hides_specials)
+        return shown, vocabulary.shown_text(ids, shown)
 
     def _mask(self, job: Job, logprobs: list[float], doubts: Sequence[Doubt]) -> None:
         for cause, start, end in doubts:

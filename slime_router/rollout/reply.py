@@ -16,6 +16,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 class Logprob(Struct, array_like=True, gc=False):
     value: float | None
     token: Count | None
+    text: Any = None  # Unused, but skipping it is slower.
 
 
 class Finish(Struct, gc=False):
@@ -66,6 +67,12 @@ class Reply(Struct):
             entries = self.meta_info.output_token_logprobs or ()
             self.output_ids = [entry.token for entry in entries if entry and entry.token is not None]
         return self.output_ids
+
+    def forget_tokens(self) -> None:
+        """Keep only their count. Their many small objects cost far more to free once other requests have run."""
+        self.meta_info.completion_tokens = len(self.ids)
+        self.output_ids = self.prompt_token_ids = []
+        self.meta_info.output_token_logprobs = self.meta_info.output_top_logprobs = None
 
     @property
     def finish(self) -> Finish:

@@ -1,0 +1,157 @@
+"""Kept-alive HTTP connections for generations.
+
+Every other request goes through aiohttp. This one path does not, because aiohttp was a fifth of the router's CPU.
+Whatever goes wrong here is an `OSError`.
+"""
+
+import asyncio
+import time
+import zlib
+from typing import Any, cast
+from urllib.parse import urlsplit
+
+import httptools
+
+# SGLang closes a connection after 5 idle seconds; we let go of it first.
+KEEPALIVE_SECONDS = 4
+CONNECT_SECONDS = 30
+MAX_REPLY_BYTES = 2**31
+# Past this much unread, the worker is made to wait for a slow client.
+BUFFER_BYTES = 2**20
+
+
+class Connection(asyncio.Protocol):
+    """One request at a time: `send` it, then `read` until that gives nothing."""
+
+    def __init__(self, idle: "dict[Connection, float]") -> None:
+        self._idle = idle
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(cast(Any, self))
+        self._waiter: asyncio.Future[None] | None = None
+        self._failure: OSError | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        self.status = self._unread = 0
+        self.headers: dict[bytes, bytes] = {}
+        self._chunks: list[bytes] = []
+        self._inflate: Any = None
+        self._complete = self._reusable = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        framed = self.headers.keys() & {b"content-length", b"transfer-encoding"}
+        self._complete |= bool(self.status) and not (framed or error or self._failure)
+        self._parser = None
+        self._fail(str(error or "it closed the connection"))
+
+    def data_received(self, data: bytes) -> None:
+        if self._parser is None or self._complete:
+            return self._fail("it sent more than was asked for")
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            return self._fail(f"its reply is not sound HTTP: {error.__context__ or error}")
+        if self._unread > BUFFER_BYTES:
+            self._transport.pause_reading()
+        self._wake()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        if self.status:
+            raise ValueError("it answered twice")
+        self.status, self._reusable = self._parser.get_status_code(), self._parser.should_keep_alive()
+        if self.headers.get(b"content-encoding") in (b"gzip", b"deflate"):
+            self._inflate = zlib.decompressobj(zlib.MAX_WBITS | 32)
+
+    def on_body(self, chunk: bytes) -> None:
+        if chunk := self._inflate.decompress(chunk, MAX_REPLY_BYTES) if self._inflate else chunk:
+            self._chunks.append(chunk)
+            self._unread += len(chunk)
+
+    def on_message_complete(self) -> None:
+        self._complete = True
+
+    def _fail(self, why: str) -> None:
+        self._failure = self._failure or ConnectionError(why)
+        self.close()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _news(self) -> asyncio.Future[None]:
+        if self._failure:
+            raise self._failure
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    async def send(self, request: bytes) -> None:
+        """Returns once `status` and `headers` have arrived."""
+        self._begin()
+        self._transport.write(request)
+        while not self.status:
+            await self._news()
+
+    async def read(self) -> bytes:
+        """What has arrived of the body, or `b""` at its end."""
+        while not (self._chunks or self._complete):
+            await self._news()
+        if self._unread > BUFFER_BYTES:
+            self._transport.resume_reading()
+        data, self._chunks, self._unread = b"".join(self._chunks), [], 0
+        return data
+
+    def release(self) -> None:
+        """Closing it in mid-reply is what tells the worker that nobody is waiting."""
+        if (
+            self._complete
+            and self._reusable
+            and not (self._failure or self._chunks or self._transport.get_write_buffer_size())
+        ):
+            self._idle[self] = time.monotonic()
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self._idle.pop(self, None)
+        self._transport.abort()
+
+
+class Endpoint:
+    """A URL to post JSON to, and the idle connections to it."""
+
+    def __init__(self, url: str, headers: dict[str, str]) -> None:
+        self._url = urlsplit(url)
+        lines = [f"POST {self._url.path} HTTP/1.1", f"Host: {self._url.netloc}", *map(": ".join, headers.items())]
+        self._head = "\r\n".join(lines).encode()
+        self._idle: dict[Connection, float] = {}  # Each with the time of its last reply, oldest first.
+
+    async def connect(self) -> Connection:
+        """The caller must release it."""
+        while self._idle:
+            connection, since = self._idle.popitem()
+            if time.monotonic() - since < KEEPALIVE_SECONDS:
+                return connection
+            connection.close()
+        secure = self._url.scheme == "https"
+        async with asyncio.timeout(CONNECT_SECONDS):
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: Connection(self._idle),
+                self._url.hostname or "",
+                self._url.port or (443 if secure else 80),
+                ssl=secure,
+            )
+        return connection
+
+    def request(self, body: bytes) -> bytes:
+        return b"%b\r\nContent-Length: %d\r\n\r\n%b" % (self._head, len(body), body)
+
+    def close(self) -> None:
+        for connection in list(self._idle):
+            connection.close()

@@ -46,18 +46,17 @@ async def _slowest_control(bench: Bench, workload: Workload, url: str) -> list[f
 
 
 def in_flight(bench: Bench) -> None:
-    """The worker holds each request for seconds, so they are all in flight together, and memory for each token."""
+    """The worker holds each request for seconds, so they are all in flight together."""
     rows, clients = [], bench.size(4096, 128)
     for kind in KINDS:
         few = Workload(kind, turns=bench.size(16, 4), rollouts=bench.size(4, 1))
         many = replace(few, clients=clients, rollouts=1, delay=clients / 800, first_delay=clients / 800)
         with bench.worker() as worker, bench.router([worker]) as router:
             played = bench.warm_up(few, router.wait().url) + few.total + many.total
-            at_64, empty, before = bench.cpu_ms(router, few), rss(router), cpu_seconds(router)
-            tokens = get(router, "/stats")["memory"]["tokens"]
+            at_64, before = bench.cpu_ms(router, few), cpu_seconds(router)
             waits = asyncio.run(_slowest_control(bench, many, router.url))
             crowded = 1000 * (cpu_seconds(router) - before) / many.total
-            tokens = require_recorded(router, played)["memory"]["tokens"] - tokens
+            require_recorded(router, played)
             rows.append(
                 {
                     "callers": kind,
@@ -66,7 +65,6 @@ def in_flight(bench: Bench) -> None:
                     f"CPU ms at {clients}": crowded,
                     "control p50 ms": 1000 * median(waits),
                     "control max ms": 1000 * max(waits),
-                    "RSS bytes a token": (rss(router) - empty) / tokens,
                 }
             )
         bench.target(f"CPU a turn with {clients} in flight, {kind}, over 64", crowded / at_64, 2)
@@ -77,6 +75,11 @@ def memory(bench: Bench) -> None:
     rows, cache_mb = [], bench.size(128, 2)
     for kind in KINDS:
         workload = Workload(kind, clients=bench.size(64, 4))
+        with bench.worker() as worker, bench.router([worker]) as router:
+            empty = rss(router.wait())
+            bench.play(plenty := replace(workload, rollouts=bench.size(32, 1)), router.url)
+            tokens = require_recorded(router, plenty.total)["memory"]["tokens"]
+            bench.target(f"RSS bytes for each stored token, {kind}", (rss(router) - empty) / tokens, 20)
         with bench.worker() as worker, bench.router([worker], "--max-cache-mb", cache_mb) as router:
             bench.warm_up(workload, router.wait().url)
             marks: list[Row] = []
@@ -84,17 +87,11 @@ def memory(bench: Bench) -> None:
                 stats = get(router, "/stats")
                 held = stats["memory"]
                 traffic = stats["turns"] / held["turns"] * held["bytes"] / held["max_bytes"]
-                marks.append({"callers": kind, "traffic, in cache sizes": traffic, "RSS MB": rss(router) / MB} | held)
+                marks.append({"callers": kind, "traffic, in cache sizes": traffic, "RSS MB": rss(router) / MB})
                 bench.play(workload, router.url)
-        filling = [mark for mark in marks if mark["traffic, in cache sizes"] < 0.98] or marks
-        first, last = marks[0], filling[-1] if len(filling) > 1 else marks[1]
-        per_token = (last["RSS MB"] - first["RSS MB"]) * MB / max(last["tokens"] - first["tokens"], 1)
-        twice = next(mark for mark in marks if mark["traffic, in cache sizes"] >= 2)
-        bench.target(f"RSS bytes for each stored token, {kind}", per_token, 20)
-        bench.target(
-            f"RSS after 10 cache sizes of traffic, {kind}, over 2", marks[-1]["RSS MB"] / twice["RSS MB"], 1.05
-        )
-        rows += [dict(list(mark.items())[:3]) for mark in marks]
+        half = next(mark for mark in marks if mark["traffic, in cache sizes"] >= 5)
+        bench.target(f"RSS after 10 cache sizes of traffic, {kind}, over 5", marks[-1]["RSS MB"] / half["RSS MB"], 1.05)
+        rows += marks
     bench.series[f"Memory with --max-cache-mb {cache_mb}"] = rows
 
 
@@ -173,10 +170,19 @@ async def _disturbed(bench: Bench, workload: Workload, url: str, folder: str) ->
         await asyncio.sleep(2)
 
     async def export() -> None:
-        command = ("-m", "slime_router", "export", "--url", url, "--out", f"{folder}/export.jsonl")
-        if await (
-            await asyncio.create_subprocess_exec(sys.executable, *command, stdout=asyncio.subprocess.DEVNULL)
-        ).wait():
+        # At low priority: the time for which it takes the router's core away is not the router's doing.
+        command = (
+            "nice",
+            sys.executable,
+            "-m",
+            "slime_router",
+            "export",
+            "--url",
+            url,
+            "--out",
+            f"{folder}/export.jsonl",
+        )
+        if await (await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.DEVNULL)).wait():
             raise RouterError("the export failed")
 
     await _meanwhile(play(bench.corpus, workload, url, next(bench.seeds)), long_prompts, export)

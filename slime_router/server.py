@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ ENOUGH_FILES = 16_384
 BACKLOG = 8192
 # Most of what a request allocates is freed when it ends, so collecting more often finds nothing.
 YOUNG_OBJECTS = 20_000
+# While a thread reads the store or draws a rollout, the loop waits this long for the GIL after every system call.
+SWITCH_SECONDS = 0.0002
 KEEPALIVE_SECONDS = 600
 # After the drain deadline, the time that cut-off generations get to be stored and answered.
 LAST_REPLIES_SECONDS = 10
@@ -112,6 +115,7 @@ class Server(uvicorn.Server):
         gc.collect()
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)
+        sys.setswitchinterval(SWITCH_SECONDS)
         for bound in sockets or ():
             logger.info("listening on %s", url_of(*bound.getsockname()[:2]))
 

@@ -4,6 +4,7 @@ import json
 
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from starlette.responses import JSONResponse
 
 from tests.harness import models
@@ -30,7 +31,7 @@ async def complete(client, stream, **options):
     options = {"model": "m", "messages": HI} | options
     if not stream:
         return await client.chat.completions.create(**options)
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     async for chunk in await client.chat.completions.create(
         stream=True, stream_options={"include_usage": True}, **options
     ):

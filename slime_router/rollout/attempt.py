@@ -53,7 +53,7 @@ class Attempt:
 
     @asynccontextmanager
     async def send(self, body: dict[str, Any]) -> AsyncIterator[Read]:
-        """Yields a way to read a 200 reply. Raises `WorkerError` for any other, and `Unreachable` for none or a broken one."""
+        """Yields the body of a 200. Raises `WorkerError` for any other, and `Unreachable` for none or a broken one."""
         route, endpoint, prefilling, connection = self.route, self.route.worker.generate, None, None
         body["rid"] = self.rid
         if route.prefill:

@@ -243,7 +243,7 @@ class Ledger:
             self.store.write_behind(lambda database: database.mark_delivered(rollouts))
 
     async def off_loop(self, work: Callable[[], T]) -> T:
-        """Run bulk reading in a thread, one at a time, since each competes with the loop for the GIL."""
+        """Run bulk reading in a thread, one at a time, since each competes with generations for the GIL."""
         async with self._reader:
             return await asyncio.to_thread(work)
 
@@ -262,13 +262,15 @@ class Ledger:
         """This shard's share of a page of rows."""
         maker = RowMaker(wanted, Versions(self.cache.versions.save()), self.cache.vocabulary)
         if self.store:
-            return await self.from_disk(
-                lambda database: pages.read_part(
-                    *pages.from_store(database, wanted.session_id, cursor), maker, cursor, limit
-                )
+            rollouts, last = await self.from_disk(
+                lambda database: pages.from_store(database, wanted.session_id, cursor, limit)
             )
-        rollouts, last = pages.from_memory(self.cache, wanted.session_id, cursor, limit)
-        return await self.off_loop(lambda: pages.read_part(rollouts, last, maker, cursor, limit))
+        else:
+            rollouts, last = pages.from_memory(self.cache, wanted.session_id, cursor, limit)
+        # Not in a thread: each long row would hold the GIL, and the loop gives that up at every system call.
+        async with self._reader:
+            await in_slices(pages.fill(part := pages.Part([], not last), rollouts, maker, cursor, limit))
+        return part
 
     async def newest(self, last: int, limit: int, work: Callable[[Iterable[Rollout], bool], T]) -> T:
         """Off the loop, give `work` the rollouts from id `last` backwards, and whether they are all that is left."""

@@ -151,7 +151,7 @@ class Pipeline:
         try:
             for request in requests:
                 await self.pacer.before(len(request.ids or request.text or ""))
-                prompts.append(await prepare(request, self.ledger, model, tokenizer))
+                prompts.append(await prepare(request, self.ledger, model, tokenizer, self.pacer))
                 if len(prompts) % 8 == 0:
                     await asyncio.sleep(0)
             prompts = [self._for_choice(prepared, choice) for prepared in prompts for choice in range(n)]

@@ -13,6 +13,7 @@ from radix.turn import ID_BYTES, Wording, pack_ids, unpack_ids
 from slime_router.errors import RouterError
 from slime_router.rollout.ledger import Ledger, in_slices
 from slime_router.rollout.request import Prompt, Request
+from slime_router.tasks import Pacer
 from slime_router.text.model import Model
 from slime_router.text.tokenizer import Tokenizer
 
@@ -55,7 +56,7 @@ def link_ids(cache: TurnCache, request: Request, spelled: bytes, vocab_size: int
     return draft
 
 
-async def prepare(request: Request, ledger: Ledger, model: Model, tokenizer: Tokenizer) -> Prepared:
+async def prepare(request: Request, ledger: Ledger, model: Model, tokenizer: Tokenizer, pacer: Pacer) -> Prepared:
     """The caller must release the draft."""
     cache = ledger.cache
     held = await ledger.hold(request.session, create=True) if request.session else None
@@ -64,7 +65,7 @@ async def prepare(request: Request, ledger: Ledger, model: Model, tokenizer: Tok
             prepared = Prepared(link_ids(cache, request, request.ids, model.vocab_size, held), request.ids)
             prepared.path = prepared.draft.path() if request.experts_start is not None else None
         else:
-            prepared = await _prepare_text(request, ledger, model, tokenizer, held)
+            prepared = await _prepare_text(request, ledger, model, tokenizer, pacer, held)
     finally:
         if held:
             cache.unpin(held)
@@ -73,7 +74,7 @@ async def prepare(request: Request, ledger: Ledger, model: Model, tokenizer: Tok
 
 
 async def _prepare_text(
-    request: Request, ledger: Ledger, model: Model, tokenizer: Tokenizer, held: Resident | None
+    request: Request, ledger: Ledger, model: Model, tokenizer: Tokenizer, pacer: Pacer, held: Resident | None
 ) -> Prepared:
     cache = ledger.cache
     prompt = request.compose() if request.compose else Prompt(request.text or "")
@@ -105,6 +106,7 @@ async def _prepare_text(
         else:
             draft.context, prepared.cached = await tokenizer.prompt(prompt.text)
             prepared.text = prompt.text if request.media else None
+        await pacer.before(len(draft.context))
         added = draft.spelled_context = spell_ids(unpack_ids(draft.context))
         if len(cache.vocabulary.pieces) > model.vocab_size:
             parse_ids(added, model.vocab_size)

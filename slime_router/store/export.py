@@ -53,10 +53,12 @@ def from_router(url: str, key: str | None, wanted: Filter) -> Iterator[Source]:
 def from_folder(folder: Path, wanted: Filter) -> Iterator[Source]:
     def read(text: str | None, finished: bool) -> Page:
         cursor = pages.Cursor.parse(text, finished)
-        parts = [
-            pages.read_part(*pages.from_store(database, wanted.session_id, cursor), maker, cursor, PAGE_ROWS)
-            for database, maker in shards
-        ]
+        parts = []
+        for database, maker in shards:
+            rollouts, last = pages.from_store(database, wanted.session_id, cursor, PAGE_ROWS)
+            parts.append(pages.Part([], not last))
+            for _ in pages.fill(parts[-1], rollouts, maker, cursor, PAGE_ROWS):
+                pass
         page = pages.merge(parts, cursor, PAGE_ROWS)
         return Page(page.rows, str(page.cursor), page.more)
 

@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -17,7 +17,8 @@ from slime_router.store.rows import RowMaker
 
 # A page ends early at either bound, so it can be short, or empty, with more to come.
 MAX_ROLLOUTS = 1000
-MAX_BYTES = 2**23
+MAX_BYTES = 2**22
+ROW_BYTES_PER_ID_BYTE = 5
 
 
 class Cursor(NamedTuple):
@@ -70,6 +71,11 @@ class Page(NamedTuple):
     delivered: list[int]
 
 
+def _rollouts_for(limit: int) -> int:
+    """Some rollouts give no row."""
+    return min(2 * limit + 1, MAX_ROLLOUTS)
+
+
 def from_memory(cache: TurnCache, session: str | None, cursor: Cursor, limit: int) -> tuple[list[Rollout], bool]:
     """Copies of the next rollouts, and whether they are the last."""
     if session is not None:
@@ -78,22 +84,29 @@ def from_memory(cache: TurnCache, session: str | None, cursor: Cursor, limit: in
     table = cache.rollouts if cursor.marks is None else cache.finished
     keys = list(table)
     first = bisect_left(keys, cursor.rollout if cursor.marks is None else cursor.marks.get(cache.clock.shard, 0) + 1)
-    end = first + min(2 * limit + 1, MAX_ROLLOUTS)
+    end = first + _rollouts_for(limit)
     return [table[key].snapshot() for key in keys[first:end]], end >= len(keys)
 
 
-def from_store(database: Database, session: str | None, cursor: Cursor) -> tuple[Iterator[Rollout], bool]:
+def from_store(database: Database, session: str | None, cursor: Cursor, limit: int) -> tuple[list[Rollout], bool]:
+    count = _rollouts_for(limit)
     if session is not None:
         ids = list(filter(None, [database.find_session(session)]))
     elif cursor.marks is None:
-        ids = database.ids_from(cursor.rollout, MAX_ROLLOUTS)
+        ids = database.ids_from(cursor.rollout, count)
     else:
-        ids = database.finished_after(cursor.marks, MAX_ROLLOUTS)
-    return (stored.rollout for stored in map(database.load, ids) if stored), len(ids) < MAX_ROLLOUTS
+        ids = database.finished_after(cursor.marks, count)
+    rollouts, size = [], 0
+    for stored in filter(None, map(database.load, ids)):
+        rollouts.append(stored.rollout)
+        size += sum(len(turn.context) + len(turn.sampled) + len(turn.experts) for turn in stored.rollout.turns.values())
+        if size > MAX_BYTES // ROW_BYTES_PER_ID_BYTE:
+            return rollouts, stored.rollout.id == ids[-1] and len(ids) < count
+    return rollouts, len(ids) < count
 
 
-def read_part(rollouts: Iterable[Rollout], last: bool, maker: RowMaker, cursor: Cursor, limit: int) -> Part:
-    items: list[Item] = []
+def fill(part: Part, rollouts: list[Rollout], maker: RowMaker, cursor: Cursor, limit: int) -> Iterator[None]:
+    """Put the rows of `rollouts` into `part`, pausing after each so that an event loop can do other work."""
     size = 0
     for rollout in rollouts:
         key = rollout.id if cursor.marks is None else rollout.finished
@@ -101,15 +114,18 @@ def read_part(rollouts: Iterable[Rollout], last: bool, maker: RowMaker, cursor: 
             continue
         plan = maker.plan(rollout)
         if plan and (limit <= 0 or size > MAX_BYTES):
-            return Part(items, True)
-        first = cursor.row if key == cursor.rollout else 0
-        chosen = plan[first : first + limit] if cursor.marks is None else plan
-        rows = [Raw(msgspec.json.encode(make())) for make in chosen]
-        items.append(Item(key, rollout.id, first, rows, first + len(rows) >= len(plan)))
-        if not items[-1].complete:
-            return Part(items, True)
+            part.more = True
+            return
+        first, rows = cursor.row if key == cursor.rollout else 0, []
+        for make in plan[first : first + limit] if cursor.marks is None else plan:
+            rows.append(Raw(msgspec.json.encode(make())))
+            yield
+        part.items.append(Item(key, rollout.id, first, rows, first + len(rows) >= len(plan)))
+        if not part.items[-1].complete:
+            part.more = True
+            return
         limit, size = limit - len(rows), size + sum(map(len, rows))
-    return Part(items, not last)
+        yield
 
 
 def merge(parts: Sequence[Part], cursor: Cursor, limit: int) -> Page:

@@ -42,7 +42,7 @@ class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class RowMaker:
-    """Its `versions` must be its own copy, because it runs in a thread."""
+    """Its `versions` must be its own copy, because asking about `min_version` counts as seeing it."""
 
     filter: Filter
     versions: Versions

@@ -36,11 +36,16 @@ def _latency(bench: Bench, workload: Workload, url: str) -> tuple[float, float]:
     return 1000 * cuts[49], 1000 * cuts[98]
 
 
+def _ratio(ours: list[float], others: list[float]) -> float:
+    """The median over rounds."""
+    return median(one / other for one, other in zip(ours, others, strict=True))
+
+
 def overhead(bench: Bench) -> None:
     """Every proxy takes its turn in each round, so that a slow spell of the machine falls on all alike."""
-    rows, cpu, rounds = [], dict[tuple[str, str], float](), bench.size(7, 1)
+    rows, cpu, rounds = [], dict[tuple[str, str], list[float]](), bench.size(15, 1)
     for kind in KINDS:
-        workload = Workload(kind, clients=bench.size(64, 16), rollouts=bench.size(2, 1))
+        workload = Workload(kind, clients=bench.size(64, 16))
         with ExitStack() as stack:
             worker = stack.enter_context(bench.worker())
             proxies = {GATEWAY: stack.enter_context(gateway(worker))} if kind != "chat" else {}
@@ -56,14 +61,13 @@ def overhead(bench: Bench) -> None:
                     stats = require_recorded(proxy, played + rounds * workload.total)
                     if stats["trajectories"] * workload.turns != stats["turns"]:
                         raise RouterError(f"{kind} rollouts forked, so their cost is not that of the workload: {stats}")
-                spent = [cost[name] for cost in costs]
-                cpu[kind, name], memory = median(spent), rss(proxy)
+                spent, memory = cpu.setdefault((kind, name), [cost[name] for cost in costs]), rss(proxy)
                 p50, p99 = _latency(bench, workload, proxy.url)
                 rows.append(
                     {
                         "callers": kind,
                         "proxy": name,
-                        "CPU ms a turn": cpu[kind, name],
+                        "CPU ms a turn": median(spent),
                         "least": min(spent),
                         "most": max(spent),
                         "added p50 ms": p50 - direct[0],
@@ -72,11 +76,13 @@ def overhead(bench: Bench) -> None:
                     }
                 )
     bench.tables["Overhead"] = rows
-    bench.target("CPU a turn, input_ids, over sglang-router's", cpu["ids", OURS] / cpu["ids", GATEWAY], 0.6)
-    bench.target("CPU a turn, text, over sglang-router's", cpu["text", OURS] / cpu["text", GATEWAY], 3)
-    bench.target("CPU a turn, chat, over text", cpu["chat", OURS] / cpu["text", OURS], 2)
+    bench.target("CPU a turn, input_ids, over sglang-router's", _ratio(cpu["ids", OURS], cpu["ids", GATEWAY]), 0.6)
+    bench.target("CPU a turn, text, over sglang-router's", _ratio(cpu["text", OURS], cpu["text", GATEWAY]), 3)
+    bench.target("CPU a turn, chat, over text", _ratio(cpu["chat", OURS], cpu["text", OURS]), 2)
     for kind in KINDS:
-        bench.target(f"CPU a turn with --data-dir, {kind}, over without", cpu[kind, STORED] / cpu[kind, OURS], 1.25)
+        bench.target(
+            f"CPU a turn with --data-dir, {kind}, over without", _ratio(cpu[kind, STORED], cpu[kind, OURS]), 1.25
+        )
 
 
 def shards(bench: Bench) -> None:
@@ -93,14 +99,14 @@ def shards(bench: Bench) -> None:
             "2 shards, forwarded": (two, lambda name: f"{urls[1 - shard_of(name, 2)]}/sessions/{name}"),
         }
         for kind in KINDS[:2]:
-            workload = Workload(kind, clients=bench.size(64, 16), rollouts=bench.size(2, 1))
+            workload = Workload(kind, clients=bench.size(64, 16))
             for _, url in ways.values():
                 bench.warm_up(workload, url)
             costs = [
                 {name: bench.cpu_ms(process, workload, url) for name, (process, url) in ways.items()}
-                for _ in range(bench.size(5, 1))
+                for _ in range(bench.size(11, 1))
             ]
-            single, direct, _ = medians = [median(cost[name] for cost in costs) for name in ways]
-            rows.append({"callers": kind, **dict(zip(ways, medians, strict=True))})
-            bench.target(f"CPU a turn, 2 shards direct, {kind}, over one process", direct / single, 1.15)
+            single, direct, _ = spent = [[cost[name] for cost in costs] for name in ways]
+            rows.append({"callers": kind, **dict(zip(ways, map(median, spent), strict=True))})
+            bench.target(f"CPU a turn, 2 shards direct, {kind}, over one process", _ratio(direct, single), 1.15)
     bench.tables["Shards, CPU ms a turn"] = rows

@@ -72,7 +72,7 @@ def in_flight(bench: Bench) -> None:
 
 
 def memory(bench: Bench) -> None:
-    rows, cache_mb = [], bench.size(128, 2)
+    rows, cache_mb = [], bench.size(64, 2)
     for kind in KINDS:
         workload = Workload(kind, clients=bench.size(64, 4))
         with bench.worker() as worker, bench.router([worker]) as router:
@@ -117,28 +117,29 @@ def long_context(bench: Bench) -> None:
         workload = Workload(kind, clients=bench.size(64, 8), turns=160)
         with bench.worker() as worker, bench.router([worker]) as router:
             bench.warm_up(replace(workload, turns=4), router.wait().url)
-            empty = rss(router)
 
             def measure(router: launch.Process = router) -> Row:
                 return {"cpu": cpu_seconds(router), "rss": rss(router)}
 
-            marks = asyncio.run(_by_turn(bench, workload, router.url, measure, {8, 16, 152, 160}))
-        short, long = (
+            marks = asyncio.run(_by_turn(bench, workload, router.url, measure, {8, 16, 80, 88, 152, 160}))
+        sizes, memory = ([marks[turn][name] for turn in (16, 88, 160)] for name in ("request", "rss"))
+        cpu = [1000 * (marks[turn]["cpu"] - marks[turn - 8]["cpu"]) / (8 * workload.clients) for turn in (16, 88, 160)]
+        rows += [
             {
                 "callers": kind,
                 "context tokens": turn * 1024,
-                "request KB": marks[turn]["request"] / 1024,
-                "CPU ms a turn": 1000 * (marks[turn]["cpu"] - marks[turn - 8]["cpu"]) / (8 * workload.clients),
-                "RSS MB added": (marks[turn]["rss"] - empty) / MB,
+                "request KB": size / 1024,
+                "CPU ms a turn": ms,
+                "RSS MB": held / MB,
             }
-            for turn in (16, 160)
+            for turn, size, ms, held in zip((16, 88, 160), sizes, cpu, memory, strict=True)
+        ]
+        bench.target(
+            f"Growth of CPU to 160k tokens, {kind}, over the request's", cpu[2] / cpu[0] / (sizes[2] / sizes[0]), 1
         )
-        rows += [short, long]
-        growth = {name: long[name] / max(short[name], 1e-9) for name in list(short)[2:]}
-        for name, label in (("CPU ms a turn", "CPU"), ("RSS MB added", "memory")):
-            bench.target(
-                f"Growth of {label} to 160k tokens, {kind}, over the request's", growth[name] / growth["request KB"], 1
-            )
+        # The idle heap hides what the first turns take, so two equal stretches are compared: linear is 1, quadratic 2.4.
+        bend = (memory[2] - memory[1]) / max(memory[1] - memory[0], 1)
+        bench.target(f"RSS added from 90k to 160k tokens, {kind}, over 16k to 90k", bend, 1.15)
     bench.tables["Long contexts"] = rows
 
 

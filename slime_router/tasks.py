@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -58,14 +59,38 @@ class Coalesced:
 
 
 class Pacer:
-    """Lets heavy steps onto the loop one at a time, so that light requests get in between them."""
+    """Keeps each round of the event loop short, so that health checks and aborts get in however much work waits."""
 
     HEAVY_BYTES = 150_000
+    STEPS_PER_ROUND = 32
 
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
+        self._heavy = asyncio.Lock()
+        self._taken = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()  # Each belongs to a generation in flight.
 
     async def before(self, size: int) -> None:
+        """Heavy steps go one to a round, in a line of their own."""
         if size > self.HEAVY_BYTES:
-            async with self._turn:
+            async with self._heavy:
                 await asyncio.sleep(0.001)
+
+    async def step(self, size: int) -> None:
+        """As `before`, and lighter steps go a few dozen to a round."""
+        if size > self.HEAVY_BYTES:
+            await self.before(size)
+        elif self._taken < self.STEPS_PER_ROUND:
+            if not self._taken:
+                asyncio.get_running_loop().call_soon(self._next_round)
+            self._taken += 1
+        else:
+            self._waiting.append(turn := asyncio.get_running_loop().create_future())
+            await turn
+
+    def _next_round(self) -> None:
+        self._taken = min(len(self._waiting), self.STEPS_PER_ROUND)
+        for _ in range(self._taken):
+            if not (turn := self._waiting.popleft()).cancelled():
+                turn.set_result(None)
+        if self._taken:
+            asyncio.get_running_loop().call_soon(self._next_round)

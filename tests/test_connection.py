@@ -34,7 +34,8 @@ async def serving(reply, then_close=True):
 async def fetch(endpoint):
     connection = await endpoint.connect()
     try:
-        await connection.send(endpoint.request(b"{}"))
+        connection.send(endpoint.request(b"{}"))
+        await connection.head()
         return await read_body(connection.read)
     finally:
         connection.release()
@@ -81,7 +82,8 @@ async def test_a_reader_that_lags_makes_the_worker_wait():
     size = 40 * BUFFER_BYTES
     async with serving(OK + b"Content-Length: %d\r\n\r\n" % size + bytes(size), then_close=False) as (endpoint, _):
         connection = await endpoint.connect()
-        await connection.send(endpoint.request(b"{}"))
+        connection.send(endpoint.request(b"{}"))
+        await connection.head()
         await until(lambda: not connection._transport.is_reading())
         assert len(first := await connection.read()) < 2 * BUFFER_BYTES
         assert len(first + await read_body(connection.read)) == size

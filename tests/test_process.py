@@ -6,12 +6,14 @@ import resource
 import subprocess
 import sys
 import threading
+from itertools import pairwise
 
 import aiohttp
 import psutil
 import pytest
 
 from slime_router import launch
+from slime_router.tasks import Pacer
 from tests.harness import models
 from tests.harness.rig import finish
 from tests.harness.serving import until
@@ -104,6 +106,21 @@ async def test_a_low_file_limit_is_raised_for_4096_requests(rig):
 async def test_a_file_limit_that_cannot_be_raised_is_warned_of(rig):
     process, _ = await serve(rig, preexec_fn=limit_files(1024, 1024))
     assert "ulimit -Hn" in process.log()
+
+
+async def test_a_burst_of_work_is_spread_over_rounds_of_the_loop_in_order():
+    pacer, done = Pacer(), []
+
+    async def step(number):
+        await pacer.step(10)
+        done.append(number)
+
+    steps, counts = asyncio.gather(*map(step, range(200))), [0]
+    while not steps.done():
+        await asyncio.sleep(0)
+        counts.append(len(done))
+    assert done == list(range(200))
+    assert max(later - earlier for earlier, later in pairwise(counts)) == Pacer.STEPS_PER_ROUND
 
 
 async def test_long_prompts_do_not_hold_up_a_small_one(rig, monkeypatch):

@@ -21,7 +21,7 @@ BUFFER_BYTES = 2**20
 
 
 class Connection(asyncio.Protocol):
-    """One request at a time: `send` it, then `read` until that gives nothing."""
+    """One request at a time: `send` it, await its `head`, then `read` until that gives nothing."""
 
     def __init__(self, idle: "dict[Connection, float]") -> None:
         self._idle = idle
@@ -91,10 +91,12 @@ class Connection(asyncio.Protocol):
         self._waiter = asyncio.get_running_loop().create_future()
         return self._waiter
 
-    async def send(self, request: bytes) -> None:
-        """Returns once `status` and `headers` have arrived."""
+    def send(self, request: bytes) -> None:
         self._begin()
         self._transport.write(request)
+
+    async def head(self) -> None:
+        """Returns once `status` and `headers` have arrived."""
         while not self.status:
             await self._news()
 

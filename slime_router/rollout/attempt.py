@@ -66,7 +66,9 @@ class Attempt:
         try:
             async with asyncio.timeout(self._fleet.config.timeout) as self._deadline:
                 connection = await endpoint.connect()
-                await connection.send(endpoint.request(msgspec.json.encode(body)))
+                connection.send(endpoint.request(msgspec.json.encode(body)))
+                body.clear()  # It holds a copy of the prompt, and a generation can take minutes.
+                await connection.head()
                 if connection.status != 200:
                     self.finished = not route.prefill
                     kind = connection.headers.get(b"content-type", b"text/plain").decode("ascii", "ignore")

@@ -21,6 +21,7 @@ from slime_router.rollout.prepare import Prepared
 from slime_router.rollout.reply import DressedError, Event, Reply, check_finish, decode, parse_reply, worker_error
 from slime_router.rollout.request import Request
 from slime_router.rollout.stats import Stats
+from slime_router.tasks import Pacer
 from slime_router.text.model import Model
 
 logger = logging.getLogger(__name__)
@@ -44,9 +45,11 @@ class Outcome:
 class Job:
     """One generation in flight."""
 
-    def __init__(self, request: Request, chooser: Chooser, model: Model, stats: Stats, emit: Emit | None) -> None:
+    def __init__(
+        self, request: Request, chooser: Chooser, model: Model, stats: Stats, pacer: Pacer, emit: Emit | None
+    ) -> None:
         self.request, self._chooser, self._model, self._stats = request, chooser, model, stats
-        self._fleet = chooser.fleet
+        self._fleet, self._pacer = chooser.fleet, pacer
         self.epoch = self._fleet.versions.epoch
         self.attempt: Attempt | None = None
         self.stopped = False  # No further attempt may begin.
@@ -120,6 +123,7 @@ class Job:
                 else:
                     body = await read_body(read)
                     attempt.finished = True
+            await self._pacer.step(len(body))
             outcome = await self._received(attempt, body.replace(attempt.suffix.encode(), b"", 1), before)
         except (Unreachable, WorkerError) as error:
             return await self._after_failure(attempt, error, before)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from itertools import islice
@@ -149,7 +150,9 @@ class Ledger:
 
     def _append(self, resident: Resident, stamp: int, record: TurnRecord | RewardRecord) -> Append:
         finished = resident.finished if isinstance(record, RewardRecord) else None
-        return Append(stamp, resident.id, resident.session or None, finished, msgspec.msgpack.encode(record))
+        # The checksum is taken here, since in the store's thread each one would give up the GIL and wait to get it back.
+        data = msgspec.msgpack.encode(record)
+        return Append(stamp, resident.id, resident.session or None, finished, zlib.crc32(data), data)
 
     async def _write(self, resident: Resident, stamp: int, record: TurnRecord | RewardRecord) -> None:
         if self.store:

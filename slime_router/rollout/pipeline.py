@@ -145,15 +145,13 @@ class Pipeline:
             request = requests[index // n]
             request = replace(request, rid=f"{request.rid}_{index % n}") if n > 1 else request
             emit = partial(_emit_event, sink, index) if sink else None
-            call.jobs.append(Job(request, self.chooser, model, self.stats, emit))
+            call.jobs.append(Job(request, self.chooser, model, self.stats, self.pacer, emit))
         self.jobs.update(call.jobs)
         prompts: list[Prepared] = []
         try:
             for request in requests:
-                await self.pacer.before(len(request.ids or request.text or ""))
+                await self.pacer.step(len(request.ids or request.text or ""))
                 prompts.append(await prepare(request, self.ledger, model, tokenizer, self.pacer))
-                if len(prompts) % 8 == 0:
-                    await asyncio.sleep(0)
             prompts = [self._for_choice(prepared, choice) for prepared in prompts for choice in range(n)]
             if call.gone:
                 call.abandon()

@@ -19,7 +19,7 @@ from slime_router.errors import RouterError
 
 FORMAT_VERSION = 1
 APPLICATION_ID = 0x534C4D52
-PAGE_BYTES = 4096
+PAGE_BYTES = 16_384  # Of a new store. A turn is a few KB, and every page is a system call.
 ROWS_PER_STATEMENT = 200
 
 SCHEMA = f"""
@@ -80,6 +80,7 @@ class Append(NamedTuple):
     rollout: int
     session: str | None
     finished: int | None
+    crc: int
     data: bytes
 
 
@@ -114,10 +115,11 @@ class Database:
             raise StoreError(
                 f"{self.path} has format version {version}; upgrade slime-router, which reads {FORMAT_VERSION}"
             )
+        self._page_bytes = int(self._value("PRAGMA page_size"))
         if write:
             self._sql.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF;"
-                f"PRAGMA wal_autocheckpoint = {wal_bytes // PAGE_BYTES}; PRAGMA journal_size_limit = {2 * wal_bytes}"
+                f"PRAGMA wal_autocheckpoint = {wal_bytes // self._page_bytes}; PRAGMA journal_size_limit = {2 * wal_bytes}"
             )
 
     def close(self) -> None:
@@ -165,7 +167,7 @@ class Database:
             " WHERE delivered OR (finished IS NULL AND excluded.finished IS NOT NULL)",
             [(record.rollout, record.session, record.finished) for record in records],
         )
-        rows = [(record.id, record.rollout, zlib.crc32(record.data), record.data) for record in records]
+        rows = [(record.id, record.rollout, record.crc, record.data) for record in records]
         self._insert("INSERT OR IGNORE INTO records VALUES {}", rows)
 
     def delete(self, rollouts: Iterable[int]) -> None:
@@ -188,7 +190,7 @@ class Database:
         return int(self._value("SELECT coalesce(max(id), 0) FROM records"))
 
     def used_bytes(self) -> int:
-        return PAGE_BYTES * int(self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count"))
+        return self._page_bytes * int(self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count"))
 
     def find_session(self, session: str) -> int | None:
         found: int | None = self._value("SELECT id FROM rollouts WHERE session = ?", session)
@@ -203,7 +205,7 @@ class Database:
         )
         if any(not isinstance(data, bytes) or zlib.crc32(data) != crc for *_, crc, data in rows):
             raise StoreError(f"the store {self.path} is damaged: a record of rollout {rollout:x} fails its checksum")
-        return [Append(row[0], rollout, row[1], row[2], row[5]) for row in rows], bool(rows and rows[0][3])
+        return [Append(row[0], rollout, row[1], row[2], row[4], row[5]) for row in rows], bool(rows and rows[0][3])
 
     def load(self, rollout_id: int) -> Stored | None:
         records, delivered = self.raw(rollout_id)

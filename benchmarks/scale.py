@@ -137,7 +137,7 @@ def long_context(bench: Bench) -> None:
         bench.target(
             f"Growth of CPU to 160k tokens, {kind}, over the request's", cpu[2] / cpu[0] / (sizes[2] / sizes[0]), 1
         )
-        # The idle heap hides what the first turns take, so two equal stretches are compared: linear is 1, quadratic 2.4.
+        # Idle heap hides what the first turns take, so two equal stretches are compared: linear is 1, quadratic 2.4.
         bend = (memory[2] - memory[1]) / max(memory[1] - memory[0], 1)
         bench.target(f"RSS added from 90k to 160k tokens, {kind}, over 16k to 90k", bend, 1.15)
     bench.tables["Long contexts"] = rows

@@ -150,7 +150,7 @@ class Ledger:
 
     def _append(self, resident: Resident, stamp: int, record: TurnRecord | RewardRecord) -> Append:
         finished = resident.finished if isinstance(record, RewardRecord) else None
-        # The checksum is taken here, since in the store's thread each one would give up the GIL and wait to get it back.
+        # The checksum is taken here: in the store's thread, each one would give up the GIL and wait to get it back.
         data = msgspec.msgpack.encode(record)
         return Append(stamp, resident.id, resident.session or None, finished, zlib.crc32(data), data)
 

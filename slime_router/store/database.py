@@ -119,7 +119,8 @@ class Database:
         if write:
             self._sql.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF;"
-                f"PRAGMA wal_autocheckpoint = {wal_bytes // self._page_bytes}; PRAGMA journal_size_limit = {2 * wal_bytes}"
+                f"PRAGMA wal_autocheckpoint = {wal_bytes // self._page_bytes};"
+                f"PRAGMA journal_size_limit = {2 * wal_bytes}"
             )
 
     def close(self) -> None:

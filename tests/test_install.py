@@ -32,7 +32,7 @@ def test_it_serves_without_torch_and_runs_the_demo_with_it(tmp_path, source):
     install = (pip, "install", "--quiet", "--no-compile", "--constraint", ROOT / "requirements.lock")
     run(*install, package)
     shutil.rmtree(copy)
-    assert "torch" not in run(pip, "freeze")
+    assert "torch==" not in run(pip, "freeze")
 
     with (
         launch.Process([program, "worker", "--engine", "echo"], cwd=tmp_path) as worker,

@@ -37,15 +37,15 @@ class Draft:
     def path(self) -> Path:
         return self.parent.path(self.kept) if self.parent else []
 
-    def spell_reused(self) -> bytes:
-        """The reused ids as JSON, which is how the index already holds them."""
+    def spell_reused(self) -> list[bytes]:
+        """The reused ids as JSON, in the index's own pieces, so that a request in flight holds no copy of them."""
         if self.parent is None:
-            return b""
+            return []
         turn, mark = self.parent.turn, self.parent.in_ids
         assert mark is not None
         if self.kept >= turn.shown.tokens:
-            return mark.end.key() + spell_ids(turn.sampled_ids(turn.shown.tokens, self.kept))
-        return mark.start.key() + spell_ids(turn.sampled_ids(0, self.kept))
+            return [*mark.end.labels(), spell_ids(turn.sampled_ids(turn.shown.tokens, self.kept))]
+        return [*mark.start.labels(), spell_ids(turn.sampled_ids(0, self.kept))]
 
     def turn(self, **reply: Any) -> Turn:
         return Turn(

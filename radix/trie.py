@@ -28,13 +28,17 @@ class Node(Struct, gc=False, eq=False):
     def __repr__(self) -> str:
         return f"Node({self.label[:20]!r}, depth={self.depth})"
 
-    def key(self) -> bytes:
+    def labels(self) -> list[bytes]:
+        """Its key in pieces, which stay valid whatever becomes of the trie."""
         labels = []
         node: Node | None = self
         while node is not None:
             labels.append(node.label)
             node = node.parent
-        return b"".join(reversed(labels))
+        return labels[::-1]
+
+    def key(self) -> bytes:
+        return b"".join(self.labels())
 
 
 def common_length(label: bytes, key: bytes, offset: int) -> int:

@@ -82,8 +82,9 @@ async def generate(services: Services, exchange: Exchange) -> None:
         raise RouterError("sampling_params.n must be the same for every prompt of a batch")
     n = counts.pop()
     sglang.check_batch(len(requests) * n, config)
-    del body
-    await _answer(services, exchange, requests, n, listed=batch is not None or n > 1)
+    listed = batch is not None or n > 1
+    del body, fields, batch  # Else the prompt would stay in memory for the whole generation.
+    await _answer(services, exchange, requests, n, listed)
 
 
 async def _answer(services: Services, exchange: Exchange, requests: list[Request], n: int, listed: bool) -> None:

@@ -193,6 +193,7 @@ def read_request(fields: Fields) -> Request:
         for name in ("logprob_start_len", "top_logprobs_num", "token_ids_logprob"):
             fields.pop(name, None)
     if fields:
+        fields.update({name: raw.copy() for name, raw in fields.items()})  # Each was a view of the whole body.
         request.adapter = decode_json(fields["lora_path"], str, "lora_path") if "lora_path" in fields else ""
         request.media = _media(fields)
         request.unmergeable = any(name.startswith(UNMERGEABLE) and _is_set(raw) for name, raw in fields.items())

@@ -151,8 +151,8 @@ class Endpoint:
             )
         return connection
 
-    def request(self, body: bytes) -> bytes:
-        return b"%b\r\nContent-Length: %d\r\n\r\n%b" % (self._head, len(body), body)
+    def request(self, *body: bytes) -> bytes:
+        return b"".join((self._head, b"\r\nContent-Length: %d\r\n\r\n" % sum(map(len, body)), *body))
 
     def close(self) -> None:
         for connection in list(self._idle):

@@ -20,6 +20,12 @@ from slime_router.rollout.reply import worker_error
 ABORT_SECONDS = 10
 
 
+def _encode(body: dict[str, Any], ids: list[bytes]) -> list[bytes]:
+    """A JSON body in pieces, so that a long prompt is copied only once on its way out."""
+    fields, ids = msgspec.json.encode(body), list(filter(None, ids))
+    return [fields[:-1], b',"input_ids":[', *ids[:-1], ids[-1][:-1], b"]}"] if ids else [fields]
+
+
 class Attempt:
     def __init__(self, fleet: Fleet, route: Route, rid: str) -> None:
         self._fleet, self.route = fleet, route
@@ -52,13 +58,14 @@ class Attempt:
                 )
 
     @asynccontextmanager
-    async def send(self, body: dict[str, Any]) -> AsyncIterator[Read]:
+    async def send(self, body: dict[str, Any], ids: list[bytes]) -> AsyncIterator[Read]:
         """Yields the body of a 200. Raises `WorkerError` for any other, and `Unreachable` for none or a broken one."""
         route, endpoint, prefilling, connection = self.route, self.route.worker.generate, None, None
         body["rid"] = self.rid
         if route.prefill:
             body |= route.prefill.bootstrap | {"bootstrap_room": random.getrandbits(62)}
-            prefilling = self._fleet.background.spawn(self._prefill(route.prefill, body | self._rank("routed_dp_rank")))
+            twin = _encode(body | self._rank("routed_dp_rank") | {"stream": False}, ids)
+            prefilling = self._fleet.background.spawn(self._prefill(route.prefill, twin))
         body |= self._rank("disagg_prefill_dp_rank" if route.prefill else "routed_dp_rank")
         for worker in self.workers:
             worker.attempts.add(self.end)
@@ -66,8 +73,7 @@ class Attempt:
         try:
             async with asyncio.timeout(self._fleet.config.timeout) as self._deadline:
                 connection = await endpoint.connect()
-                connection.send(endpoint.request(msgspec.json.encode(body)))
-                body.clear()  # It holds a copy of the prompt, and a generation can take minutes.
+                connection.send(endpoint.request(*_encode(body, ids)))
                 await connection.head()
                 if connection.status != 200:
                     self.finished = not route.prefill
@@ -95,11 +101,11 @@ class Attempt:
     def _rank(self, field: str) -> dict[str, int]:
         return {} if self.route.rank is None else {field: self.route.rank}
 
-    async def _prefill(self, worker: Worker, body: dict[str, Any]) -> None:
+    async def _prefill(self, worker: Worker, body: list[bytes]) -> None:
         """If this fails, the decode server would wait for a KV cache that never comes."""
         failure: Unreachable | WorkerError
         try:
-            status, reply = await self._fleet.upstream.call("POST", worker.base + "/generate", body | {"stream": False})
+            status, reply = await self._fleet.upstream.call("POST", worker.base + "/generate", b"".join(body))
             if status == 200:
                 return
             failure = worker_error(status, reply)

@@ -117,7 +117,7 @@ class Job:
         attempt = self.attempt = Attempt(self._fleet, route, self.request.rid)
         before = len(self._output.ids) if self._output else 0
         try:
-            async with attempt.send(self._body()) as read:
+            async with attempt.send(*self._body()) as read:
                 if self._emit:
                     body = await self._stream(attempt, read, self._emit)
                 else:
@@ -135,12 +135,13 @@ class Job:
             return outcome
         return await self._after_abort(attempt, outcome, before)
 
-    def _body(self) -> Json:
+    def _body(self) -> tuple[Json, list[bytes]]:
+        """The next attempt's fields, and its ids."""
         request, prepared, output = self.request, self._prepared, self._output
         body = {**request.fields, "sampling_params": request.params, "return_logprob": True, "stream": bool(self._emit)}
         ids = prepared.ids
         if output and output.ids:
-            ids, done = ids + spell_ids(output.ids), len(output.ids)
+            ids, done = [*ids, spell_ids(output.ids)], len(output.ids)
             params = body["sampling_params"] = dict(request.params)
             if request.budget is not None:
                 params["max_new_tokens"] = request.budget - done
@@ -151,10 +152,7 @@ class Job:
             body["routed_experts_start_len"] = output.experts_next if output else self.experts_start
         if request.media:
             body["return_prompt_token_ids"] = True
-        if prepared.text is not None:
-            return body | {"text": prepared.text}
-        body["input_ids"] = msgspec.Raw(b"".join((b"[", memoryview(ids)[:-1], b"]")))
-        return body
+        return (body, ids) if prepared.text is None else (body | {"text": prepared.text}, [])
 
     def _new_output(self) -> Output:
         return Output(self.request, self._model, self._prepared.draft.length, self.experts_start)

@@ -152,6 +152,8 @@ class Pipeline:
             for request in requests:
                 await self.pacer.step(len(request.ids or request.text or ""))
                 prompts.append(await prepare(request, self.ledger, model, tokenizer, self.pacer))
+            for request in (*requests, *(job.request for job in call.jobs)):
+                request.forget_prompt()
             prompts = [self._for_choice(prepared, choice) for prepared in prompts for choice in range(n)]
             if call.gone:
                 call.abandon()

@@ -23,7 +23,7 @@ _decode_ids = msgspec.json.Decoder(list[int]).decode
 @dataclass(slots=True)
 class Prepared:
     draft: Draft
-    ids: bytes = b""  # What the worker gets, as `spell_ids` writes it.
+    ids: list[bytes]  # What the worker gets: pieces that join to what `spell_ids` writes.
     text: str | None = None  # Sent instead, when the worker's processor must be the first to read it.
     path: Path | None = None  # The ancestors, if their routed experts will be needed.
     cached: int = 0
@@ -52,7 +52,8 @@ def link_ids(cache: TurnCache, request: Request, spelled: bytes, vocab_size: int
     match = next(iter(cache.by_ids.find(spelled, search_for(request))), None)
     context = parse_ids(rest := spelled[match.end :] if match else spelled, vocab_size)
     draft = cache.open(request.session, match, within)
-    draft.context, draft.spelled_context = context, b"" if b"-" in rest else rest  # JSON allows `-0`.
+    draft.context = context
+    draft.spelled_context = rest.replace(b"-", b"")  # JSON allows `-0`.
     return draft
 
 
@@ -62,8 +63,9 @@ async def prepare(request: Request, ledger: Ledger, model: Model, tokenizer: Tok
     held = await ledger.hold(request.session, create=True) if request.session else None
     try:
         if request.ids is not None:
-            prepared = Prepared(link_ids(cache, request, request.ids, model.vocab_size, held), request.ids)
-            prepared.path = prepared.draft.path() if request.experts_start is not None else None
+            draft = link_ids(cache, request, request.ids, model.vocab_size, held)
+            prepared = Prepared(draft, [*draft.spell_reused(), draft.spelled_context])
+            prepared.path = draft.path() if request.experts_start is not None else None
         else:
             prepared = await _prepare_text(request, ledger, model, tokenizer, pacer, held)
     finally:
@@ -99,7 +101,7 @@ async def _prepare_text(
         elif match and not match.whole and request.compose:
             draft.fork = prompt.fork or "message_changed"
         # All that is needed of the ancestors is read now: the session may be deleted while we tokenize.
-        prepared = Prepared(draft, _unexpanded(draft) if request.media else draft.spell_reused())
+        prepared = Prepared(draft, [_unexpanded(draft)] if request.media else draft.spell_reused())
         prepared.path = draft.path() if request.experts_start is not None else None
         if match:
             draft.context = await tokenizer.after(rest)
@@ -110,8 +112,8 @@ async def _prepare_text(
         added = draft.spelled_context = spell_ids(unpack_ids(draft.context))
         if len(cache.vocabulary.pieces) > model.vocab_size:
             parse_ids(added, model.vocab_size)
-        prepared.ids += added
-        if not prepared.ids:
+        prepared.ids.append(added)
+        if not draft.length:
             raise RouterError("the prompt is empty: its text has no tokens")
     except BaseException:
         cache.release(draft)

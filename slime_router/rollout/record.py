@@ -138,7 +138,7 @@ class Recorder:
             adapter=request.adapter,
             media=request.media,
             choice=choice,
-            unexpanded=parse_ids(prepared.ids, ANY_ID) if request.media and not draft.parent else b"",
+            unexpanded=parse_ids(b"".join(prepared.ids), ANY_ID) if request.media and not draft.parent else b"",
             experts=self._experts(job, prepared, draft.length + len(ids) - 1, outcome),
             experts_start=job.experts_start,
             tag=tag,

@@ -45,6 +45,10 @@ class Request:
     # Given the reply's text, its finish type, and the text beyond its whole tokens: a tag and a note for the turn.
     annotate: Callable[[str, str, bytes], tuple[bytes, bytes]] | None = None
 
+    def forget_prompt(self) -> None:
+        """For when it has been prepared: a generation can take minutes, and thousands run at once."""
+        self.text, self.ids = self.text and "", self.ids and b""
+
     @property
     def mode(self) -> OnAbort:
         if self.on_abort != "auto":

@@ -15,14 +15,14 @@ from slime_router.server import BACKLOG, raise_file_limit
 
 from .corpus import Corpus
 
-ORDER = re.compile(rb'"rid": ?"(\d+)\.(\d+)\.(\d+)\.(\d)')
+ORDER = re.compile(rb'"rid": ?"((\d+)\.(\d+)\.(\d+)\.(\d)[^"]*)')
 BUDGET, EXPERTS_START = (
     re.compile(rb'"%b": ?(\d+)' % name) for name in (b"max_new_tokens", b"routed_experts_start_len")
 )
 EXPERT_ROW_BYTES = 24 * 4 * 4  # Layers, experts for each, and bytes for each.
 BLOCK_BYTES = 80  # About 16 ids.
 REPLY = (
-    b'{"text":"%b","output_ids":[%b],"meta_info":{"id":"x","finish_reason":%b,"prompt_tokens":%d,"weight_version":"%b",'
+    b'{"text":"%b","output_ids":[%b],"meta_info":{"id":"%b","finish_reason":%b,"prompt_tokens":%d,"weight_version":"%b",'
     b'"input_token_logprobs":[],"output_token_logprobs":[%b],"completion_tokens":%d,"cached_tokens":%d,'
     b'"weight_versions":[{"version":"%b","start":0,"end":%d}],"e2e_latency":1.0%b}}'
 )
@@ -55,7 +55,7 @@ class Worker:
     def generate(self, body: bytes) -> tuple[bytes, float]:
         corpus, asked = self.corpus, ORDER.match(body, body.find(b'"rid"'))
         assert asked, "the request has no order"
-        start, length, delay, abort = map(int, asked.groups())
+        start, length, delay, abort = map(int, asked.groups()[1:])
         finish, ends = b'{"type":"stop","matched":%d}' % corpus.end_id, True
         if abort and (budget := BUDGET.search(body)) and (done := length - int(budget[1])):
             start, length = start + done, length - done
@@ -81,7 +81,7 @@ class Worker:
             self.counts["expert_bytes"] += len(rows)
             more = b',"routed_experts":"%b"' % base64.b64encode(rows)
         version = self.version
-        values = (text, ids[:-1], finish, size, version, logprobs[:-1], length, cached, version, length, more)
+        values = (text, ids[:-1], asked[1], finish, size, version, logprobs[:-1], length, cached, version, length, more)
         return REPLY % values, delay / 1000
 
     def other(self, path: str, body: bytes) -> Any:

@@ -6,6 +6,7 @@ This is the only file that knows the tokenizer libraries.
 import json
 import re
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import fastokens
@@ -53,7 +54,7 @@ def _pieces(tokenizer: tokenizers.Tokenizer, spec: dict[str, Any]) -> list[bytes
     vocab = tokenizer.get_vocab(with_added_tokens=True)
     added = {token["id"] for token in spec["added_tokens"]}
     pieces = [b""] * (max(vocab.values()) + 1)
-    for name, token in vocab.items():
+    for name, token in sorted(vocab.items(), key=itemgetter(1)):  # So that common tokens lie together in memory.
         if token in added:
             pieces[token] = name.encode()
         elif byte_level:

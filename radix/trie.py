@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
-# A node, its label's header and its share of the parent's dict, as measured by tracemalloc.
-NODE_BYTES = 330
+# A node, its label's header and its place in the parent, as measured by tracemalloc.
+NODE_BYTES = 160
 
 
 class Node(Struct, gc=False, eq=False):
@@ -21,12 +21,20 @@ class Node(Struct, gc=False, eq=False):
     label: bytes
     depth: int
     parent: "Node | None"
-    children: "dict[int, Node] | None" = None
+    children: "tuple[Node, ...]" = ()
+    initials: bytes = b""  # The first byte of each child's label. Nearly every node has one child, too few for a dict.
     starts: dict[str, tuple[Any, ...]] | None = None
     ends: dict[str, tuple[Any, ...]] | None = None
 
     def __repr__(self) -> str:
         return f"Node({self.label[:20]!r}, depth={self.depth})"
+
+    def replace_child(self, initial: int, *new: "Node") -> None:
+        """Put a node, or none, in the place of the child whose label begins with `initial`."""
+        at = self.initials.index(initial)
+        self.children = self.children[:at] + new + self.children[at + 1 :]
+        if not new:
+            self.initials = self.initials[:at] + self.initials[at + 1 :]
 
     def labels(self) -> list[bytes]:
         """Its key in pieces, which stay valid whatever becomes of the trie."""
@@ -62,8 +70,8 @@ class Trie:
         """The nodes that `key` enters, and how many of its bytes match. The last node may match only in part."""
         node, reach, size = self.root, 0, len(key)
         path = [node]
-        while reach < size and node.children and (child := node.children.get(key[reach])):
-            path.append(child)
+        while reach < size and (at := node.initials.find(key[reach])) >= 0:
+            path.append(child := node.children[at])
             if not key.startswith(child.label, reach):
                 return path, reach + common_length(child.label, key, reach)
             node, reach = child, child.depth
@@ -73,23 +81,24 @@ class Trie:
         """The node for `node`'s key followed by `suffix`, made if need be."""
         offset = 0
         while offset < len(suffix):
-            if node.children is None:
-                node.children = {}
-            child = node.children.get(suffix[offset])
-            if child is None:
+            if (at := node.initials.find(suffix[offset])) < 0:
                 label = suffix[offset:]
-                child = node.children[label[0]] = Node(label, node.depth + len(label), node)
+                child = Node(label, node.depth + len(label), node)
+                node.children += (child,)
+                node.initials += label[:1]
                 self.bytes += NODE_BYTES + len(label)
                 return child
+            child = node.children[at]
             if not suffix.startswith(child.label, offset):
-                child = node.children[suffix[offset]] = self._split(child, common_length(child.label, suffix, offset))
+                child = self._split(child, common_length(child.label, suffix, offset))
+                node.replace_child(suffix[offset], child)
             node = child
             offset += len(child.label)
         return node
 
     def _split(self, node: Node, at: int) -> Node:
         head, tail = node.label[:at], node.label[at:]
-        upper = Node(head, node.depth - len(tail), node.parent, {tail[0]: node})
+        upper = Node(head, node.depth - len(tail), node.parent, (node,), tail[:1])
         node.label, node.parent = tail, upper
         self.bytes += NODE_BYTES
         return upper
@@ -97,17 +106,16 @@ class Trie:
     def prune(self, node: Node) -> None:
         """Drop or merge `node`, and then its ancestors, for as long as they hold nothing."""
         while (parent := node.parent) is not None and not node.starts and not node.ends:
-            assert parent.children is not None
-            if node.children and len(node.children) > 1:
+            if len(node.children) > 1:
                 return
             node.parent = None
             self.bytes -= NODE_BYTES
             if node.children:
-                _, child = node.children.popitem()
+                (child,), node.children = node.children, ()
                 child.label, child.parent = node.label + child.label, parent
-                parent.children[child.label[0]] = child
+                parent.replace_child(node.label[0], child)
                 return
-            del parent.children[node.label[0]]
+            parent.replace_child(node.label[0])
             self.bytes -= len(node.label)
             node = parent
 
@@ -115,6 +123,7 @@ class Trie:
         pending = [self.root]
         while pending:
             node = pending.pop()
-            pending.extend((node.children or {}).values())
-            node.parent = node.children = node.starts = node.ends = None
+            pending.extend(node.children)
+            node.parent = node.starts = node.ends = None
+            node.children, node.initials = (), b""
         self.bytes = 0

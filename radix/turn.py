@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 from msgspec import Struct
 
 ID_BYTES = 4
@@ -25,14 +26,9 @@ def unpack_ids(packed: bytes) -> tuple[int, ...]:
 
 def pack_logprobs(logprobs: Sequence[float]) -> bytes:
     """Four bytes each when that loses nothing, as with SGLang's own, else eight. NaN marks an untrainable token."""
-    layout = f"<{len(logprobs)}f"
-    try:
-        narrow = struct.pack(layout, *logprobs)
-        if struct.unpack(layout, narrow) == tuple(logprobs):
-            return narrow
-    except OverflowError:
-        pass
-    return struct.pack(f"<{len(logprobs)}d", *logprobs)
+    wide = struct.pack(f"<{len(logprobs)}d", *logprobs)
+    narrow = np.frombuffer(wide, "<f8").astype("<f4")
+    return narrow.tobytes() if narrow.astype("<f8").tobytes() == wide else wide
 
 
 class Span(Struct, frozen=True, gc=False, array_like=True):

@@ -70,7 +70,7 @@ class SlimeRouter:
             folder.arrange(Path(config.data_dir), 1)
         self._services = Services(config, Pipeline(config, _shard), Shards(_shard, _shard_urls, config.admin_key))
         self._starting: asyncio.Task[None] | None = None
-        self.app = self._build(plug_ins)
+        self.app, self._plugged = self._build(plug_ins), bool(plug_ins)
 
     @property
     def radix_tree(self) -> StringRadixTrie:
@@ -168,7 +168,9 @@ class SlimeRouter:
                 if config.admin_key or config.api_key
                 else "generate, read and reward rollouts, and control the workers",
             )
-        return server.Server(self.app, config.host, config.port, config.drain_timeout, self._services.pipeline.stop_all)
+        # With no plug-in to see them first, generations skip the framework's own layers, which are 2% of their CPU.
+        app = self.app if self._plugged else RadixTreeMiddleware(self.app, router=self)
+        return server.Server(app, config.host, config.port, config.drain_timeout, self._services.pipeline.stop_all)
 
 
 def run_router(args: Any) -> None:

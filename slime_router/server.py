@@ -15,7 +15,9 @@ from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from slime_router.api.http import WHEN_CLOSED
 from slime_router.errors import RouterError
 
 logger = logging.getLogger(__name__)
@@ -86,6 +88,23 @@ def bind(host: str, port: int) -> socket.socket:
     return bound
 
 
+class Protocol(HttpToolsProtocol):
+    """Lets a request learn that its client has left without a task of its own, which would be 3% of its CPU."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._closed: asyncio.Future[None] = self.loop.create_future()
+        self.app_state = self.app_state | {WHEN_CLOSED: self._when_closed}
+
+    def _when_closed(self) -> asyncio.Future[None]:
+        self.flow.resume_reading()  # A long body pauses it, and then the end of the connection goes unseen.
+        return self._closed
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._closed.set_result(None)
+
+
 class Server(uvicorn.Server):
     """On SIGTERM it stops listening, lets requests run for `drain` seconds, and then calls `cut_off`."""
 
@@ -95,7 +114,7 @@ class Server(uvicorn.Server):
             host,
             port,
             loop="asyncio",  # Under saturation, uvloop is far slower to accept new connections.
-            http="httptools",
+            http=Protocol,
             ws="none",
             lifespan="on",
             log_config=None,

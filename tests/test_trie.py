@@ -31,7 +31,7 @@ def test_the_trie_agrees_with_pygtrie(operations, probes):
     for node in theirs.values():
         node.ends = None
         ours.prune(node)
-    assert (ours.bytes, ours.root.children or {}) == (0, {})
+    assert (ours.bytes, ours.root.children, ours.root.initials) == (0, (), b"")
 
 
 def test_a_deep_trie_needs_no_recursion():

@@ -57,7 +57,7 @@ async def generate(services: Services, exchange: Exchange) -> None:
     config, pipeline = services.config, services.pipeline
     body = await exchange.body()
     await pipeline.pacer.before(len(body))
-    fields = sglang.read_fields(body, config)
+    fields, text = sglang.read_fields(body, config)
     hidden_context = sglang.has_hidden_context(fields)
     if "input_embeds" in fields and hidden_context:
         return await pass_through(services, exchange, body, [], "unknown_context")
@@ -66,7 +66,7 @@ async def generate(services: Services, exchange: Exchange) -> None:
     requests = []
     for item in batch or [fields]:
         session = exchange.session(sglang.take(item, "session_id", str | int))
-        requests.append(request := sglang.read_request(item))
+        requests.append(request := sglang.read_request(item, text))
         request.session, request.on_abort = session, exchange.on_abort()
     if hidden_context or all(request.budget == 0 for request in requests):
         return await pass_through(
@@ -83,7 +83,7 @@ async def generate(services: Services, exchange: Exchange) -> None:
     n = counts.pop()
     sglang.check_batch(len(requests) * n, config)
     listed = batch is not None or n > 1
-    del body, fields, batch  # Else the prompt would stay in memory for the whole generation.
+    del body, fields, text, batch  # Else the prompt would stay in memory for the whole generation.
     await _answer(services, exchange, requests, n, listed)
 
 

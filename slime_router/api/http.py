@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # Set by the gate: the session in the URL, or "", and the path as the client sent it.
 URL_SESSION, SENT_PATH = "slime_router.session", "slime_router.path"
+# Set in the state by our own server: gives a future that is done when the connection has closed.
+WHEN_CLOSED = "slime_router.when_closed"
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream; charset=utf-8"
 
@@ -121,16 +123,24 @@ class Exchange:
     def watching(self, on_disconnect: Callable[[], object]) -> Iterator[None]:
         """To be entered once the body has been read."""
 
-        async def watch() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
-            on_disconnect()
+        def notify(_: object) -> None:
+            if watched:  # It may have been scheduled just before the end.
+                on_disconnect()
 
-        watcher = asyncio.create_task(watch())
+        watched, when_closed = True, self.scope.get("state", {}).get(WHEN_CLOSED)
+        closed = when_closed() if when_closed else asyncio.create_task(self._until_disconnect())
+        closed.add_done_callback(notify)
         try:
             yield
         finally:
-            watcher.cancel()
+            watched = False
+            closed.remove_done_callback(notify)
+            if not when_closed:
+                closed.cancel()
+
+    async def _until_disconnect(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
 
     async def start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self.started = True

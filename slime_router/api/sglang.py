@@ -2,21 +2,18 @@
 
 import hashlib
 import os
-import re
-from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-import numpy as np
 from msgspec import Meta, Raw, Struct
 
 from slime_router.api.http import check_nesting, convert, decode_json
+from slime_router.api.scan import WHITESPACE, Fields, spelled_ids, split_fields
 from slime_router.config import Config
 from slime_router.errors import RouterError
 from slime_router.rollout.request import Request
 
 T = TypeVar("T")
-Fields = dict[str, Raw]
 Count = Annotated[int, Meta(ge=0)]
 
 MEDIA = ("image_data", "video_data", "audio_data")
@@ -51,9 +48,6 @@ PER_PROMPT = {
     "bootstrap_port",
     "bootstrap_room",
 }
-LONG_BODY = 4096
-IDS_OPEN = re.compile(rb'"input_ids": ?\[(?=\d)')
-PLACEHOLDER = b'"%b"' % os.urandom(12).hex().encode()
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
@@ -82,35 +76,22 @@ def check_batch(count: int, config: Config) -> None:
 
 
 def _opening(raw: Raw) -> bytes:
-    return bytes(memoryview(raw)[:64]).translate(None, b" \t\r\n")[:2]
+    return bytes(memoryview(raw)[:64]).translate(None, WHITESPACE)[:2]
 
 
 def _is_set(raw: Raw | None) -> bool:
     return raw is not None and (len(raw) > 5 or bytes(raw) not in (b"null", b"false", b"[]", b"{}", b'""', b"0"))
 
 
-def _split_fields(body: bytes) -> Fields:
-    """A long list of ids is cut out first, since just checking it would cost more than the rest of the request.
-
-    `spelled_ids` and `parse_ids` check it instead, as far as it is not known already.
-    """
-    if len(body) > LONG_BODY and (found := IDS_OPEN.match(body, max(body.find(b'"input_ids"'), 0))):
-        start, end = found.end() - 1, body.find(b"]", found.end()) + 1
-        with suppress(RouterError):
-            fields = decode_json(b"".join((body[:start], PLACEHOLDER, body[end:])), Fields) if end else {}
-            if bytes(fields.get("input_ids", b"")) == PLACEHOLDER:  # Else that was some inner key.
-                return fields | {"input_ids": Raw(memoryview(body)[start:end])}
-    return decode_json(body, Fields)
-
-
-def read_fields(body: bytes, config: Config) -> Fields:
-    fields = _split_fields(body)
+def read_fields(body: bytes, config: Config) -> tuple[Fields, str | None]:
+    """As `split_fields`, without the nulls, and within the limit on nesting."""
+    fields, text = split_fields(body)
     for name, raw in list(fields.items()):
         if len(raw) == 4 and bytes(raw) == b"null":
             del fields[name]
         elif len(raw) > config.max_nesting and name not in ("text", "input_ids") and _opening(raw)[:1] in b"[{":
             check_nesting([decode_json(raw, object, name)], config.max_nesting)
-    return fields
+    return fields, text
 
 
 def take(fields: Fields, name: str, kind: type[T] | Any) -> T | None:
@@ -145,21 +126,6 @@ def has_hidden_context(fields: Fields) -> bool:
     return any(name in fields and _is_set(fields[name]) for name in HIDDEN_CONTEXT)
 
 
-def spelled_ids(raw: Raw) -> bytes:
-    """A JSON list of ids as `spell_ids` writes it, without parsing it."""
-    compact = bytes(raw)
-    if any(space in compact for space in b" \t\r\n"):
-        codes = np.frombuffer(compact, np.uint8)
-        if ((codes[1:] <= ord(" ")) & (codes[:-1] != ord(","))).any():
-            decode_json(compact, Raw, "input_ids")  # `1 2` must not become `12`.
-        compact = compact.translate(None, b" \t\r\n")
-    if not compact.startswith(b"["):
-        raise RouterError("input_ids must be a list of integers")
-    if compact == b"[]":
-        raise RouterError("the prompt is empty: input_ids has no ids")
-    return b"".join((memoryview(compact)[1:-1], b","))
-
-
 def _media(fields: Fields) -> tuple[str, ...]:
     digests = []
     for name in MEDIA:
@@ -175,10 +141,10 @@ def new_rid() -> str:
     return os.urandom(12).hex()
 
 
-def read_request(fields: Fields) -> Request:
+def read_request(fields: Fields, text: str | None) -> Request:
     """Consumes `fields`. Leaves `n` among the parameters, and the session to the caller."""
     request = Request(fields=fields, rid=take(fields, "rid", str) or new_rid())
-    text: str | None = take(fields, "text", str)
+    text = take(fields, "text", str) if text is None else text
     if "input_ids" in fields:
         request.ids = spelled_ids(fields.pop("input_ids"))
     elif text:

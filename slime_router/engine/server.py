@@ -134,7 +134,9 @@ class WorkerServer:
         return Handover(LIMITS, self._generate)
 
     async def _generate(self, exchange: Exchange) -> None:
-        fields = sglang.read_fields(await exchange.body(), LIMITS)
+        fields, text = sglang.read_fields(await exchange.body(), LIMITS)
+        if text is not None:
+            fields["text"] = msgspec.Raw(msgspec.json.encode(text))
         batch, stream = sglang.split_batch(fields, LIMITS), bytes(fields.get("stream", b"")) == b"true"
         try:
             contents = [{name: msgspec.json.decode(raw) for name, raw in item.items()} for item in batch or [fields]]

@@ -56,8 +56,7 @@ class Job:
         self.gone = False
         self.experts_start = 0
         # Bytes that were streamed cannot be taken back, so a stream that might restart is sent when it is complete.
-        might_restart = request.mode == "restart" or (request.mode != "return" and not request.resumable)
-        self._emit = None if might_restart else emit
+        self._emit = emit if emit and not request.might_restart else None
         self._deltas = request.deltas
         self._output: Output | None = None
         self._route: Route | None = None

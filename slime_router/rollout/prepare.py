@@ -1,8 +1,11 @@
 """Stage 1: find the turn that a prompt continues, and the ids to send."""
 
+import struct
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
+import numpy as np
 
 from radix.cache import TurnCache
 from radix.draft import Draft
@@ -37,10 +40,12 @@ def parse_ids(spelled: bytes, vocab_size: int) -> bytes:
         raise RouterError(f"input_ids must be a list of integers: {str(error).partition(' - at')[0]}") from None
     if spelled and not ids:
         raise RouterError("input_ids must be a list of integers: it has a stray comma")
-    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
-        bad = next(token for token in ids if not 0 <= token < vocab_size)
-        raise RouterError(f"token id {bad} is outside the model's vocabulary, 0 to {vocab_size - 1}")
-    return pack_ids(ids)
+    with suppress(struct.error):  # One is negative or huge.
+        packed = pack_ids(ids)
+        if int(np.frombuffer(packed, "<u4").max(initial=0)) < vocab_size:
+            return packed
+    bad = next(token for token in ids if not 0 <= token < vocab_size)
+    raise RouterError(f"token id {bad} is outside the model's vocabulary, 0 to {vocab_size - 1}")
 
 
 def search_for(request: Request) -> Search:

@@ -70,6 +70,10 @@ class Request:
         return self.params.get("skip_special_tokens") is not False
 
     @property
+    def might_restart(self) -> bool:
+        return self.mode == "restart" or (self.mode != "return" and not self.resumable)
+
+    @property
     def resumable(self) -> bool:
         params = self.params
         return not (

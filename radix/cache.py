@@ -12,7 +12,7 @@ from radix.draft import Draft
 from radix.eviction import EvictionQueue
 from radix.index import Index, Match
 from radix.resident import Entry, Resident
-from radix.spelling import UNSPELLED, Spelled, Vocabulary, follow_ids, spell_ids
+from radix.spelling import UNSPELLED, Spelled, Vocabulary, follow_ids, spell_ids, spell_packed
 from radix.turn import ID_BYTES, Reward, Turn, Wording, unpack_ids
 from radix.versions import Versions
 
@@ -162,13 +162,13 @@ class TurnCache:
 
     def _index_ids(self, entry: Entry, spelled: Spelled) -> None:
         turn, anchor = entry.turn, self.by_ids.trie.root
-        prompt = spelled.context_ids or spell_ids(unpack_ids(turn.context))
+        prompt = spelled.context_ids or spell_packed(turn.context)
         if parent := entry.parent:
             assert parent.in_ids is not None
             shown = parent.turn.shown.tokens
             anchor, first = (parent.in_ids.end, shown) if turn.kept >= shown else (parent.in_ids.start, 0)
             prompt = spell_ids(parent.turn.sampled_ids(first, turn.kept)) + prompt
-        reply = spelled.reply_ids or spell_ids(turn.sampled_ids(0, turn.shown.tokens))
+        reply = spelled.reply_ids or spell_packed(turn.sampled[: turn.shown.tokens * ID_BYTES])
         entry.in_ids = self.by_ids.add(entry, anchor, prompt, reply)
 
     def _index_text(self, entry: Entry, wording: Wording, reply: bytes | None = None) -> None:

@@ -1,23 +1,16 @@
 """From a text to the tokens behind it."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from radix.index import Match
 from radix.resident import Path
 from radix.spelling import REPLACEMENT, Vocabulary
-from radix.trajectory import Tokens, flatten
 
 
 class Retrieval(NamedTuple):
     path: Path
     rest: bytes  # The end of the text, which no turn covers.
     ambiguous: bool
-
-    def tokens(self, rest_ids: Sequence[int]) -> Tokens:
-        found = flatten(self.path)
-        found.add_context(rest_ids)
-        return found
 
 
 def _identity(path: Path) -> list[object]:

@@ -3,9 +3,12 @@
 import codecs
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
+import orjson
+from numpy.typing import NDArray
 
 from radix.turn import Shown, Turn
 
@@ -24,9 +27,19 @@ class Spelled(NamedTuple):
 UNSPELLED = Spelled()
 
 
+def array_json(array: NDArray[Any]) -> bytes:
+    """Without making a Python object of each number."""
+    return orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
 def spell_ids(ids: Sequence[int]) -> bytes:
     """`b"71,712,"`: the comma after every id keeps `71` from being a prefix of `712`."""
     return msgspec.json.encode(ids)[1:-1] + b"," if ids else b""
+
+
+def spell_packed(packed: bytes) -> bytes:
+    """As `spell_ids`, and several times quicker for many."""
+    return array_json(np.frombuffer(packed, "<u4"))[1:-1] + b"," if packed else b""
 
 
 def follow_ids(turn: Turn, first: int, key: bytes, offset: int) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from radix.resident import Resident
 from radix.retrieval import Retrieval, retrieve
 from radix.spelling import Spelled, spell_ids
 from radix.trajectory import flatten
-from radix.turn import Shown, Span, Turn, Wording, pack_ids, pack_logprobs, unpack_ids
+from radix.turn import Shown, Span, Turn, Wording, pack_ids, pack_logprobs
 from radix.versions import DEFAULT
 
 logger = logging.getLogger(__name__)
@@ -84,8 +84,8 @@ class StringRadixTrie:
         for match in self._cache.by_ids.find(spell_ids(ids[:-1]), Search("", ("", ()))):
             mark, turn = match.entry.in_text, match.entry.turn
             if mark and match.kept == turn.length == turn.shown.tokens and key.startswith(mark.end.key()):
-                known, size = flatten(match.entry.path(match.kept)), turn.end
-                if (known.loss_mask, known.rollout_logp) == (mask[:size], logprobs[:size]):
+                _, known_mask, known_logprobs = flatten(match.entry.path(match.kept)).lists()
+                if (known_mask, known_logprobs) == (mask[: turn.end], logprobs[: turn.end]):
                     return Match(match.entry, match.kept, mark.end.depth, True)
         return None
 
@@ -144,14 +144,14 @@ class StringRadixTrie:
             pass
         matches = cache.by_text.find(key, search)
         found = retrieve(cache.vocabulary, key, matches)
-        rest: Sequence[int] = ()
+        rest = b""
         if found.rest and (entry := cache.by_text.with_prompt(key, search)) and not entry.turn.length:
             found = Retrieval(entry.path(0), b"", False)
         elif found.rest:
             if self._encoder is None:
                 raise ValueError("part of the text was never inserted, and there is no tokenizer to encode it with")
-            rest = unpack_ids(self._encoder.encode_after(found.rest) if matches else self._encoder.encode_prompt(text))
+            rest = self._encoder.encode_after(found.rest) if matches else self._encoder.encode_prompt(text)
         if matches:
             matches[0].entry.resident.fetched = True
-        tokens = found.tokens(rest)
-        return tokens.tokens, tokens.rollout_logp if return_logprob else [0.0] * len(tokens.tokens), tokens.loss_mask
+        ids, mask, logprobs = flatten(found.path, rest=rest).lists()
+        return ids, logprobs if return_logprob else [0.0] * len(ids), mask

@@ -1,44 +1,38 @@
 """From a rollout's turns to the rows that a trainer reads."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Struct, field
+import numpy as np
+from numpy.typing import NDArray
 
 from radix.resident import Path
-from radix.turn import Rollout, Span, Turn, unpack_ids
+from radix.turn import ID_BYTES, Rollout, Span, Turn
 
 Status = Literal["completed", "truncated", "aborted", "trimmed", "abandoned"]
 TRAINABLE: tuple[Status, ...] = ("completed", "truncated")
 
 
-class Tokens(Struct):
-    tokens: list[int] = field(default_factory=list)
-    loss_mask: list[int] = field(default_factory=list)
-    rollout_logp: list[float] = field(default_factory=list)
-    weight_versions: list[dict[str, Any]] = field(default_factory=list)
+class Tokens(NamedTuple):
+    """Arrays, since a Python object for each token of a long trajectory would stall an event loop."""
 
-    def add_context(self, ids: Sequence[int]) -> None:
-        self.tokens += ids
-        self.loss_mask += [0] * len(ids)
-        self.rollout_logp += [0.0] * len(ids)
-
-    def add_sampled(self, turn: Turn, start: int, end: int) -> None:
-        logprobs = turn.sampled_logprobs()[start:end]
-        self.tokens += turn.sampled_ids(start, end)
-        if math.isnan(sum(logprobs)):
-            self.loss_mask += [0 if math.isnan(value) else 1 for value in logprobs]
-            self.rollout_logp += [0.0 if math.isnan(value) else value for value in logprobs]
-        else:
-            self.loss_mask += [1] * len(logprobs)
-            self.rollout_logp += logprobs
+    ids: NDArray[np.uint32]
+    logprobs: NDArray[np.float64]  # NaN where a token does not train.
+    weight_versions: list[dict[str, Any]]
 
     def mask(self, start: int, end: int) -> None:
-        self.loss_mask[start:end] = [0] * (end - start)
-        self.rollout_logp[start:end] = [0.0] * (end - start)
+        self.logprobs[start:end] = np.nan
+
+    def columns(self) -> dict[str, NDArray[Any]]:
+        trains = ~np.isnan(self.logprobs)
+        logprobs = np.where(trains, self.logprobs, 0.0)
+        return {"tokens": self.ids, "loss_mask": trains.view(np.uint8), "rollout_logp": logprobs}
+
+    def lists(self) -> tuple[list[int], list[int], list[float]]:
+        ids, mask, logprobs = (column.tolist() for column in self.columns().values())
+        return ids, mask, logprobs
 
 
 def spans_of(path: Path) -> Iterator[Span]:
@@ -49,14 +43,17 @@ def spans_of(path: Path) -> Iterator[Span]:
                 yield Span(span.version, span.epoch, turn.start + span.start, turn.start + min(span.end, kept))
 
 
-def flatten(path: Path, trained_elsewhere: Callable[[Turn], int] = lambda turn: 0) -> Tokens:
-    """A path's tokens. `trained_elsewhere` says how many of a turn's first sampled tokens another row trains."""
-    found = Tokens()
+def flatten(path: Path, trained_elsewhere: Callable[[Turn], int] = lambda turn: 0, rest: bytes = b"") -> Tokens:
+    """A path's tokens, and then the packed ids `rest` as context.
+
+    `trained_elsewhere` says how many of a turn's first sampled tokens another row trains.
+    """
+    packed = [part for turn, kept in path for part in (turn.context, turn.sampled[: kept * ID_BYTES])]
+    ids = np.frombuffer(b"".join((*packed, rest)), "<u4")
+    found = Tokens(ids, np.full(len(ids), np.nan), [])
     for turn, kept in path:
-        taken = min(trained_elsewhere(turn), kept)
-        found.add_context(unpack_ids(turn.context) + turn.sampled_ids(0, taken))
-        if taken < kept:
-            found.add_sampled(turn, taken, kept)
+        taken = trained_elsewhere(turn)
+        found.logprobs[turn.start + taken : turn.start + kept] = turn.sampled_logprobs()[taken:kept]
     for span in spans_of(path):
         last = found.weight_versions[-1] if found.weight_versions else None
         if last and (last["version"], last["end"]) == (span.version, span.start):

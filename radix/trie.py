@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 # A node, its label's header and its place in the parent, as measured by tracemalloc.
-NODE_BYTES = 160
+NODE_BYTES = 184
 
 
 class Node(Struct, gc=False, eq=False):

@@ -5,10 +5,11 @@ The store writes these structs by field name, so a field may be added, with a de
 
 import struct
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 ID_BYTES = 4
 
@@ -87,9 +88,8 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     def sampled_ids(self, start: int = 0, end: int | None = None) -> tuple[int, ...]:
         return unpack_ids(self.sampled[start * ID_BYTES : None if end is None else end * ID_BYTES])
 
-    def sampled_logprobs(self) -> tuple[float, ...]:
-        code = "f" if len(self.logprobs) == len(self.sampled) else "d"
-        return struct.unpack(f"<{self.length}{code}", self.logprobs)
+    def sampled_logprobs(self) -> NDArray[np.floating[Any]]:
+        return np.frombuffer(self.logprobs, "<f4" if len(self.logprobs) == len(self.sampled) else "<f8")
 
 
 class Wording(Struct, frozen=True, gc=False, array_like=True):

@@ -3,12 +3,17 @@
 import asyncio
 import gzip
 import json
+import tracemalloc
 
 import pytest
 from starlette.responses import PlainTextResponse, StreamingResponse
 
+import radix
+import slime_router
+from slime_router.tasks import Pacer
 from tests.harness.oracle import trained
-from tests.harness.worker import ABORT
+from tests.harness.serving import until
+from tests.harness.worker import ABORT, HOLD
 
 REPLY = (
     b'{"text": " a", "output_ids": [253], "new": 1, "meta_info": {"finish_reason": {"type": "length", "length": 1},'
@@ -74,6 +79,48 @@ async def test_an_inner_key_is_not_taken_for_the_prompt(router, worker):
     body = {"sampling_params": {"custom_params": {"input_ids": [7] * 2000}}, "input_ids": [500]}
     (await router.post("/generate", body)).ok
     assert worker.last.items() >= body.items()
+
+
+@pytest.mark.parametrize("bad", ["", "49152", "-1", "[5,6]", '"5,6"'])
+async def test_ids_that_are_parsed_in_slices_are_all_checked(router, worker, monkeypatch, bad):
+    monkeypatch.setattr(Pacer, "HEAVY_BYTES", 9)
+    ids = [str(token) for token in range(500, 510)]
+    for at in range(len(ids) + 1):
+        body = b'{"input_ids": [%b]}' % ",".join([*ids[:at], bad, *ids[at:]]).encode()
+        assert (await router.post("/generate", body)).status == 400
+    assert (worker.received(), router.cache.bytes_used) == ([], 0)
+    reply = (await router.post("/generate", b'{"input_ids": [-0,%b]}' % ",".join(ids).encode())).ok
+    tokens = [0, *range(500, 510), *reply["output_ids"], 7]
+    tokens += (await router.generate(tokens))["output_ids"]
+    assert [row["tokens"] for row in await router.rows()] == [tokens]
+
+
+@pytest.mark.parametrize("fields", [{}, {"lora_path": None, "rid": "r"}, {"priority": 3}])
+async def test_a_long_text_is_read_like_a_short_one(router, worker, fields):
+    text = 'Say "é"\n' * 1000
+    await router.generate(text, "s", params={"top_k": 5}, **fields)
+    assert (worker.last["sampling_params"]["top_k"], worker.last.get("priority")) == (5, fields.get("priority"))
+    assert [(row["session_id"], row["prompt"]) for row in await router.rows(text="true")] == [("s", text)]
+    assert len(await router.generate([text, text], **fields)) == 2
+    assert "not valid JSON" in (await router.post("/generate", json.dumps({"text": text}).encode()[:-1])).message
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+async def test_a_request_in_flight_holds_no_copy_of_what_is_known(router, worker, as_text):
+    prompt = " word" * 50_000 if as_text else [5000] * 50_000
+    prompt += (await router.generate(prompt))["text" if as_text else "output_ids"]
+    worker.improvise = lambda generation: [HOLD]
+    tracemalloc.start()
+    try:
+        calls = asyncio.gather(*(router.generate(prompt) for _ in range(8)))
+        await until(lambda: worker.running == 8)
+        ours = [tracemalloc.Filter(True, f"{package.__path__[0]}/*") for package in (radix, slime_router)]
+        held = sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
+    finally:
+        tracemalloc.stop()
+    worker.released = True
+    await calls
+    assert held < 4 * 250_000  # Half of one copy for each request.
 
 
 async def test_no_worker_is_a_503(rig):

@@ -6,7 +6,7 @@ import resource
 import subprocess
 import sys
 import threading
-from itertools import pairwise
+from itertools import pairwise, product
 
 import aiohttp
 import psutil
@@ -82,6 +82,18 @@ async def test_sigterm_drains_up_to_its_deadline_and_stores_what_there_is(rig, w
     assert await asyncio.to_thread(process.child.wait) == 0
     rows = await (await rig.router(worker, data_dir=str(tmp_path))).rows()
     assert {row["session_id"]: row["status"] for row in rows} == {"slow": "aborted", "quick": "completed"}
+
+
+async def test_our_own_server_sees_a_client_leave(rig, worker):
+    _, router = await serve(rig, "--worker-urls", worker.url)
+    await router.generate("The connection of this one is kept, and used again.")
+    worker.improvise = lambda generation: [HOLD]
+    for size, stream in product((1, 30_000), (False, True)):  # A long body makes the server pause its reading.
+        call = asyncio.ensure_future(router.send([10] * size, stream=stream))
+        await until(lambda: worker.running)
+        call.cancel()
+        await until(lambda: not worker.running)
+    assert (len(worker.received("/abort_request")), (await router.stats())["disconnects"]) == (4, 4)
 
 
 def limit_files(soft, hard):

@@ -12,7 +12,7 @@ from slime_router.api.services import Services
 from slime_router.errors import RouterError, WorkerError
 from slime_router.rollout.execute import Outcome
 from slime_router.rollout.pipeline import Call
-from slime_router.rollout.prepare import parse_ids
+from slime_router.rollout.prepare import parse_in_slices
 from slime_router.rollout.reply import DressedError
 from slime_router.rollout.request import Request
 
@@ -114,9 +114,8 @@ async def pass_through(services: Services, exchange: Exchange, body: bytes, requ
     """Not a rollout, or not one that we could vouch for. It must still not kill the worker."""
     for request in requests:
         model, tokenizer = services.pipeline.loaded()
-        await services.pipeline.pacer.before(len(request.ids or ""))
         if request.ids is not None:
-            parse_ids(request.ids, model.vocab_size)
+            await parse_in_slices(request.ids, model.vocab_size, services.pipeline.pacer)
         elif not (await tokenizer.prompt(request.text or ""))[0]:
             raise RouterError("the prompt is empty: its text has no tokens")
     services.pipeline.stats[f"unrecorded.{why}"] += max(len(requests), 1)

@@ -11,13 +11,13 @@ from msgspec import Meta, Raw, Struct
 from radix.index import Match, Search
 from radix.resident import Entry
 from radix.retrieval import retrieve
-from radix.trajectory import Status
-from radix.turn import WHOLE_ROLLOUT, Reward, unpack_ids
+from radix.trajectory import Status, flatten
+from radix.turn import WHOLE_ROLLOUT, Reward
 from slime_router.api.http import json_response
 from slime_router.api.services import Services, documented
 from slime_router.errors import RouterError
 from slime_router.store import pages
-from slime_router.store.rows import Filter
+from slime_router.store.rows import Filter, raw_columns
 
 MAX_LIMIT = 10_000
 
@@ -33,9 +33,8 @@ class Retrieved(Struct):
     rollout: int
     turn: int
     ambiguous: bool
-    tokens: list[int]
-    loss_mask: list[int]
-    rollout_logp: list[float]
+    length: int
+    columns: dict[str, Raw]
     weight_versions: list[dict[str, Any]]
 
 
@@ -84,19 +83,18 @@ class TrajectoryRoutes:
             )
         rivals = (result for result in results if result is not best and result.matched_chars == best.matched_chars)
         ambiguous = any(
-            (rival.tokens, rival.weight_versions) != (best.tokens, best.weight_versions) for rival in rivals
+            (rival.columns["tokens"], rival.weight_versions) != (best.columns["tokens"], best.weight_versions)
+            for rival in rivals
         )
         if best.rollout:
             await self._deliver.at(results.index(best) if not session else shards.owner(session), [best.rollout])
         await self._services.pipeline.pacer.before(len(lookup.text))
         return json_response(
             {
-                "tokens": best.tokens,
-                "loss_mask": best.loss_mask,
-                "rollout_logp": best.rollout_logp,
+                **best.columns,
                 "response": lookup.text,
-                "token_length": len(best.tokens),
-                "loss_mask_length": len(best.loss_mask),
+                "token_length": best.length,
+                "loss_mask_length": best.length,
                 "weight_versions": best.weight_versions,
                 "matched_chars": best.matched_chars,
                 "ambiguous": best.ambiguous or ambiguous,
@@ -125,7 +123,8 @@ class TrajectoryRoutes:
         if found.rest or not matches:
             _, tokenizer = self._services.pipeline.loaded()
             rest = await tokenizer.after(found.rest) if matches else (await tokenizer.prompt(lookup.text))[0]
-        tokens = msgspec.structs.astuple(found.tokens(unpack_ids(rest)))
+        flat = flatten(found.path, rest=rest)
+        tokens = len(flat.ids), raw_columns(flat), flat.weight_versions
         if not matches:
             return Retrieved(0, 0, 0, False, *tokens)
         matched, entry = len(lookup.text) - len(found.rest.decode(errors="ignore")), matches[0].entry

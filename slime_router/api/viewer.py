@@ -98,7 +98,7 @@ def _tree(rollout: Rollout, vocabulary: Vocabulary) -> Raw:
             "context": vocabulary.decode(unpack_ids(turn.context)),
             "ids": turn.sampled_ids(),
             "pieces": _pieces(turn.sampled_ids(), vocabulary),
-            "logprobs": [None if math.isnan(value) else round(value, 4) for value in turn.sampled_logprobs()],
+            "logprobs": [None if math.isnan(value) else round(value, 4) for value in turn.sampled_logprobs().tolist()],
             "spans": [(span.version, span.end) for span in turn.spans],
             "status": statuses.get(turn.id),
             "trajectory": trajectory_id(rollout.id, turn.id),

@@ -11,8 +11,8 @@ from radix.cache import TurnCache
 from radix.draft import Draft
 from radix.index import Match, Search, not_continued
 from radix.resident import Path, Resident
-from radix.spelling import spell_ids
-from radix.turn import ID_BYTES, Wording, pack_ids, unpack_ids
+from radix.spelling import spell_packed
+from radix.turn import ID_BYTES, Wording, pack_ids
 from slime_router.errors import RouterError
 from slime_router.rollout.ledger import Ledger, in_slices
 from slime_router.rollout.request import Prompt, Request
@@ -48,17 +48,25 @@ def parse_ids(spelled: bytes, vocab_size: int) -> bytes:
     raise RouterError(f"token id {bad} is outside the model's vocabulary, 0 to {vocab_size - 1}")
 
 
+async def parse_in_slices(spelled: bytes, vocab_size: int, pacer: Pacer) -> bytes:
+    """As `parse_ids`, giving way to other work if there are very many."""
+    parts, start = [], 0
+    while end := spelled.find(b",", start + Pacer.HEAVY_BYTES) + 1:
+        parts.append(parse_ids(spelled[start:end], vocab_size))
+        start = end
+        await pacer.before(len(spelled))
+    return b"".join((*parts, parse_ids(spelled[start:], vocab_size)))
+
+
 def search_for(request: Request) -> Search:
     return Search(request.session, (request.adapter, request.media), not_continued)
 
 
-def link_ids(cache: TurnCache, request: Request, spelled: bytes, vocab_size: int, within: Resident | None) -> Draft:
-    """Rule 7. Only the ids after the match are parsed; the others were checked when they were recorded."""
+def link_ids(cache: TurnCache, request: Request, spelled: bytes, within: Resident | None) -> Draft:
+    """Rule 7. The draft's context is still only spelled: the caller must check and pack it."""
     match = next(iter(cache.by_ids.find(spelled, search_for(request))), None)
-    context = parse_ids(rest := spelled[match.end :] if match else spelled, vocab_size)
     draft = cache.open(request.session, match, within)
-    draft.context = context
-    draft.spelled_context = rest.replace(b"-", b"")  # JSON allows `-0`.
+    draft.spelled_context = spelled[match.end :] if match else spelled
     return draft
 
 
@@ -68,15 +76,30 @@ async def prepare(request: Request, ledger: Ledger, model: Model, tokenizer: Tok
     held = await ledger.hold(request.session, create=True) if request.session else None
     try:
         if request.ids is not None:
-            draft = link_ids(cache, request, request.ids, model.vocab_size, held)
-            prepared = Prepared(draft, [*draft.spell_reused(), draft.spelled_context])
-            prepared.path = draft.path() if request.experts_start is not None else None
+            prepared = await _prepare_ids(request, cache, model, pacer, held)
         else:
             prepared = await _prepare_text(request, ledger, model, tokenizer, pacer, held)
     finally:
         if held:
             cache.unpin(held)
     prepared.draft.judge_link(cache.vocabulary)
+    return prepared
+
+
+async def _prepare_ids(
+    request: Request, cache: TurnCache, model: Model, pacer: Pacer, held: Resident | None
+) -> Prepared:
+    """Only the ids after the match are parsed; the others were checked when they were recorded."""
+    draft = link_ids(cache, request, request.ids or b"", held)
+    try:
+        prepared = Prepared(draft, draft.spell_reused())
+        prepared.path = draft.path() if request.experts_start is not None else None
+        draft.context = await parse_in_slices(draft.spelled_context, model.vocab_size, pacer)
+    except BaseException:
+        cache.release(draft)
+        raise
+    draft.spelled_context = draft.spelled_context.replace(b"-", b"")  # JSON allows `-0`.
+    prepared.ids.append(draft.spelled_context)
     return prepared
 
 
@@ -114,9 +137,9 @@ async def _prepare_text(
             draft.context, prepared.cached = await tokenizer.prompt(prompt.text)
             prepared.text = prompt.text if request.media else None
         await pacer.before(len(draft.context))
-        added = draft.spelled_context = spell_ids(unpack_ids(draft.context))
+        added = draft.spelled_context = spell_packed(draft.context)
         if len(cache.vocabulary.pieces) > model.vocab_size:
-            parse_ids(added, model.vocab_size)
+            await parse_in_slices(added, model.vocab_size, pacer)
         prepared.ids.append(added)
         if not draft.length:
             raise RouterError("the prompt is empty: its text has no tokens")
@@ -129,4 +152,4 @@ async def _prepare_text(
 def _unexpanded(draft: Draft) -> bytes:
     """The reused ids with each media placeholder written once, since the worker expands it on every request."""
     packed = ((turn.unexpanded or turn.context) + turn.sampled[: kept * ID_BYTES] for turn, kept in draft.path())
-    return spell_ids(unpack_ids(b"".join(packed)))
+    return spell_packed(b"".join(packed))

@@ -9,10 +9,11 @@ import msgspec
 from msgspec import Struct
 
 from radix.resident import Path
-from radix.spelling import Vocabulary
+from radix.spelling import Vocabulary, array_json
 from radix.trajectory import (
     TRAINABLE,
     Status,
+    Tokens,
     describe_turn,
     expert_rows,
     flatten,
@@ -38,6 +39,10 @@ class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
     per_turn: bool = False
     routed_experts: bool = False
     text: bool = False
+
+
+def raw_columns(found: Tokens) -> dict[str, msgspec.Raw]:
+    return {name: msgspec.Raw(array_json(column)) for name, column in found.columns().items()}
 
 
 @dataclass(frozen=True)
@@ -94,12 +99,13 @@ class RowMaker:
         if self.filter.mask_stale:
             for span in filter(self._too_old, spans_of(path)):
                 found.mask(span.start, span.end)
-        row = {
+        row: dict[str, Any] = {
             "id": trajectory_id(rollout.id, path[-1][0].id),
             "rollout_id": f"{rollout.id:x}",
             "session_id": rollout.session or None,
             "group_id": reward.group_id if reward else None,
-            **msgspec.structs.asdict(found),
+            **raw_columns(found),
+            "weight_versions": found.weight_versions,
             "turns": [describe_turn(turn, kept) for turn, kept in path],
             "status": status,
             "reward": reward.value if reward else None,
@@ -107,9 +113,9 @@ class RowMaker:
         }
         if self.filter.routed_experts:
             recorded = path[-1][0].experts
-            row["routed_experts"] = b"".join(expert_rows(path, 0, len(found.tokens) - 1)) if recorded else None
+            row["routed_experts"] = b"".join(expert_rows(path, 0, len(found.ids) - 1)) if recorded else None
         if self.filter.text:
             first = path[-1 if self.filter.per_turn else 0][0].start
-            row["prompt"] = self.vocabulary.decode(found.tokens[:first])
-            row["response"] = self.vocabulary.decode(found.tokens[first:])
+            row["prompt"] = self.vocabulary.decode(found.ids[:first].tolist())
+            row["response"] = self.vocabulary.decode(found.ids[first:].tolist())
         return row

@@ -13,7 +13,7 @@ import slime_router
 from slime_router.tasks import Pacer
 from tests.harness.oracle import trained
 from tests.harness.serving import until
-from tests.harness.worker import ABORT, HOLD
+from tests.harness.worker import ABORT
 
 REPLY = (
     b'{"text": " a", "output_ids": [253], "new": 1, "meta_info": {"finish_reason": {"type": "length", "length": 1},'
@@ -101,7 +101,7 @@ async def test_a_long_text_is_read_like_a_short_one(router, worker, fields):
     await router.generate(text, "s", params={"top_k": 5}, **fields)
     assert (worker.last["sampling_params"]["top_k"], worker.last.get("priority")) == (5, fields.get("priority"))
     assert [(row["session_id"], row["prompt"]) for row in await router.rows(text="true")] == [("s", text)]
-    assert len(await router.generate([text, text], **fields)) == 2
+    assert len((await router.post("/generate", {"text": [text, text], **fields})).ok) == 2
     assert "not valid JSON" in (await router.post("/generate", json.dumps({"text": text}).encode()[:-1])).message
 
 
@@ -109,17 +109,23 @@ async def test_a_long_text_is_read_like_a_short_one(router, worker, fields):
 async def test_a_request_in_flight_holds_no_copy_of_what_is_known(router, worker, as_text):
     prompt = " word" * 50_000 if as_text else [5000] * 50_000
     prompt += (await router.generate(prompt))["text" if as_text else "output_ids"]
-    worker.improvise = lambda generation: [HOLD]
+    measured = asyncio.Event()
+
+    async def refuse_later(scope, receive, send):
+        await measured.wait()
+        await PlainTextResponse("no", 400)(scope, receive, send)
+
+    worker.faults += [refuse_later] * 8
     tracemalloc.start()
     try:
-        calls = asyncio.gather(*(router.generate(prompt) for _ in range(8)))
-        await until(lambda: worker.running == 8)
+        calls = asyncio.gather(*(router.send(prompt) for _ in range(8)))
+        await until(lambda: not worker.faults)
         ours = [tracemalloc.Filter(True, f"{package.__path__[0]}/*") for package in (radix, slime_router)]
         held = sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
     finally:
         tracemalloc.stop()
-    worker.released = True
-    await calls
+    measured.set()
+    assert {answer.status for answer in await calls} == {400}
     assert held < 4 * 250_000  # Half of one copy for each request.
 
 

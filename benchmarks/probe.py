@@ -14,17 +14,20 @@ TICK_SECONDS = 0.001
 
 class Probe:
     def __init__(self, app: ASGIApp, router: object) -> None:
-        self._app, self._longest = app, 0.0
+        self._app, self._longest, self._most_cpu, self._cpu = app, 0.0, 0.0, 0.0
 
     def _tick(self, due: float) -> None:
-        self._longest = max(self._longest, (now := time.monotonic()) - due)
+        now, cpu = time.monotonic(), time.thread_time()
+        self._longest, self._most_cpu = max(self._longest, now - due), max(self._most_cpu, cpu - self._cpu)
+        self._cpu = cpu
         asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick, now + TICK_SECONDS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             self._tick(time.monotonic())
         elif scope["path"] == "/longest_stall":
-            longest, self._longest = self._longest, 0.0
+            longest = (self._longest, self._most_cpu)
+            self._longest = self._most_cpu = 0.0
             return await JSONResponse(longest)(scope, receive, send)
         await self._app(scope, receive, send)
 

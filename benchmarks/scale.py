@@ -204,8 +204,9 @@ def stalls(bench: Bench) -> None:
                     bench.warm_up(steady, router.url)
                 get(router, "/longest_stall")
                 asyncio.run(_disturbed(bench, steady, router.url, folder))
-                longest = 1000 * get(router, "/longest_stall")
+                longest, cpu = get(router, "/longest_stall")
                 evicted = get(router, "/stats")["evicted"]["rollouts"] - evicted
-        rows.append({"callers": kind, "--data-dir": stored, "rollouts evicted": evicted, "longest stall ms": longest})
+        row = {"callers": kind, "--data-dir": stored, "rollouts evicted": evicted}
+        rows.append(row | {"longest stall ms": 1000 * longest, "most loop CPU between timers, ms": 1000 * cpu})
     bench.tables["Event-loop stalls"] = rows
     bench.target("Longest stall of the event loop, ms", max(row["longest stall ms"] for row in rows), 50)

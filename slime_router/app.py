@@ -177,5 +177,6 @@ def run_router(args: Any) -> None:
     """Serve until SIGTERM or SIGINT."""
     config = Config.from_args(args)
     server.set_up_process()
+    server.keep_long_prompts_off_the_heap()
     with server.bind(config.host, config.port) as socket:
         SlimeRouter(args, bool(getattr(args, "verbose", False)))._server().run([socket])

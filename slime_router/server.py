@@ -1,10 +1,12 @@
 """Running an ASGI app on uvicorn, for thousands of connections and a clean end."""
 
 import asyncio
+import ctypes
 import gc
 import ipaddress
 import logging
 import os
+import platform
 import resource
 import signal
 import socket
@@ -28,11 +30,17 @@ ENOUGH_FILES = 16_384
 BACKLOG = 8192
 # Most of what a request allocates is freed when it ends, so collecting more often finds nothing.
 YOUNG_OBJECTS = 20_000
+TICKS_PER_COLLECTION = 5  # uvicorn ticks ten times a second.
 # While a thread reads the store or draws a rollout, the loop waits this long for the GIL after every system call.
 SWITCH_SECONDS = 0.0002
 KEEPALIVE_SECONDS = 600
 # After the drain deadline, the time that cut-off generations get to be stored and answered.
 LAST_REPLIES_SECONDS = 10
+MALLOC_OPTIONS = {
+    -3: 280_000,  # M_MMAP_THRESHOLD: just above the buffer that asyncio takes for every read.
+    -4: 16_384,  # M_MMAP_MAX: well below the kernel's limit on mappings. Past it, the heap is used.
+    -1: 2**26,  # M_TRIM_THRESHOLD: glibc stops raising this by itself once any option is set.
+}
 
 
 def is_loopback(host: str) -> bool:
@@ -70,6 +78,13 @@ def set_up_process() -> None:
     raise_file_limit()
     # We import transformers only for templates and parsers, so its advice to install torch does not apply.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def keep_long_prompts_off_the_heap() -> None:
+    """Each turn's prompt is a little too long for the holes that the last one left, so glibc's heap would only grow."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -137,6 +152,12 @@ class Server(uvicorn.Server):
         sys.setswitchinterval(SWITCH_SECONDS)
         for bound in sockets or ():
             logger.info("listening on %s", url_of(*bound.getsockname()[:2]))
+
+    async def on_tick(self, counter: int) -> bool:
+        # Python collects when objects outnumber those freed, which with a full cache is so rare that it takes long.
+        if counter % TICKS_PER_COLLECTION == 0:
+            gc.collect(1)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = asyncio.get_running_loop().call_later(self._drain, self._cut_off)

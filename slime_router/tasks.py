@@ -62,7 +62,7 @@ class Pacer:
     """Keeps each round of the event loop short, so that health checks and aborts get in however much work waits."""
 
     HEAVY_BYTES = 150_000
-    STEPS_PER_ROUND = 32
+    STEPS_PER_ROUND = 8
 
     def __init__(self) -> None:
         self._heavy = asyncio.Lock()
@@ -76,7 +76,7 @@ class Pacer:
                 await asyncio.sleep(0.001)
 
     async def step(self, size: int) -> None:
-        """As `before`, and lighter steps go a few dozen to a round."""
+        """As `before`, and lighter steps go a few to a round."""
         if size > self.HEAVY_BYTES:
             await self.before(size)
         elif self._taken < self.STEPS_PER_ROUND:

@@ -1,11 +1,13 @@
 """Reading what was recorded, rewarding it, and forgetting it."""
 
+import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, get_args
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from msgspec import Meta, Raw, Struct
 
 from radix.index import Match, Search
@@ -20,6 +22,7 @@ from slime_router.store import pages
 from slime_router.store.rows import Filter, raw_columns
 
 MAX_LIMIT = 10_000
+PIECE_BYTES = 200_000
 
 
 class Lookup(Struct):
@@ -49,6 +52,16 @@ class Rewarding(Struct, forbid_unknown_fields=True):
 
 def _unrewarded(entry: Entry) -> bool:
     return not entry.resident.rewards.keys() & {entry.turn.id, WHOLE_ROLLOUT}
+
+
+async def _page_json(rows: list[Raw], rest: dict[str, Any]) -> AsyncIterator[bytes]:
+    """In pieces, since joining megabytes of rows would hold up generations."""
+    yield b'{"trajectories":['
+    for index, row in enumerate(rows):
+        for at in range(0, len(row), PIECE_BYTES):
+            yield (b"," if index and not at else b"") + memoryview(row)[at : at + PIECE_BYTES]
+            await asyncio.sleep(0)
+    yield b"]," + msgspec.json.encode(rest)[1:]
 
 
 class TrajectoryRoutes:
@@ -173,11 +186,9 @@ class TrajectoryRoutes:
             parts = await self._part.everywhere(order)
         page = pages.merge(parts, position, limit)
         await self._deliver.where_possible(page.delivered)
-        rows: list[Raw] = page.rows
         next_cursor = str(page.cursor) if page.more or finished else None
-        return json_response(
-            {"trajectories": rows, "next_cursor": next_cursor} | ({"more": page.more} if finished else {})
-        )
+        rest = {"next_cursor": next_cursor} | ({"more": page.more} if finished else {})
+        return StreamingResponse(_page_json(page.rows, rest), media_type="application/json")
 
     async def _part_here(self, order: tuple[Filter, pages.Cursor, int]) -> pages.Part:
         return await self._ledger.part(*order)

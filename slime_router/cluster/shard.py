@@ -27,6 +27,7 @@ class Shard:
         self._failure = ""
         self._stopping = threading.Event()
         server.set_up_process()
+        server.keep_long_prompts_off_the_heap()
         self._thread = threading.Thread(target=self._run, name="router", daemon=True)
         self._thread.start()
 

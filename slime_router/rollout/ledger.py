@@ -42,7 +42,7 @@ async def in_slices(steps: Iterable[object]) -> None:
     began = time.monotonic()
     for _ in steps:
         if time.monotonic() - began > SLICE_SECONDS:
-            await asyncio.sleep(0)
+            await asyncio.sleep(1e-6)  # After a sleep of 0, the next slice would run before what has arrived.
             began = time.monotonic()
 
 

@@ -118,7 +118,9 @@ def fill(part: Part, rollouts: list[Rollout], maker: RowMaker, cursor: Cursor, l
             return
         first, rows = cursor.row if key == cursor.rollout else 0, []
         for make in plan[first : first + limit] if cursor.marks is None else plan:
-            rows.append(Raw(msgspec.json.encode(make())))
+            row = make()
+            yield
+            rows.append(Raw(msgspec.json.encode(row)))
             yield
         part.items.append(Item(key, rollout.id, first, rows, first + len(rows) >= len(plan)))
         if not part.items[-1].complete:

@@ -15,6 +15,9 @@ from slime_router.store.folder import lock
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
+# While changes keep coming, commits are this far apart. Each costs about as much CPU as a turn, whatever it holds.
+GATHER_SECONDS = 0.015
+
 Change = Append | Callable[[Database], None]
 
 
@@ -75,6 +78,8 @@ class Store:
             for _, done in group:
                 if not done.cancelled():
                     done.set_exception(failure) if failure else done.set_result(None)
+            if self._waiting:
+                await asyncio.sleep(GATHER_SECONDS)
         self._flushing = None
 
     def _commit(self, changes: list[Any]) -> int:

@@ -5,6 +5,8 @@ import random
 import timeit
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
+from statistics import median
 from typing import Any
 
 import pygtrie
@@ -64,10 +66,14 @@ def lookup(bench: Bench) -> None:
         )
     ]
 
-    cache, keys, system, rows = TurnCache(), [], passage(SYSTEM_TOKENS, 0), []
-    for count in (bench.size(10_000, 100), bench.size(100_000, 1000)):
-        keys += [_store(cache, system + passage(TASK_TOKENS), passage(REPLY_TOKENS)) for _ in range(count - len(keys))]
-        probes = chance.choices(keys, k=2000)
-        rows.append({"stored prompts": count, "µs": _microseconds(lambda key: cache.by_text.find(key, search), probes)})
+    def filled(count: int) -> Callable[[], float]:
+        cache, system = TurnCache(), passage(SYSTEM_TOKENS, 0)
+        keys = [_store(cache, system + passage(TASK_TOKENS), passage(REPLY_TOKENS)) for _ in range(count)]
+        return partial(_microseconds, lambda key: cache.by_text.find(key, search), chance.choices(keys, k=2000))
+
+    # The two sizes take turns, so that a slow spell of the machine falls on both.
+    timers = {count: filled(count) for count in (bench.size(10_000, 100), bench.size(100_000, 1000))}
+    rounds = [{count: timer() for count, timer in timers.items()} for _ in range(bench.size(15, 1))]
+    rows = [{"stored prompts": count, "µs": median(times[count] for times in rounds)} for count in timers]
     bench.tables["Lookup as the index fills"] = rows
     bench.target("Lookup with ten times the stored prompts", rows[1]["µs"] / rows[0]["µs"], 1.5)

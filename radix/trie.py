@@ -71,10 +71,10 @@ class Trie:
         node, reach, size = self.root, 0, len(key)
         path = [node]
         while reach < size and (at := node.initials.find(key[reach])) >= 0:
-            path.append(child := node.children[at])
-            if not key.startswith(child.label, reach):
-                return path, reach + common_length(child.label, key, reach)
-            node, reach = child, child.depth
+            path.append(node := node.children[at])
+            if not key.startswith(node.label, reach):
+                return path, reach + common_length(node.label, key, reach)
+            reach += len(node.label)  # This is `node.depth`, which would be one more cache miss.
         return path, reach
 
     def insert(self, node: Node, suffix: bytes) -> Node:

@@ -22,7 +22,7 @@ FLEET_ROUTES = {
     "/update_weight_version": 60,
     "/update_weights_from_disk": 3600,
 }
-SHARE_LOAD_SECONDS = 0.25
+SHARE_LOAD_SECONDS = 0.5
 PEER_WAIT_SECONDS = 2
 
 

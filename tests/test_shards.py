@@ -68,6 +68,7 @@ def session_of(shard):
 async def test_to_callers_it_is_one_router(cluster, rig, worker, tmp_path):
     async with sharded(rig, [], data_dir=str(tmp_path)) as shards:
         assert process_of(shards[0]).ppid() != process_of(shards[1]).ppid(), "each node has a shard"
+        assert process_of(shards[0]).nice() == psutil.Process().nice()
         (await shards[1].post("/workers", {"url": worker.url})).ok
         names, pick = [session_of(0), session_of(1), None], random.Random(0).choice
         for name in names:

@@ -21,6 +21,9 @@ logger = logging.getLogger(__name__)
 ANY_ADDRESS = ("0.0.0.0", "::")
 PLUG_INS = "slime_router_middleware_paths"
 
+# Ray runs actors at nice 15, where a busy node would starve the process that every generation passes through.
+FULL_PRIORITY = {"env_vars": {"RAY_worker_niceness": "0"}}
+
 
 class RunningShards:
     """Any of `urls` answers for all of them. `url` is on the driver's node, at the configured port."""
@@ -102,9 +105,8 @@ def start_shards(args: Any, shards: int | None = None) -> RunningShards:
             setattr(own, PLUG_INS, getattr(args, PLUG_INS, None))
             # Pinned, so that its address outlives a restart. No CPU is reserved, so that it never holds up a trainer.
             pinned = NodeAffinitySchedulingStrategy(node, soft=False)
-            actors.append(
-                ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=pinned)(Shard).remote(own, index, urls)
-            )
+            actor = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=pinned, runtime_env=FULL_PRIORITY)
+            actors.append(actor(Shard).remote(own, index, urls))
         cleanup.callback(_stop, actors, config.drain_timeout + 2 * server.LAST_REPLIES_SECONDS)
         for index, failure in enumerate(ray.get([actor.wait.remote() for actor in actors])):
             if failure:

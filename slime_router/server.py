@@ -30,7 +30,8 @@ ENOUGH_FILES = 16_384
 BACKLOG = 8192
 # Most of what a request allocates is freed when it ends, so collecting more often finds nothing.
 YOUNG_OBJECTS = 20_000
-TICKS_PER_COLLECTION = 5  # uvicorn ticks ten times a second.
+# uvicorn ticks ten times a second.
+TICKS_PER_COLLECTION, TICKS_PER_FULL_COLLECTION = 5, 150
 # While a thread reads the store or draws a rollout, the loop waits this long for the GIL after every system call.
 SWITCH_SECONDS = 0.0002
 KEEPALIVE_SECONDS = 600
@@ -156,7 +157,7 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         # Python collects when objects outnumber those freed, which with a full cache is so rare that it takes long.
         if counter % TICKS_PER_COLLECTION == 0:
-            gc.collect(1)
+            gc.collect(1 if counter % TICKS_PER_FULL_COLLECTION else 2)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -1,18 +1,20 @@
 """The router as a process: starting, failing to start, and stopping."""
 
 import asyncio
+import gc
 import os
 import resource
 import subprocess
 import sys
 import threading
+import weakref
 from itertools import pairwise, product
 
 import aiohttp
 import psutil
 import pytest
 
-from slime_router import launch
+from slime_router import launch, server
 from slime_router.tasks import Pacer
 from tests.harness import models
 from tests.harness.rig import finish
@@ -94,6 +96,21 @@ async def test_our_own_server_sees_a_client_leave(rig, worker):
         call.cancel()
         await until(lambda: not worker.running)
     assert (len(worker.received("/abort_request")), (await router.stats())["disconnects"]) == (4, 4)
+
+
+async def test_the_server_frees_cycles_that_outlived_a_collection():
+    cycle, served = threading.Event(), server.Server(None, "127.0.0.1", 0, 0, print)
+    cycle.itself, alive = cycle, weakref.ref(cycle)
+    served.config.encoded_headers = []
+    gc.collect()
+    del cycle
+    gc.disable()  # On a steady load, Python starts no collection by itself.
+    try:
+        for counter in range(1, 300):
+            await served.on_tick(counter)
+    finally:
+        gc.enable()
+    assert alive() is None
 
 
 def limit_files(soft, hard):

@@ -31,7 +31,7 @@ BACKLOG = 8192
 # Most of what a request allocates is freed when it ends, so collecting more often finds nothing.
 YOUNG_OBJECTS = 20_000
 # uvicorn ticks ten times a second.
-TICKS_PER_COLLECTION, TICKS_PER_FULL_COLLECTION = 5, 150
+TICKS_PER_COLLECTION, TICKS_PER_FULL_COLLECTION = 5, 50
 # While a thread reads the store or draws a rollout, the loop waits this long for the GIL after every system call.
 SWITCH_SECONDS = 0.0002
 KEEPALIVE_SECONDS = 600

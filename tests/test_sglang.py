@@ -168,4 +168,6 @@ async def test_no_rollout_fails_when_a_server_is_killed(rig, servers):
     rollouts, rows = await calls, await router.rows()
     assert (await router.states(), (await router.stats())["worker_failures"] > 0) == (["healthy", "down"], True)
     assert [len(row["turns"]) for row in rows] == [3] * 8
-    assert await rescored(rig, servers[0], rows) == sampled(rollouts)
+    # Past its end token, a reply may stop on a hidden special token that the next prompt does not spell.
+    hidden = (await router.stats())["tokens_left_out"]["hidden_tail"]
+    assert await rescored(rig, servers[0], rows) == sampled(rollouts) - hidden

@@ -150,7 +150,7 @@ class TurnCache:
         self.tokens += _tokens(turn)
         self._turn_bytes += _size(turn)
 
-        self._index_ids(entry, spelled)
+        self._index_ids(entry, spelled.context_ids)
         if wording:
             if parent and parent.in_text is None:
                 self._read(parent)
@@ -160,15 +160,15 @@ class TurnCache:
             resident.unread += 1
         return entry
 
-    def _index_ids(self, entry: Entry, spelled: Spelled) -> None:
+    def _index_ids(self, entry: Entry, spelled_context: bytes) -> None:
         turn, anchor = entry.turn, self.by_ids.trie.root
-        prompt = spelled.context_ids or spell_packed(turn.context)
+        prompt = spelled_context or spell_packed(turn.context)
         if parent := entry.parent:
             assert parent.in_ids is not None
             shown = parent.turn.shown.tokens
             anchor, first = (parent.in_ids.end, shown) if turn.kept >= shown else (parent.in_ids.start, 0)
             prompt = spell_ids(parent.turn.sampled_ids(first, turn.kept)) + prompt
-        reply = spelled.reply_ids or spell_packed(turn.sampled[: turn.shown.tokens * ID_BYTES])
+        reply = spell_packed(turn.sampled[: turn.shown.tokens * ID_BYTES])
         entry.in_ids = self.by_ids.add(entry, anchor, prompt, reply)
 
     def _index_text(self, entry: Entry, wording: Wording, reply: bytes | None = None) -> None:

@@ -20,7 +20,6 @@ class Spelled(NamedTuple):
     """Spellings of a turn that the caller has at hand, so that the indexes need not make them again."""
 
     context_ids: bytes = b""
-    reply_ids: bytes = b""  # Only of the shown tokens.
     reply_text: bytes | None = None
 
 

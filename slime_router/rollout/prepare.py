@@ -62,91 +62,80 @@ def search_for(request: Request) -> Search:
     return Search(request.session, (request.adapter, request.media), not_continued)
 
 
-def link_ids(cache: TurnCache, request: Request, spelled: bytes, within: Resident | None) -> Draft:
-    """Rule 7. The draft's context is still only spelled: the caller must check and pack it."""
-    match = next(iter(cache.by_ids.find(spelled, search_for(request))), None)
-    draft = cache.open(request.session, match, within)
-    draft.spelled_context = spelled[match.end :] if match else spelled
-    return draft
-
-
 async def prepare(request: Request, ledger: Ledger, model: Model, tokenizer: Tokenizer, pacer: Pacer) -> Prepared:
     """The caller must release the draft."""
-    cache = ledger.cache
+    cache, as_text = ledger.cache, request.ids is None
     held = await ledger.hold(request.session, create=True) if request.session else None
     try:
-        if request.ids is not None:
-            prepared = await _prepare_ids(request, cache, model, pacer, held)
+        if request.ids is None:
+            draft, rest = await _link_text(cache, request, held)
         else:
-            prepared = await _prepare_text(request, ledger, model, tokenizer, pacer, held)
+            draft, rest = link_ids(cache, request, request.ids, held)
     finally:
         if held:
             cache.unpin(held)
-    prepared.draft.judge_link(cache.vocabulary)
-    return prepared
-
-
-async def _prepare_ids(
-    request: Request, cache: TurnCache, model: Model, pacer: Pacer, held: Resident | None
-) -> Prepared:
-    """Only the ids after the match are parsed; the others were checked when they were recorded."""
-    draft = link_ids(cache, request, request.ids or b"", held)
     try:
-        prepared = Prepared(draft, draft.spell_reused())
+        # All that is needed of the ancestors is read now: the session may be deleted while we read the rest.
+        prepared = Prepared(draft, [_unexpanded(draft)] if as_text and request.media else draft.spell_reused())
         prepared.path = draft.path() if request.experts_start is not None else None
-        draft.context = await parse_in_slices(draft.spelled_context, model.vocab_size, pacer)
+        if as_text:
+            await _tokenize(prepared, rest, request, tokenizer, pacer)
+            if len(cache.vocabulary.pieces) > model.vocab_size:
+                await parse_in_slices(draft.spelled_context, model.vocab_size, pacer)
+        else:
+            # The ids before these were checked when they were recorded.
+            draft.context = await parse_in_slices(rest, model.vocab_size, pacer)
+            draft.spelled_context = rest.replace(b"-", b"")  # JSON allows `-0`.
     except BaseException:
         cache.release(draft)
         raise
-    draft.spelled_context = draft.spelled_context.replace(b"-", b"")  # JSON allows `-0`.
     prepared.ids.append(draft.spelled_context)
+    draft.judge_link(cache.vocabulary)
     return prepared
 
 
-async def _prepare_text(
-    request: Request, ledger: Ledger, model: Model, tokenizer: Tokenizer, pacer: Pacer, held: Resident | None
-) -> Prepared:
-    cache = ledger.cache
+def link_ids(cache: TurnCache, request: Request, spelled: bytes, within: Resident | None) -> tuple[Draft, bytes]:
+    """Rule 7. A draft that holds the known start of the ids, and the rest of them."""
+    match = next(iter(cache.by_ids.find(spelled, search_for(request))), None)
+    return cache.open(request.session, match, within), spelled[match.end :] if match else spelled
+
+
+async def _link_text(cache: TurnCache, request: Request, within: Resident | None) -> tuple[Draft, bytes]:
+    """A draft that holds the known start of the text, and the rest of it."""
     prompt = request.compose() if request.compose else Prompt(request.text or "")
+    text = prompt.text.encode()
     match: Match | None = prompt.match
     if match:
-        wording = Wording(True, prompt.text.encode())
-        rest = wording.text[match.end :]
+        wording, rest = Wording(True, text), text[match.end :]
     else:
-        key = cache.vocabulary.key(prompt.text.encode())
+        key = cache.vocabulary.key(text)
         await in_slices(cache.read_for(key, request.session))
         match = next(iter(cache.by_text.find(key, search_for(request))), None)
-        wording, rest = Wording(False, key), key[match.end :] if match else b""
+        wording, rest = Wording(False, key), key[match.end :] if match else text
         if match and (mark := match.entry.in_text):
             wording = Wording(match.after_reply, key[(mark.end if match.after_reply else mark.start).depth :])
 
     expected = prompt.expected if prompt.expected and not prompt.expected.resident.dropped else None
-    draft = cache.open(request.session, match, held or (expected.resident if expected else None))
-    try:
-        draft.wording, draft.fork = wording, prompt.fork
-        if match and match.whole and match.entry is expected:
-            draft.fork = ""
-        elif match and not match.whole and request.compose:
-            draft.fork = prompt.fork or "message_changed"
-        # All that is needed of the ancestors is read now: the session may be deleted while we tokenize.
-        prepared = Prepared(draft, [_unexpanded(draft)] if request.media else draft.spell_reused())
-        prepared.path = draft.path() if request.experts_start is not None else None
-        if match:
-            draft.context = await tokenizer.after(rest)
-        else:
-            draft.context, prepared.cached = await tokenizer.prompt(prompt.text)
-            prepared.text = prompt.text if request.media else None
-        await pacer.before(len(draft.context))
-        added = draft.spelled_context = spell_packed(draft.context)
-        if len(cache.vocabulary.pieces) > model.vocab_size:
-            await parse_in_slices(added, model.vocab_size, pacer)
-        prepared.ids.append(added)
-        if not draft.length:
-            raise RouterError("the prompt is empty: its text has no tokens")
-    except BaseException:
-        cache.release(draft)
-        raise
-    return prepared
+    draft = cache.open(request.session, match, within or (expected.resident if expected else None))
+    draft.wording, draft.fork = wording, prompt.fork
+    if match and match.whole and match.entry is expected:
+        draft.fork = ""
+    elif match and not match.whole and request.compose:
+        draft.fork = prompt.fork or "message_changed"
+    return draft, rest
+
+
+async def _tokenize(prepared: Prepared, rest: bytes, request: Request, tokenizer: Tokenizer, pacer: Pacer) -> None:
+    draft = prepared.draft
+    if draft.parent:
+        draft.context = await tokenizer.after(rest)
+    else:
+        draft.context, prepared.cached = await tokenizer.prompt(text := rest.decode())
+        prepared.text = text if request.media else None
+    if not draft.length:
+        raise RouterError("the prompt is empty: its text has no tokens")
+    await pacer.before(len(draft.context))
+    draft.spelled_context = spell_packed(draft.context)
 
 
 def _unexpanded(draft: Draft) -> bytes:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import msgspec
 
 from radix.draft import Draft
-from radix.spelling import Spelled, spell_ids, spell_packed
+from radix.spelling import Spelled, spell_ids
 from radix.trajectory import expert_row_bytes, expert_rows, flatten
-from radix.turn import ID_BYTES, Shown, Span, Turn, pack_ids, pack_logprobs
+from radix.turn import Shown, Span, Turn, pack_ids, pack_logprobs
 from slime_router.fleet.fleet import Fleet
 from slime_router.rollout.execute import Job, Outcome
 from slime_router.rollout.ledger import Ledger
@@ -88,7 +88,7 @@ class Recorder:
         if sent.resident.dropped or flatten(sent.path()).ids.tolist() == ids[: sent.reused]:
             sent.context, sent.spelled_context = pack_ids(ids[sent.reused :]), b""
             return sent
-        draft = link_ids(cache, job.request, spell_ids(ids), sent.resident)
+        draft, _ = link_ids(cache, job.request, spell_ids(ids), sent.resident)
         draft.context, draft.fork = pack_ids(ids[draft.reused :]), "retokenized"
         draft.judge_link(cache.vocabulary)
         return draft
@@ -144,7 +144,7 @@ class Recorder:
             tag=tag,
             note=note,
         )
-        return turn, Spelled(draft.spelled_context, spell_packed(turn.sampled[: shown.tokens * ID_BYTES]), whole_tokens)
+        return turn, Spelled(draft.spelled_context, whole_tokens)
 
     def _shown(self, reply: Reply, text: bytes, hides_specials: bool) -> tuple[Shown, bytes]:
         vocabulary, ids = self._ledger.cache.vocabulary, reply.ids

@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import gc
 import ipaddress
 import logging
 import os
@@ -12,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -19,6 +19,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from slime_router import garbage
 from slime_router.api.http import WHEN_CLOSED
 from slime_router.errors import RouterError
 
@@ -28,10 +29,6 @@ logger = logging.getLogger(__name__)
 WANTED_FILES = 2**18
 ENOUGH_FILES = 16_384
 BACKLOG = 8192
-# Most of what a request allocates is freed when it ends, so collecting more often finds nothing.
-YOUNG_OBJECTS = 20_000
-# uvicorn ticks ten times a second.
-TICKS_PER_COLLECTION, TICKS_PER_FULL_COLLECTION = 5, 50
 # While a thread reads the store or draws a rollout, the loop waits this long for the GIL after every system call.
 SWITCH_SECONDS = 0.0002
 KEEPALIVE_SECONDS = 600
@@ -119,6 +116,8 @@ class Protocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._closed.set_result(None)
+        # Each of these leads back here, which would keep a closed connection until the next full collection.
+        self.app_state, self.cycle, self.scope = {}, None, None  # type: ignore[assignment]
 
 
 class Server(uvicorn.Server):
@@ -142,22 +141,17 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=int(drain) + LAST_REPLIES_SECONDS,
         )
         super().__init__(config)
-        self._drain, self._cut_off = drain, cut_off
+        self._drain, self._cut_off, self._collector = drain, cut_off, garbage.Collector()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        # What exists by now stays for good, and walking it again would be most of every full collection.
-        gc.collect()
-        gc.freeze()
-        gc.set_threshold(YOUNG_OBJECTS)
+        garbage.settle()
         sys.setswitchinterval(SWITCH_SECONDS)
         for bound in sockets or ():
             logger.info("listening on %s", url_of(*bound.getsockname()[:2]))
 
     async def on_tick(self, counter: int) -> bool:
-        # Python collects when objects outnumber those freed, which with a full cache is so rare that it takes long.
-        if counter % TICKS_PER_COLLECTION == 0:
-            gc.collect(1 if counter % TICKS_PER_FULL_COLLECTION else 2)
+        self._collector.tick(time.monotonic())
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -8,13 +8,16 @@ import subprocess
 import sys
 import threading
 import weakref
-from itertools import pairwise, product
+from functools import partial
+from itertools import count, pairwise, product
+from types import SimpleNamespace
 
 import aiohttp
 import psutil
 import pytest
+from starlette.responses import PlainTextResponse
 
-from slime_router import launch, server
+from slime_router import garbage, launch, server
 from slime_router.tasks import Pacer
 from tests.harness import models
 from tests.harness.rig import finish
@@ -98,18 +101,51 @@ async def test_our_own_server_sees_a_client_leave(rig, worker):
     assert (len(worker.received("/abort_request")), (await router.stats())["disconnects"]) == (4, 4)
 
 
-async def test_the_server_frees_cycles_that_outlived_a_collection():
-    cycle, served = threading.Event(), server.Server(None, "127.0.0.1", 0, 0, print)
-    cycle.itself, alive = cycle, weakref.ref(cycle)
-    served.config.encoded_headers = []
+@pytest.fixture
+def no_automatic_collection():
+    """As under steady load."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def old_cycle():
+    cycle = threading.Event()
+    cycle.itself = cycle
     gc.collect()
-    del cycle
-    gc.disable()  # On a steady load, Python starts no collection by itself.
-    try:
-        for counter in range(1, 300):
-            await served.on_tick(counter)
-    finally:
-        gc.enable()
+    return weakref.ref(cycle)
+
+
+async def test_the_server_frees_cycles_that_outlived_a_collection(no_automatic_collection):
+    alive, served = old_cycle(), server.Server(None, "127.0.0.1", 0, 0, print)
+    served.config.encoded_headers = []
+    assert alive() is not None
+    await served.on_tick(1)
+    assert alive() is None
+
+
+@pytest.mark.parametrize(("cost", "wait"), [(0.01, 5), (0.4, 200)])
+def test_a_costly_full_collection_puts_off_the_next(no_automatic_collection, monkeypatch, cost, wait):
+    monkeypatch.setattr(garbage, "time", SimpleNamespace(thread_time=count(0, cost).__next__))
+    collector = garbage.Collector()
+    collector.tick(0)
+    alive = old_cycle()
+    collector.tick(wait - 1)
+    assert alive() is not None
+    collector.tick(wait + 1)
+    assert alive() is None
+
+
+async def test_a_closed_connection_is_freed_without_a_collection(no_automatic_collection):
+    served = server.Server(PlainTextResponse("ok"), "127.0.0.1", 0, 0, print)
+    served.config.load()
+    connect = partial(server.Protocol, served.config, served.server_state, {})
+    async with await asyncio.get_running_loop().create_server(connect, "127.0.0.1", 0) as listener:
+        url = server.url_of(*listener.sockets[0].getsockname())
+        async with aiohttp.ClientSession() as http, http.get(url) as reply:
+            assert await reply.text() == "ok"
+            [alive] = map(weakref.ref, served.server_state.connections)
+        await until(lambda: not served.server_state.connections)
     assert alive() is None
 
 

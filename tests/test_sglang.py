@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 
 import psutil
 import pytest
+from transformers import AutoTokenizer
 
 from radix.turn import unpack_ids
 from slime_router import launch
@@ -59,6 +60,18 @@ async def rescored(rig, server, rows):
 
 def sampled(rollouts):
     return sum(len(reply["output_ids"]) for replies in rollouts for reply in replies)
+
+
+def hidden_tail(reply):
+    """How many of its last tokens its text does not show, after the end token that `rollout` spells next."""
+    tokenizer, ids = AutoTokenizer.from_pretrained(models.smol()), reply["output_ids"]
+    shown = len(ids)
+    while shown and (
+        ids[shown - 1] in tokenizer.added_tokens_decoder or tokenizer.decode(ids[:shown]).endswith("\ufffd")
+    ):
+        shown -= 1
+    tail = tokenizer.convert_ids_to_tokens(ids[shown:])
+    return len(tail) - (tail.index("<|im_end|>") + 1 if "<|im_end|>" in tail else 0)
 
 
 async def after_turns(router, turns):
@@ -168,6 +181,5 @@ async def test_no_rollout_fails_when_a_server_is_killed(rig, servers):
     rollouts, rows = await calls, await router.rows()
     assert (await router.states(), (await router.stats())["worker_failures"] > 0) == (["healthy", "down"], True)
     assert [len(row["turns"]) for row in rows] == [3] * 8
-    # Past its end token, a reply may stop on a hidden special token that the next prompt does not spell.
-    hidden = (await router.stats())["tokens_left_out"]["hidden_tail"]
+    hidden = sum(hidden_tail(reply) for replies in rollouts for reply in replies[:-1])
     assert await rescored(rig, servers[0], rows) == sampled(rollouts) - hidden

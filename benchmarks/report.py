@@ -79,8 +79,8 @@ def _plots(bench: Bench, folder: Path) -> None:
                     axes.plot(sizes, [row["ideal tokens"] for row in own], ":", color=line.get_color())
 
 
-def write(bench: Bench, folder: Path) -> None:
-    tables = bench.tables | ({"Targets": target_rows(bench)} if bench.targets else {})
+def write(bench: Bench, folder: Path, host: list[Row]) -> None:
+    tables = bench.tables | {"Host": host} | ({"Targets": target_rows(bench)} if bench.targets else {})
     machine = {"platform": platform.machine(), "cores": os.cpu_count(), "python": platform.python_version()}
     content = {"machine": machine, "model": bench.corpus.model.name, "quick": bench.quick} | tables | bench.series
     (folder / "results.json").write_text(json.dumps(content, indent=1))

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import psutil
 from rich.console import Console
 from rich.markdown import Markdown
 
 from slime_router.server import raise_file_limit
 
 from . import hits, lookup, overhead, report, scale
-from .bench import Bench
+from .bench import Bench, Row
 from .corpus import Corpus
 
 SUITES = {
@@ -21,16 +23,24 @@ SUITES = {
 }
 
 
+def _stolen_percent(before: Any, after: Any) -> float:
+    """On a virtual machine, a busy host slows everything and makes two processes dearer than one. Linux reports it."""
+    stolen = getattr(after, "steal", 0) - getattr(before, "steal", 0)
+    return round(float(100 * stolen / max(sum(after) - sum(before), 0.01)), 1)
+
+
 def run(names: Sequence[str], model: str, out: Path, quick: bool, replay: Path | None) -> None:
     raise_file_limit()
     bench, console = Bench(Corpus(model), quick, replay), Console()
+    host: list[Row] = []
     for name in names:
-        shown = len(bench.tables)
+        shown, before = len(bench.tables), psutil.cpu_times()
         with console.status(name):
             SUITES[name](bench)
         for table in list(bench.tables.items())[shown:]:
             console.print(Markdown(report.markdown(*table)))
-        report.write(bench, out)
+        host.append({"suite": name, "CPU time taken by the host, %": _stolen_percent(before, psutil.cpu_times())})
+        report.write(bench, out, host)
     if bench.targets:
         console.print(Markdown(report.markdown("Targets", report.target_rows(bench))))
     console.print(f"Tables, JSON and plots are in {out}.", markup=False)

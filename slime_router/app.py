@@ -98,7 +98,8 @@ class SlimeRouter:
             self._workers,
             ViewerRoutes(services, self._monitor),
         ):
-            app.include_router(group.routes)
+            # `include_router` would build them again on the event loop, at their first request.
+            app.routes.extend(group.routes.routes)
 
         @app.post("/generate", tags=["SGLang"], openapi_extra=documented(dict))
         async def generate() -> Response:

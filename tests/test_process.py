@@ -58,6 +58,14 @@ async def test_a_failure_is_one_clear_line(worker, flags, cause):
     assert (done.returncode, cause in line) == (1, True)
 
 
+async def test_the_first_export_imports_nothing_on_the_event_loop(rig, worker):
+    process, router = await serve(rig, "--worker-urls", worker.url, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    await router.generate("Q:")
+    before = process.log().count("import time:")
+    assert len(await router.rows()) == 1
+    assert process.log().count("import time:") == before > 0
+
+
 async def test_flags_come_from_the_environment_and_no_extra_is_imported(rig, worker):
     other = await rig.worker(models.letters())
     settings = {"SLIME_ROUTER_WORKER_URLS": f"{worker.url} {other.url}", "SLIME_ROUTER_API_KEY": "key"}

@@ -2,12 +2,12 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, get_args
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import StreamingResponse
 from msgspec import Meta, Raw, Struct
 
 from radix.index import Match, Search
@@ -15,7 +15,7 @@ from radix.resident import Entry
 from radix.retrieval import retrieve
 from radix.trajectory import Status, flatten
 from radix.turn import WHOLE_ROLLOUT, Reward
-from slime_router.api.http import json_response
+from slime_router.api.http import JSON, Exchange, Handover, json_response
 from slime_router.api.services import Services, documented
 from slime_router.errors import RouterError
 from slime_router.store import pages
@@ -54,14 +54,15 @@ def _unrewarded(entry: Entry) -> bool:
     return not entry.resident.rewards.keys() & {entry.turn.id, WHOLE_ROLLOUT}
 
 
-async def _page_json(rows: list[Raw], rest: dict[str, Any]) -> AsyncIterator[bytes]:
+async def _send_page(rows: list[Raw], rest: dict[str, Any], exchange: Exchange) -> None:
     """In pieces, since joining megabytes of rows would hold up generations."""
-    yield b'{"trajectories":['
+    await exchange.start(200, [(b"content-type", JSON)])
+    await exchange.write(b'{"trajectories":[')
     for index, row in enumerate(rows):
         for at in range(0, len(row), PIECE_BYTES):
-            yield (b"," if index and not at else b"") + memoryview(row)[at : at + PIECE_BYTES]
+            await exchange.write((b"," if index and not at else b"") + memoryview(row)[at : at + PIECE_BYTES])
             await asyncio.sleep(0)
-    yield b"]," + msgspec.json.encode(rest)[1:]
+    await exchange.write(b"]," + msgspec.json.encode(rest)[1:], more=False)
 
 
 class TrajectoryRoutes:
@@ -188,7 +189,7 @@ class TrajectoryRoutes:
         await self._deliver.where_possible(page.delivered)
         next_cursor = str(page.cursor) if page.more or finished else None
         rest = {"next_cursor": next_cursor} | ({"more": page.more} if finished else {})
-        return StreamingResponse(_page_json(page.rows, rest), media_type="application/json")
+        return Handover(self._services.config, partial(_send_page, page.rows, rest))
 
     async def _part_here(self, order: tuple[Filter, pages.Cursor, int]) -> pages.Part:
         return await self._ledger.part(*order)

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -73,7 +72,7 @@ class Bench:
         self.targets.append(Target(measure, measured, limit, at_least))
 
     def module(self, name: str, *arguments: object) -> launch.Process:
-        return launch.Process([sys.executable, "-m", f"{__package__}.{name}", *map(str, arguments)])
+        return launch.Process(launch.python(f"{__package__}.{name}", *arguments))
 
     def worker(self, cache_tokens: int = 0) -> launch.Process:
         return self.module("worker", self.corpus.model.name, cache_tokens)

@@ -1,6 +1,5 @@
 """The proxy's CPU, latency and memory, beside sglang-router and a direct connection; and the cost of shards."""
 
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -26,7 +25,7 @@ UNHURRIED_SECONDS = 0.5
 def gateway(worker: launch.Process) -> launch.Process:
     flags = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--prometheus-port", str(launch.free_port())]
     flags += ["--policy", "cache_aware", "--log-level", "warn", "--worker-urls", worker.wait().url]
-    return launch.Process([sys.executable, "-m", "sglang_router.launch_router", *flags], probe="/readiness")
+    return launch.Process(launch.python("sglang_router.launch_router", *flags), probe="/readiness")
 
 
 def _latency(bench: Bench, workload: Workload, url: str) -> tuple[float, float]:

@@ -1,7 +1,6 @@
 """What happens with many requests, much traffic, long contexts and routed experts."""
 
 import asyncio
-import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
@@ -172,17 +171,7 @@ async def _disturbed(bench: Bench, workload: Workload, url: str, folder: str) ->
 
     async def export() -> None:
         # At low priority: the time for which it takes the router's core away is not the router's doing.
-        command = (
-            "nice",
-            sys.executable,
-            "-m",
-            "slime_router",
-            "export",
-            "--url",
-            url,
-            "--out",
-            f"{folder}/export.jsonl",
-        )
+        command = ["nice", *launch.python("slime_router", "export", "--url", url, "--out", f"{folder}/export.jsonl")]
         if await (await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.DEVNULL)).wait():
             raise RouterError("the export failed")
 

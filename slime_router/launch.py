@@ -1,5 +1,6 @@
 """Routers and workers as child processes on loopback, for the demo and the benchmarks."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -77,5 +78,14 @@ class Process:
         self._log.close()
 
 
+def python(module: str, *arguments: object) -> list[str]:
+    """The command that runs a module. It imports from the current folder only if this process does.
+
+    Otherwise a clone in that folder would hide the installed package.
+    """
+    flags = [] if os.getcwd() in map(os.path.abspath, sys.path) else ["-P"]
+    return [sys.executable, *flags, "-m", module, *map(str, arguments)]
+
+
 def slime_router(*arguments: object, port: int | None = None, **options: Any) -> Process:
-    return Process([sys.executable, "-m", "slime_router", *map(str, arguments)], port, **options)
+    return Process(python("slime_router", *arguments), port, **options)

@@ -48,5 +48,8 @@ def test_it_serves_without_torch_and_runs_the_demo_with_it(tmp_path, source):
     assert "[bench]" in subprocess.run([program, "bench"], cwd=tmp_path, capture_output=True, text=True).stderr
 
     run(*install, "torch")
+    # As in a clone, the current folder has a package of the same name, which child processes must not import.
+    (tmp_path / "slime_router").mkdir()
+    (tmp_path / "slime_router/__init__.py").touch()
     assert "12 rollouts, 36 turns" in run(program, "demo")
     shutil.rmtree(tmp_path / "venv")

@@ -9,6 +9,7 @@ from urllib.parse import quote
 import httpx
 
 from slime_router.errors import RouterError
+from slime_router.extras import require
 from slime_router.fleet.worker import base_url
 from slime_router.rollout.reply import worker_error
 from slime_router.store.folder import shard_of
@@ -236,6 +237,7 @@ def collate(
     batch["rewards"] = np.array([np.nan if row.get("reward") is None else row["reward"] for row in rows], np.float32)
     if tensors == "numpy":
         return batch
+    require("torch", "torch", 'collate without tensors="numpy"')
     import torch
 
     return {name: torch.from_numpy(array) for name, array in batch.items()}

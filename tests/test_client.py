@@ -1,4 +1,5 @@
 import asyncio
+import sys
 
 import pytest
 import torch
@@ -39,3 +40,11 @@ async def test_the_async_client_and_collate(router):
     assert batch["loss_mask"].tolist() == [[0, 0, 0, 1, 1], [0, 1, 1, 0, 0]]
     assert batch["rollout_logp"][0].tolist() == rows[0]["rollout_logp"]
     assert (batch["rewards"][0], torch.isnan(batch["rewards"][1])) == (0.5, True)
+
+
+def test_collate_without_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    rows = [{"tokens": [5, 6], "loss_mask": [0, 1], "rollout_logp": [0, -1]}]
+    assert collate(rows, tensors="numpy")["input_ids"].tolist() == [[5, 6]]
+    with pytest.raises(RouterError, match=r"\[torch\] extra"):
+        collate(rows)

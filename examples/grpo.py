@@ -7,6 +7,7 @@ python examples/grpo.py
 
 import argparse
 import asyncio
+import contextlib
 import json
 import tempfile
 
@@ -23,6 +24,17 @@ TASKS = [
     ("Name a fruit.", "What colour is it?"),
 ]
 SAMPLING = {"temperature": 1.0, "max_new_tokens": 8}
+
+
+async def wait_for_a_worker(http, url, seconds=600):
+    """The router and its worker may still be starting."""
+    for _ in range(seconds):
+        with contextlib.suppress(httpx.ConnectError):
+            workers = (await http.get(f"{url}/workers")).raise_for_status().json()["workers"]
+            if any(worker["is_healthy"] for worker in workers):
+                return
+        await asyncio.sleep(1)
+    raise SystemExit(f"found no router with a healthy worker at {url} in {seconds} seconds")
 
 
 async def rollout(client, tokenizer, group, questions):
@@ -61,6 +73,7 @@ async def main(options):
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     optimizer, cursor = torch.optim.AdamW(model.parameters(), lr=1e-5), None
     async with AsyncClient(options.url) as client, httpx.AsyncClient(timeout=600, trust_env=False) as http:
+        await wait_for_a_worker(http, client.url)
         for step in range(1, options.steps + 1):
             groups = [(f"{step}-{number}", task) for number, task in enumerate(TASKS)] * options.group_size
             await asyncio.gather(*(rollout(client, tokenizer, group, task) for group, task in groups))

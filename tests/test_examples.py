@@ -16,7 +16,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 async def test_grpo_takes_two_on_policy_steps(rig):
     with launch.slime_router("worker") as worker:
-        router = await rig.router(worker_urls=(worker.wait().url,))
+        router = await rig.router(worker_urls=(worker.url,))  # As in the docs, nothing waits for the worker first.
         command = [sys.executable, EXAMPLES / "grpo.py", "--url", router.url, "--steps", "2", "--group-size", "4"]
         output = await asyncio.to_thread(subprocess.check_output, command, text=True)
     steps = [json.loads(line) for line in output.splitlines()]

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from starlette.responses import JSONResponse
 
 from radix.turn import unpack_ids
+from slime_router import launch
 from slime_router.text.tokenizer import Tokenizer
 from tests.harness import models
 
@@ -71,8 +72,10 @@ async def test_a_seam_gets_no_bos_and_no_dummy_space(rig, opening, rest):
 
 async def test_the_model_comes_from_the_first_worker(rig, worker):
     router = await rig.router(hf_checkpoint=None)
-    assert "no worker" in (answer := await router.send("Hi")).message
+    assert "no worker is registered" in (answer := await router.send("Hi")).message
     assert answer.status == 503
+    (await router.post(f"/add_worker?url=127.0.0.1:{launch.free_port()}")).ok
+    assert "no worker has answered" in (await router.send("Hi")).message
     (await router.post(f"/add_worker?url={worker.url}")).ok
     await router.generate("x =   1")
     assert worker.last["input_ids"] == [104, 446, 333, 33]

@@ -17,6 +17,7 @@ OVERLOAD_SLACK = 8
 # Smaller differences in pace come from prompt lengths and batch sizes, not from the worker.
 SLOW_RATIO = 3
 MAX_REMEMBERED_PROMPTS = 16_384
+NO_WORKERS = "no worker is registered: pass --worker-urls, or POST /workers"
 
 
 class Affinity(NamedTuple):
@@ -54,7 +55,7 @@ class Chooser:
         if route is not None:
             return route
         if not self.fleet.workers:
-            raise RouterError("no worker is registered: pass --worker-urls, or POST /workers", 503)
+            raise RouterError(NO_WORKERS, 503)
         some = itertools.islice(self.fleet.workers.values(), 8)
         states = ", ".join(f"{worker.url} ({worker.role}) is {worker.state}" for worker in some)
         raise RouterError(f"no worker is available: {states}", 503)

@@ -15,7 +15,7 @@ from slime_router.config import MB, Config
 from slime_router.errors import RouterError
 from slime_router.fleet.control import fan_out, require_all
 from slime_router.fleet.fleet import Fleet
-from slime_router.fleet.policy import Chooser
+from slime_router.fleet.policy import NO_WORKERS, Chooser
 from slime_router.fleet.upstream import Unreachable
 from slime_router.fleet.worker import Worker
 from slime_router.rollout.execute import Job, Outcome
@@ -60,7 +60,7 @@ class Pipeline:
         self.config = config
         self.stats = Stats()
         self._loaded: tuple[Model, Tokenizer] | None = None
-        self._no_model = "no worker is registered: pass --worker-urls, or POST /workers"
+        self._no_model = "no worker has answered so far: GET /workers shows their states"
         model = load_model(config.hf_checkpoint, config.trust_remote_code) if config.hf_checkpoint else None
         self.ledger = Ledger(config, shard, self.stats)
         if model and (saved := self._use(model)) and self.ledger.store:
@@ -85,7 +85,8 @@ class Pipeline:
 
     def loaded(self) -> tuple[Model, Tokenizer]:
         if self._loaded is None:
-            raise RouterError(f"the router has no tokenizer yet, because {self._no_model}", 503)
+            reason = self._no_model if self.fleet.workers else NO_WORKERS
+            raise RouterError(f"the router has no tokenizer yet, because {reason}", 503)
         return self._loaded
 
     def _use(self, model: Model) -> object:

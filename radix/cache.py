@@ -11,7 +11,7 @@ from radix.clock import Clock
 from radix.draft import Draft
 from radix.eviction import EvictionQueue
 from radix.index import Index, Match
-from radix.resident import Entry, Resident
+from radix.resident import Entry, Namesakes, Resident
 from radix.spelling import UNSPELLED, Spelled, Vocabulary, follow_ids, spell_ids, spell_packed
 from radix.turn import ID_BYTES, Reward, Turn, Wording, unpack_ids
 from radix.versions import Versions
@@ -19,7 +19,7 @@ from radix.versions import Versions
 logger = logging.getLogger(__name__)
 
 # The Python objects around a turn and a rollout, as measured by tracemalloc.
-TURN_BYTES = 1500
+TURN_BYTES = 1000
 ROLLOUT_BYTES = 750
 REWARD_BYTES = 350
 HEAD_BYTES = 32
@@ -56,7 +56,7 @@ class TurnCache:
         self.counts: Counter[str] = Counter()
         self.turns = self.tokens = 0
         self._turn_bytes = 0
-        self._tags: dict[bytes, tuple[Entry, ...]] = {}
+        self._tags: dict[bytes, Namesakes] = {}
         self._unread: dict[bytes, dict[Entry, None]] = {}
         self._idle = EvictionQueue()
         self._warned = -math.inf
@@ -82,7 +82,7 @@ class TurnCache:
         return self.bytes_used > self.max_bytes or self.tokens > self.max_tokens
 
     def tagged(self, tag: bytes) -> tuple[Entry, ...]:
-        return self._tags.get(tag, ())
+        return self._tags[tag].entries if tag in self._tags else ()
 
     def admit(self, session: str, rollout_id: int = 0) -> Resident:
         """An empty rollout, which the caller must pin."""
@@ -145,7 +145,7 @@ class TurnCache:
         if turn.spans:
             resident.version = self.versions.rank(turn.spans[-1].version, turn.spans[-1].epoch)
         if turn.tag:
-            self._tags[turn.tag] = (*self.tagged(turn.tag), entry)
+            self._tags[turn.tag] = Namesakes((*self.tagged(turn.tag), entry))
         self.turns += 1
         self.tokens += _tokens(turn)
         self._turn_bytes += _size(turn)
@@ -240,8 +240,8 @@ class TurnCache:
             else:
                 self._forget_unread(entry)
             entry.in_ids = entry.in_text = None
-            if entry.turn.tag and (others := tuple(e for e in self._tags.pop(entry.turn.tag) if e is not entry)):
-                self._tags[entry.turn.tag] = others
+            if (tag := entry.turn.tag) and (others := tuple(e for e in self._tags.pop(tag).entries if e is not entry)):
+                self._tags[tag] = Namesakes(others)
             self.turns -= 1
             self.tokens -= _tokens(entry.turn)
             self._turn_bytes -= _size(entry.turn)

@@ -17,7 +17,9 @@ MAX_SCANNED = 8192
 MAX_COMPARED = 32
 
 Follow = Callable[[Turn, int, bytes, int], tuple[int, int]]
-Marks = dict[str, tuple[Mark, ...]]
+# The marks at a node, by session. A lone one stands bare: a dict for every turn would make the garbage collector's
+# pauses grow with the cache.
+Marks = Mark | dict[str, tuple[Mark, ...]]
 
 
 class Search(Struct, frozen=True):
@@ -47,14 +49,19 @@ class Match(Struct, frozen=True, gc=False):
 
 
 def _with(marks: Marks | None, mark: Mark) -> Marks:
-    marks = marks or {}
+    if marks is None:
+        return mark
+    if isinstance(marks, Mark):
+        marks = {marks.entry.resident.session: (marks,)}
     session = mark.entry.resident.session
     marks[session] = (*marks.pop(session, ()), mark)
     return marks
 
 
 def _without(marks: Marks | None, mark: Mark) -> Marks | None:
-    assert marks is not None
+    if marks is mark:
+        return None
+    assert isinstance(marks, dict)
     session = mark.entry.resident.session
     held = marks[session]
     at = held.index(mark)
@@ -67,7 +74,9 @@ def _without(marks: Marks | None, mark: Mark) -> Marks | None:
 
 def _newest_first(marks: Marks, search: Search) -> Iterator[Mark]:
     found: Iterator[Mark]
-    if search.session is None:
+    if isinstance(marks, Mark):
+        found = iter((marks,) if search.session in (None, marks.entry.resident.session) else ())
+    elif search.session is None:
         found = chain.from_iterable(map(reversed, reversed(marks.values())))
     else:
         found = reversed(marks.get(search.session, ()))

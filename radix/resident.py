@@ -44,6 +44,12 @@ class Entry(Struct, gc=False, eq=False):
         return path[::-1]
 
 
+class Namesakes(Struct, gc=False, eq=False):
+    """The turns that share a tag. The collector would walk a whole dict of bare tuples."""
+
+    entries: tuple[Entry, ...]
+
+
 class Resident(Struct, gc=False, eq=False):
     id: int
     session: str

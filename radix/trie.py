@@ -23,8 +23,8 @@ class Node(Struct, gc=False, eq=False):
     parent: "Node | None"
     children: "tuple[Node, ...]" = ()
     initials: bytes = b""  # The first byte of each child's label. Nearly every node has one child, too few for a dict.
-    starts: dict[str, tuple[Any, ...]] | None = None
-    ends: dict[str, tuple[Any, ...]] | None = None
+    starts: Any = None
+    ends: Any = None
 
     def __repr__(self) -> str:
         return f"Node({self.label[:20]!r}, depth={self.depth})"

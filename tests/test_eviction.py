@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import sys
 import tracemalloc
 
 import pytest
@@ -75,7 +76,7 @@ async def test_what_a_request_in_flight_uses_is_not_evicted(rig, worker):
     assert router.cache.bytes_used <= 0.02 * 2**20
 
 
-def fill(cache, rollouts, turns, size, as_text):
+def fill(cache, rollouts, turns, size, as_text, tagged=False):
     for rollout in rollouts:
         key = b""
         for number in range(turns):
@@ -92,10 +93,26 @@ def fill(cache, rollouts, turns, size, as_text):
                 shown=Shown(size),
                 finish="".join(["st", "op"]),
                 params=b'{"max_new_tokens":%d}' % size,
+                tag=b"%d-%d" % (rollout, number) if tagged else b"",
             )
             entry = cache.add(draft.resident, turn, Wording(True, text) if as_text else None)
             key = (entry.in_text if as_text else entry.in_ids).end.key()
             cache.release(draft)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="this Python's collector walks every dict")
+def test_stored_turns_give_the_collector_nothing_to_walk():
+    cache = TurnCache()
+    cache.use_vocabulary(models.load(models.smol()).encoder.vocabulary)
+    gc.collect()
+    gc.freeze()
+    try:
+        fill(cache, range(20), 100, 8, as_text=True, tagged=True)
+        gc.collect(1)
+        references = len(gc.get_referents(*gc.get_objects()))
+    finally:
+        gc.unfreeze()
+    assert references < cache.turns / 4
 
 
 @pytest.mark.parametrize("as_text", [False, True])

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from rich import box
+from rich.table import Column, Table
 
 from .bench import Bench, Row
 
@@ -24,6 +26,13 @@ def _cell(value: Any) -> str:
 def markdown(title: str, rows: list[Row]) -> str:
     lines = [list(rows[0]), ["---"] * len(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
     return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def for_terminal(title: str, rows: list[Row]) -> Table:
+    table = Table(*(Column(name, overflow="fold") for name in rows[0]), title=title, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*map(_cell, row.values()))
+    return table
 
 
 def target_rows(bench: Bench) -> list[Row]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import psutil
 from rich.console import Console
-from rich.markdown import Markdown
 
 from slime_router.server import raise_file_limit
 
@@ -38,9 +37,9 @@ def run(names: Sequence[str], model: str, out: Path, quick: bool, replay: Path |
         with console.status(name):
             SUITES[name](bench)
         for table in list(bench.tables.items())[shown:]:
-            console.print(Markdown(report.markdown(*table)))
+            console.print(report.for_terminal(*table))
         host.append({"suite": name, "CPU time taken by the host, %": _stolen_percent(before, psutil.cpu_times())})
         report.write(bench, out, host)
     if bench.targets:
-        console.print(Markdown(report.markdown("Targets", report.target_rows(bench))))
+        console.print(report.for_terminal("Targets", report.target_rows(bench)))
     console.print(f"Tables, JSON and plots are in {out}.", markup=False)

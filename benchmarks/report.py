@@ -29,7 +29,9 @@ def markdown(title: str, rows: list[Row]) -> str:
 
 
 def for_terminal(title: str, rows: list[Row]) -> Table:
-    table = Table(*(Column(name, overflow="fold") for name in rows[0]), title=title, box=box.SIMPLE_HEAD)
+    """Where it is too wide, the columns of numbers give way, so that no name is cut."""
+    columns = (Column(name, overflow="fold", no_wrap=isinstance(value, str)) for name, value in rows[0].items())
+    table = Table(*columns, title=title, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for row in rows:
         table.add_row(*map(_cell, row.values()))
     return table

@@ -16,6 +16,7 @@ from slime_router.store.database import store_path
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5
+REST_SECONDS = 1
 
 
 class Shard:
@@ -30,6 +31,17 @@ class Shard:
         server.keep_long_prompts_off_the_heap()
         self._thread = threading.Thread(target=self._run, name="router", daemon=True)
         self._thread.start()
+        self._rest_soon()
+
+    def _rest_soon(self) -> None:
+        import ray
+
+        ray.get_runtime_context().current_actor.rest.options(enable_task_events=False).remote()
+
+    def rest(self) -> None:
+        """An idle actor takes the GIL every 10 ms to look for signals, which adds 2% to the router's CPU."""
+        if not self._stopping.wait(REST_SECONDS):
+            self._rest_soon()
 
     def _serve(self) -> None:
         config = Config.from_args(self._args)

@@ -39,6 +39,17 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
+def _served_commit(name: str) -> str | None:
+    """The commit whose files the hub serves. A mirror's listing can name a newer one, which it cannot serve."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(name, "config.json")).parent.name
+    except EntryNotFoundError:
+        return None  # A tokenizer without a model.
+
+
 def model_folder(name: str, patterns: list[str] = FILES) -> Path:
     if Path(name).is_dir():
         return Path(name)
@@ -47,7 +58,7 @@ def model_folder(name: str, patterns: list[str] = FILES) -> Path:
 
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=patterns))
+            return Path(snapshot_download(name, revision=_served_commit(name), allow_patterns=patterns))
     except Exception as error:  # The hub's errors share no base class.
         raise RouterError(f"model {name!r} is not a folder and was not found on the hub: {one_line(error)}") from None
 

@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from radix.clock import Clock
@@ -28,7 +29,7 @@ WARN_EVERY_SECONDS = 10
 
 def _size(turn: Turn) -> int:
     parts = (turn.context, turn.sampled, turn.logprobs, turn.params, turn.experts, turn.unexpanded, turn.note)
-    return TURN_BYTES + sum(map(len, parts))
+    return TURN_BYTES + sum(map(len, parts)) + len(turn.top_p_ids) + len(turn.top_p_offsets)
 
 
 def _rewards_size(rewards: dict[int, Reward]) -> int:
@@ -143,7 +144,7 @@ class TurnCache:
         resident.entries[turn.id] = entry
         resident.fetched = False
         if turn.spans:
-            resident.version = self.versions.rank(turn.spans[-1].version, turn.spans[-1].epoch)
+            resident.version = self.versions.rank(turn.spans[-1].newest, turn.spans[-1].epoch)
         if turn.tag:
             self._tags[turn.tag] = Namesakes((*self.tagged(turn.tag), entry))
         self.turns += 1
@@ -180,19 +181,32 @@ class TurnCache:
             anchor = parent.in_text.end if wording.after_reply else parent.in_text.start
         entry.in_text = self.by_text.add(entry, anchor, wording.text, reply)
 
-    def read_for(self, key: bytes, session: str | None) -> Iterator[None]:
-        """Rule 7: decode the turns that came as ids and that a lookup of `key` could need. Pauses after each one."""
+    @contextmanager
+    def reading_for(self, key: bytes, session: str | None) -> Iterator[Iterator[None]]:
+        """Rule 7: gives steps that decode the turns which came as ids and which a lookup of `key` could need.
+
+        Decoding takes memory, so their rollouts are pinned until the block ends: else they could evict themselves.
+        """
         if session:
             resident = self.sessions.get(session)
             waiting = list(resident.entries.values()) if resident and resident.unread else []
         else:
             waiting = [*self._unread.get(key[:HEAD_BYTES], ()), *self._unread.get(b"", ())]
-        for entry in waiting:
-            if entry.in_text is None and not entry.resident.dropped and session in (None, entry.resident.session):
+            waiting = [entry for entry in waiting if session in (None, entry.resident.session)]
+        residents = dict.fromkeys(entry.resident for entry in waiting)
+        for resident in residents:
+            self.pin(resident)
+        try:
+            yield self._read_each(waiting)
+        finally:
+            for resident in residents:
+                self.unpin(resident)
+
+    def _read_each(self, entries: list[Entry]) -> Iterator[None]:
+        for entry in entries:
+            if entry.in_text is None and not entry.resident.dropped:
                 self._read(entry)
                 yield
-        if waiting:
-            self._evict()
 
     def _read(self, last: Entry) -> None:
         chain = [last]

@@ -9,6 +9,19 @@ from radix.turn import ID_BYTES, Link, Turn, Wording, unpack_ids
 
 # An end this long does not come back by chance; a closing tag alone, which is shorter, does.
 END_BYTES = 32
+# Invented and real tool output can end alike too, so this many pieces from all over the text are looked for.
+PIECES, PIECE_BYTES = 16, 8
+
+
+def _reappears(dropped: bytes, rest: bytes) -> bool:
+    """Whether the `rest` of a prompt holds the `dropped` end of a reply: whole, or changed in places but not cut."""
+    if dropped and rest.startswith(dropped):
+        return True
+    if len(dropped) < END_BYTES or dropped[-END_BYTES:] not in rest:
+        return False
+    step = max(len(dropped) // PIECES, PIECE_BYTES)
+    pieces = [dropped[start : start + PIECE_BYTES] for start in range(0, len(dropped) - PIECE_BYTES + 1, step)]
+    return sum(piece in rest for piece in pieces) >= 0.75 * len(pieces)
 
 
 @dataclass(slots=True)
@@ -66,9 +79,6 @@ class Draft:
         turn = self.parent.turn
         dropped = vocabulary.spell(turn.sampled_ids(self.kept, turn.shown.tokens), True).strip()
         rest = vocabulary.spell(unpack_ids(self.context[: (len(dropped) + 2 * END_BYTES) * ID_BYTES]), True).lstrip()
-        end = dropped[-END_BYTES:]
-        reappears = (len(end) == END_BYTES and end in rest) or any(
-            rest.startswith(end[-size:]) for size in range(2, len(end) + 1)
-        )
+        reappears = _reappears(dropped, rest)
         self.link = "branch" if reappears or self.fork else "cut"
         self.fork = self.fork or ("edited" if reappears else "trimmed")

@@ -83,7 +83,20 @@ def _newest_first(marks: Marks, search: Search) -> Iterator[Mark]:
     found = islice(found, MAX_SCANNED)
     if search.variant is None:
         return found
-    return (mark for mark in found if (mark.entry.turn.adapter, mark.entry.turn.media) == search.variant)
+    adapter, media = search.variant
+    return (mark for mark in found if mark.entry.turn.adapter == adapter and extends(media, mark.entry.turn.media))
+
+
+def extends(media: tuple[str, ...], earlier: tuple[str, ...]) -> bool:
+    """Whether, for each kind of media, the earlier items are the first ones. A digest is `[kind:]hash`."""
+    if not earlier:
+        return True
+    for kind in {digest.rpartition(":")[0] for digest in earlier}:
+        before = [digest for digest in earlier if digest.rpartition(":")[0] == kind]
+        now = [digest for digest in media if digest.rpartition(":")[0] == kind]
+        if now[: len(before)] != before:
+            return False
+    return True
 
 
 def _shortlist(marks: Marks, search: Search) -> list[Mark]:

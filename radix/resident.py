@@ -59,6 +59,7 @@ class Resident(Struct, gc=False, eq=False):
     version: Rank = (0, 0, 0)  # Of its newest turn.
     pins: int = 0
     unread: int = 0  # Turns not yet in the text index.
+    loading: bool = False  # Only some of its stored turns are here so far.
     fetched: bool = False
     dropped: bool = False
 

@@ -97,6 +97,12 @@ class Vocabulary:
     def decode(self, ids: Sequence[int], hide_specials: bool = False) -> str:
         return self.spell(ids, hide_specials).decode(errors="replace")
 
+    def without_specials(self, text: bytes) -> bytes:
+        if text.strip():
+            for token in self.specials:
+                text = text.replace(self.pieces[token], b"")
+        return text
+
     def key(self, text: bytes) -> bytes:
         """A text as the index holds it: the same with and without a leading BOS."""
         if self.bos is None or not text.startswith(self.pieces[self.bos]):

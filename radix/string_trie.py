@@ -140,8 +140,15 @@ class StringRadixTrie:
         """
         cache, search = self._cache, Search(None, finished=True)
         key = cache.vocabulary.key(text.encode())
-        for _ in cache.read_for(key, None):
-            pass
+        with cache.reading_for(key, None) as steps:
+            for _ in steps:
+                pass
+            return self._retrieve(text, key, search, return_logprob)
+
+    def _retrieve(
+        self, text: str, key: bytes, search: Search, return_logprob: bool
+    ) -> tuple[list[int], list[float], list[int]]:
+        cache = self._cache
         matches = cache.by_text.find(key, search)
         found = retrieve(cache.vocabulary, key, matches)
         rest = b""

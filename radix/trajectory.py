@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from radix.resident import Path
@@ -40,7 +41,26 @@ def spans_of(path: Path) -> Iterator[Span]:
     for turn, kept in path:
         for span in turn.spans:
             if span.start < min(span.end, kept):
-                yield Span(span.version, span.epoch, turn.start + span.start, turn.start + min(span.end, kept))
+                yield replace(span, start=turn.start + span.start, end=turn.start + min(span.end, kept))
+
+
+def describe_versions(path: Path) -> list[dict[str, Any]]:
+    """A row's `weight_versions`. An exact span has no `through`, and one of the first epoch has no `epoch`."""
+    joined: list[Span] = []
+    for span in spans_of(path):
+        if joined and span == replace(joined[-1], start=joined[-1].end, end=span.end):
+            joined[-1] = replace(joined[-1], end=span.end)
+        else:
+            joined.append(span)
+    described = []
+    for span in joined:
+        fields: dict[str, Any] = {"version": span.version, "start": span.start, "end": span.end}
+        if span.through:
+            fields["through"] = span.through
+        if span.epoch:
+            fields["epoch"] = span.epoch
+        described.append(fields)
+    return described
 
 
 def flatten(path: Path, trained_elsewhere: Callable[[Turn], int] = lambda turn: 0, rest: bytes = b"") -> Tokens:
@@ -50,17 +70,32 @@ def flatten(path: Path, trained_elsewhere: Callable[[Turn], int] = lambda turn: 
     """
     packed = [part for turn, kept in path for part in (turn.context, turn.sampled[: kept * ID_BYTES])]
     ids = np.frombuffer(b"".join((*packed, rest)), "<u4")
-    found = Tokens(ids, np.full(len(ids), np.nan), [])
+    found = Tokens(ids, np.full(len(ids), np.nan), describe_versions(path))
     for turn, kept in path:
         taken = trained_elsewhere(turn)
         found.logprobs[turn.start + taken : turn.start + kept] = turn.sampled_logprobs()[taken:kept]
-    for span in spans_of(path):
-        last = found.weight_versions[-1] if found.weight_versions else None
-        if last and (last["version"], last["end"]) == (span.version, span.start):
-            last["end"] = span.end
-        else:
-            found.weight_versions.append({"version": span.version, "start": span.start, "end": span.end})
     return found
+
+
+def top_p_sets(path: Path, tokens: Tokens) -> tuple[NDArray[np.uint32], NDArray[np.int64]] | None:
+    """The tokens that top-p kept at each position, joined, and their offsets. One that does not train has none.
+
+    None if the worker did not report them for every token that trains.
+    """
+    trains = ~np.isnan(tokens.logprobs)
+    sizes = np.zeros(len(tokens.ids), np.int64)
+    kept_ids = [np.empty(0, np.uint32)]
+    for turn, kept in path:
+        wanted = trains[turn.start : turn.start + kept]
+        if not wanted.any():
+            continue
+        if not turn.top_p_offsets:
+            return None
+        offsets = np.frombuffer(turn.top_p_offsets, "<u4")[: kept + 1].astype(np.int64)
+        ids = np.frombuffer(turn.top_p_ids, "<u4")[: offsets[-1]]
+        kept_ids.append(ids[np.repeat(wanted, np.diff(offsets))])
+        sizes[turn.start : turn.start + kept] = np.diff(offsets) * wanted
+    return np.concatenate(kept_ids), np.concatenate(([0], np.cumsum(sizes)))
 
 
 def known_expert_rows(turn: Turn, kept: int) -> int:

@@ -33,12 +33,17 @@ def pack_logprobs(logprobs: Sequence[float]) -> bytes:
 
 
 class Span(Struct, frozen=True, gc=False, array_like=True):
-    """The sampled tokens `start:end` of one turn came from one weight version."""
+    """The sampled tokens `start:end` of one turn came from one weight version, or from a range of them."""
 
-    version: str
+    version: str  # The oldest that is possible.
     epoch: int
     start: int
     end: int
+    through: str = ""  # The newest that is possible, if the worker could not vouch for `version`.
+
+    @property
+    def newest(self) -> str:
+        return self.through or self.version
 
 
 class Shown(Struct, frozen=True, gc=False, array_like=True):
@@ -71,9 +76,11 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     adapter: str = ""
     media: tuple[str, ...] = ()
     choice: bool = False  # One of several replies to a single call.
-    unexpanded: bytes = b""  # A root's prompt before the worker expanded its media placeholders.
+    unexpanded: bytes = b""  # Its context before the worker expanded the media placeholders in it.
     experts: bytes = b""  # Routed experts, from position `experts_start` up to the last token.
     experts_start: int = 0
+    top_p_ids: bytes = b""  # The tokens that top-p left to choose from, for one sampled token after another,
+    top_p_offsets: bytes = b""  # and where each one's begin. There is one more offset than sampled tokens.
     tag: bytes = b""  # A second name to find the turn by, and what its owner wants back with it.
     note: bytes = b""
 

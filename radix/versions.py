@@ -19,10 +19,19 @@ def _number(version: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def _same_or_later(version: str, other: str) -> bool:
+    number, other_number = _number(version), _number(other)
+    if number is None or other_number is None:
+        return version == other
+    return number >= other_number
+
+
 class SavedVersions(Struct):
     epoch: int
     current: str
     seen: list[tuple[int, str]]
+    interrupted: tuple[int, str] | None = None
+    outages: tuple[int, ...] = ()
 
 
 class Versions:
@@ -34,8 +43,12 @@ class Versions:
         self._ranks: dict[tuple[int, str], Rank] = {}
         self._order: list[Rank] = []
         self._sightings = 0
+        # The epoch and version before the fleet last went back, for as long as it has not moved on since.
+        self._interrupted: tuple[int, str] | None = None
+        self._outages: tuple[int, ...] = ()  # Epochs that turned out to be no relaunch. They are older than all.
         if saved:
             self.epoch, self.current = saved.epoch, saved.current
+            self._interrupted, self._outages = saved.interrupted, saved.outages
             for epoch, version in saved.seen:
                 self.rank(version, epoch)
 
@@ -45,7 +58,32 @@ class Versions:
         return self.epoch, self.current, self._sightings
 
     def save(self) -> SavedVersions:
-        return SavedVersions(self.epoch, self.current, list(self._ranks))
+        return SavedVersions(self.epoch, self.current, list(self._ranks), self._interrupted, self._outages)
+
+    def begin_epoch(self, version: str) -> None:
+        """Every worker has gone back to `version`. That is a relaunch, unless `advance` finds it was an outage."""
+        self._interrupted = self._interrupted or (self.epoch, self.current)
+        self.epoch = max((self.epoch, *self._outages)) + 1
+        self.current = version
+
+    def advance(self, version: str, rejoined: bool = False) -> bool:
+        """The fleet is now at `version`. Returns whether that ends an outage, and so restores the epoch before it.
+
+        It does if workers with no version are given the one that was lost, or a later number: a relaunched trainer
+        would count up to it instead. It also does if a worker that was out of reach has `rejoined` with it.
+        """
+        if version == self.current:
+            return False
+        interrupted, self._interrupted = self._interrupted, None
+        had_none, self.current = self.current == DEFAULT, version
+        if interrupted is None or not (had_none or rejoined) or not _same_or_later(version, interrupted[1]):
+            return False
+        self._outages = (*self._outages[-MAX_KNOWN:], *range(interrupted[0] + 1, self.epoch + 1))
+        self._outages = tuple(sorted(set(self._outages)))
+        self.epoch = interrupted[0]
+        self._ranks = {name: rank for name, rank in self._ranks.items() if name[0] <= self.epoch}
+        self._order = sorted(self._ranks.values())
+        return True
 
     def reached(self, version: str) -> bool:
         """Whether this epoch has got as far as `version`. Asking does not count as seeing it."""
@@ -53,6 +91,8 @@ class Versions:
 
     def rank(self, version: str, epoch: int | None = None) -> Rank:
         """A sort key. Asking about a version counts as seeing it."""
+        if epoch in self._outages:
+            return -1, 0, 0
         name = (self.epoch if epoch is None else epoch, version)
         if (rank := self._ranks.get(name)) is None:
             if len(self._ranks) >= MAX_KNOWN:
@@ -71,13 +111,19 @@ class Versions:
         highest = max((rank[1] for rank in self._order if rank[0] == epoch), default=-math.inf)
         return epoch, highest, self._sightings + 1
 
+    def range(self, before: str, after: str) -> tuple[str, str]:
+        """A span's `version` and `through`, for tokens sampled between two sightings of a worker's version."""
+        if before == after or self.rank(before) > self.rank(after):
+            return after, ""  # If it went back it has restarted, and did so before it got the request.
+        return before, after
+
     def oldest_kept(self, keep: int) -> Rank:
         """The rank of the oldest among the newest `keep` versions."""
         return self._order[-keep] if len(self._order) >= keep else (-1, 0, 0)
 
     def staleness(self, version: str, epoch: int) -> float:
-        """How many updates lie between a version and the fleet's. An earlier epoch is infinitely stale."""
-        if epoch < self.epoch:
+        """How many updates lie between a version and the fleet's. Any other epoch is infinitely stale."""
+        if epoch != self.epoch:
             return math.inf
         then, now = self.rank(version, epoch), self.rank(self.current)
         if then >= now:

@@ -28,7 +28,7 @@ from slime_router.api.services import Services, documented
 from slime_router.api.shards import Shards
 from slime_router.api.trajectories import TrajectoryRoutes
 from slime_router.api.viewer import ViewerRoutes
-from slime_router.api.workers import Registration, WorkerRoutes
+from slime_router.api.workers import WorkerRoutes
 from slime_router.config import Config
 from slime_router.errors import RouterError
 from slime_router.fleet.worker import base_url
@@ -112,7 +112,7 @@ class SlimeRouter:
             return json_response(await services.shards.serve(operation, await services.exchange(request).body()))
 
         async def relay(exchange: Exchange) -> None:
-            await proxy.to_worker(services, exchange, await exchange.body())
+            await proxy.other_route(services, exchange)
 
         @app.api_route("/{path:path}", methods=METHODS, include_in_schema=False)
         async def anything_else() -> Response:
@@ -142,10 +142,9 @@ class SlimeRouter:
 
     async def _start_once(self) -> None:
         fleet, sharded = self._services.pipeline.fleet, self._services.shards.count > 1
-        workers = await self._workers.workers_of_peers() if sharded else None
-        if workers is None:
-            workers = [Registration(url) for url in self._services.config.worker_urls]
-        await fleet.start((worker.url or "", worker.worker_type, worker.bootstrap_port) for worker in workers)
+        workers = await self._workers.workers_at_start()
+        await fleet.start((worker.url, worker.role, worker.bootstrap_port, worker.remembered) for worker in workers)
+        fleet.background.spawn(self._workers.remember())
         fleet.background.spawn(self._monitor.watch())
         if sharded:
             fleet.background.spawn(self._workers.share_load())

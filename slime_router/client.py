@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import httpx
 
+from slime_router.config import key_header
 from slime_router.errors import RouterError
 from slime_router.extras import require
 from slime_router.fleet.worker import base_url
@@ -36,6 +37,11 @@ def _result(response: httpx.Response) -> Any:
     return response.json()
 
 
+def _shards(health: httpx.Response) -> list[str] | None:
+    """None while some shard is still starting."""
+    return None if health.status_code == 503 else list(_result(health).get("shards", []))
+
+
 class _Api(Generic[R]):
     """The calls that both clients have. An error reply raises `RouterError`."""
 
@@ -43,7 +49,7 @@ class _Api(Generic[R]):
         self.url = base_url(url)
         self._shards: list[str] | None = None
         self._options: Json = {
-            "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
+            "headers": key_header(api_key),
             "timeout": httpx.Timeout(timeout, connect=30),
             "limits": httpx.Limits(max_connections=None),
             "trust_env": False,
@@ -132,7 +138,7 @@ class Client(_Api[Json]):
 
     def _send(self, call: _Call) -> Any:
         if call.session and self._shards is None:
-            self._shards = _result(self._http.get(self.url + "/health")).get("shards", [])
+            self._shards = _shards(self._http.get(self.url + "/health"))
         try:
             return _result(self._http.request(**self._request(call)))
         except httpx.ConnectError:
@@ -178,7 +184,7 @@ class AsyncClient(_Api[Awaitable[Json]]):
 
     async def _send(self, call: _Call) -> Any:
         if call.session and self._shards is None:
-            self._shards = _result(await self._http.get(self.url + "/health")).get("shards", [])
+            self._shards = _shards(await self._http.get(self.url + "/health"))
         try:
             return _result(await self._http.request(**self._request(call)))
         except httpx.ConnectError:

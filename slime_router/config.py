@@ -24,6 +24,19 @@ TRAINER_NAMES = {
 }
 
 
+def clean_key(key: str, name: str = "the key") -> str:
+    """A key that was read from a file or pasted often ends in a newline."""
+    key = key.strip()
+    if not key.isprintable():
+        raise RouterError(f"{name} holds a line break or another control character")
+    return key
+
+
+def key_header(key: str | None) -> dict[str, str]:
+    key = clean_key(key or "")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
     host: str = "127.0.0.1"
@@ -35,7 +48,7 @@ class Config:
     trust_remote_code: bool = False
     """Let a model without a tokenizer.json run its own tokenizer code."""
     worker_urls: tuple[str, ...] = ()
-    """Workers to register at start, separated by spaces."""
+    """Workers to register at start, separated by spaces or commas."""
     on_abort: OnAbort = "auto"
     """What to do with an aborted generation."""
     max_attempts: int = 5
@@ -70,6 +83,8 @@ class Config:
     """Key for every route."""
     worker_api_key: str | None = None
     """Key that the router sends to workers."""
+    worker_admin_key: str | None = None
+    """Key that the router sends to workers' control routes. Default: --worker-api-key."""
     max_body_mb: float = 256
     """Largest request body."""
     max_nesting: int = 64
@@ -90,6 +105,7 @@ class Config:
     """Log every turn, without its text."""
 
     def __post_init__(self) -> None:
+        self._tidy()
         for field in fields(self):
             value = getattr(self, field.name)
             may_be_zero = field.name in ("port", "drain_timeout")
@@ -104,6 +120,17 @@ class Config:
         if "" in (self.api_key, self.admin_key):
             raise RouterError("--api-key and --admin-key must not be empty")
 
+    def _tidy(self) -> None:
+        """Take settings as people type them."""
+        urls = tuple(url for given in self.worker_urls for url in given.replace(",", " ").split())
+        object.__setattr__(self, "worker_urls", urls)
+        for name in ("hf_checkpoint", "data_dir", "chat_template"):
+            if path := getattr(self, name):
+                object.__setattr__(self, name, os.path.expanduser(path))
+        for name in ("api_key", "admin_key", "worker_api_key", "worker_admin_key"):
+            if key := getattr(self, name):
+                object.__setattr__(self, name, clean_key(key, f"--{name.replace('_', '-')}"))
+
     @classmethod
     def from_args(cls, args: Any) -> "Config":
         """Read a trainer's namespace. Only prefixed names count, since a trainer has its own `port` or `data_dir`."""
@@ -112,7 +139,9 @@ class Config:
         found = {}
         for field in fields(cls):
             names = (f"slime_router_{field.name}", TRAINER_NAMES.get(field.name, ""))
-            given = [getattr(args, name, None) for name in names] + [os.environ.get(names[0].upper())]
+            given = [getattr(args, name, None) for name in names] + [
+                os.environ.get(names[0].upper(), "").strip() or None
+            ]
             if (value := next((value for value in given if value is not None), None)) is not None:
                 found[field.name] = os.fspath(value) if isinstance(value, os.PathLike) else value
         if isinstance(found.get("worker_urls"), str):

@@ -270,3 +270,44 @@ async def test_a_timeout_aborts_the_generation(rig, worker):
     answer = await router.send("Q")
     assert (answer.status, "--timeout" in answer.message) == (504, True)
     await until(lambda: worker.received("/abort_request"))
+
+
+@streams
+@pytest.mark.parametrize("asked", [{"return_sampling_mask": True}, {}])
+async def test_a_per_token_field_that_an_abort_leaves_out_is_never_misaligned(router, worker, stream, asked):
+    def with_mask(reply, generation):
+        if not generation.abort and generation.finish:  # SGLang's reply for a retracted request lacks it.
+            reply["meta_info"]["output_token_sampling_mask"] = [[token] for token in generation.output]
+
+    worker.edit = with_mask
+    worker.say(" a b c", ABORT)
+    reply = await final(router, "Q", stream, **asked)
+    if stream and not asked:
+        assert "output_token_sampling_mask" not in reply["meta_info"]
+    else:
+        assert reply["meta_info"]["output_token_sampling_mask"] == [[token] for token in reply["output_ids"]]
+
+
+async def test_an_abort_by_rid_sent_straight_to_the_worker_ends_the_request(router, worker):
+    call = await running(router, worker, [500], rid="job")
+    assert worker.last["rid"] == "job"
+    await worker.http.post("/abort_request", {"rid": "job"})
+    assert finish(await call) == "abort"
+    await router.generate([500], rid="job")
+    assert worker.last["rid"] == "job"
+
+
+async def test_two_requests_may_share_a_rid_and_the_router_aborts_both(router, worker):
+    worker.improvise = lambda generation: [HOLD]
+    calls = asyncio.gather(*(router.generate([500], rid="job") for _ in range(2)))
+    await until(lambda: worker.running == 2)
+    (await router.post("/abort_request", {"rid": "job"})).ok
+    assert [(finish(reply), reply["meta_info"]["id"]) for reply in await calls] == [("abort", "job")] * 2
+
+
+async def test_an_attempt_on_another_worker_has_the_clients_rid_again(rig):
+    workers = [await rig.worker(), await rig.worker()]
+    router = await rig.router(*workers, policy="round_robin")
+    workers[0].answer(b"garbled")
+    await router.generate("Q", rid="job")
+    assert [worker.last["rid"] for worker in workers] == ["job", "job"]

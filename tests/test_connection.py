@@ -1,6 +1,7 @@
 """The connection that carries generations, against servers that write raw bytes."""
 
 import asyncio
+import ssl
 from contextlib import asynccontextmanager
 
 import pytest
@@ -88,3 +89,20 @@ async def test_a_reader_that_lags_makes_the_worker_wait():
         assert len(first := await connection.read()) < 2 * BUFFER_BYTES
         assert len(first + await read_body(connection.read)) == size
         connection.release()
+
+
+@pytest.mark.parametrize("interim", [b"100 Continue\r\n", b"103 Early Hints\r\nLink: </a>\r\n"])
+async def test_an_interim_reply_is_skipped(interim):
+    async with serving(b"HTTP/1.1 " + interim + b"\r\n" + WHOLE) as (endpoint, _):
+        assert await fetch(endpoint) == b"hi"
+
+
+async def test_one_tls_context_serves_every_connection(monkeypatch):
+    made, make = [], ssl.create_default_context
+    monkeypatch.setattr(ssl, "create_default_context", lambda: made.append(1) or make())
+    async with serving(b"not TLS") as (plain, _):
+        endpoint = Endpoint(plain._url.geturl().replace("http:", "https:"), {})
+        for _ in range(3):
+            with pytest.raises(OSError):
+                await endpoint.connect()
+    assert len(made) <= 1

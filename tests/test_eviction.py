@@ -13,6 +13,8 @@ from tests.harness.oracle import trained
 from tests.harness.serving import until
 from tests.harness.worker import HOLD
 
+sessions_or_none = pytest.mark.parametrize("session", [None, "s"])
+
 
 async def sessions(router):
     return [row["session_id"] for row in await router.rows()]
@@ -130,3 +132,29 @@ def test_the_counted_bytes_are_the_real_bytes_and_eviction_frees_them(as_text, t
     finally:
         tracemalloc.stop()
     assert real == pytest.approx(cache.bytes_used, rel=0.2)
+
+
+@sessions_or_none
+@pytest.mark.parametrize("size", range(200, 2200, 500))
+async def test_decoding_a_rollout_for_retrieval_does_not_evict_it(rig, worker, session, size):
+    prompt = worker.ids(" word" * size)
+    probe = await rig.router(worker)
+    await probe.generate(prompt, session)
+    router = await rig.router(worker, max_cache_mb=((await probe.stats())["memory"]["bytes"] + 100) / 2**20)
+    reply = await router.generate(prompt, session)
+    assert trained(await router.retrieve(worker.text(prompt) + " ok", session)) == reply["output_ids"]
+
+
+async def test_a_session_is_never_read_while_it_is_half_loaded(rig, worker, tmp_path):
+    router, text = await rig.router(worker, data_dir=str(tmp_path), max_cache_mb=0.5), "Q:"
+    for _ in range(700):
+        text += (await router.generate(text, "long"))["text"] + "<|im_end|>"
+        worker.calls.clear()
+    await router.generate("Other", "other")
+    assert (await router.stats())["evicted"]["rollouts"] > 0
+
+    async def retrieve(delay):
+        await asyncio.sleep(delay)
+        return (await rig.http(router.url).retrieve(text, "long"))["matched_chars"]
+
+    assert await asyncio.gather(*(retrieve(step * 0.002) for step in range(30))) == [len(text)] * 30

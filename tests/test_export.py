@@ -83,6 +83,8 @@ async def test_parquet_opens_in_pyarrow_and_datasets(router, export, tmp_path):
 
     path, rows = await export("--format", "parquet"), await router.rows(status="completed")
     loaded = datasets.Dataset.from_parquet(str(path), cache_dir=str(tmp_path / "cache"))
+    for row in rows:
+        row["weight_versions"] = [{"through": None, "epoch": None} | span for span in row["weight_versions"]]
     for table in (pq.read_table(path).to_pylist(), loaded.to_list()):
         for name in ("id", "tokens", "loss_mask", "rollout_logp", "weight_versions", "reward"):
             assert [found[name] for found in table] == [row[name] for row in rows]
@@ -133,3 +135,80 @@ async def test_the_script_is_the_same_command(router, tmp_path):
     command = [sys.executable, script, "--data-dir", tmp_path / "data", "--out", tmp_path / "out"]
     await asyncio.to_thread(subprocess.run, command, check=True)
     assert len(lines(tmp_path / "out")) == 3
+
+
+@pytest.fixture
+async def groups(rig, worker, tmp_path):
+    """Rewards rollouts with these group ids, in this order, and gives a function that exports them."""
+    router = await rig.router(worker)
+
+    async def export(group_ids, *flags, name="grouped", **reward):
+        for number, group_id in enumerate(group_ids):
+            await router.generate("Q:", f"s{number}")
+            await router.reward(number, session_id=f"s{number}", group_id=group_id, **reward)
+        command = ["export", "--url", router.url, "--out", str(tmp_path / name), *map(str, flags)]
+        await asyncio.to_thread(app, command)
+        return tmp_path / name
+
+    export.router = router
+    return export
+
+
+async def test_slime_and_trl_get_each_group_in_one_piece(groups, capsys):
+    samples = torch.load(await groups(["x", 0, "y", "x", 0, "y"], "--format", "slime"))["samples"]
+    assert [sample["reward"] for sample in samples] == [0, 3, 1, 4, 2, 5]
+    assert [sample["group_index"] for sample in samples] == [1, 1, 0, 0, 2, 2]
+    assert [sample["index"] for sample in samples] == list(range(6))
+    [trl] = lines(await groups([], "--format", "trl"))
+    assert (trl["reward"], trl["group_id"]) == ([0, 3, 1, 4, 2, 5], ["x", "x", 0, 0, "y", "y"])
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("trainer", "remedy"), [("slime", "--custom-reward-post-process-path"), ("trl", "group_id")])
+@pytest.mark.parametrize("problem", ["incomplete", "forked", "no group_id"])
+async def test_groups_that_position_cannot_find_are_reported(groups, capsys, trainer, remedy, problem):
+    if problem == "forked":
+        await groups.router.generate("Another start:", "s0")
+    group_ids = {"incomplete": "xxy", "forked": "xxyy", "no group_id": [None, None]}[problem]
+    await groups(group_ids, "--format", trainer)
+    warning = capsys.readouterr().err
+    assert (problem in warning, remedy in warning) == (True, True)
+
+
+async def test_what_slimes_loader_would_crash_on_is_dealt_with_at_export(groups, capsys):
+    samples = torch.load(await groups("xx", "--format", "slime", metadata=[1]))["samples"]
+    assert [sample["metadata"] for sample in samples] == [{"value": [1]}] * 2
+    assert "metadata" in capsys.readouterr().err
+    await groups.router.generate("Q:", "unrewarded")
+    with pytest.raises(RouterError, match=r"no reward.*--rewarded"):
+        await groups([], "--format", "slime")
+
+
+async def test_slime_gets_top_p_data_with_empty_ranges_where_nothing_trains(groups, worker, capsys):
+    def patched(reply, generation):
+        reply["meta_info"]["top_p_token_ids"] = [kept for token in generation.output for kept in (token, 7)]
+        reply["meta_info"]["top_p_token_offsets"] = list(range(0, 2 * len(generation.output) + 1, 2))
+
+    worker.edit = patched
+    sampled = [*worker.say(" a", ABORT), *worker.say(" b"), worker.eos, *worker.say(" c"), worker.eos]
+    for prompt in ("Q:", "Q: a b<|im_end|>A:"):
+        await groups.router.generate(prompt, "s", params={"top_p": 0.9})
+    await groups.router.reward(1, session_id="s", group_id=0)
+    [sample] = torch.load(await groups([], "--format", "slime"))["samples"]
+    assert sample["rollout_top_p_token_ids"] == [kept for token in sampled for kept in (token, 7)]
+    assert sample["rollout_top_p_token_offsets"] == [0, 2, 4, 6, 6, 6, 8, 10]
+    assert capsys.readouterr().err == ""
+    worker.edit = lambda reply, generation: None
+    await groups.router.generate("Q: a b<|im_end|>A: c<|im_end|>B:", "s", params={"top_p": 0.9})
+    await groups([], "--format", "slime")
+    assert "top_p_token_ids" in capsys.readouterr().err
+
+
+async def test_verl_gets_its_experts_as_arrays(groups, capsys):
+    reply = await groups.router.generate([500, 501], "s", return_routed_experts=True)
+    flags = ("--format", "verl", "--routed-experts", "--experts-top-k", EXPERT_TOP_K)
+    [output] = torch.load(await groups([], *flags, name="verl.pt"), weights_only=False)["samples"]
+    assert output["routed_experts"].shape == (3, EXPERT_LAYERS, EXPERT_TOP_K)
+    assert output["routed_experts"].tobytes() == experts_for([500, 501, *reply["output_ids"]])
+    assert lines(await groups([], *flags))[0]["routed_experts"] == output["routed_experts"].tolist()
+    assert ".pt" in capsys.readouterr().err

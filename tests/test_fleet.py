@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import pytest
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, RedirectResponse
 
 from slime_router import RadixTreeMiddleware, RouterError, SlimeRouter
 from slime_router.fleet.worker import base_url
@@ -263,3 +263,166 @@ async def test_the_middleware_works_in_another_app(rig, router, worker):
     other = rig.http((await rig.serve(Served(app))).url)
     assert (await other.generate("Q"))["text"] == " ok"
     assert ((await other.get("/stats")).status, len(await router.rows())) == (404, 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "problem"),
+    [
+        (JSONResponse({"detail": "Not Found"}, 404), "not an SGLang server"),
+        (JSONResponse({}), "not an SGLang server"),
+        (JSONResponse({"error": "Unauthorized"}, 401), "--worker-api-key"),
+        (RedirectResponse("/elsewhere"), "redirects"),
+    ],
+)
+async def test_a_server_must_prove_that_it_is_a_worker(rig, worker, answer, problem):
+    async def stranger(scope, receive, send):
+        await (answer if scope["type"] == "http" else Starlette())(scope, receive, send)
+
+    router = await rig.router(worker)
+    await router.post("/workers", {"url": (await rig.serve(Served(stranger))).url})
+    real, other = (await router.get("/workers")).ok["workers"]
+    assert (real["problem"], other["is_healthy"], problem in other["problem"]) == (None, False, True)
+    assert await served_by(router, [worker]) == [8]
+
+
+@pytest.mark.parametrize("answer", [JSONResponse({}, 404), RedirectResponse("/elsewhere")])
+async def test_requests_move_when_something_else_takes_a_workers_port(rig, answer):
+    workers = taken, _ = await rig.worker(), await rig.worker()
+    router = await rig.router(*workers)
+    taken.routes |= dict.fromkeys(("/generate", "/model_info", "/get_model_info"), answer)
+    assert (await served_by(router, workers))[1] == 8
+
+
+async def test_control_routes_get_the_workers_admin_key(rig, worker):
+    router = await rig.router(worker, worker_api_key="plain", worker_admin_key="admin")
+    await router.generate("Q")
+    guarded = ("/flush_cache", "/abort_request", "/update_weights_from_tensor")
+    for path in (*guarded, "/tokenize"):
+        await router.post(path, {"abort_all": True})
+    keys = {(path, headers[b"authorization"]) for path, _, headers in worker.calls}
+    assert {path for path, key in keys if key == b"Bearer admin"} == set(guarded)
+    assert {path for path, key in keys if key == b"Bearer plain"} >= {"/generate", "/model_info", "/tokenize"}
+
+
+async def test_a_worker_with_another_tokenizer_gets_only_ids(rig):
+    workers = same, other = await rig.worker(), await rig.worker()
+    other.routes["/tokenize"] = JSONResponse({"tokens": [1, 2, 3]})
+    router = await rig.router(*workers, policy="round_robin")
+    for _ in range(2):
+        await router.generate("Q")
+        (await router.post("/v1/chat/completions", {"messages": [{"role": "user", "content": "Q"}]})).ok
+        await router.generate("Q", params={"max_new_tokens": 0})
+    assert other.received() == []
+    await router.post("/remove_worker", {"url": same.url})
+    answer = await router.send("Q")
+    assert (answer.status, "tokenizer" in answer.message) == (503, True)
+    await router.generate([500])
+
+
+FOR_ALL = ["update_weights_from_distributed", "begin_weight_update", "end_weight_update", "load_lora_adapter",
+           "unload_lora_adapter", "release_memory_occupation", "resume_memory_occupation"]  # fmt: skip
+FOR_ONE = ["update_weights_from_tensor", "update_weights_from_ipc", "init_weights_update_group", "new_weights_route"]
+
+
+async def test_no_route_changes_just_one_worker_in_silence(rig, caplog):
+    workers = [await rig.worker() for _ in range(3)]
+    for worker in workers:
+        worker.routes |= {f"/{name}": JSONResponse({"success": True}) for name in (*FOR_ALL, *FOR_ONE, "novel")}
+    router, alone = await rig.router(*workers), await rig.router(workers[0])
+    for name in FOR_ALL:
+        assert (await router.post(f"/{name}", {"a": 1})).ok == {"success": True}
+        assert [worker.received(f"/{name}") for worker in workers] == [[{"a": 1}]] * 3
+    (await router.get("/release_memory_occupation")).ok
+    assert [len(worker.received("/release_memory_occupation")) for worker in workers] == [2] * 3
+    for name in FOR_ONE:
+        answer = await router.post(f"/{name}", {})
+        assert (answer.status, "GET /workers" in answer.message) == (400, True)
+        assert not any(worker.received(f"/{name}") for worker in workers)
+        (await alone.post(f"/{name}", {})).ok
+    (await router.post("/novel", {})).ok
+    assert "'/novel' goes to only one of the 3 workers" in caplog.text
+
+
+async def sessions(router, **query):
+    return [row["session_id"] for row in await router.rows(**query)]
+
+
+async def test_staleness_goes_by_the_version_that_the_workers_have_now(rig):
+    worker = await rig.worker(version="1")
+    router = await rig.router(worker)
+    await router.generate("Q", "old")
+    await worker.http.post("/update_weight_version", {"new_version": "2"})
+    assert (await sessions(router, max_staleness=0), await sessions(router, max_staleness=1)) == ([], ["old"])
+
+
+@pytest.mark.parametrize("given", ["7", "8"])
+@pytest.mark.parametrize("router_restarts", [False, True])
+async def test_an_outage_is_not_a_relaunch(rig, tmp_path, given, router_restarts):
+    worker = await rig.worker(version="7")
+    router = await rig.router(worker, data_dir=str(tmp_path))
+    await router.generate("Q", "before")
+    await worker.die()
+    await worker.restart("default")
+    await router.generate("Q", "during")  # It could be a relaunch, so it serves at once.
+    assert await sessions(router, max_staleness=0) == ["during"]
+    if router_restarts:
+        await router.stop()
+        router = await rig.router(worker, data_dir=str(tmp_path))
+    worker.set_version(given)
+    await router.generate("Q", "after")
+    assert await sessions(router, max_staleness=1) == await sessions(router, min_version="7") == ["before", "after"]
+    assert (await router.stats())["epoch"] == 0
+
+
+async def test_a_discarded_version_and_the_new_one_of_that_name_differ(rig):
+    worker = await rig.worker(version="6")
+    router = await rig.router(worker)
+    await router.generate("Q", "discarded")
+    await worker.die()
+    await worker.restart("default")
+    for version in ("default", "5", "6"):
+        worker.set_version(version)
+        await router.generate("Q", version)
+    spans = [row["weight_versions"][0] for row in await router.rows()]
+    assert [span.get("epoch", 0) for span in spans if span["version"] == "6"] == [0, 1]
+    assert await sessions(router, max_staleness=0) == ["6"]
+
+
+async def test_registrations_outlive_a_restart(rig, tmp_path):
+    flagged, kept, removed = [await rig.worker() for _ in range(3)]
+    router = await rig.router(flagged, data_dir=str(tmp_path))
+    (await router.post("/workers", {"url": kept.url, "worker_type": "prefill", "bootstrap_port": 9123})).ok
+    (await router.post("/add_worker", {"url": removed.url})).ok
+    (await router.post("/remove_worker", {"url": removed.url})).ok
+    await router.stop()
+    [found] = (await (await rig.router(data_dir=str(tmp_path))).get("/workers")).ok["workers"]
+    assert (found["url"], found["worker_type"], found["bootstrap_port"]) == (kept.url, "prefill", 9123)
+
+
+async def test_a_request_on_a_removed_worker_that_hangs_is_moved(rig):
+    hung, other = await rig.worker(), await rig.worker()
+    router = await rig.router(hung, health_check_interval=0.05, health_check_failure_threshold=1)
+    hung.say(HOLD)
+    call = asyncio.ensure_future(router.generate("Q"))
+    await until(lambda: hung.running)
+    await router.post("/workers", {"url": other.url})
+    await router.post("/remove_worker", {"url": hung.url})
+    await asyncio.sleep(0.2)
+    hung.awake.clear()
+    assert (await asyncio.wait_for(call, 20))["text"] == " ok"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_router_decodes_for_a_worker_without_a_tokenizer(rig, stream):
+    worker = await rig.worker(info={"skip_tokenizer_init": True})
+    worker.edit = lambda reply, generation: reply.pop("text")
+    router = await rig.router(worker)
+    answer = await router.send("Q", stream=stream)
+    assert (answer.events[-1] if stream else answer.ok)["text"] == " ok"
+    answer = await router.post(
+        "/v1/chat/completions", {"messages": [{"role": "user", "content": "Q"}], "stream": stream}
+    )
+    parts = (
+        [event["choices"][0]["delta"] for event in answer.events] if stream else [answer.ok["choices"][0]["message"]]
+    )
+    assert "".join(part.get("content", "") for part in parts) == " ok"

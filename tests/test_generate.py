@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import shutil
 import tracemalloc
 
 import pytest
@@ -11,6 +12,7 @@ from starlette.responses import PlainTextResponse, StreamingResponse
 import radix
 import slime_router
 from slime_router.tasks import Pacer
+from tests.harness import models
 from tests.harness.oracle import trained
 from tests.harness.serving import until
 from tests.harness.worker import ABORT
@@ -164,6 +166,8 @@ def set_logprob(value):
     [
         (set_logprob(None), "missing_logprob", [1, 0, 1]),
         (set_logprob(-3.4028234663852886e38), "nonfinite_logprob", [1, 0, 1]),
+        (set_logprob(1e300), "impossible_logprob", [1, 0, 1]),
+        (set_logprob(0.5), "impossible_logprob", [1, 0, 1]),
         (lambda meta: meta["output_token_logprobs"].pop(), "misaligned_logprobs", [0, 0, 0]),
         (lambda meta: meta["output_token_logprobs"].reverse(), "misaligned_logprobs", [0, 0, 0]),
         (lambda meta: meta.pop("output_token_logprobs"), "misaligned_logprobs", [0, 0, 0]),
@@ -267,3 +271,26 @@ async def test_the_routes_are_documented(router):
     paths = (await router.get("/openapi.json")).ok["paths"]
     assert {"/generate", "/retrieve_from_text", "/rewards", "/trajectories", "/v1/messages"} <= paths.keys()
     assert (await router.get("/docs")).status == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_id_that_no_model_has_is_masked_and_never_sent_back(router, worker, stream):
+    sampled = worker.say(" a", [100_000_000], " b")
+    assert (await router.send("Q", "s", stream=stream)).status == 200
+    assert (await router.rows())[0]["loss_mask"] == [0, 1, 0, 0, 0]
+    assert (await router.stats())["tokens_masked"]["impossible_token"] == 3
+    await router.generate("Q a b!", "s")
+    assert worker.last["input_ids"] == worker.ids("Q a b!")
+    assert "vocabulary" in (await router.send(worker.ids("Q") + sampled, "s")).message
+    worker.say(" a", [100_000_000], ABORT)
+    assert (await router.generate("Another"))["text"] == " ok"
+
+
+async def test_an_id_in_the_padding_of_the_embedding_table_trains(rig, tmp_path):
+    folder = shutil.copytree(models.letters(), tmp_path / "model")
+    (folder / "config.json").write_text('{"vocab_size": 320}')
+    worker = await rig.worker(str(folder))
+    router = await rig.router(worker)
+    worker.say([319, 320])
+    await router.generate("Q")
+    assert trained((await router.rows())[0]) == [319]

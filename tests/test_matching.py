@@ -252,3 +252,13 @@ async def test_real_replies_that_drift_come_back_exact(rig, router, worker):
         drifted += worker.ids(request["text"] + reply["text"]) != found["tokens"]
     assert len(samples) == 30
     assert drifted > 5
+
+
+@sessions
+@pytest.mark.parametrize("shared_end", ["\n```", "\nProcess finished with exit code 0, after 1 s\n```"])
+async def test_invented_output_is_trimmed_although_the_real_output_looks_like_it(router, worker, session, shared_end):
+    code = f"{LONG}\n```python\nprint(6 * 7)\n```"
+    worker.say(code, "\nOutput:\n```\nForty-one, as any fool can plainly see from the above", shared_end)
+    await router.generate("Q:", session)
+    await router.generate(f"Q:{code}\n```output\n42{shared_end}\n", session)
+    assert [row["status"] for row in await router.rows()] == ["trimmed", "completed"]

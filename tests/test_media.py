@@ -65,3 +65,28 @@ async def test_the_client_gets_the_rows_that_it_asked_for(router, start):
     ids += (await router.generate(ids, return_routed_experts=True))["output_ids"] + [503]
     reply = await router.generate(ids, return_routed_experts=True, routed_experts_start_len=start)
     assert base64.b64decode(reply["meta_info"]["routed_experts"]) == experts_for(ids + reply["output_ids"], start)
+
+
+@pytest.mark.parametrize("first", [[], ["0.png"]])
+async def test_a_rollout_that_adds_an_image_on_each_turn_is_one_trajectory(router, worker, first):
+    text, images, [image] = f"Look: {IMAGE_TOKEN * len(first)} What?", list(first), worker.ids(IMAGE_TOKEN)
+    for number in range(1, 4):
+        text += (await router.generate(text, image_data=images or None))["text"] + f"<|im_end|>And {IMAGE_TOKEN}?"
+        images = [*images, f"{number}.png"]
+    [row] = await router.rows()
+    assert (row["tokens"].count(image), sum(row["loss_mask"])) == ((len(first) + 2) * IMAGE_LENGTH, 6)
+
+
+async def test_an_image_added_beside_a_video_matches_and_a_reordered_one_does_not(router):
+    await router.generate(IMAGE_TOKEN, image_data=["a"], video_data=["v"])
+    await router.generate(f"{IMAGE_TOKEN} ok {IMAGE_TOKEN}", image_data=["b", "a"], video_data=["v"])
+    await router.generate(f"{IMAGE_TOKEN} ok {IMAGE_TOKEN}", image_data=["a", "b"], video_data=["v"])
+    assert [len(row["turns"]) for row in await router.rows()] == [2, 1]
+
+
+async def test_an_image_added_after_a_retokenized_reply_is_expanded_once(router, worker):
+    text, [image] = f"{IMAGE_TOKEN} What?", worker.ids(IMAGE_TOKEN)
+    worker.say(" one two three four five six seven eight nine", " di", "agrams")
+    for count in (1, 2, 3):
+        text += (await router.generate(text, image_data=["a"] * count))["text"] + f"<|im_end|>{IMAGE_TOKEN}"
+    assert (await router.rows())[-1]["tokens"].count(image) == 3 * IMAGE_LENGTH

@@ -174,3 +174,22 @@ async def test_completions_continue_by_text(client, router, worker):
 
 async def test_models(client, worker):
     assert [model.id async for model in client.models.list()] == [worker.model.name]
+
+
+ADAPTER_CALLS = [
+    ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Q"}]}),
+    ("/v1/completions", {"prompt": "Q"}),
+    ("/v1/messages", {"messages": [{"role": "user", "content": "Q"}]}),
+]
+
+
+@pytest.mark.parametrize(("path", "body"), ADAPTER_CALLS)
+async def test_a_model_name_can_name_an_adapter(rig, path, body):
+    worker = await rig.worker()
+    worker.routes["/model_info"] = JSONResponse({"served_model_name": "s3://models/base", "weight_version": "default"})
+    router = await rig.router(worker)
+    names = {"base:tuned": "tuned", "s3://models/base:tuned": "tuned", "s3://models/base": None, "any": None}
+    for name, adapter in names.items():
+        (await router.post(path, body | {"model": name})).ok
+        assert worker.last.get("lora_path") == adapter
+    assert [row["turns"][0].get("adapter") for row in await router.rows()] == list(names.values())

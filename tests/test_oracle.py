@@ -60,7 +60,7 @@ def echoed(reply, how):
     )
 
 
-async def play(router, worker, name, session, opening, as_ids, plan):
+async def play(router, worker, name, session, kept_whole, opening, as_ids, plan):
     """Returns each turn's prompt, as the worker first got it, and its sampled ids."""
     prompt, played = worker.ids(opening) if as_ids else opening, []
     for number, turn in enumerate(plan):
@@ -76,18 +76,26 @@ async def play(router, worker, name, session, opening, as_ids, plan):
             kept = {"cut": -2, "resend": 0}.get(turn["echo"])
             prompt = prompt + reply["output_ids"][:kept] + (worker.ids(turn["follow"]) if kept != 0 else [])
         else:
-            await router.retrieve(prompt + reply["text"], session)
+            found = await router.retrieve(prompt + reply["text"], session)
+            shows_a_token = reply["text"].strip("\ufffd") and reply["text"].startswith(
+                worker.text(reply["output_ids"][:1])
+            )
+            assert oracle.trained(found) or not (kept_whole and shows_a_token), "the reply must train"
             prompt += echoed(reply["text"], turn["echo"]) + (turn["follow"] if turn["echo"] != "resend" else "")
     return played
 
 
 async def run(model, plans, seed, sessions, evicting, **settings):
+    kept_whole = not evicting or (sessions and "data_dir" in settings)
     async with Rig() as rig:
-        worker = await rig.worker(model)
+        worker = await rig.worker(model, old=seed % 3 == 0)
         worker.improvise = improviser(worker, random.Random(seed))
         router = await rig.router(worker, max_cache_mb=0.012 if evicting else 64, **settings)
         played = await asyncio.gather(
-            *(play(router, worker, name, f"s{name}" if sessions else None, *plan) for name, plan in enumerate(plans))
+            *(
+                play(router, worker, name, f"s{name}" if sessions else None, kept_whole, *plan)
+                for name, plan in enumerate(plans)
+            )
         )
         rows = await router.rows(limit=3)  # Which checks each against the worker's notes.
         samples = Counter(
@@ -130,3 +138,10 @@ async def test_the_oracle_notices_a_changed_row(rig, router, field):
         row[field][-1 if field == "rollout_logp" else 0] += 1
     with pytest.raises(AssertionError):
         rig.check(row)
+
+
+async def test_the_oracle_notices_a_mask_of_zeros(router):
+    await router.generate("Q:")
+    [row] = await router.rows()
+    assert oracle.untrained([row]) == 0
+    assert oracle.untrained([row | {"loss_mask": [0] * len(row["tokens"])}]) == 2

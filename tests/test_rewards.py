@@ -138,3 +138,42 @@ async def test_a_trainers_cursor_takes_each_finished_rollout_whole_and_once(rout
     for name in "cb":
         await router.reward(0, session_id=name)
     assert [await take() for _ in range(2)] == [["b", "b"], []]
+
+
+ANSWER = " Let me think about this for a little while longer. It is"
+
+
+async def refused(router, text, **target):
+    status = (await router.post("/rewards", {"reward": 1, "text": text, **target})).status
+    return status == 404 and await router.rows(rewarded=True) == []
+
+
+@pytest.mark.parametrize("session", [None, "s"])
+@pytest.mark.parametrize(("said", "text"), [(" 41.", " 42."), (" 4", " 42."), (" 41.", ""), (" 41.", " 41. Or 42.")])
+async def test_a_text_that_was_never_sampled_rewards_nobody(router, worker, session, said, text):
+    worker.say(ANSWER, said)
+    await router.generate("Q:", session)
+    assert await refused(router, f"Q:{ANSWER}{text}", session_id=session)
+
+
+async def test_a_text_that_stops_short_of_a_rollouts_end_does_not_reward_it(router):
+    await router.generate("Q:")
+    await router.generate("Q: ok<|im_end|>A:")
+    assert await refused(router, "Q: ok<|im_end|>")
+
+
+@pytest.mark.parametrize("after", ["", "\n", "<|im_end|>\n", "<|im_end|>Observation: done", "\nObservation: done"])
+async def test_a_last_observation_may_follow_the_rewarded_reply(router, after):
+    await router.generate("Q:")
+    await router.reward(1, text="Q: ok" + after)
+    assert [row["reward"] for row in await router.rows()] == [1]
+
+
+async def test_an_evicted_rollouts_reward_does_not_go_to_one_that_began_alike(rig, worker):
+    router = await rig.router(worker, max_cache_mb=0.02)
+    await router.generate("Q:")
+    await router.generate("Q: ok<|im_end|>A:")
+    for number in range(30):
+        await router.generate(f"Other {number}")
+    await router.generate("Q:")
+    assert await refused(router, "Q: ok<|im_end|>A: ok")

@@ -3,10 +3,12 @@
 import asyncio
 
 import pytest
+from starlette.responses import JSONResponse
 
 from tests.harness.serving import until
 from tests.harness.worker import HOLD
 
+CHAT = "/v1/chat/completions"
 SYSTEM = "<|im_start|>system\n" + "Be helpful. " * 100 + "<|im_end|>\n"
 
 
@@ -116,3 +118,34 @@ async def test_when_one_of_a_pair_fails_the_other_is_aborted(pair, failing):
     pair[failing].answer({"error": "no memory"}, 500)
     assert (await router.send("Q")).json == {"error": "no memory"}
     await until(lambda: other.received("/abort_request") and not other.running)
+
+
+async def test_what_passes_through_reaches_both_of_a_pair(pair):
+    router, prefill, decode = pair
+    decode.edit = lambda reply, generation: reply["meta_info"].update(input_token_logprobs=[])
+    reply = await router.generate([5, 6, 7], params={"max_new_tokens": 0}, return_logprob=True, logprob_start_len=0)
+    assert [token for _, token, _ in reply["meta_info"]["input_token_logprobs"]] == [5, 6, 7]
+    prefill.routes[CHAT] = decode.routes[CHAT] = JSONResponse({"choices": []})
+    assert (await router.post(CHAT, {"input_ids": [5], "messages": []})).ok == {"choices": []}
+    await until(lambda: prefill.received(CHAT))
+    for path in ("/generate", CHAT):
+        assert prefill.received(path)[0]["bootstrap_room"] == decode.received(path)[0]["bootstrap_room"]
+    decode.say(HOLD)
+    prefill.answer({"error": "no memory"}, 500)
+    assert (await router.send("Q", session_params={"id": "x"})).status == 500
+
+
+async def test_attention_data_parallel_ranks_are_used(rig):
+    worker = await rig.worker(info={"dp_size": 1, "attn_dp_size": 2})
+    router = await rig.router(worker, policy="consistent_hashing")
+    await asyncio.gather(*(router.generate("Q", f"s{number}") for number in range(16)))
+    assert {body["routed_dp_rank"] for body in worker.received()} == {0, 1}
+
+
+@pytest.mark.parametrize(("path", "body"), [("/generate", {"text": "Q"}), ("/v1/completions", {"prompt": "Q"})])
+async def test_the_routing_key_reaches_both_workers(pair, path, body):
+    router, *workers = pair
+    (await router.post(path, body, {"X-SMG-Routing-Key": "key-1"})).ok
+    await until(lambda: all(worker.received() for worker in workers))
+    sent = [headers for worker in workers for called, _, headers in worker.calls if called == "/generate"]
+    assert [headers.get(b"x-smg-routing-key") for headers in sent] == [b"key-1"] * 2

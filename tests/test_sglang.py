@@ -1,19 +1,24 @@
-"""On two real SGLang servers. The second streams increments. `scripts/sglang-cpu install` comes first."""
+"""On real SGLang servers. `scripts/sglang-cpu install` comes first, for 0.5.23 and for 0.5.16."""
 
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from radix.turn import unpack_ids
 from slime_router import launch
 from slime_router.cli import app
+from slime_router.cli.serve import SMALL_MODEL
+from slime_router.text.model import model_folder
 from tests.harness import models
 from tests.harness.rig import finish, pairs
 from tests.test_streams import joined
@@ -25,7 +30,15 @@ QUESTIONS = ["Invent a name for a fruit, and describe it.", "Write a rhyme about
 
 
 @pytest.fixture(scope="module")
+def old_server():
+    command = [str(ROOT / "scripts/sglang-cpu"), "serve"]
+    with launch.Process(command, env=os.environ | {"SGLANG_CPU_VERSION": "0.5.16"}) as server:
+        yield server.wait()
+
+
+@pytest.fixture(scope="module")
 def servers():
+    """Two of 0.5.23. The second streams increments."""
     serve = [str(ROOT / "scripts/sglang-cpu"), "serve"]
     with launch.Process(serve) as first, launch.Process([*serve, "--incremental-streaming-output"]) as second:
         yield first.wait(), second.wait()
@@ -104,6 +117,102 @@ async def test_rollouts_through_a_pause_and_a_version_change(rig, servers, mode)
     assert stats["resumes"] > 0
     assert any(len(reply["meta_info"]["weight_versions"]) == 2 for replies in rollouts for reply in replies)
     assert await rescored(rig, servers[0], rows) == sampled(rollouts)
+
+
+@pytest.fixture(params=["0.5.16", "0.5.23"])
+def server(request):
+    return request.getfixturevalue("old_server") if request.param == "0.5.16" else request.getfixturevalue("servers")[0]
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    """The folders of two sets of weights, whose logprobs differ enough to tell which one sampled a token."""
+    original = model_folder(SMALL_MODEL, ["*.json", "*.safetensors"])
+    changed = shutil.copytree(original, tmp_path_factory.mktemp("weights") / "changed")
+    tensors = load_file(changed / "model.safetensors")
+    tensors["model.norm.weight"] *= 1.25
+    save_file(tensors, changed / "model.safetensors", {"format": "pt"})
+    return str(original), str(changed)
+
+
+async def load(worker, folder, version, **options):
+    body = {"model_path": folder, "weight_version": version, **options}
+    assert (await worker.post("/update_weights_from_disk", body)).ok["success"]
+
+
+async def gaps(worker, row):
+    reply = await worker.generate(row["tokens"], params={"max_new_tokens": 0}, return_logprob=True, logprob_start_len=0)
+    scores = zip(reply["meta_info"]["input_token_logprobs"], row["rollout_logp"], strict=True)
+    return [abs((entry[0] or 0) - logprob) for entry, logprob in scores]
+
+
+@pytest.mark.parametrize("pause", ["abort", "retract"])
+async def test_no_token_is_under_a_version_that_did_not_sample_it(rig, server, weights, pause):
+    """The weights really change: in mid-generation, and then between two synchronous steps."""
+    worker = rig.http(server.url)
+    await load(worker, weights[0], "1")
+    router = await routed(rig, [server], on_abort="update")
+    params = SAMPLING | {"ignore_eos": True}
+    try:
+        calls = asyncio.gather(
+            *(rollout(router, f"s{n}" if n % 2 else None, f"{n}. ", params=params) for n in range(6))
+        )
+        await after_turns(router, 6)
+        await worker.post("/pause_generation", {"mode": pause})
+        await asyncio.sleep(3)
+        await load(worker, weights[1], "2", flush_cache=pause == "abort")
+        await worker.post("/continue_generation", {})
+        rollouts = await calls
+        rows = await router.rows()
+        under = {"2": [await gaps(worker, row) for row in rows]}
+    finally:
+        await worker.post("/continue_generation", {})
+        await load(worker, weights[0], "3")
+    under["1"] = [await gaps(worker, row) for row in rows]
+    assert "abort" not in {finish(reply) for replies in rollouts for reply in replies}
+    assert [len(row["turns"]) for row in rows] == [3] * 6
+    checked = Counter()
+    for number, row in enumerate(rows):
+        for span in row["weight_versions"]:
+            versions = {span["version"], span.get("through", span["version"])}
+            for at in range(span["start"], span["end"]):
+                assert row["loss_mask"][at] and min(under[version][number][at] for version in versions) < 1e-3
+                checked[" to ".join(sorted(versions))] += 1
+    print("tokens by version:", dict(checked))
+    assert checked["1"] and checked["2"]
+    assert checked.total() == sampled(rollouts) - sum(
+        hidden_tail(reply) for replies in rollouts for reply in replies[:-1]
+    )
+    await rollout(router, "next step", turns=1)
+    [row] = await router.rows(max_staleness=0)
+    assert [(span["version"], span.get("through")) for span in row["weight_versions"]] == [("3", None)]
+
+
+async def test_a_pause_in_place_gives_spans_or_a_range(rig, server):
+    worker = rig.http(server.url)
+    await worker.post("/update_weight_version", {"new_version": "1"})
+    router = await routed(rig, [server])
+    call = asyncio.ensure_future(router.generate("Once", params={"max_new_tokens": 100, "ignore_eos": True}))
+    await asyncio.sleep(1.5)
+    await worker.post("/pause_generation", {"mode": "in_place"})
+    await worker.post("/update_weight_version", {"new_version": "2", "abort_all_requests": False})
+    await worker.post("/continue_generation", {})
+    has_spans = "weight_versions" in (await call)["meta_info"]
+    [row] = await router.rows()
+    spans = [(span["version"], span.get("through")) for span in row["weight_versions"]]
+    assert spans == ([("1", None), ("2", None)] if has_spans else [("1", "2")])
+    assert await rescored(rig, server, [row]) == 100
+
+
+@pytest.mark.parametrize("order", [{"abort_all": True}, {"rid": "job"}])
+async def test_a_trainers_own_abort_comes_back_in_update_mode(rig, server, order):
+    router = await routed(rig, [server], on_abort="update")
+    call = asyncio.ensure_future(
+        router.generate("Once", params={"max_new_tokens": 1900, "ignore_eos": True}, rid="job")
+    )
+    await asyncio.sleep(1.5)
+    await rig.http(server.url).post("/abort_request", order)
+    assert (finish(await call), (await router.stats())["resumes"]) == ("abort", 0)
 
 
 @pytest.mark.parametrize("incremental", [False, True])

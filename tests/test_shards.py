@@ -11,8 +11,9 @@ import psutil
 import pytest
 import ray
 from ray.cluster_utils import Cluster
+from starlette.responses import JSONResponse
 
-from slime_router import AsyncClient, RouterError, launch
+from slime_router import AsyncClient, RouterError, SlimeRouter, launch
 from slime_router.cli import app
 from slime_router.cluster import start_shards
 from slime_router.cluster.local import OBJECT_STORE_BYTES, loopback_only
@@ -20,7 +21,7 @@ from slime_router.config import Config
 from slime_router.store.folder import shard_of
 from tests import chaos
 from tests.harness import models
-from tests.harness.serving import until
+from tests.harness.serving import Served, until
 from tests.harness.worker import HOLD
 
 
@@ -171,7 +172,6 @@ async def test_serve_with_shards_stays_on_loopback_and_ends_cleanly(cluster, rig
     with launch.slime_router("serve", *flags, port=launch.free_port(2)) as process:
         await asyncio.to_thread(process.wait)
         async with AsyncClient(process.url) as client:
-            await until(lambda: process_of(rig.http(f":{process.port + 1}")), 90)
             assert [(await client.generate("Q", session_id=session_of(n)))["text"] for n in (0, 1)] == [" ok"] * 2
         children = psutil.Process(process.child.pid).children(recursive=True)
         addresses = [ipaddress.ip_address(found.ip.removeprefix("::ffff:")) for c in children for found in listening(c)]
@@ -180,3 +180,42 @@ async def test_serve_with_shards_stays_on_loopback_and_ends_cleanly(cluster, rig
         assert not any("dashboard.py" in part for child in children for part in child.cmdline())
     assert process.child.returncode == 0, process.log()
     assert not psutil.wait_procs(children, 20)[1]
+
+
+async def two_routers(rig, worker):
+    """Two shards in this process, of which only the first is serving."""
+    served = [Served(None), Served(None)]
+    config = Config(hf_checkpoint=models.smol(), worker_urls=(worker.url,), shards=2)
+    for index, one in enumerate(served):
+        one.app = SlimeRouter(config, _shard=index, _shard_urls=[each.url for each in served]).app
+    await rig.serve(served[0])
+    return rig.http(served[0].url), served[1]
+
+
+async def test_health_waits_for_every_shard_to_start(rig, worker):
+    first, second = await two_routers(rig, worker)
+    assert (await first.get("/health")).status == 503
+    await rig.serve(second)
+    assert (await first.get("/health")).status == 200
+    await first.generate("Q", session_of(1))
+    await second.stop()
+    assert (await first.get("/health")).status == 200
+
+
+async def test_shards_go_on_sharing_loads_after_an_error(rig, worker):
+    first, second = await two_routers(rig, worker)
+    app, errors = second.app, [JSONResponse({"error": {"message": "busy"}}, 500), JSONResponse("garbled")]
+
+    async def failing(scope, receive, send):
+        await (errors.pop() if errors and "loads" in scope.get("path", "") else app)(scope, receive, send)
+
+    second.app = failing
+    await rig.serve(second)
+    await until(lambda: not errors)
+    worker.say(HOLD)
+    call = asyncio.ensure_future(rig.http(second.url).generate("Q", session_of(1)))
+    async with asyncio.timeout(20):
+        while not (await first.get("/workers")).ok["workers"][0]["load"]:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+    worker.released = True
+    await call

@@ -114,3 +114,14 @@ async def test_a_failed_batch_stops_its_other_prompts_and_records_none(router, w
     assert (await router.post("/generate", body)).status == 400
     await until(lambda: not worker.running)
     assert await router.rows() == []
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+async def test_an_event_may_span_lines(rig, router, worker, newline):
+    meta = {"finish_reason": {"type": "length"}, "weight_version": "default", "completion_tokens": 1}
+    reply = {"text": " a", "output_ids": [253], "meta_info": meta | {"output_token_logprobs": [[-0.5, 253, None]]}}
+    lines = [": a comment", *(f"data: {line}" for line in json.dumps(reply, indent=1).split("\n")), ""]
+    worker.answer(newline.join([*lines, "data: [DONE]", "", ""]))
+    rig.note([500], reply)
+    assert (await router.send([500], stream=True)).events == [reply]
+    assert [trained(row) for row in await router.rows()] == [[253]]

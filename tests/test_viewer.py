@@ -113,3 +113,13 @@ async def test_only_the_visible_part_of_100k_tokens_is_drawn(router, worker, pag
 async def test_a_missing_rollout_is_explained(router, page):
     await page.goto(router.url + "/ui#/rollouts/abc")
     await expect(page.get_by_role("alert")).to_contain_text("evicted or deleted")
+
+
+async def test_a_range_of_versions_is_shown_as_one(rig, page):
+    worker = await rig.worker(old=True, version="1")
+    router = await rig.router(worker)
+    worker.say(" a", lambda: worker.set_version("2"), " b")
+    await router.generate("Q:", "ranged")
+    await open_rollout(page, router, "ranged")
+    await page.get_by_label("version").check()
+    await expect(page.locator(".legend")).to_contain_text("1 to 2")

@@ -9,8 +9,19 @@ from msgspec import Meta, Struct
 
 from radix.turn import ID_BYTES
 from slime_router.api import proxy
-from slime_router.api.chat import BadParameter, Chat, ChatRequest, Delta, Json, new_id, refuse_unknown, token_counts
-from slime_router.api.http import Exchange, Handover, convert
+from slime_router.api.chat import (
+    BadParameter,
+    Chat,
+    ChatRequest,
+    Delta,
+    Json,
+    adapter_in,
+    new_id,
+    refuse_unknown,
+    token_counts,
+    use_adapter,
+)
+from slime_router.api.http import Exchange, Handover, convert, with_whole_numbers
 from slime_router.api.services import Services
 from slime_router.rollout.execute import Outcome
 from slime_router.rollout.request import Request
@@ -221,7 +232,7 @@ class AnthropicRoutes:
     async def _body(self, exchange: Exchange) -> tuple[bytes, Body]:
         raw = await exchange.body()
         await self._services.pipeline.pacer.before(len(raw))
-        content = exchange.parse(raw, Json)
+        content = with_whole_numbers(exchange.parse(raw, Json))
         refuse_unknown(content, (*Body.__struct_fields__, *IGNORED))
         return raw, convert(content, Body)
 
@@ -237,7 +248,9 @@ class AnthropicRoutes:
         if await proxy.to_owner(self._services, exchange, session, raw):
             return
         message: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": body.model}
-        [(parsed, outcome)] = await self._chat.run(exchange, _read(body, session), _Stream(exchange, message).on_delta)
+        chat = _read(body, session)
+        use_adapter(chat.request, adapter_in(body.model, self._services))
+        [(parsed, outcome)] = await self._chat.run(exchange, chat, _Stream(exchange, message).on_delta)
         if body.stream:
             await exchange.end_events(done=False)
             return

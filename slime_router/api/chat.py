@@ -20,7 +20,7 @@ from slime_router.rollout.pipeline import Call, Sink
 from slime_router.rollout.reply import Reply, decode
 from slime_router.rollout.request import Request
 from slime_router.text.parser import LiveReply, Parsed, ReplyParsers
-from slime_router.text.template import RESERVED_KWARGS, ChatTemplate, Message, Tool
+from slime_router.text.template import RESERVED_KWARGS, ChatTemplate, Message, Tool, check_syntax
 
 Json = dict[str, Any]
 
@@ -42,10 +42,32 @@ def new_id(prefix: str) -> str:
 
 
 def read_template(config: Config) -> str | None:
+    if not config.chat_template:
+        return None
     try:
-        return Path(config.chat_template).read_text(encoding="utf-8") if config.chat_template else None
-    except (OSError, UnicodeDecodeError) as error:
+        source = Path(config.chat_template).read_text(encoding="utf-8-sig")
+        check_syntax(source)
+    except (OSError, ValueError) as error:
         raise RouterError(f"cannot read --chat-template {config.chat_template}: {error}") from None
+    return source
+
+
+def adapter_in(model: str | None, services: Services) -> str:
+    """The LoRA adapter that a model name of the form `base:adapter` asks for. A served name may hold colons itself."""
+    if not model or ":" not in model:
+        return ""
+    pipeline = services.pipeline
+    served = [worker.config.served_model_name for worker in pipeline.fleet.workers.values()]
+    for name in filter(None, [*served, pipeline.loaded()[0].name]):
+        if model == name or model.startswith(f"{name}:"):
+            return model[len(name) + 1 :].strip()
+    return model.partition(":")[2].strip()
+
+
+def use_adapter(request: Request, adapter: str) -> None:
+    """As in SGLang, an adapter in the model's name wins over `lora_path`."""
+    if adapter:
+        request.adapter = request.fields["lora_path"] = adapter
 
 
 @dataclass
@@ -166,6 +188,7 @@ async def generate(
     for request in requests:
         convert(request.params, Params, "a sampling parameter")
         request.rid, request.deltas = request.rid or new_rid(), True
+        request.routing_key = exchange.routing_key()
         # These clients have no way to take an abort, even when their prompt is ids.
         request.on_abort = "resume" if exchange.on_abort() == "auto" else exchange.on_abort()
     call = Call()

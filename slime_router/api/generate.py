@@ -68,6 +68,7 @@ async def generate(services: Services, exchange: Exchange) -> None:
         session = exchange.session(sglang.take(item, "session_id", str | int))
         requests.append(request := sglang.read_request(item, text))
         request.session, request.on_abort = session, exchange.on_abort()
+        request.routing_key = exchange.routing_key()
     if hidden_context or all(request.budget == 0 for request in requests):
         return await pass_through(
             services, exchange, body, requests, "unknown_context" if hidden_context else "scoring"
@@ -119,4 +120,5 @@ async def pass_through(services: Services, exchange: Exchange, body: bytes, requ
         elif not (await tokenizer.prompt(request.text or ""))[0]:
             raise RouterError("the prompt is empty: its text has no tokens")
     services.pipeline.stats[f"unrecorded.{why}"] += max(len(requests), 1)
-    await proxy.to_worker(services, exchange, body, repeatable=True)
+    as_text = any(request.ids is None for request in requests)
+    await proxy.to_worker(services, exchange, body, repeatable=True, as_text=as_text)

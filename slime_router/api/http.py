@@ -20,6 +20,8 @@ URL_SESSION, SENT_PATH = "slime_router.session", "slime_router.path"
 WHEN_CLOSED = "slime_router.when_closed"
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream; charset=utf-8"
+COUNT_FIELDS = {"max_tokens", "max_completion_tokens", "max_new_tokens", "min_tokens", "min_new_tokens", "n", "top_k",
+                "seed", "sampling_seed", "logprobs", "top_logprobs", "best_of", "stream_interval"}  # fmt: skip
 
 
 class Disconnected(Exception):
@@ -59,6 +61,15 @@ def convert(content: Any, kind: type[T], name: str = "the body") -> T:
         return msgspec.convert(content, kind)
     except msgspec.ValidationError as error:
         raise RouterError(f"{name} is not valid: {error}") from None
+
+
+def with_whole_numbers(fields: dict[str, Any]) -> dict[str, Any]:
+    """A count that went through a float, as `max_tokens: 64.0` did, is made an integer again."""
+    for name in COUNT_FIELDS & fields.keys():
+        value = fields[name]
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            fields[name] = int(value)
+    return fields
 
 
 def check_nesting(value: Any, limit: int) -> None:
@@ -111,6 +122,10 @@ class Exchange:
         if len(session) > (limit := self.config.max_session_id_length):
             raise RouterError(f"the session id is longer than {limit} characters (--max-session-id-length)")
         return session
+
+    def routing_key(self) -> bytes:
+        """For a worker that is a gateway itself, or that schedules by this key."""
+        return self.headers.get(b"x-smg-routing-key", b"")
 
     def on_abort(self) -> OnAbort:
         value = self.header(b"x-on-abort").lower() or self.config.on_abort

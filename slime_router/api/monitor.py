@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from slime_router.api.http import json_response
 from slime_router.api.services import Services
+from slime_router.errors import RouterError
 from slime_router.fleet.control import fan_out
 from slime_router.rollout.stats import COUNTERS, with_ratios
 
@@ -22,6 +23,7 @@ SAMPLE_SECONDS = 5
 SAMPLES = 720
 SAMPLED = ("turns", "sampled_tokens", "prompt_tokens", "reused_tokens", "resumes")
 SCRAPE_SECONDS = 10
+PEER_WAIT_SECONDS = 2
 
 Json = dict[str, Any]
 
@@ -64,6 +66,8 @@ class MonitorRoutes:
         self._stats = services.shards.operation(self._stats_here)
         self._metrics = services.shards.operation(self._metrics_here)
         self._history = services.shards.operation(self._history_here)
+        self._started = services.shards.operation(self._started_here)
+        self._all_started = False
         self._samples: deque[tuple[int, Json]] = deque(maxlen=SAMPLES)
         self._registry = CollectorRegistry()
         self._lag = Histogram(
@@ -98,8 +102,17 @@ class MonitorRoutes:
                     store.save_versions()
 
     async def health(self) -> Response:
-        """The router is alive, whatever the state of its workers."""
+        """The router is alive, whatever the state of its workers. With shards, it is 503 until all have started."""
+        if not self._all_started:
+            answers = await self._started.where_possible(None, PEER_WAIT_SECONDS)
+            count = self._services.shards.count
+            self._all_started = len(answers) == count or any(answers.values())
+            if not self._all_started:
+                raise RouterError(f"only {len(answers)} of {count} shards have started", 503)
         return json_response({"status": "ok"} | ({"shards": urls} if (urls := self._services.shards.urls) else {}))
+
+    async def _started_here(self, _: None) -> bool:
+        return self._all_started
 
     def _report(self) -> Json:
         ledger = self._pipeline.ledger

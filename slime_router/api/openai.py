@@ -9,9 +9,19 @@ from fastapi import APIRouter, Response
 
 from radix.spelling import spell_ids
 from slime_router.api import proxy
-from slime_router.api.chat import BadParameter, Chat, Delta, Json, generate, new_id, token_counts
+from slime_router.api.chat import (
+    BadParameter,
+    Chat,
+    Delta,
+    Json,
+    adapter_in,
+    generate,
+    new_id,
+    token_counts,
+    use_adapter,
+)
 from slime_router.api.generate import pass_through
-from slime_router.api.http import Exchange, Handover, convert, json_response
+from slime_router.api.http import Exchange, Handover, convert, json_response, with_whole_numbers
 from slime_router.api.openai_requests import Body, ChatBody, CompletionBody, read_chat, read_completion
 from slime_router.api.services import Services
 from slime_router.rollout.execute import Outcome
@@ -106,7 +116,7 @@ class OpenAIRoutes:
     async def _chat_completion(self, exchange: Exchange) -> None:
         raw = await exchange.body()
         await self._services.pipeline.pacer.before(len(raw))
-        content = exchange.parse(raw, Json)
+        content = with_whole_numbers(exchange.parse(raw, Json))
         if (ids := content.get("input_ids")) is not None:
             if not isinstance(ids, list) or not ids:
                 raise BadParameter("input_ids", "must be a list of token ids, and not empty")
@@ -132,7 +142,9 @@ class OpenAIRoutes:
                 choice = {"index": news.index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
                 await exchange.event(msgspec.json.encode(head | {"choices": [choice]}))
 
-        results = await self._chat.run(exchange, read_chat(content, body, session), on_delta)
+        chat = read_chat(content, body, session)
+        use_adapter(chat.request, adapter_in(body.model, self._services))
+        results = await self._chat.run(exchange, chat, on_delta)
         choices = []
         for index, (parsed, outcome) in enumerate([] if body.stream else results):
             message: Json = {"role": "assistant", "content": parsed.content or (None if parsed.calls else "")}
@@ -152,7 +164,7 @@ class OpenAIRoutes:
     async def _completion(self, exchange: Exchange) -> None:
         raw = await exchange.body()
         await self._services.pipeline.pacer.before(len(raw))
-        content = exchange.parse(raw, Json)
+        content = with_whole_numbers(exchange.parse(raw, Json))
         body = convert(content, CompletionBody)
         session = exchange.session(body.session_id)
         if await proxy.to_owner(self._services, exchange, session, raw):
@@ -178,7 +190,10 @@ class OpenAIRoutes:
         async def sink(index: int, data: bytes, outcome: Outcome | None) -> None:
             await exchange.event(msgspec.json.encode(head | {"choices": [choice(index, data, outcome)]}))
 
-        outcomes = await generate(self._services, exchange, read_completion(content, body, session), body.n or 1, sink)
+        requests = read_completion(content, body, session)
+        for request in requests:
+            use_adapter(request, adapter_in(body.model, self._services))
+        outcomes = await generate(self._services, exchange, requests, body.n or 1, sink)
         choices = (
             [] if body.stream else [choice(index, outcome.body, outcome) for index, outcome in enumerate(outcomes)]
         )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from slime_router.api.http import check_nesting, convert, decode_json
+from slime_router.api.http import check_nesting, convert, decode_json, with_whole_numbers
 from slime_router.api.scan import WHITESPACE, Fields, spelled_ids, split_fields
 from slime_router.config import Config
 from slime_router.errors import RouterError
@@ -24,6 +24,7 @@ UNMERGEABLE = (
     "return_entropy",
     "return_indexer_topk",
     "return_flat_raw",
+    "return_sampling_mask",
     "custom_logit_processor",
 )
 # In a batch, a list in one of these has an entry for each prompt.
@@ -133,7 +134,8 @@ def _media(fields: Fields) -> tuple[str, ...]:
             content = decode_json(fields[name], object, name)
             for item in content if isinstance(content, list) else [content]:
                 data = item.encode() if isinstance(item, str) else msgspec.json.encode(item, order="sorted")
-                digests.append(hashlib.sha256(data).hexdigest())
+                kind = "" if name == "image_data" else name.removesuffix("_data") + ":"
+                digests.append(kind + hashlib.sha256(data).hexdigest())
     return tuple(digests)
 
 
@@ -151,7 +153,7 @@ def read_request(fields: Fields, text: str | None) -> Request:
         request.text = text
     else:
         raise RouterError("the prompt is empty" if text == "" else "the request needs text or input_ids")
-    request.params = take(fields, "sampling_params", dict[str, Any]) or {}
+    request.params = with_whole_numbers(take(fields, "sampling_params", dict[str, Any]) or {})
     convert(request.params, Params, "sampling_params")
     request.stream = bool(take(fields, "stream", bool))
     if not take(fields, "return_logprob", bool):

@@ -53,7 +53,10 @@ class Operation(Generic[A, R]):
             raise ShardDown(shard, error) from None
         if status != 200:
             raise RouterError(str(worker_error(status, body)), status)
-        result: R = msgspec.json.decode(body, type=self._result_type)
+        try:
+            result: R = msgspec.json.decode(body, type=self._result_type)
+        except ValueError as error:
+            raise ShardDown(shard, error) from None
         return result
 
     async def everywhere(self, argument: A) -> list[R]:

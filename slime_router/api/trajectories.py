@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Annotated, Any, get_args
 
@@ -10,9 +11,9 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from msgspec import Meta, Raw, Struct
 
-from radix.index import Match, Search
+from radix.index import Search
 from radix.resident import Entry
-from radix.retrieval import retrieve
+from radix.retrieval import ends_with, retrieve
 from radix.trajectory import Status, flatten
 from radix.turn import WHOLE_ROLLOUT, Reward
 from slime_router.api.http import JSON, Exchange, Handover, json_response
@@ -50,8 +51,8 @@ class Rewarding(Struct, forbid_unknown_fields=True):
     metadata: Any = None
 
 
-def _unrewarded(entry: Entry) -> bool:
-    return not entry.resident.rewards.keys() & {entry.turn.id, WHOLE_ROLLOUT}
+def _awaits_reward(entry: Entry) -> bool:
+    return entry.leaf and not entry.resident.rewards.keys() & {entry.turn.id, WHOLE_ROLLOUT}
 
 
 async def _send_page(rows: list[Raw], rest: dict[str, Any], exchange: Exchange) -> None:
@@ -115,24 +116,14 @@ class TrajectoryRoutes:
             }
         )
 
-    async def _find(
-        self, text: str, session: object, prefer: Callable[[Entry], bool] | None = None
-    ) -> tuple[bytes, list[Match]]:
-        """The matches stay valid only until the caller next awaits."""
-        cache, search = self._ledger.cache, Search(str(session or "") or None, prefer=prefer, finished=True)
+    async def _key(self, text: str) -> bytes:
         await self._services.pipeline.pacer.before(len(text))
-        evicted = search.session and search.session not in cache.sessions
-        held = await self._ledger.hold(search.session) if search.session and evicted else None
-        try:
-            key = cache.vocabulary.key(text.encode())
-            return key, await self._ledger.find_text(key, search)
-        finally:
-            if held:
-                self._ledger.unpin_soon(held)
+        return self._ledger.cache.vocabulary.key(text.encode())
 
     async def _retrieve_here(self, lookup: Lookup) -> Retrieved:
-        key, matches = await self._find(lookup.text, lookup.session_id)
-        found = retrieve(self._ledger.cache.vocabulary, key, matches)
+        key = await self._key(lookup.text)
+        async with self._ledger.find_text(key, Search(str(lookup.session_id or "") or None, finished=True)) as matches:
+            found = retrieve(self._ledger.cache.vocabulary, key, matches)
         rest = b""
         if found.rest or not matches:
             _, tokenizer = self._services.pipeline.loaded()
@@ -159,6 +150,7 @@ class TrajectoryRoutes:
         per_turn: bool = False,
         routed_experts: bool = False,
         text: bool = False,
+        top_p: bool = False,
         finished: Annotated[bool, Query(description="Hand out finished rollouts, whole and once.")] = False,
         limit: Annotated[int, Query(ge=1, le=MAX_LIMIT)] = 100,
         cursor: str | None = None,
@@ -178,6 +170,7 @@ class TrajectoryRoutes:
             per_turn=per_turn,
             routed_experts=routed_experts,
             text=text,
+            top_p=top_p,
         )
         position = pages.Cursor.parse(cursor, finished)
         order = (wanted, position, limit)
@@ -192,6 +185,9 @@ class TrajectoryRoutes:
         return Handover(self._services.config, partial(_send_page, page.rows, rest))
 
     async def _part_here(self, order: tuple[Filter, pages.Cursor, int]) -> pages.Part:
+        wanted, fleet = order[0], self._services.pipeline.fleet
+        if wanted.max_staleness is not None or wanted.min_version is not None:
+            await fleet.check(fleet.live())  # A trainer may just have updated them behind our back.
         return await self._ledger.part(*order)
 
     async def _deliver_here(self, rollouts: list[int]) -> None:
@@ -218,33 +214,40 @@ class TrajectoryRoutes:
         if given.trajectory_id:
             raise RouterError(f"there is no trajectory {given.trajectory_id!r}", 404)
         if given.text:
-            raise RouterError("no recorded reply that is still without a reward ends this text", 404)
+            raise RouterError(
+                "no recorded reply that is still without a reward ends this text: it was never sampled, goes on "
+                "past the last reply, or has left memory. A session_id or trajectory_id leaves no doubt",
+                404,
+            )
         raise RouterError(f"session {session!r} has no recorded turn", 404)
 
-    async def _ending(self, given: Rewarding) -> tuple[int, Entry | None]:
+    @asynccontextmanager
+    async def _ending(self, given: Rewarding) -> AsyncIterator[tuple[int, Entry | None]]:
         """How far the best matches for a text reach, and the one to reward."""
-        key, matches = await self._find(given.text or "", given.session_id, _unrewarded)
-        if not matches:
-            return 0, None
-        # Text may follow the last reply, but then that reply must end a trajectory: else the rest was evicted.
-        covered = not retrieve(self._ledger.cache.vocabulary, key, matches[:1]).rest.strip()
-        entries = [match.entry for match in matches if _unrewarded(match.entry) and (covered or match.entry.leaf)]
-        return matches[0].end, max(entries, key=lambda entry: (entry.leaf, entry.turn.id), default=None)
+        key, session = await self._key(given.text or ""), str(given.session_id or "") or None
+        vocabulary = self._ledger.cache.vocabulary
+        # Text after the last reply could be the later turns of a rollout that is no longer here.
+        may_go_on = bool(session) or self._ledger.holds_every_rollout
+        async with self._ledger.find_text(key, Search(session, prefer=_awaits_reward, finished=True)) as matches:
+            entries = [m.entry for m in matches if _awaits_reward(m.entry) and ends_with(vocabulary, key, m, may_go_on)]
+            chosen = max(entries, key=lambda entry: (not entry.users, entry.turn.id), default=None)
+            yield matches[0].end if matches else 0, chosen
 
     async def _locate_here(self, given: Rewarding) -> tuple[int, int]:
         if given.trajectory_id:
             return 0, 0
-        end, entry = await self._ending(given)
-        return end, entry.turn.id if entry else 0
+        async with self._ending(given) as (end, entry):
+            return end, entry.turn.id if entry else 0
 
     async def _reward_here(self, given: Rewarding) -> int:
         """The id of the rollout that got the reward, or 0."""
         ledger, reward = self._ledger, Reward(given.reward, given.group_id, msgspec.json.encode(given.metadata))
         if given.text and not given.trajectory_id:
-            if (entry := (await self._ending(given))[1]) is None:
-                return 0
-            await ledger.reward(entry.resident, entry.turn.id, reward)
-            return entry.resident.id
+            async with self._ending(given) as (_, entry):
+                if entry is None:
+                    return 0
+                await ledger.reward(entry.resident, entry.turn.id, reward)
+                return entry.resident.id
         key: str | int = str(given.session_id)
         turn = WHOLE_ROLLOUT
         if given.trajectory_id:

@@ -13,7 +13,7 @@ from msgspec import Raw, Struct
 from radix.clock import seconds
 from radix.spelling import Vocabulary
 from radix.trajectory import describe_turn, leaves, trajectory_id
-from radix.turn import ID_BYTES, Rollout, Turn, unpack_ids
+from radix.turn import ID_BYTES, Rollout, Span, Turn, unpack_ids
 from slime_router.api.http import json_response
 from slime_router.api.monitor import MonitorRoutes
 from slime_router.api.services import Services
@@ -42,6 +42,11 @@ class Found(Struct):
     stopped_at: int  # The last rollout looked at, or 0 if there are no older ones.
 
 
+def _label(span: Span) -> str:
+    label = f"{span.version} to {span.through}" if span.through else span.version
+    return f"{label} (epoch {span.epoch})" if span.epoch else label
+
+
 def _summary(rollout: Rollout, search: Search, vocabulary: Vocabulary) -> Json | None:
     turns, statuses = list(rollout.turns.values()), leaves(rollout)
     reward = rollout.reward_of(next(reversed(statuses), 0))
@@ -60,7 +65,7 @@ def _summary(rollout: Rollout, search: Search, vocabulary: Vocabulary) -> Json |
         "trajectories": len(statuses),
         "statuses": sorted(set(statuses.values())),
         "tokens": sum(len(turn.context) // ID_BYTES + turn.length for turn in turns),
-        "versions": list(dict.fromkeys(span.version for turn in turns for span in turn.spans)),
+        "versions": list(dict.fromkeys(_label(span) for turn in turns for span in turn.spans)),
         "reward": reward.value if reward else None,
         "preview": vocabulary.decode(turns[-1].sampled_ids(0, PREVIEW_TOKENS), True),
     }
@@ -99,7 +104,7 @@ def _tree(rollout: Rollout, vocabulary: Vocabulary) -> Raw:
             "ids": turn.sampled_ids(),
             "pieces": _pieces(turn.sampled_ids(), vocabulary),
             "logprobs": [None if math.isnan(value) else round(value, 4) for value in turn.sampled_logprobs().tolist()],
-            "spans": [(span.version, span.end) for span in turn.spans],
+            "spans": [(_label(span), span.end) for span in turn.spans],
             "status": statuses.get(turn.id),
             "trajectory": trajectory_id(rollout.id, turn.id),
             "reward": reward.value if reward else None,

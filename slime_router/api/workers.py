@@ -1,7 +1,9 @@
 """Worker registration and fleet control, as slime, miles and `sglang-router` spell them."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -11,17 +13,12 @@ from msgspec import Meta, Struct
 from slime_router.api.http import JSON, json_response
 from slime_router.api.services import Services, documented
 from slime_router.errors import RouterError
-from slime_router.fleet.control import fan_out, require_all
-from slime_router.fleet.worker import Role
+from slime_router.fleet.control import FOR_ALL, fan_out, require_all
+from slime_router.fleet.worker import Role, base_url
+from slime_router.store.database import StoreError
 
-# Seconds that each worker may take. Loading weights, or waiting for requests to end, can take long.
-FLEET_ROUTES = {
-    "/pause_generation": 600,
-    "/continue_generation": 60,
-    "/flush_cache": 600,
-    "/update_weight_version": 60,
-    "/update_weights_from_disk": 3600,
-}
+logger = logging.getLogger(__name__)
+
 SHARE_LOAD_SECONDS = 0.5
 PEER_WAIT_SECONDS = 2
 
@@ -33,6 +30,13 @@ class Registration(Struct):
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
 
 
+class Registered(Struct):
+    url: str
+    role: Role | None = None
+    bootstrap_port: int | None = None
+    remembered: bool = False
+
+
 class Abort(Struct):
     rid: str | None = None
     abort_all: bool | None = False
@@ -41,6 +45,7 @@ class Abort(Struct):
 class WorkerRoutes:
     def __init__(self, services: Services) -> None:
         self._services, self._fleet, shards = services, services.pipeline.fleet, services.shards
+        self._remembered: list[Registered] = []
         self._register = shards.operation(self._register_here)
         self._remove = shards.operation(self._remove_here)
         self._abort = shards.operation(self._abort_here)
@@ -57,9 +62,9 @@ class WorkerRoutes:
         routes.post("/add_worker", openapi_extra=documented(Registration))(self.add_worker)
         routes.post("/remove_worker", openapi_extra=documented(Registration))(self.remove_worker)
         routes.post("/abort_request", openapi_extra=documented(Abort))(self.abort_request)
-        for path, seconds in FLEET_ROUTES.items():
+        for path, seconds in FOR_ALL.items():
             routes.post(path, summary=f"{path} on every live worker")(self._control(path, seconds))
-        routes.get("/flush_cache", include_in_schema=False)(self._control("/flush_cache", FLEET_ROUTES["/flush_cache"]))
+            routes.api_route(path, methods=["GET", "PUT"], include_in_schema=False)(self._control(path, seconds))
 
     async def workers(self) -> Response:
         described = [worker.describe() for worker in self._fleet.workers.values()]
@@ -90,7 +95,28 @@ class WorkerRoutes:
         return self._summary(worker_id=ids[self._services.shards.index])
 
     async def _register_here(self, given: Registration) -> str:
-        return (await self._fleet.add(given.url or "", given.worker_type, given.bootstrap_port)).id
+        worker = await self._fleet.add(given.url or "", given.worker_type, given.bootstrap_port, remembered=True)
+        await self.remember()
+        return worker.id
+
+    async def remember(self) -> None:
+        """Trainers register a worker only once, so the store keeps those that came through a route."""
+        if store := self._services.pipeline.ledger.store:
+            workers = [worker for worker in await self._registrations_here(None) if worker.remembered]
+            if workers != self._remembered:
+                await store.write(lambda database: database.put("workers", workers))
+                self._remembered = workers
+
+    async def workers_at_start(self) -> list[Registered]:
+        """Those of the other shards, if one is up. Else those of the flag and of the store."""
+        if store := self._services.pipeline.ledger.store:
+            self._remembered = await store.read(lambda database: database.get("workers", list[Registered]) or [])
+        lists = await self._registrations.where_possible(None, PEER_WAIT_SECONDS)
+        lists.pop(self._services.shards.index)
+        if lists:
+            return next(iter(lists.values()))
+        given = [*map(Registered, self._services.config.worker_urls), *self._remembered]
+        return list({base_url(worker.url): worker for worker in given}.values())
 
     async def remove_worker(self, request: Request) -> Response:
         return await self.delete_worker((await self._registration(request)).url or "")
@@ -102,6 +128,8 @@ class WorkerRoutes:
     async def _remove_here(self, name: str) -> bool:
         if worker := self._fleet.find(name):
             self._fleet.remove(worker)
+            with suppress(StoreError):  # It is logged, and any error here would stop a trainer's shutdown.
+                await self.remember()
         return worker is not None
 
     async def abort_request(self, request: Request) -> Response:
@@ -127,7 +155,8 @@ class WorkerRoutes:
             if not (workers := fleet.live()):
                 raise RouterError(f"no worker is up to take {path}", 503)
             target = f"{path}?{request.url.query}" if request.url.query else path
-            answers = await fan_out(fleet.upstream, workers, "POST", target, body or b"{}", seconds)
+            method = "POST" if path == "/flush_cache" else request.method
+            answers = await fan_out(fleet.upstream, workers, method, target, body or b"{}", seconds)
             await self._recheck.where_possible(None)
             require_all(path, answers)
             first = answers[0].body
@@ -138,22 +167,21 @@ class WorkerRoutes:
     async def _recheck_here(self, _: None) -> None:
         await self._fleet.check(self._fleet.live())
 
-    async def _registrations_here(self, _: None) -> list[Registration]:
+    async def _registrations_here(self, _: None) -> list[Registered]:
         workers = self._fleet.workers.values()
-        return [Registration(w.url, None, w.declared_role, w.declared_bootstrap_port) for w in workers]
+        return [Registered(w.url, w.declared_role, w.declared_bootstrap_port, w.remembered) for w in workers]
 
     async def _loads_here(self, _: None) -> dict[str, int]:
         return {base: worker.load - worker.elsewhere for base, worker in self._fleet.workers.items()}
 
-    async def workers_of_peers(self) -> list[Registration] | None:
-        """What a restarted shard missed. None if no other shard is up."""
-        lists = await self._registrations.where_possible(None, PEER_WAIT_SECONDS)
-        return next((found for shard, found in lists.items() if shard != self._services.shards.index), None)
-
     async def share_load(self) -> None:
         while True:
             await asyncio.sleep(SHARE_LOAD_SECONDS)
-            loads = await self._loads.where_possible(None, PEER_WAIT_SECONDS)
+            try:
+                loads = await self._loads.where_possible(None, PEER_WAIT_SECONDS)
+            except RouterError as error:
+                logger.warning("the other shards' loads could not be had this time: %s", error)
+                continue
             del loads[self._services.shards.index]
             for base, worker in self._fleet.workers.items():
                 worker.elsewhere = sum(load.get(base, 0) for load in loads.values())

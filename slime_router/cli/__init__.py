@@ -1,5 +1,6 @@
 """The `slime-router` command."""
 
+import os
 import sys
 from importlib.metadata import version
 
@@ -25,7 +26,19 @@ for command in (demo, worker, export, verify, bench):
     app.command(command, version_flags=())
 
 
+def _tidy_environment() -> None:
+    """A variable loses the whitespace around its value, and an empty one counts as unset."""
+    for name, value in list(os.environ.items()):
+        if not name.startswith("SLIME_ROUTER_"):
+            continue
+        if value.strip():
+            os.environ[name] = value.strip()
+        else:
+            del os.environ[name]
+
+
 def main() -> None:
+    _tidy_environment()
     try:
         sys.exit(app())
     except RouterError as error:

@@ -33,6 +33,7 @@ def bench(
         require(module, "bench", "the benchmark")
     from slime_router.benchmarks.run import run
 
+    out, replay = out.expanduser(), replay and replay.expanduser()
     if replay and not replay.is_file():
         raise RouterError(f"there is no file {replay}")
     try:

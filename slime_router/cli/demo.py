@@ -112,6 +112,7 @@ def demo(
     out: Where to export the trajectories.
     """
     began, console = time.monotonic(), Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    out = out.expanduser()
     with ExitStack() as stack:
         if not worker_urls:
             require("torch", "torch", "the demo's embedded worker")

@@ -1,5 +1,6 @@
 """`export`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -70,6 +71,12 @@ def export(
         per_turn=per_turn,
         routed_experts=routed_experts,
         text=format == "slime",
+        top_p=format == "slime",
+    )
+    out, data_dir, cursor_file = (
+        out.expanduser(),
+        data_dir and data_dir.expanduser(),
+        cursor_file and cursor_file.expanduser(),
     )
     opened = (
         exporting.from_folder(data_dir, wanted)
@@ -84,5 +91,7 @@ def export(
         Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
     ):
         task = progress.add_task("", total=None)
-        count = exporting.export(source, wanted, target, lambda rows: progress.advance(task, rows))
+        count, warnings = exporting.export(source, wanted, target, lambda rows: progress.advance(task, rows))
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     print(f"wrote {count} rows to {out}")

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
+from slime_router.config import key_header
 from slime_router.errors import RouterError
 from slime_router.extras import require
 from slime_router.fleet.worker import base_url
@@ -40,11 +41,11 @@ def verify(
     """
     if (model is None) == (worker_url is None):
         raise RouterError("give either --model or --worker-url")
+    file = file.expanduser()
     if not file.exists():
         raise RouterError(f"there is no file {file}")
     console, progress = Console(markup=False, highlight=False, emoji=False, soft_wrap=True), Console(stderr=True)
-    headers = {"Authorization": f"Bearer {worker_api_key}"} if worker_api_key else {}
-    with httpx.Client(headers=headers, timeout=600, trust_env=False) as http:
+    with httpx.Client(headers=key_header(worker_api_key), timeout=600, trust_env=False) as http:
         scorer: verifying.Scorer
         if model:
             require("torch", "torch", "--model")

@@ -187,7 +187,8 @@ class WorkerServer:
         await exchange.reply(msgspec.json.encode(replies if listed else replies[0]))
 
     async def abort_request(self, given: Control) -> Response:
-        if given.abort_all or given.rid:
+        # As in SGLang, only the exact rid of a live request counts, and then ends every rid that starts with it.
+        if given.abort_all or given.rid in self._rids:
             self.scheduler.abort("" if given.abort_all else given.rid or "")
         return Response()
 

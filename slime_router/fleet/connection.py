@@ -5,8 +5,11 @@ Whatever goes wrong here is an `OSError`.
 """
 
 import asyncio
+import ssl
+import threading
 import time
 import zlib
+from functools import cache
 from typing import Any, cast
 from urllib.parse import urlsplit
 
@@ -18,6 +21,16 @@ CONNECT_SECONDS = 30
 MAX_REPLY_BYTES = 2**31
 # Past this much unread, the worker is made to wait for a slow client.
 BUFFER_BYTES = 2**20
+
+
+_making_context = threading.Lock()
+_default_context = cache(lambda: ssl.create_default_context())
+
+
+def _tls_context() -> ssl.SSLContext:
+    """One for all connections: making it reads every root certificate."""
+    with _making_context:
+        return _default_context()
 
 
 class Connection(asyncio.Protocol):
@@ -64,6 +77,9 @@ class Connection(asyncio.Protocol):
         assert self._parser is not None
         if self.status:
             raise ValueError("it answered twice")
+        if self._parser.get_status_code() < 200:
+            self.headers = {}  # An interim reply, such as 100 Continue. The real one follows.
+            return
         self.status, self._reusable = self._parser.get_status_code(), self._parser.should_keep_alive()
         if self.headers.get(b"content-encoding") in (b"gzip", b"deflate"):
             self._inflate = zlib.decompressobj(zlib.MAX_WBITS | 32)
@@ -74,7 +90,7 @@ class Connection(asyncio.Protocol):
             self._unread += len(chunk)
 
     def on_message_complete(self) -> None:
-        self._complete = True
+        self._complete = bool(self.status)
 
     def _fail(self, why: str) -> None:
         self._failure = self._failure or ConnectionError(why)
@@ -147,12 +163,13 @@ class Endpoint:
                 lambda: Connection(self._idle),
                 self._url.hostname or "",
                 self._url.port or (443 if secure else 80),
-                ssl=secure,
+                ssl=await asyncio.to_thread(_tls_context) if secure else None,
             )
         return connection
 
-    def request(self, *body: bytes) -> bytes:
-        return b"".join((self._head, b"\r\nContent-Length: %d\r\n\r\n" % sum(map(len, body)), *body))
+    def request(self, *body: bytes, routing_key: bytes = b"") -> bytes:
+        head = self._head + b"\r\nX-SMG-Routing-Key: " + routing_key if routing_key else self._head
+        return b"".join((head, b"\r\nContent-Length: %d\r\n\r\n" % sum(map(len, body)), *body))
 
     def close(self) -> None:
         for connection in list(self._idle):

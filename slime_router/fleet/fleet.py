@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -24,19 +25,29 @@ MAX_WORKERS = 4096
 RECHECK_SECONDS = 1.0
 # How long a request or a joining worker waits for checks of other workers, one of which may hang.
 CHECK_WAIT_SECONDS = 2.0
+# Only an inference worker describes itself with one of these.
+PROOF = ("model_path", "tokenizer_path", "served_model_name", "weight_version")
+# SGLang looks at a request only once a pause is over. This one it then refuses, so it never samples.
+PAUSE_PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 0, "temperature": -1}}
+PAUSE_PROBE_SECONDS = 1.0
+LONGEST_PAUSE_SECONDS = 3600
+
+
+class NotAWorker(Unreachable):
+    """A server answers, but not as a worker that we may use."""
 
 
 class Fleet:
     def __init__(self, config: Config, versions: Versions, on_join: Callable[[Worker], Awaitable[None]]) -> None:
         self.config, self.versions, self._on_join = config, versions, on_join
-        self.upstream = Upstream(config.worker_api_key)
+        self.upstream = Upstream(config.worker_api_key, config.worker_admin_key)
         self.background = Background()
         self.workers: dict[str, Worker] = {}
         self._checks: dict[Worker, Coalesced] = {}
         self._check_timeout = min(max(config.health_check_interval, 2), 20)
         self._starting = False
 
-    async def start(self, workers: Iterable[tuple[str, Role | None, int | None]]) -> None:
+    async def start(self, workers: Iterable[tuple[str, Role | None, int | None, bool]]) -> None:
         # Until all have answered, the first one's version says nothing about the fleet's.
         self._starting = True
         await asyncio.gather(*(self.add(*worker) for worker in workers))
@@ -50,7 +61,7 @@ class Fleet:
         for worker in self.workers.values():
             worker.generate.close()
 
-    async def add(self, url: str, role: Role | None = None, bootstrap_port: int | None = None) -> Worker:
+    async def add(self, url: str, role: Role | None, bootstrap_port: int | None, remembered: bool) -> Worker:
         """Register a worker. One that does not answer yet is listed as down, and used once it does."""
         base = base_url(url)
         if (worker := self.workers.get(base)) is None:
@@ -59,7 +70,7 @@ class Fleet:
             worker = self.workers[base] = Worker(url, base, Endpoint(f"{base}/generate", self.upstream.headers))
             self._checks[worker] = Coalesced(partial(self._check, worker), self.background)
         worker.url, worker.declared_role, worker.declared_bootstrap_port = url, role, bootstrap_port
-        worker.reported_version = None
+        worker.reported_version, worker.remembered = None, remembered
         await self.check([worker], wait=None)
         return worker
 
@@ -68,8 +79,8 @@ class Fleet:
         return next((w for w in self.workers.values() if name == w.id), None) or self.workers.get(base_url(name))
 
     def remove(self, worker: Worker) -> None:
-        """Its requests in flight run to their end."""
-        del self.workers[worker.base], self._checks[worker]
+        """Its requests in flight run to their end, and it is checked until they have."""
+        del self.workers[worker.base]
         worker.generate.close()
         self._settle()
 
@@ -85,60 +96,104 @@ class Fleet:
         interval = self.config.health_check_interval
         while True:
             await asyncio.sleep(min(interval, RECHECK_SECONDS))
-            for worker, check in self._checks.items():
-                due = worker.state != "healthy" or worker.failures or time.monotonic() - worker.checked_at >= interval
-                if due and not check.busy:
+            for worker, check in list(self._checks.items()):
+                if self.workers.get(worker.base) is not worker and not worker.attempts:
+                    del self._checks[worker]
+                    worker.generate.close()
+                elif self._check_is_due(worker) and not check.busy:
                     check.request()
+
+    def _check_is_due(self, worker: Worker) -> bool:
+        if worker.state != "healthy" or worker.failures or worker.watchers:
+            return True
+        return time.monotonic() - worker.checked_at >= self.config.health_check_interval
 
     async def _info(self, worker: Worker, name: str) -> dict[str, Any]:
         for path in (f"/{name}", f"/get_{name}"):
             status, body = await self.upstream.call("GET", worker.base + path, timeout=self._check_timeout)
             if status >= 500:
                 raise Unreachable(f"{path} answered {status}")
+            if status in (401, 403):
+                raise NotAWorker(f"{path} answered {status}: check --worker-api-key")
             if status == 200:
                 try:
                     return msgspec.json.decode(body, type=dict[str, Any])
-                except msgspec.DecodeError as error:
-                    raise Unreachable(f"{path} is not a JSON object: {error}") from None
+                except ValueError as error:
+                    raise NotAWorker(f"{path} is not a JSON object: {error}") from None
         return {}
 
     async def _check(self, worker: Worker) -> None:
         # Never `/health`: on a paused worker it hangs for 20 s, and then leaves `/ready` failing.
         asked_at = worker.checked_at = time.monotonic()
         try:
-            info = await self._info(worker, "model_info")
+            # In this order, so that a version which was set during a pause is known by the time the pause has ended.
             ready, _ = await self.upstream.call("GET", worker.base + "/ready", timeout=self._check_timeout)
+            probing = worker.pause_probe is not None and not worker.pause_probe.done()
+            info = await self._info(worker, "model_info")
+            if not any(info.get(key) for key in PROOF):
+                raise NotAWorker("/model_info does not name a model, so this is not an SGLang server")
             if not worker.alive:
                 worker.config = _runtime_config(await self._info(worker, "server_info") | info)
         except Unreachable as error:
             self._failed(worker, error)
             return
-        worker.paused = ready == 503
         version = None if info.get("weight_version") is None else str(info["weight_version"])
         if not worker.alive:
             await self._join(worker, version)
         elif version is not None and (version != worker.reported_version or worker.failures):
             # Only a changed answer counts: after some updates `/model_info` goes on naming the old version.
             self.observe(worker, version, asked_at)
-        worker.reported_version, worker.failures = version, 0
+        worker.reported_version, worker.failures, worker.problem = version, 0, None
+        worker.reports_pause = ready != 404
+        paused = ready == 503 if worker.reports_pause else worker.paused and probing
+        if worker.paused and not paused:
+            worker.resumed_at = time.monotonic()
+        worker.paused = paused
+
+    async def check_paused(self, workers: Collection[Worker]) -> None:
+        """As `check`, and find out even whether a worker without `/ready` is paused. That can take a second."""
+        await asyncio.gather(*(self._probe_pause(worker) for worker in workers if not worker.reports_pause))
+        await self.check(workers)
+
+    async def _probe_pause(self, worker: Worker) -> None:
+        """A worker that answers its checks but holds the probe is paused, until it answers the probe too."""
+        if worker.pause_probe is None or worker.pause_probe.done():
+            worker.pause_probe = self.background.spawn(self._send_probe(worker))
+        probe = worker.pause_probe
+        # Twice, since a worker that is only busy answers the probe about when it answers a check.
+        for _ in range(2):
+            await asyncio.wait([probe], timeout=PAUSE_PROBE_SECONDS / 2)
+            if probe.done():
+                return
+            await self.check([worker], wait=None)
+        if not probe.done() and not worker.failures:
+            worker.paused = True
+
+    async def _send_probe(self, worker: Worker) -> None:
+        with suppress(Unreachable):  # Its checks will say so.
+            await self.upstream.call("POST", worker.base + "/generate", PAUSE_PROBE, LONGEST_PAUSE_SECONDS)
+        if worker.paused:
+            self.background.spawn(self.check([worker]))
 
     async def _join(self, worker: Worker, version: str | None) -> None:
         await self._on_join(worker)
         await self.check(self.live())
+        kept_its_weights = version == worker.version
         worker.version, worker.version_at = version or worker.version, time.monotonic()
         for other in self.live():
             other.caught_up &= self.versions.rank(other.version) >= self.versions.rank(worker.version)
         worker.alive, worker.caught_up = True, False
-        self._settle()
+        self._settle(kept_its_weights)
         logger.info("worker %s is up, at weight version %s", worker.url, worker.version)
         self._warn_if_stale(worker)
 
     def _failed(self, worker: Worker, error: Unreachable) -> None:
         worker.failures += 1
+        worker.problem = str(error)
         given_up = worker.failures >= self.config.health_check_failure_threshold
         if worker.failures == 1 or (worker.alive and given_up):
             logger.warning("worker %s failed %d health check(s): %s", worker.url, worker.failures, error)
-        if worker.alive and (given_up or error.refused):
+        if worker.alive and (given_up or error.refused or isinstance(error, NotAWorker)):
             worker.alive = False
             self._settle()
         if given_up:
@@ -166,17 +221,18 @@ class Fleet:
                 other.reported_version = None
                 self._checks[other].request()
 
-    def _settle(self) -> None:
+    def _settle(self, rejoined: bool = False) -> None:
         live, versions = self.live(), self.versions
         if self._starting or not live:
             return
-        had = versions.rank(versions.current)
-        if all(not worker.caught_up and versions.rank(worker.version) < had for worker in live):
-            versions.epoch += 1
-            logger.warning(
-                "every live worker has gone back from version %s: epoch %d begins", versions.current, versions.epoch
-            )
-        versions.current = max((worker.version for worker in live), key=versions.rank)
+        had, newest = versions.current, max((worker.version for worker in live), key=versions.rank)
+        if versions.rank(newest) < versions.rank(had) and not any(worker.caught_up for worker in live):
+            versions.begin_epoch(newest)
+            logger.warning("every live worker has gone back from version %s: epoch %d begins", had, versions.epoch)
+        elif versions.advance(newest, rejoined):
+            logger.warning("version %s is back, so that was an outage: epoch %d goes on", newest, versions.epoch)
+            for worker in live:
+                worker.caught_up = False
         for worker in live:
             worker.caught_up |= versions.rank(worker.version) == versions.rank(versions.current)
 

@@ -24,6 +24,7 @@ class Affinity(NamedTuple):
     rollout: str = ""
     holder: tuple[str, int | None] | None = None  # The worker and DP rank that ran the parent turn.
     prompt: int | None = None  # A hash of a whole first prompt, which the rollouts of a group share.
+    as_text: bool = False  # The prompt came as text, so a worker with another tokenizer would misread its ids.
 
 
 class Route(NamedTuple):
@@ -57,11 +58,13 @@ class Chooser:
         if not self.fleet.workers:
             raise RouterError(NO_WORKERS, 503)
         some = itertools.islice(self.fleet.workers.values(), 8)
-        states = ", ".join(f"{worker.url} ({worker.role}) is {worker.state}" for worker in some)
+        states = ", ".join(f"{worker.url} ({worker.role}) {_why_not(worker, affinity)}" for worker in some)
         raise RouterError(f"no worker is available: {states}", 503)
 
     def _route(self, affinity: Affinity, avoid: Collection[Worker]) -> Route | None:
         usable = [worker for worker in self.fleet.workers.values() if worker.alive and worker.caught_up]
+        if affinity.as_text:
+            usable = [worker for worker in usable if worker.tokenizer_agrees is not False]
         decoders = [worker for worker in usable if worker.role == "decode"]
         entries = [worker for worker in usable if worker.role == "regular" or (decoders and worker.role == "prefill")]
         if not entries:
@@ -77,7 +80,7 @@ class Chooser:
             return workers[next(self._turns) % len(workers)], None
         if policy == "consistent_hashing":
             worker = max(workers, key=lambda worker: _score(affinity.rollout, worker.base))
-            ranks = worker.config.dp_size
+            ranks = worker.config.ranks
             return worker, int.from_bytes(_score(affinity.rollout)) % ranks if ranks > 1 else None
         if policy == "least_loaded":
             return self._least_loaded(workers)[0], None
@@ -93,10 +96,10 @@ class Chooser:
             limit = OVERLOAD_RATIO * least + OVERLOAD_SLACK * weights[worker]
             if cost <= limit and not (_saturated(holder) and not _saturated(worker)):
                 worker, rank = holder, held[1]
-        if worker.config.dp_size > 1:
-            idlest = min(range(worker.config.dp_size), key=worker.by_rank.__getitem__)
+        if worker.config.ranks > 1:
+            idlest = min(range(worker.config.ranks), key=worker.by_rank.__getitem__)
             limit = OVERLOAD_RATIO * worker.by_rank[idlest] + OVERLOAD_SLACK
-            if rank is None or rank >= worker.config.dp_size or worker.by_rank[rank] > limit:
+            if rank is None or rank >= worker.config.ranks or worker.by_rank[rank] > limit:
                 rank = idlest
         else:
             rank = None
@@ -122,6 +125,14 @@ class Chooser:
         }
         first = next(self._turns) % len(workers)  # Ties take turns.
         return min(workers[first:] + workers[:first], key=lambda w: (w.load + 1) * weights[w]), weights
+
+
+def _why_not(worker: Worker, affinity: Affinity) -> str:
+    if worker.alive and affinity.as_text and worker.tokenizer_agrees is False:
+        return "has another tokenizer than the router's, so it takes only input_ids: check --hf-checkpoint"
+    if worker.problem:
+        return f"is {worker.state}: {worker.problem}"
+    return f"is {worker.state}"
 
 
 def _capacity(worker: Worker) -> int:

@@ -1,9 +1,10 @@
 """One SGLang server, as the router knows it."""
 
+import asyncio
 import math
 import time
 import uuid
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from slime_router.fleet.connection import Endpoint
 Role = Literal["regular", "prefill", "decode"]
 
 DEFAULT_BOOTSTRAP_PORT = 8998
+MAX_SPOILED_RIDS = 8192
 # A worker's pace is believed after this many replies, and for this many seconds after the last.
 PACE_SAMPLES = 2
 PACE_SECONDS = 30
@@ -36,12 +38,14 @@ def base_url(url: str) -> str:
         host, _, port = address.rpartition(":")
         address = f"[{host}]:{port}"
     base = f"{scheme.lower() or 'http'}://{address.lower()}{slash}{path}".rstrip("/")
+    if slash and base.endswith("/v1"):
+        base = base.removesuffix("/v1")  # As people give it to OpenAI's SDK.
     try:
         parts = urlsplit(base)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and base.isprintable()
     except ValueError:
         valid = False
-    if not valid or " " in base:
+    if not valid or " " in base or "," in base:
         raise RouterError(f"{url!r} is not a worker URL; expected something like http://host:port")
     return base
 
@@ -57,12 +61,19 @@ class RuntimeConfig(Struct, kw_only=True):
     max_prefill_tokens: int | None = None
     context_length: int | None = None
     dp_size: int = 1
+    attn_dp_size: int = 1
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: int | None = None
     incremental_streaming_output: bool = False
+    skip_tokenizer_init: bool = False
     extras: dict[str, Any] = {}
+
+    @property
+    def ranks(self) -> int:
+        """Data-parallel ranks. A server is split in only one of the two ways."""
+        return max(self.dp_size, self.attn_dp_size)
 
 
 @dataclass(eq=False)
@@ -74,7 +85,13 @@ class Worker:
     declared_bootstrap_port: int | None = None
     config: RuntimeConfig = field(default_factory=RuntimeConfig)
     alive: bool = False
+    problem: str | None = None  # Why its last check failed.
     paused: bool = False
+    reports_pause: bool = True  # It has `/ready`, which SGLang 0.5.16 lacks.
+    pause_probe: "asyncio.Task[None] | None" = None
+    resumed_at: float = -math.inf  # When it was last seen to end a pause.
+    gives_spans: bool = False  # A reply of its has said which tokens had which weight version.
+    remembered: bool = False  # It was registered through a route, and so is kept in the store.
     failures: int = 0
     checked_at: float = -math.inf
     version: str = DEFAULT
@@ -84,7 +101,10 @@ class Worker:
     tokenizer_agrees: bool | None = None
     # For each attempt in flight, a way to end it.
     attempts: set[Callable[[str], None]] = field(default_factory=set)
+    rids_in_use: set[str] = field(default_factory=set)
+    spoiled_rids: OrderedDict[str, None] = field(default_factory=OrderedDict)
     by_rank: Counter[int | None] = field(default_factory=Counter)
+    watchers: int = 0  # Attempts that must know soon when its version changes.
     elsewhere: int = 0  # In flight from other shards.
     _others: int = 0
     _seconds: float = 0
@@ -127,6 +147,12 @@ class Worker:
     def state(self) -> str:
         return "down" if not self.alive else "stale" if not self.caught_up else "paused" if self.paused else "healthy"
 
+    def spoil_rid(self, rid: str) -> None:
+        """The worker may still hold state under this rid, so no later request may have it."""
+        self.spoiled_rids[rid] = None
+        if len(self.spoiled_rids) > MAX_SPOILED_RIDS:
+            self.spoiled_rids.popitem(last=False)
+
     def note_pace(self, seconds: float, tokens: float) -> None:
         now = time.monotonic()
         decay = 0.8 if now - self._sampled_at < PACE_SECONDS + seconds else 0
@@ -144,6 +170,7 @@ class Worker:
             "url": self.url,
             "worker_type": self.role,
             "state": self.state,
+            "problem": self.problem,
             "is_healthy": self.alive and self.caught_up,
             "load": self.load,
             "weight_version": self.version,

@@ -4,7 +4,7 @@ import asyncio
 import os
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -13,9 +13,10 @@ import msgspec
 from slime_router.errors import RouterError, WorkerError
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.policy import Route
-from slime_router.fleet.upstream import Read, Unreachable, read_body
+from slime_router.fleet.upstream import Read, Unreachable, read_body, refuse_redirect
 from slime_router.fleet.worker import Worker
 from slime_router.rollout.reply import worker_error
+from slime_router.rollout.request import Request
 
 ABORT_SECONDS = 10
 
@@ -27,14 +28,17 @@ def _encode(body: dict[str, Any], ids: list[bytes]) -> list[bytes]:
 
 
 class Attempt:
-    def __init__(self, fleet: Fleet, route: Route, rid: str) -> None:
-        self._fleet, self.route = fleet, route
-        # Workers abort by prefix. Starting with the client's rid lets its aborts find us; the unique end keeps ours
-        # for `job-1` away from `job-10`.
-        self.suffix = f"-{os.urandom(8).hex()}"
+    def __init__(self, fleet: Fleet, route: Route, request: Request, used_before: Collection[Worker]) -> None:
+        self._fleet, self.route, self._request = fleet, route, request
+        # A worker aborts only an exact rid, so the client's own is sent wherever that is safe. It is not on a worker
+        # that has had it from us for this generation, has it now, or may have kept state under it.
+        rid = request.rid
+        taken = any(w in used_before or rid in w.rids_in_use or rid in w.spoiled_rids for w in self.workers)
+        self.suffix = f"-{os.urandom(8).hex()}" if taken else ""
         self.rid = rid + self.suffix
         self.began = time.monotonic()
         self.version = route.worker.version
+        self.began_paused = route.worker.paused
         self.blamed = route.worker
         self.finished = False  # The worker has ended it, so there is nothing to abort.
         self._deadline: asyncio.Timeout | None = None
@@ -54,7 +58,11 @@ class Attempt:
         for worker in self.workers:
             with suppress(Unreachable):  # Then it has no generation left to abort, or health checks will notice.
                 await self._fleet.upstream.call(
-                    "POST", f"{worker.base}/abort_request", {"rid": self.rid}, ABORT_SECONDS
+                    "POST",
+                    f"{worker.base}/abort_request",
+                    {"rid": self.rid},
+                    ABORT_SECONDS,
+                    self._fleet.upstream.admin_headers,
                 )
 
     @asynccontextmanager
@@ -69,12 +77,15 @@ class Attempt:
         body |= self._rank("disagg_prefill_dp_rank" if route.prefill else "routed_dp_rank")
         for worker in self.workers:
             worker.attempts.add(self.end)
+            worker.rids_in_use.add(self.rid)
+            worker.watchers += self._request.mode == "update"
         route.holder.by_rank[route.rank] += 1
         try:
             async with asyncio.timeout(self._fleet.config.timeout) as self._deadline:
                 connection = await endpoint.connect()
-                connection.send(endpoint.request(*_encode(body, ids)))
+                connection.send(endpoint.request(*_encode(body, ids), routing_key=self._request.routing_key))
                 await connection.head()
+                refuse_redirect(connection.status, connection.headers.get(b"location", b"").decode("latin-1"))
                 if connection.status != 200:
                     self.finished = not route.prefill
                     kind = connection.headers.get(b"content-type", b"text/plain").decode("ascii", "ignore")
@@ -93,6 +104,10 @@ class Attempt:
             route.holder.by_rank[route.rank] -= 1
             for worker in self.workers:
                 worker.attempts.discard(self.end)
+                worker.rids_in_use.discard(self.rid)
+                worker.watchers -= self._request.mode == "update"
+                if not self.finished:
+                    worker.spoil_rid(self.rid)
             if not self.finished:
                 self._fleet.background.spawn(self.abort())
                 if prefilling:
@@ -105,7 +120,9 @@ class Attempt:
         """If this fails, the decode server would wait for a KV cache that never comes."""
         failure: Unreachable | WorkerError
         try:
-            status, reply = await self._fleet.upstream.call("POST", worker.base + "/generate", b"".join(body))
+            upstream, key = self._fleet.upstream, self._request.routing_key.decode(errors="replace")
+            headers = upstream.headers | ({"X-SMG-Routing-Key": key} if key else {})
+            status, reply = await upstream.call("POST", worker.base + "/generate", b"".join(body), None, headers)
             if status == 200:
                 return
             failure = worker_error(status, reply)

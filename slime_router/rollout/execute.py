@@ -30,6 +30,8 @@ BACK_OFF_SECONDS = 0.05
 MAX_BACK_OFF_SECONDS = 1.0
 # Reading a prompt token takes about this share of the time that sampling one does.
 PREFILL_COST = 0.02
+# A change of version explains an abort only if we heard of it this recently. Workers are asked every second.
+UPDATE_EXPLAINS_SECONDS = 1.5
 
 Emit = Callable[[bytes], Awaitable[None]]
 
@@ -40,6 +42,7 @@ class Outcome:
     body: bytes  # What is left to send: the reply, or a stream's last event.
     route: Route | None
     unproven: list[tuple[str, int, int]] = field(default_factory=list)
+    version_before: str = ""  # The worker's, when it got the request.
 
 
 class Job:
@@ -48,7 +51,7 @@ class Job:
     def __init__(
         self, request: Request, chooser: Chooser, model: Model, stats: Stats, pacer: Pacer, emit: Emit | None
     ) -> None:
-        self.request, self._chooser, self._model, self._stats = request, chooser, model, stats
+        self.request, self._chooser, self.model, self._stats = request, chooser, model, stats
         self._fleet, self._pacer = chooser.fleet, pacer
         self.epoch = self._fleet.versions.epoch
         self.attempt: Attempt | None = None
@@ -61,6 +64,7 @@ class Job:
         self._output: Output | None = None
         self._route: Route | None = None
         self._avoid: set[Worker] = set()
+        self._used: set[Worker] = set()
         self._aborts = self._failures = self._idle = 0
 
     @property
@@ -86,14 +90,16 @@ class Job:
             self.request.session or str(draft.resident.id),
             (parent.worker, parent.rank) if parent else None,
             None if parent else hash(draft.context),
+            self.request.ids is None,
         )
         while True:
             try:
                 route = await self._chooser.route(affinity, self._avoid)
-                if self.request.mode == "update" and not self._aborts:
-                    # Trainers update workers behind our back. Only a change from now on explains an abort.
+                if self._must_ask_version(route.worker):
                     with route.worker.occupied():
                         await self._fleet.check([route.worker])
+                    if not (route.worker.alive and route.worker.caught_up):
+                        continue
                 if self.stopped:
                     return self._gathered()
                 if "routed_dp_rank" in self.request.fields or "data_parallel_rank" in self.request.fields:
@@ -111,9 +117,17 @@ class Job:
             if self._idle and not self.stopped:
                 await asyncio.sleep(min(BACK_OFF_SECONDS * 2 ** (self._idle - 1), MAX_BACK_OFF_SECONDS))
 
+    def _must_ask_version(self, worker: Worker) -> bool:
+        """Trainers update workers behind our back."""
+        if self.request.mode == "update" and not self._aborts:
+            return True  # Only a change from now on explains an abort.
+        # Without spans, a reply's version is exact only if the worker is known to have had it from the start.
+        return not worker.gives_spans and not worker.attempts
+
     async def _try(self, route: Route) -> Outcome | None:
         """One attempt. None if there is to be another."""
-        attempt = self.attempt = Attempt(self._fleet, route, self.request.rid)
+        attempt = self.attempt = Attempt(self._fleet, route, self.request, self._used)
+        self._used.update(attempt.workers)
         before = len(self._output.ids) if self._output else 0
         try:
             async with attempt.send(*self._body()) as read:
@@ -128,6 +142,9 @@ class Job:
             return await self._after_failure(attempt, error, before)
         finally:
             self.attempt = None
+        if before and not self._emit and not self.stopped and self._output and not self._output.mergeable:
+            self._restart(self._output)  # This attempt has a per-token field that the earlier ones lacked.
+            return None
         if outcome.reply.finish.type != "abort":
             work = len(outcome.reply.ids) - before + PREFILL_COST * self._prepared.draft.length
             route.worker.note_pace(time.monotonic() - attempt.began, max(work, 1))
@@ -154,14 +171,15 @@ class Job:
         return (body, ids) if prepared.text is None else (body | {"text": prepared.text}, [])
 
     def _new_output(self) -> Output:
-        return Output(self.request, self._model, self._prepared.draft.length, self.experts_start)
+        return Output(self.request, self.model, self._fleet.versions, self._prepared.draft.length, self.experts_start)
 
     async def _stream(self, attempt: Attempt, read: Read, emit: Emit) -> bytes:
         """Pass on all events but the last, which is returned. A first attempt's go as they came."""
         output = self._output = self._output or self._new_output()
-        verbatim = not output.ids and not self.request.deltas
+        verbatim, config = not output.ids and not self.request.deltas, attempt.route.worker.config
         if verbatim:
-            self._deltas = attempt.route.worker.config.incremental_streaming_output
+            self._deltas = config.incremental_streaming_output
+            verbatim = not (config.skip_tokenizer_init and self.request.ids is None)
         output.begin(attempt.version)
         last, unread, suffix = b"", b"", attempt.suffix.encode()
         try:
@@ -176,7 +194,8 @@ class Job:
                         raise Unreachable("an event has no meta_info")
                     raise DressedError(str(worker_error(200, data)), code if isinstance(code, int) else 400, data)
                 check_finish(finish := peek.meta_info.finish_reason, data)
-                if verbatim and output.cumulative and not finish:
+                same_version = str(peek.meta_info.weight_version) == output.version
+                if verbatim and output.cumulative and not finish and same_version:
                     unread = data  # Each such event holds all before it, so only the latest needs reading.
                     await emit(data.replace(suffix, b"", 1))
                     continue
@@ -186,6 +205,7 @@ class Job:
                     self._deltas = not output.cumulative
                 if finish:
                     attempt.finished, last = True, data
+                    attempt.route.worker.gives_spans = "weight_versions" in event["meta_info"]
                 elif output.finish:
                     return b""  # A stop string across the cut, which the worker cannot see.
                 else:
@@ -214,8 +234,9 @@ class Job:
         if self._emit:
             outcome = self._gathered(body)
         else:
-            outcome = Outcome(parse_reply(body), body, attempt.route)
+            outcome = Outcome(parse_reply(body), body, attempt.route, version_before=attempt.version)
             check_finish(outcome.reply.finish, body)
+            attempt.route.worker.gives_spans = outcome.reply.meta_info.weight_versions is not None
         version, worker = outcome.reply.meta_info.weight_version, attempt.route.worker
         if version is not None:
             self._fleet.observe(worker, str(version), attempt.began)
@@ -223,12 +244,16 @@ class Job:
                 await self._fleet.check(self._fleet.live())  # It restarted, or they all did.
                 if not worker.caught_up and not self._emit:
                     raise Unreachable(f"it has gone back to version {version}")
-        if not self._emit and (before or outcome.reply.finish.type == "abort"):
+        # A worker without a tokenizer sends no text.
+        needs_text = (
+            not outcome.reply.text and b'"text"' not in body and (self.request.ids is None or self.request.deltas)
+        )
+        if not self._emit and (before or needs_text or outcome.reply.finish.type == "abort"):
             output = self._output = self._output or self._new_output()
             output.begin(attempt.version)
             output.absorb(body)
             output.end()
-            if before:
+            if before or needs_text:
                 return self._gathered()
         return outcome
 
@@ -245,24 +270,32 @@ class Job:
         assert output is not None
         self._stats["aborts"] += 1
         self._aborts += 1
+        if "queue" in (outcome.reply.finish.message or "") and len(output.ids) > before:
+            attempt.route.worker.spoil_rid(attempt.rid)  # Retracted: SGLang would put stale text into the next reply.
         if self.stopped or request.mode == "return":
             return outcome
         if (request.mode != "restart" or output.versions == 1) and output.settle_abort():
             return self._gathered()
         if self._aborts >= self._fleet.config.max_attempts:
             return outcome
-        if request.mode == "update" and not await self._was_update(attempt, outcome.reply):
+        if request.mode == "update" and not await self._was_update(attempt):
             return outcome
         self._idle = 0 if len(output.ids) > before else self._idle + 1
         if self.stopped or not self._go_on(output):
             return outcome
         return None
 
-    async def _was_update(self, attempt: Attempt, reply: Reply) -> bool:
-        worker = attempt.route.worker
-        if str(reply.meta_info.weight_version or attempt.version) == attempt.version:
-            await self._fleet.check(attempt.workers)
-        return any(worker.paused for worker in attempt.workers) or worker.version != attempt.version
+    async def _was_update(self, attempt: Attempt) -> bool:
+        """An abort does not say why it happened, so the worker is asked whether it is paused or has just moved on."""
+        worker, aborted_at = attempt.route.worker, time.monotonic()
+        await self._fleet.check_paused(attempt.workers)
+        if any(worker.paused for worker in attempt.workers):
+            return True
+        if worker.version == attempt.version:
+            return False
+        if attempt.began_paused and worker.version_at <= worker.resumed_at:
+            return False  # That update was over before this attempt ran.
+        return worker.version_at > aborted_at - UPDATE_EXPLAINS_SECONDS
 
     def _go_on(self, output: Output) -> bool:
         """Set up the next attempt: from the partial output if that is sound, else from the prompt, if that can be."""
@@ -271,13 +304,21 @@ class Job:
         elif self._emit:
             return False
         else:
-            self._stats["restarts"] += 1
-            self._stats["tokens_left_out.restarted"] += len(output.ids)
-            self._output = None
+            self._restart(output)
         return True
+
+    def _restart(self, output: Output) -> None:
+        self._stats["restarts"] += 1
+        self._stats["tokens_left_out.restarted"] += len(output.ids)
+        self._output = None
 
     async def _after_failure(self, attempt: Attempt, error: Unreachable | WorkerError, before: int) -> Outcome | None:
         worker, output = attempt.blamed, self._output
+        if isinstance(error, WorkerError) and error.status in (401, 403, 404, 405):
+            await self._fleet.suspect(worker)  # Something else may have taken its port.
+            if worker.alive:
+                raise error
+            error = Unreachable(f"it answered {error.status}")
         if isinstance(error, WorkerError) and error.status != 503:
             raise error
         if output:

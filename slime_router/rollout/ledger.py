@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, closing
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -57,6 +57,7 @@ class Ledger:
         self._loading: dict[str | int, asyncio.Future[None]] = {}
         self._saved_model: SavedModel | None = None
         self._warned_at = 0.0
+        self._restored_all = True
         if config.data_dir:
             self.store = Store(Path(config.data_dir), shard, config.max_disk_mb * MB)
             self._restore(self.store)
@@ -76,6 +77,8 @@ class Ledger:
                 for _ in self._fill(resident, stored):
                     pass
                 cache.unpin(resident)
+        database.upgrade()
+        self._restored_all = len(cache.rollouts) == database.count()
 
     def _fill(self, resident: Resident, stored: Stored) -> Iterable[object]:
         self.cache.set_rewards(resident, stored.rollout.rewards, stored.rollout.finished)
@@ -115,10 +118,6 @@ class Ledger:
             cache.pin(resident)
         return resident
 
-    def unpin_soon(self, resident: Resident) -> None:
-        """Unpin once the caller next awaits, so that it can finish reading a rollout that is due to be evicted."""
-        asyncio.get_running_loop().call_soon(self.cache.unpin, resident)
-
     async def _load(self, store: Store, key: str | int) -> Resident | None:
         def read(database: Database) -> Stored | None:
             rollout = database.find_session(key) if isinstance(key, str) else key
@@ -137,16 +136,43 @@ class Ledger:
             self._loading[stored.rollout.id] = loaded
             resident = self.cache.admit(stored.rollout.session, stored.rollout.id)
             self.cache.pin(resident)
-            await in_slices(self._fill(resident, stored))
+            resident.loading = True
+            try:
+                await in_slices(self._fill(resident, stored))
+            except BaseException:
+                self.cache.drop(resident)
+                raise
+            resident.loading = False
             return resident
         finally:
             for name in names:
                 self._loading.pop(name, None)
             loaded.set_result(None)
 
-    async def find_text(self, key: bytes, search: Search) -> list[Match]:
-        await in_slices(self.cache.read_for(key, search.session))
-        return self.cache.by_text.find(key, search)
+    @asynccontextmanager
+    async def find_text(self, key: bytes, search: Search) -> AsyncIterator[list[Match]]:
+        """The best matches for a text, never from a rollout that is half loaded. Read them before the next await."""
+        held = await self.hold(search.session) if search.session else None
+        try:
+            while True:
+                with self.cache.reading_for(key, search.session) as steps:
+                    await in_slices(steps)
+                    matches = self.cache.by_text.find(key, search)
+                    loading = [match.entry.resident for match in matches if match.entry.resident.loading]
+                    if not loading:
+                        yield matches
+                        return
+                await asyncio.shield(self._loading[loading[0].id])
+        finally:
+            if held:
+                self.cache.unpin(held)
+
+    @property
+    def holds_every_rollout(self) -> bool:
+        """Whether no rollout has ever left memory for want of room."""
+        return (
+            self._restored_all and not self.cache.counts["rollouts"] and not self.stats["dropped_from_disk.undelivered"]
+        )
 
     def _append(self, resident: Resident, stamp: int, record: TurnRecord | RewardRecord) -> Append:
         finished = resident.finished if isinstance(record, RewardRecord) else None

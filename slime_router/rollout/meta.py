@@ -48,6 +48,22 @@ def write_column(meta: Json, key: str, column: list[Any], total: int) -> None:
             meta[f"{key}_length"] = total
 
 
+def drop_column(meta: Json, key: str) -> None:
+    for name in (key, f"{key}_length", *[TOP_P_OFFSETS] * (key == TOP_P_IDS)):
+        meta.pop(name, None)
+
+
+def top_p_data(ids: Any, offsets: Any, count: int) -> tuple[bytes, bytes]:
+    """Both packed, or empty unless they fit `count` tokens."""
+    try:
+        ids, offsets = _int32(ids), _int32(offsets)
+        if len(offsets) == count + 1 and offsets == sorted(offsets) and (offsets[0], offsets[-1]) == (0, len(ids)):
+            return pack_ids(ids), pack_ids(offsets)
+    except (TypeError, ValueError, struct.error):
+        pass
+    return b"", b""
+
+
 def _numbers(*values: Any) -> bool:
     return all(isinstance(value, int | float) for value in values)
 

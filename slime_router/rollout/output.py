@@ -5,6 +5,7 @@ import struct
 from typing import Any
 
 from radix.turn import pack_ids
+from radix.versions import Versions
 from slime_router.fleet.upstream import Unreachable
 from slime_router.rollout import meta as metas
 from slime_router.rollout.meta import LOGPROBS, Json
@@ -19,7 +20,10 @@ ABORTED: Json = {"type": "abort", "message": "Aborted", "status_code": None, "er
 class Output:
     """Call `begin`, `absorb` for each event (a whole reply is one event), and `end`, once for each attempt."""
 
-    def __init__(self, request: Request, model: Model, prompt_length: int, experts_start: int) -> None:
+    def __init__(
+        self, request: Request, model: Model, versions: Versions, prompt_length: int, experts_start: int
+    ) -> None:
+        self._versions = versions
         self._request, self._model, self._prompt_length = request, model, prompt_length
         self.ids: list[int] = []
         self.text = ReplyText(request, model.encoder.vocabulary)
@@ -37,11 +41,9 @@ class Output:
 
     def begin(self, version: str) -> None:
         """`version` is the worker's, as far as we know."""
-        self._base, self._cut, self._version = len(self.ids), len(self.text.text), version
+        self._base, self._cut, self.version = len(self.ids), len(self.text.text), version
         self._attempt: Json = {}
-        self._seen: list[
-            tuple[str, int, bool]
-        ] = []  # For each event: its version, its last token, and if that is sure.
+        self._seen: list[tuple[str, str, int]] = []  # For each event: its oldest and newest version, and its end.
         self.finish = self.cumulative = None
 
     def absorb(self, data: bytes) -> Json:
@@ -71,10 +73,10 @@ class Output:
             pack_ids(added)  # Raises unless they are token ids.
             self.text.extend(added, event.get("text") or "")
             self.ids += added
-            # An event names only its last token's version.
-            version = str(meta.get("weight_version", self._version))
-            self._seen.append((version, count, new == 1 or version == self._version))
-            self._version = version
+            # An event names the version at its own time. Its tokens may be as old as the event before.
+            version = str(meta.get("weight_version", self.version))
+            self._seen.append((*self._versions.range(self.version, version), count))
+            self.version = version
         for key, values in columns.items():
             column = self._columns.setdefault(key, [])
             if len(values) == count and new >= 0 and len(column) >= self._base:
@@ -100,23 +102,21 @@ class Output:
     def end(self) -> None:
         meta, base, total = self._attempt, self._base, len(self.ids)
         self._attempt = {}
-        count = self._seen[-1][1] if self._seen else 0
+        count = self._seen[-1][2] if self._seen else 0
         spans = meta.get("weight_versions")
         if spans and spans[-1]["end"] == count:
-            found = [(str(span["version"]), span["end"], True) for span in spans]
-        elif meta.get("finish_reason") and not spans and len(self._seen) == 1:
-            found = [(self._version, count, True)]  # A worker from before spans.
+            found = [(str(span["version"]), span.get("through") or "", span["end"]) for span in spans]
         else:
             found = self._seen
         start = base
-        for version, end, sure in found:
+        for version, through, end in found:
             if (end := min(base + end, total)) > start:
-                if not sure:
-                    self.unproven.append(("unknown_version", start, end))
-                if self._spans and self._spans[-1]["version"] == version:
-                    self._spans[-1]["end"] = end
+                last = self._spans[-1] if self._spans else {}
+                if (last.get("version"), last.get("through", "")) == (version, through):
+                    last["end"] = end
                 else:
-                    self._spans.append({"version": version, "start": start, "end": end})
+                    span = {"version": version, "start": start, "end": end}
+                    self._spans.append(span | {"through": through} if through else span)
                 start = end
         if base and count and meta.get("prompt_tokens") not in (None, self._prompt_length + base):
             self.unproven.append(("unknown_context", base, total))
@@ -136,12 +136,14 @@ class Output:
     @property
     def mergeable(self) -> bool:
         """Whether every per-token field so far can be continued."""
+        if max(self.ids, default=0) >= self._model.embedding_rows:
+            return False  # Sent back in a prompt, that id would kill the worker.
         keys = (key for key, value in self._meta.items() if metas.must_be_per_token(key) and value)
         return all(len(self._columns.get(key, ())) == len(self.ids) for key in keys)
 
     @property
     def versions(self) -> int:
-        return len(self._spans)
+        return len(self._spans) + any("through" in span for span in self._spans)
 
     def settle_abort(self) -> bool:
         """An abort outranks every other reason to finish. If there was one, it becomes the reason."""
@@ -168,13 +170,15 @@ class Output:
         for key, column in self._columns.items():
             if len(column) == total:
                 metas.write_column(meta, key, column[first:], total)
+            elif metas.must_be_per_token(key) and meta.get(key):
+                metas.drop_column(meta, key)  # It would not line up with the tokens.
         for key in ("weight_versions", "routed_experts"):
             meta.pop(key, None)
         meta |= {"id": rid, "finish_reason": finish, "completion_tokens": total}
         meta.setdefault("prompt_tokens", self._prompt_length)
         if finish:
             meta["weight_versions"] = self._spans
-            meta.setdefault("weight_version", self._version)
+            meta.setdefault("weight_version", self.version)
             if finish["type"] == "length":
                 meta["finish_reason"] = finish | {"length": total}
             if self._experts and self.experts_next == self._prompt_length + total - 1:

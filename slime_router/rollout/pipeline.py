@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from radix.encoder import PROBE
 from radix.turn import unpack_ids
 from slime_router.config import MB, Config
@@ -123,14 +125,15 @@ class Pipeline:
         except Unreachable:
             theirs = None
         if theirs is None:
+            worker.tokenizer_agrees = None
             logger.warning("worker %s did not answer /tokenize, so its tokenizer is unchecked", worker.url)
             return
         ours = list(unpack_ids(model.encoder.encode_prompt(PROBE)))
         worker.tokenizer_agrees = ours == theirs
         if ours != theirs:
             logger.error(
-                "TOKENIZER MISMATCH: worker %s and %r give different ids for the same text, so text prompts will "
-                "reach it with wrong ids. Check --hf-checkpoint. Worker: %s. Router: %s",
+                "TOKENIZER MISMATCH: worker %s and %r give different ids for the same text, so it gets no text or "
+                "chat prompts. Check --hf-checkpoint. Worker: %s. Router: %s",
                 *(worker.url, model.name, theirs, ours),
             )
 
@@ -229,13 +232,21 @@ class Pipeline:
         jobs = [job for job in self.jobs if rid is None or job.request.rid.startswith(rid)]
         for job in jobs:
             job.stopped = True
-        owners = {worker for job in jobs if job.attempt for worker in job.attempt.workers}
-        if tell_all and (rid is None or not jobs):
-            owners.update(self.fleet.live())
+        orders = {worker: [body] for worker in self.fleet.live() if tell_all and (rid is None or not jobs)}
+        for attempt in filter(None, (job.attempt for job in jobs)):
+            for worker in attempt.workers:
+                if rid is None:
+                    orders[worker] = [body]
+                else:
+                    orders.setdefault(worker, []).append(msgspec.json.encode({"rid": attempt.rid}))
         if jobs:
             self.fleet.background.spawn(self._chase(jobs))
-        answers = await fan_out(self.fleet.upstream, list(owners), "POST", "/abort_request", body, CONTROL_SECONDS)
-        require_all("/abort_request", answers)
+        calls = (
+            fan_out(self.fleet.upstream, [worker], "POST", "/abort_request", order, CONTROL_SECONDS)
+            for worker, bodies in orders.items()
+            for order in bodies
+        )
+        require_all("/abort_request", [answer for answers in await asyncio.gather(*calls) for answer in answers])
 
     def stop_all(self) -> None:
         """End every generation as an abort, with the tokens that its worker hands back in time."""
@@ -249,7 +260,7 @@ class Pipeline:
         for _ in range(CHASE_ROUNDS):
             await asyncio.sleep(CHASE_SECONDS)
             jobs = [job for job in jobs if job.attempt]
-            await self.fleet.check({job.attempt.route.worker for job in jobs if job.attempt})
+            await self.fleet.check_paused({job.attempt.route.worker for job in jobs if job.attempt})
             for job in jobs:
                 if job.attempt and job.attempt.route.worker.paused:
                     job.cut()  # An abort misses a request that a pause is holding.

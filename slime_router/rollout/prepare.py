@@ -1,7 +1,7 @@
 """Stage 1: find the turn that a prompt continues, and the ids to send."""
 
 import struct
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -11,7 +11,7 @@ from radix.cache import TurnCache
 from radix.draft import Draft
 from radix.index import Match, Search, not_continued
 from radix.resident import Path, Resident
-from radix.spelling import spell_packed
+from radix.spelling import spell_ids, spell_packed
 from radix.turn import ID_BYTES, Wording, pack_ids
 from slime_router.errors import RouterError
 from slime_router.rollout.ledger import Ledger, in_slices
@@ -76,14 +76,18 @@ async def prepare(request: Request, ledger: Ledger, model: Model, tokenizer: Tok
             cache.unpin(held)
     try:
         # All that is needed of the ancestors is read now: the session may be deleted while we read the rest.
-        prepared = Prepared(draft, [_unexpanded(draft)] if as_text and request.media else draft.spell_reused())
+        reused = [spell_packed(unexpanded_ids(draft.path()))] if as_text and request.media else draft.spell_reused()
+        prepared = Prepared(draft, reused)
         prepared.path = draft.path() if request.experts_start is not None else None
         if as_text:
             await _tokenize(prepared, rest, request, tokenizer, pacer)
             if len(cache.vocabulary.pieces) > model.vocab_size:
                 await parse_in_slices(draft.spelled_context, model.vocab_size, pacer)
         else:
-            # The ids before these were checked when they were recorded.
+            # The ids before these were checked when they were recorded, all but a reply's hidden tail.
+            if draft.parent:
+                turn = draft.parent.turn
+                parse_ids(spell_ids(turn.sampled_ids(turn.shown.tokens, draft.kept)), model.embedding_rows)
             draft.context = await parse_in_slices(rest, model.vocab_size, pacer)
             draft.spelled_context = rest.replace(b"-", b"")  # JSON allows `-0`.
     except BaseException:
@@ -105,18 +109,19 @@ async def _link_text(cache: TurnCache, request: Request, within: Resident | None
     prompt = request.compose() if request.compose else Prompt(request.text or "")
     text = prompt.text.encode()
     match: Match | None = prompt.match
-    if match:
-        wording, rest = Wording(True, text), text[match.end :]
-    else:
-        key = cache.vocabulary.key(text)
-        await in_slices(cache.read_for(key, request.session))
-        match = next(iter(cache.by_text.find(key, search_for(request))), None)
-        wording, rest = Wording(False, key), key[match.end :] if match else text
-        if match and (mark := match.entry.in_text):
-            wording = Wording(match.after_reply, key[(mark.end if match.after_reply else mark.start).depth :])
+    key = b"" if match else cache.vocabulary.key(text)
+    with nullcontext(()) if match else cache.reading_for(key, request.session) as steps:
+        await in_slices(steps)
+        if match:
+            wording, rest = Wording(True, text), text[match.end :]
+        else:
+            match = next(iter(cache.by_text.find(key, search_for(request))), None)
+            wording, rest = Wording(False, key), key[match.end :] if match else text
+            if match and (mark := match.entry.in_text):
+                wording = Wording(match.after_reply, key[(mark.end if match.after_reply else mark.start).depth :])
 
-    expected = prompt.expected if prompt.expected and not prompt.expected.resident.dropped else None
-    draft = cache.open(request.session, match, within or (expected.resident if expected else None))
+        expected = prompt.expected if prompt.expected and not prompt.expected.resident.dropped else None
+        draft = cache.open(request.session, match, within or (expected.resident if expected else None))
     draft.wording, draft.fork = wording, prompt.fork
     if match and match.whole and match.entry is expected:
         draft.fork = ""
@@ -138,7 +143,6 @@ async def _tokenize(prepared: Prepared, rest: bytes, request: Request, tokenizer
     draft.spelled_context = spell_packed(draft.context)
 
 
-def _unexpanded(draft: Draft) -> bytes:
-    """The reused ids with each media placeholder written once, since the worker expands it on every request."""
-    packed = ((turn.unexpanded or turn.context) + turn.sampled[: kept * ID_BYTES] for turn, kept in draft.path())
-    return spell_packed(b"".join(packed))
+def unexpanded_ids(path: Path) -> bytes:
+    """A path's ids with each media placeholder written once, since the worker expands it on every request."""
+    return b"".join((turn.unexpanded or turn.context) + turn.sampled[: kept * ID_BYTES] for turn, kept in path)

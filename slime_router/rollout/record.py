@@ -9,17 +9,21 @@ import msgspec
 from radix.draft import Draft
 from radix.spelling import Spelled, spell_ids
 from radix.trajectory import expert_row_bytes, expert_rows, flatten
-from radix.turn import Shown, Span, Turn, pack_ids, pack_logprobs
+from radix.turn import Shown, Span, Turn, pack_ids, pack_logprobs, unpack_ids
+from radix.versions import Versions
 from slime_router.fleet.fleet import Fleet
 from slime_router.rollout.execute import Job, Outcome
 from slime_router.rollout.ledger import Ledger
-from slime_router.rollout.prepare import Prepared, link_ids, parse_ids
+from slime_router.rollout.meta import top_p_data
+from slime_router.rollout.prepare import Prepared, link_ids, parse_ids, unexpanded_ids
 from slime_router.rollout.reply import Meta, Reply, decode
 
 logger = logging.getLogger(__name__)
 
 # SGLang writes minus infinity as the lowest float32.
 LOWEST_LOGPROB = -1e38
+# Rounding can put a logprob just above zero.
+HIGHEST_LOGPROB = 1e-3
 ANY_ID = 2**32
 
 Doubt = tuple[str, int, int]
@@ -30,7 +34,7 @@ def _logprobs(reply: Reply) -> tuple[list[float], list[Doubt]]:
     try:
         if [entry.token for entry in entries] == ids:  # type: ignore[union-attr]
             values: list[float] = [entry.value for entry in entries]  # type: ignore[union-attr, misc]
-            if sum(values) > LOWEST_LOGPROB:
+            if sum(values) > LOWEST_LOGPROB and max(values) <= HIGHEST_LOGPROB:
                 return values, []
     except (AttributeError, TypeError):
         pass  # There is a null among them.
@@ -44,19 +48,25 @@ def _logprobs(reply: Reply) -> tuple[list[float], list[Doubt]]:
         for index, value in enumerate(found)
         if value is None or value <= LOWEST_LOGPROB
     ]
+    doubts += [
+        ("impossible_logprob", index, index + 1)
+        for index, value in enumerate(found)
+        if value is not None and value > HIGHEST_LOGPROB
+    ]
     return [value or 0.0 for value in found], doubts
 
 
-def _version_ends(meta: Meta, length: int, known: str) -> list[tuple[str, int]] | None:
-    """Each version with the token at which it ends. None if the worker's spans do not cover the reply."""
+def _version_ends(meta: Meta, length: int, before: str, versions: Versions) -> list[tuple[str, str, int]] | None:
+    """Each span's version, `through` and end. None if the worker's spans do not cover the reply."""
     if not meta.weight_versions:
-        return [(known if meta.weight_version is None else str(meta.weight_version), length)]
+        after = before if meta.weight_version is None else str(meta.weight_version)
+        return [(*versions.range(before, after), length)]
     ends, position = [], 0
     for span in meta.weight_versions:
         if span.start != position or span.end < position:
             return None
         if span.end > position:
-            ends.append((str(span.version), position := span.end))
+            ends.append((str(span.version), span.through, position := span.end))
     return ends if position == length else None
 
 
@@ -109,17 +119,32 @@ class Recorder:
             doubts.append(("nan_stop", 0, len(ids)))
         if meta.prompt_tokens not in (None, draft.length):
             doubts.append(("unknown_context", 0, len(ids)))
-        if (ends := _version_ends(meta, len(ids), route.worker.version)) is None:
+        sound, rows = len(ids), job.model.embedding_rows
+        if max(ids) >= rows:
+            # What follows such an id has a context that no model can have had.
+            sound = next(index for index, token in enumerate(ids) if token >= rows)
+            doubts.insert(0, ("impossible_token", sound, len(ids)))
+        before = outcome.version_before or route.worker.version
+        if (ends := _version_ends(meta, len(ids), before, self._fleet.versions)) is None:
             doubts.append(("unknown_version", 0, len(ids)))
-            ends = [(str(meta.weight_version), len(ids))]
+            ends = [(str(meta.weight_version), "", len(ids))]
         self._mask(job, logprobs, doubts + outcome.unproven)
         spans, start = [], 0
-        for version, end in ends:
-            spans.append(Span(version, self._fleet.epoch_of(version, job.epoch), start, end))
+        for version, through, end in ends:
+            spans.append(Span(version, self._fleet.epoch_of(through or version, job.epoch), start, end, through))
+            self._stats["tokens_in_version_ranges"] += end - start if through else 0
             start = end
 
         text = reply.text.encode()
         shown, whole_tokens = self._shown(reply, text, request.hides_specials)
+        if shown.tokens > sound:  # No later prompt may take up the impossible id.
+            vocabulary = self._ledger.cache.vocabulary
+            count = vocabulary.last_character(ids, sound, shown.hides_specials)
+            shown = Shown(count, shown.hides_specials, shown.strips_space)
+            whole_tokens = vocabulary.shown_text(ids, shown)
+        top_p = (b"", b"")
+        if meta.top_p_token_offsets is not None:
+            top_p = top_p_data(meta.top_p_token_ids, meta.top_p_token_offsets, len(ids))
         tag = note = b""
         if request.annotate:
             beyond = text[len(whole_tokens) :] if text.startswith(whole_tokens) else b""
@@ -138,13 +163,26 @@ class Recorder:
             adapter=request.adapter,
             media=request.media,
             choice=choice,
-            unexpanded=parse_ids(b"".join(prepared.ids), ANY_ID) if request.media and not draft.parent else b"",
+            unexpanded=self._unexpanded(job, prepared, draft) if request.media else b"",
+            top_p_ids=top_p[0],
+            top_p_offsets=top_p[1],
             experts=self._experts(job, prepared, draft.length + len(ids) - 1, outcome),
             experts_start=job.experts_start,
             tag=tag,
             note=note,
         )
         return turn, Spelled(draft.spelled_context, whole_tokens)
+
+    def _unexpanded(self, job: Job, prepared: Prepared, draft: Draft) -> bytes:
+        """The turn's context as it was sent, if the worker has expanded placeholders in it."""
+        sent = parse_ids(b"".join(prepared.ids), ANY_ID)
+        known = unexpanded_ids(draft.path())
+        if not sent.startswith(known):
+            # The worker tokenized an earlier reply differently, so only their texts line up.
+            spell = self._ledger.cache.vocabulary.spell
+            text, known_text = spell(unpack_ids(sent)), spell(unpack_ids(known))
+            return job.model.encoder.encode_after(text[len(known_text) :]) if text.startswith(known_text) else b""
+        return b"" if sent[len(known) :] == draft.context else sent[len(known) :]
 
     def _shown(self, reply: Reply, text: bytes, hides_specials: bool) -> tuple[Shown, bytes]:
         vocabulary, ids = self._ledger.cache.vocabulary, reply.ids

@@ -30,6 +30,7 @@ class VersionSpan(Struct, gc=False):
     version: str | int
     start: Count
     end: Count
+    through: str = ""
 
 
 class Progress(Struct):
@@ -46,6 +47,8 @@ class Meta(Progress):
     output_token_logprobs: list[Logprob | None] | None = None
     output_top_logprobs: list[list[Logprob] | None] | None = None
     routed_experts: bytes | None = None
+    top_p_token_ids: Any = None
+    top_p_token_offsets: Any = None
 
 
 class Event(Struct):

@@ -35,6 +35,7 @@ class Request:
     fields: dict[str, Any] = field(default_factory=dict)  # Passed to the worker as they are.
     rid: str = ""
     session: str = ""
+    routing_key: bytes = b""
     on_abort: OnAbort = "auto"
     adapter: str = ""
     media: tuple[str, ...] = ()

@@ -17,7 +17,7 @@ from radix.spelling import Vocabulary
 from radix.turn import Reward, Rollout, Turn, Wording
 from slime_router.errors import RouterError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 APPLICATION_ID = 0x534C4D52
 PAGE_BYTES = 16_384  # Of a new store. A turn is a few KB, and every page is a system call.
 ROWS_PER_STATEMENT = 200
@@ -122,6 +122,11 @@ class Database:
                 f"PRAGMA wal_autocheckpoint = {wal_bytes // self._page_bytes};"
                 f"PRAGMA journal_size_limit = {2 * wal_bytes}"
             )
+
+    def upgrade(self) -> None:
+        """Format 1's records are valid in format 2. The number keeps an older release from misreading newer ones."""
+        if self._value("PRAGMA user_version") < FORMAT_VERSION:
+            self._rows(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def close(self) -> None:
         self._sql.close()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import IO
 
@@ -13,10 +14,12 @@ from msgspec import Raw, Struct
 
 from radix.spelling import Vocabulary
 from radix.versions import SavedVersions, Versions
+from slime_router.config import key_header
 from slime_router.errors import RouterError
 from slime_router.store import formats, pages
 from slime_router.store.database import Database, SavedModel
 from slime_router.store.folder import stores
+from slime_router.store.groups import grouped
 from slime_router.store.rows import Filter, Row, RowMaker
 from slime_router.store.shapes import Shaper
 
@@ -45,7 +48,7 @@ def from_router(url: str, key: str | None, wanted: Filter) -> Iterator[Source]:
         except (httpx.HTTPError, msgspec.DecodeError) as error:
             raise RouterError(f"cannot read trajectories from {url}: {error}") from None
 
-    with httpx.Client(headers={"Authorization": f"Bearer {key}"} if key else {}, timeout=600, trust_env=False) as http:
+    with httpx.Client(headers=key_header(key), timeout=600, trust_env=False) as http:
         yield read
 
 
@@ -98,11 +101,11 @@ class Target:
     experts_top_k: int | None = None
 
 
-def export(source: Source, wanted: Filter, target: Target, advance: Callable[[int], object] = lambda rows: None) -> int:
-    """Returns the number of rows. The cursor moves only once the file is in place."""
+def export(source: Source, wanted: Filter, target: Target, advance: Callable[[int], object]) -> tuple[int, list[str]]:
+    """Returns the number of rows, and any warnings. The cursor moves only once the file is in place."""
     cursor_file, cursor, count = target.cursor_file, None, 0
     if cursor_file and cursor_file.is_file():
-        cursor = cursor_file.read_text(errors="replace").strip()
+        cursor = cursor_file.read_text("utf-8-sig", errors="replace").strip()
 
     def raw_rows() -> Iterator[Raw]:
         nonlocal cursor, count
@@ -131,12 +134,18 @@ def export(source: Source, wanted: Filter, target: Target, advance: Callable[[in
                     formats.write_parquet(
                         rows, file, ["routed_experts"] * wanted.routed_experts + ["prompt", "response"] * wanted.text
                     )
-                case "slime":
-                    formats.write_slime(map(shaper.slime, rows), file, target.step)
+                case "verl" if target.path.suffix == ".pt":
+                    formats.write_torch((shaper.verl(row, True) for row in rows), file, target.step)
                 case "verl":
-                    formats.write_lines(map(shaper.verl, rows), file)
-                case "trl":
-                    formats.write_trl(map(shaper.trl, rows), file, target.path.parent)
+                    formats.write_lines((shaper.verl(row, False) for row in rows), file)
+                case "slime" | "trl":
+                    groups = stack.enter_context(grouped(raw_rows(), target.path.parent))
+                    if warning := groups.warning(target.format):
+                        shaper.warnings[warning] = None
+                    if target.format == "slime":
+                        formats.write_torch(starmap(shaper.slime, groups), file, target.step)
+                    else:
+                        formats.write_trl((shaper.trl(row) for row, _ in groups), file, target.path.parent)
         if next_cursor:
             next_cursor.write(f"{cursor}\n".encode())
-    return count
+    return count, list(shaper.warnings)

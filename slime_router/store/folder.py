@@ -63,6 +63,8 @@ def arrange(folder: Path, shards: int) -> None:
             return
         files = max(len(stores(folder)), shards)
         databases = [first, *map(open_store, range(1, files))]
+        for database in databases:
+            database.upgrade()
         with first.transaction():
             first.put("files", files)
             first.put("shards", -1)
@@ -82,8 +84,9 @@ def _share_settings(databases: list[Database]) -> None:
     model = next(filter(None, (database.get("model", SavedModel) for database in databases)), None)
     saved = filter(None, (database.get("versions", SavedVersions) for database in databases))
     versions = max(saved, key=lambda versions: (versions.epoch, len(versions.seen)), default=None)
+    workers = databases[0].get("workers", list)
     for database in databases:
-        for key, value in (("model", model), ("versions", versions)):
+        for key, value in (("model", model), ("versions", versions), ("workers", workers)):
             if value is not None:
                 database.put(key, value)
 

@@ -42,7 +42,7 @@ def write_trl(rows: Iterable[Row], file: IO[bytes], scratch: Path) -> None:
         file.write(b"}\n")
 
 
-def write_slime(samples: Iterable[Row], file: IO[bytes], step: int) -> None:
+def write_torch(samples: Iterable[Row], file: IO[bytes], step: int) -> None:
     """What `torch.save({"rollout_id": step, "samples": [...]})` writes: a zip around a pickle.
 
     `torch.save` would need every sample in memory, so the pickle is put together here, a sample at a time.
@@ -75,7 +75,10 @@ def write_parquet(rows: Iterable[Row], file: IO[bytes], extra_columns: Iterable[
             ("tokens", pa.list_(pa.int32())),
             ("loss_mask", pa.list_(pa.int8())),
             ("rollout_logp", pa.list_(pa.float64())),
-            ("weight_versions", pa.list_(pa.struct([("version", text), *extent]))),
+            (
+                "weight_versions",
+                pa.list_(pa.struct([("version", text), *extent, ("through", text), ("epoch", pa.int32())])),
+            ),
             ("turns", pa.list_(pa.struct(turn))),
             ("status", text),
             ("reward", pa.float64()),

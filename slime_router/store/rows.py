@@ -20,6 +20,7 @@ from radix.trajectory import (
     leaves,
     path_to,
     spans_of,
+    top_p_sets,
     trajectory_id,
 )
 from radix.turn import Reward, Rollout, Span
@@ -39,6 +40,7 @@ class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
     per_turn: bool = False
     routed_experts: bool = False
     text: bool = False
+    top_p: bool = False
 
 
 def raw_columns(found: Tokens) -> dict[str, msgspec.Raw]:
@@ -114,6 +116,10 @@ class RowMaker:
         if self.filter.routed_experts:
             recorded = path[-1][0].experts
             row["routed_experts"] = b"".join(expert_rows(path, 0, len(found.ids) - 1)) if recorded else None
+        if self.filter.top_p:
+            sets = top_p_sets(path, found)
+            for name, array in zip(("top_p_token_ids", "top_p_token_offsets"), sets or (None, None), strict=True):
+                row[name] = None if array is None else msgspec.Raw(array_json(array))
         if self.filter.text:
             first = path[-1 if self.filter.per_turn else 0][0].start
             row["prompt"] = self.vocabulary.decode(found.ids[:first].tolist())

@@ -9,6 +9,10 @@ from slime_router.store.rows import Row
 
 # slime has no names for these two. They are exported only when asked for.
 SLIME_STATUS = {"trimmed": "truncated", "abandoned": "aborted"}
+NO_TOP_P_DATA = (
+    "some turns were sampled with top_p below 1 by a worker that did not return top_p_token_ids: "
+    "slime refuses them unless its --rollout-top-p is 1"
+)
 
 
 class Shaper:
@@ -16,8 +20,8 @@ class Shaper:
 
     def __init__(self, per_turn: bool = False, experts_top_k: int | None = None) -> None:
         self._per_turn, self._top_k = per_turn, experts_top_k
-        self._groups: dict[str, int] = {}
         self._rollout, self._rollouts, self._rows = "", -1, -1
+        self.warnings: dict[str, None] = {}
 
     def _first(self, row: Row) -> int:
         return int(row["turns"][-1 if self._per_turn else 0]["start"])
@@ -34,15 +38,43 @@ class Shaper:
             )
         return flat.reshape(rows, -1, self._top_k).copy()
 
-    def slime(self, row: Row) -> Row:
-        first, group = self._first(row), row["group_id"]
+    def _versions(self, row: Row) -> list[str]:
+        """Those of the response, with both ends of a range."""
+        spans = [span for span in row["weight_versions"] if span["end"] > self._first(row)]
+        return [version for span in spans for version in (span["version"], span.get("through")) if version]
+
+    def _metadata(self, row: Row) -> Row:
+        metadata = row["metadata"]
+        if metadata is None or isinstance(metadata, dict):
+            return metadata or {}
+        self.warnings['slime needs `metadata` to be an object, so any other value is written as {"value": ...}'] = None
+        return {"value": metadata}
+
+    def _top_p(self, row: Row) -> Row:
+        if (offsets := row.get("top_p_token_offsets")) is not None and row["top_p_token_ids"]:
+            ids, offsets = row["top_p_token_ids"], offsets[self._first(row) :]
+            return {"rollout_top_p_token_ids": ids, "rollout_top_p_token_offsets": offsets}
+        if not any(turn["sampling_params"].get("top_p") not in (None, 1) for turn in row["turns"]):
+            return {}
+        if not any(row["loss_mask"]):
+            empty = [0] * (len(row["tokens"]) - self._first(row) + 1)
+            return {"rollout_top_p_token_ids": [], "rollout_top_p_token_offsets": empty}
+        self.warnings[NO_TOP_P_DATA] = None
+        return {}
+
+    def slime(self, row: Row, group_index: int | None) -> Row:
+        if row["reward"] is None:
+            raise RouterError(
+                f"trajectory {row['id']} has no reward, which slime cannot load: reward it, or pass --rewarded"
+            )
+        first = self._first(row)
         # The rows of one rollout come together.
         self._rollouts += row["rollout_id"] != self._rollout
         self._rollout, self._rows = row["rollout_id"], self._rows + 1
         return {
             "index": self._rows,
             "rollout_id": self._rollouts,
-            "group_index": self._groups.setdefault(group, len(self._groups)) if isinstance(group, str) else group,
+            "group_index": group_index,
             "session_id": row["session_id"],
             "prompt": row["prompt"],
             "response": row["response"],
@@ -50,20 +82,22 @@ class Shaper:
             "response_length": len(row["tokens"]) - first,
             "loss_mask": row["loss_mask"][first:],
             "rollout_log_probs": row["rollout_logp"][first:],
-            "weight_versions": [span["version"] for span in row["weight_versions"] if span["end"] > first],
+            "weight_versions": self._versions(row),
             "reward": row["reward"],
             "status": SLIME_STATUS.get(row["status"], row["status"]),
-            "metadata": row["metadata"] or {},
+            "metadata": self._metadata(row),
             "rollout_routed_experts": self._experts(row),
+            **self._top_p(row),
         }
 
-    def verl(self, row: Row) -> Row:
+    def verl(self, row: Row, as_arrays: bool) -> Row:
         first, experts = self._first(row), self._experts(row)
-        versions = [
-            "0" if span["version"] == DEFAULT else span["version"]
-            for span in row["weight_versions"]
-            if span["end"] > first
-        ]
+        if experts is not None and not as_arrays:
+            self.warnings[
+                "verl needs routed experts as arrays, which JSON lacks: give --out a name that ends in .pt"
+            ] = None
+            experts = experts.tolist()
+        versions = ["0" if version == DEFAULT else version for version in self._versions(row)]
         steps = [int(version) for version in versions if version.isdecimal()]
         return {
             "prompt_ids": row["tokens"][:first],
@@ -72,7 +106,7 @@ class Shaper:
             "response_logprobs": row["rollout_logp"][first:],
             "reward_score": row["reward"],
             "num_turns": len(row["turns"]),
-            "routed_experts": None if experts is None else experts.tolist(),
+            "routed_experts": experts,
             "metrics": {},
             "extra_fields": {"min_global_steps": min(steps, default=None), "max_global_steps": max(steps, default=None)}
             | {name: row[name] for name in ("rollout_id", "session_id", "group_id", "metadata")},

@@ -43,6 +43,11 @@ class _Span(Struct):
     version: str
     start: int
     end: int
+    through: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.version} to {self.through}" if self.through else self.version
 
 
 class _Trajectory(Struct):
@@ -191,8 +196,8 @@ def verify(rows: Iterable[Row], scorer: Scorer, only_version: str | None = None)
             judged.update(positions)
             for position in positions:
                 temperatures[position] = _temperature(turn)
-        spans = [span for span in found.weight_versions if only_version in (None, span.version)]
-        wanted = [(span.version, at) for span in spans for at in range(span.start, span.end) if at in judged]
+        spans = [span for span in found.weight_versions if only_version in (None, span.label)]
+        wanted = [(span.label, at) for span in spans for at in range(span.start, span.end) if at in judged]
         scored = scorer.score(found.tokens, temperatures) if wanted else []
         for version, at in wanted:
             size, gaps = abs(scored[at - 1] - found.rollout_logp[at]), report.by_version[version]

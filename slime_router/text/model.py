@@ -1,6 +1,7 @@
 """What the router needs of a model: its tokenizer, stop tokens and chat template. No weights are read."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ FILES = [
 ]
 # For these classes SGLang takes the BOS from `add_bos_token`, whatever tokenizer.json says.
 BOS_FROM_CONFIG = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizerFast")
+# Without a config.json, the embedding table is taken to have up to this many rows more than there are tokens.
+MOST_PADDING = 1024
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Model:
     name: str
     encoder: Encoder
     vocab_size: int
+    embedding_rows: int  # A worker can sample any id below this, even one that the tokenizer lacks.
     stop_ids: frozenset[int]
     chat_template: str | None
     special_tokens: dict[str, str]
@@ -51,8 +55,9 @@ def _served_commit(name: str) -> str | None:
 
 
 def model_folder(name: str, patterns: list[str] = FILES) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
+    folder = Path(os.path.expanduser(name))
+    if folder.is_dir():
+        return folder
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -87,7 +92,7 @@ def _tokenizer(folder: Path, settings: dict[str, Any], trust_remote_code: bool) 
 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text(encoding="utf-8")
+        return file.read_text(encoding="utf-8-sig")
     template = settings.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
@@ -122,6 +127,7 @@ def load_model(name: str, trust_remote_code: bool = False) -> Model:
         name=name,
         encoder=encoder,
         vocab_size=config.get("vocab_size") or len(encoder.vocabulary.pieces),
+        embedding_rows=config.get("vocab_size") or len(encoder.vocabulary.pieces) + MOST_PADDING,
         stop_ids=frozenset(token for token in stop_ids if token is not None),
         chat_template=_chat_template(folder, settings),
         special_tokens=special,

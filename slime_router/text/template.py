@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+import jinja2
+
 from slime_router.errors import RouterError
 from slime_router.text.model import one_line
 
@@ -49,6 +51,18 @@ def _arguments_as_text(message: Message) -> Message:
         for call in message["tool_calls"]
     ]
     return message | {"tool_calls": calls}
+
+
+def check_syntax(source: str) -> None:
+    """Raises `ValueError` for a template that is empty, or that Jinja cannot compile."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if not source.strip():
+        raise ValueError("it is empty")
+    try:
+        render_jinja_template([], chat_template=source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"line {error.lineno}: {error.message}") from None
 
 
 class ChatTemplate:

@@ -116,7 +116,18 @@ class Router(Http):
 
     async def retrieve(self, text, session=None):
         self._rig.check(found := await super().retrieve(text, session))
+        self._check_trainable([found])
         return found
+
+    async def rows(self, **query):
+        rows = await super().rows(**query)
+        if not query.keys() & {"mask_stale", "per_turn", "cursor"}:
+            self._check_trainable(rows)
+        return rows
+
+    def _check_trainable(self, rows):
+        masked = sum(self.pipeline.stats.report()["tokens_masked"].values())
+        assert oracle.untrained(rows) <= masked, "a sampled token does not train, and was not counted as masked"
 
     async def stop(self):
         await self.served.stop()

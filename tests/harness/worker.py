@@ -16,7 +16,7 @@ from slime_router.engine.scheduler import Scheduler
 from slime_router.engine.server import WorkerServer
 from slime_router.rollout.output import ABORTED
 from tests.harness import oracle
-from tests.harness.serving import Served
+from tests.harness.serving import Served, until
 
 # In a script: end the attempt as an abort; wait until it is released or aborted.
 ABORT, HOLD = "<abort>", "<hold>"
@@ -69,7 +69,9 @@ def experts_for(tokens, start=0):
 
 
 class Worker(WorkerServer):
-    def __init__(self, model, notes, *, version="default", incremental=False, delay=0, info=None, **options):
+    def __init__(self, model, notes, *, version="default", incremental=False, delay=0, info=None, old=False, **options):
+        """An `old` worker is like SGLang 0.5.16: it has no `/ready` and no version spans."""
+        self.old = old
         serving = {name: options.pop(name) for name in ("host", "keep_alive") if name in options}
         super().__init__(model, ScriptedScheduler(self, version=version, **options), 2**18, incremental)
         self.notes, self.delay, self.info = notes, delay, info or {}
@@ -82,6 +84,8 @@ class Worker(WorkerServer):
         self.edit = lambda reply, generation: None  # Changes a reply or an event in place.
         self.faults = deque()  # ASGI apps, each of which answers one /generate in our place.
         self.routes = {}  # ASGI apps that take over a path.
+        if old:
+            self.routes["/ready"] = Response(status_code=404)
         self.calls = []  # Every request, as (path, body, headers).
         self.expert_bytes = 0
         self.awake = asyncio.Event()  # While it is clear, the worker hangs.
@@ -149,6 +153,9 @@ class Worker(WorkerServer):
             rows = experts_for(generation.prompt + generation.output, generation.body["routed_experts_start_len"])
             reply["meta_info"]["routed_experts"] = base64.b64encode(rows).decode()
             self.expert_bytes += len(rows)
+        if self.old:
+            reply["meta_info"].pop("weight_versions", None)
+            reply["meta_info"]["weight_version"] = self.scheduler.version
         self.edit(reply, generation)
         return reply
 
@@ -159,6 +166,9 @@ class Worker(WorkerServer):
         while more:
             message = await receive()
             body, more = body + message.get("body", b""), message.get("more_body")
+        if b'"temperature":-1' in body and b'"rid"' not in body:  # The router's probe. SGLang holds it during a pause.
+            await until(lambda: not self.scheduler.paused, 120)
+            return await Response(status_code=400)(scope, receive, send)
         self.calls.append((scope["path"], json.loads(body) if body.startswith(b"{") else body, dict(scope["headers"])))
         unread = [{"type": "http.request", "body": body}]
 

@@ -47,7 +47,7 @@ function overview({ workers, stats, history }) {
     row(
       worker.url,
       worker.worker_type,
-      [badge(worker.state), worker.tokenizer_agrees === false && badge("tokenizer differs", "down")],
+      [badge(worker.state), worker.tokenizer_agrees === false && badge("tokenizer differs", "down"), worker.problem],
       `${worker.load} of ${worker.config.max_running_requests ?? "?"}`,
       worker.weight_version,
     ),

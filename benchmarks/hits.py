@@ -15,7 +15,7 @@ import aiohttp
 
 from slime_router.config import Policy
 from slime_router.errors import RouterError
-from slime_router.store.formats import read_rows
+from slime_router.export.formats import read_rows
 
 from .bench import Bench, Row, get
 from .corpus import Corpus

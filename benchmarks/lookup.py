@@ -13,8 +13,7 @@ import pygtrie
 
 from radix.cache import TurnCache
 from radix.index import Search
-from radix.spelling import Spelled
-from radix.turn import Shown, Span, Wording, pack_ids
+from radix.turn import PromptText, Shown, Span, pack_ids
 from slime_router.config import MB
 
 from .bench import Bench
@@ -28,14 +27,18 @@ def _microseconds(work: Callable[[Any], object], keys: list[Any]) -> float:
 
 def _store(cache: TurnCache, prompt: bytes, reply: bytes) -> bytes:
     """Returns the prompt that continues it. The ids do not matter to a lookup by text, only that there are some."""
-    draft, sampled = cache.open("", None), pack_ids([1] * REPLY_TOKENS)
-    draft.context = pack_ids([len(cache.rollouts)])
-    spans = (Span("0", 0, 0, REPLY_TOKENS),)
-    turn = draft.turn(
-        id=cache.clock.next(), sampled=sampled, logprobs=sampled, spans=spans, shown=Shown(REPLY_TOKENS), finish="stop"
-    )
-    cache.add(draft.resident, turn, Wording(False, prompt), Spelled(reply_text=reply))
-    cache.release(draft)
+    sampled, spans = pack_ids([1] * REPLY_TOKENS), (Span("0", 0, 0, REPLY_TOKENS),)
+    with cache.begin_turn("", None) as pending:
+        pending.context = pack_ids([len(cache.rollouts)])
+        turn = pending.turn(
+            id=cache.clock.next(),
+            sampled=sampled,
+            logprobs=sampled,
+            spans=spans,
+            shown=Shown(REPLY_TOKENS),
+            finish="stop",
+        )
+        cache.add(pending.rollout, turn, PromptText(False, prompt), reply_text=reply)
     return prompt + reply + b" and then"
 
 

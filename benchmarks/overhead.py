@@ -10,8 +10,7 @@ from statistics import median, quantiles
 from slime_router import launch
 from slime_router.config import MB
 from slime_router.errors import RouterError
-from slime_router.extras import require
-from slime_router.store.folder import shard_of
+from slime_router.sessions import shard_of
 
 from .bench import Bench, get, require_recorded, rss
 from .load import Kind, Workload
@@ -85,8 +84,7 @@ def overhead(bench: Bench) -> None:
 
 
 def shards(bench: Bench) -> None:
-    """The CPU of two shards includes all of Ray's processes."""
-    require("ray", "ray", "the benchmark of shards")
+    """The CPU of two shards includes that of the process which starts them."""
     rows = []
     with bench.worker() as worker, bench.router([worker]) as one, bench.router([worker], "--shards", 2, ports=2) as two:
         urls = get(two.wait(), "/health")["shards"]

@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 from rich.console import Console
 
-from slime_router.server import raise_file_limit
+from slime_router.process import raise_file_limit
 
 from . import hits, lookup, overhead, report, scale
 from .bench import Bench, Row

@@ -11,7 +11,8 @@ from typing import Any, cast
 import httptools
 
 from radix.turn import unpack_ids
-from slime_router.server import BACKLOG, raise_file_limit
+from slime_router.process import raise_file_limit
+from slime_router.server import BACKLOG
 
 from .corpus import Corpus
 

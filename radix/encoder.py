@@ -1,4 +1,4 @@
-"""Text to ids, exactly as a worker would: matching rule 1.
+"""Text to ids, exactly as a worker would.
 
 This is the only file that knows the tokenizer libraries.
 """
@@ -88,11 +88,16 @@ class _Backend:
         self._ascii = self._checked(_digits_as_added_tokens(spec), PROBE.encode("ascii", "ignore").decode())
 
     def _checked(self, spec: dict[str, Any] | None, probe: str) -> fastokens.Tokenizer | None:
+        """A fast tokenizer, if there can be one and it gives the exact one's ids for a probe."""
+        if spec is None:
+            return None
         try:
-            fast = fastokens.Tokenizer.from_json_str(json.dumps(spec)) if spec else None
+            fast = fastokens.Tokenizer.from_json_str(json.dumps(spec))
         except ValueError:
             return None
-        return fast if self._encode(fast, probe) == self._encode(None, probe) else None
+        if self._encode(fast, probe) != self._encode(None, probe):
+            return None
+        return fast
 
     def _encode(self, fast: fastokens.Tokenizer | None, text: str) -> bytes:
         # The batch calls are the ones that release the GIL.
@@ -104,7 +109,9 @@ class _Backend:
         return pack_ids(self._exact.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def encode(self, text: str) -> bytes:
-        return self._encode(self._ascii if self._ascii and text.isascii() else self._fast, text)
+        if self._ascii and text.isascii():
+            return self._encode(self._ascii, text)
+        return self._encode(self._fast, text)
 
 
 class Encoder:
@@ -112,8 +119,10 @@ class Encoder:
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, bos: str | None = None) -> None:
         spec = json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None}
-        self._whole = self._seam = _Backend(spec)
-        if dummy_space := _remove_dummy_space(spec):
+        self._whole = _Backend(spec)
+        self._seam = self._whole  # For text that follows known tokens.
+        dummy_space = _remove_dummy_space(spec)
+        if dummy_space:
             self._seam = _Backend(spec)
 
         framed = tokenizer.encode("a")
@@ -125,7 +134,7 @@ class Encoder:
 
         added = spec["added_tokens"]
         specials = [token["id"] for token in added if token["special"]]
-        self.vocabulary = Vocabulary(_pieces(tokenizer, spec), specials, before[0] if before else None, dummy_space)
+        self.vocabulary = Vocabulary(_pieces(tokenizer, spec), specials, next(iter(before), None), dummy_space)
         names = sorted((token["content"] for token in added), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._cuts = {t["content"] for t in added if not (t["lstrip"] or t["single_word"] or t["normalized"])}
@@ -137,7 +146,9 @@ class Encoder:
 
     def frame(self, ids: bytes) -> bytes:
         """Add what the worker adds around a whole text, without doubling a BOS."""
-        return (b"" if ids.startswith(self._before) else self._before) + ids + self._after
+        if ids.startswith(self._before):
+            return ids + self._after
+        return self._before + ids + self._after
 
     def encode_prompt(self, text: str) -> bytes:
         return self.frame(self.encode(text))
@@ -149,7 +160,9 @@ class Encoder:
         text = whole.decode()
         if self._seam is self._whole:
             return ids + self.encode(text)
-        cut = found.start() if (found := self._added.search(text)) else len(text)
+        # After a special token the worker puts its dummy space again.
+        special = self._added.search(text)
+        cut = special.start() if special else len(text)
         return ids + self._seam.encode(text[:cut]) + self.encode(text[cut:])
 
     def split(self, text: str, least: int) -> list[str]:

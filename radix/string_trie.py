@@ -4,20 +4,38 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from radix.cache import TurnCache
-from radix.draft import Draft
+from radix.cached import CachedRollout
 from radix.encoder import Encoder, as_encoder
 from radix.index import Match, Search
-from radix.resident import Resident
-from radix.retrieval import Retrieval, retrieve
-from radix.spelling import Spelled, spell_ids
-from radix.trajectory import flatten
-from radix.turn import Shown, Span, Turn, Wording, pack_ids, pack_logprobs
+from radix.pending import PendingTurn
+from radix.retrieval import retrieve
+from radix.spelling import spell_ids
+from radix.trajectory import Tokens, flatten
+from radix.turn import PromptText, Shown, Span, Turn, pack_ids, pack_logprobs
 from radix.versions import DEFAULT
 
 logger = logging.getLogger(__name__)
+
+OnTurn = Callable[[CachedRollout, Turn, PromptText], None]
+
+
+class _Inserted(NamedTuple):
+    ids: list[int]
+    mask: list[int]
+    logprobs: list[float]
+
+
+class _Part(NamedTuple):
+    """One turn of an inserted text: its context is the tokens `start:middle`, and its reply `middle:end`."""
+
+    start: int
+    middle: int
+    end: int
+    prompt: bytes
+    reply: bytes
 
 
 class StringRadixTrie:
@@ -31,18 +49,18 @@ class StringRadixTrie:
         self._cache = TurnCache(max_tokens=math.inf if max_cache_size is None else max_cache_size)
         self._encoder: Encoder | None = None
         self._verbose = verbose
-        self._on_turn: Callable[[Resident, Turn, Wording], None] | None = None
+        self._on_turn: OnTurn | None = None
         if tokenizer is not None:
             self._encoder = as_encoder(tokenizer)
             self._cache.use_vocabulary(self._encoder.vocabulary)
 
     @classmethod
-    def _over(
-        cls, cache: TurnCache, encoder: Encoder | None, on_turn: Callable[[Resident, Turn, Wording], None]
-    ) -> "StringRadixTrie":
+    def _over(cls, cache: TurnCache, encoder: Encoder | None, on_turn: OnTurn) -> "StringRadixTrie":
         """A view of a router's cache."""
         trie = cls()
-        trie._cache, trie._encoder, trie._on_turn = cache, encoder, on_turn
+        trie._cache = cache
+        trie._encoder = encoder
+        trie._on_turn = on_turn
         return trie
 
     def insert(
@@ -56,109 +74,127 @@ class StringRadixTrie:
         """Record a whole text with its tokens. `loss_mask` defaults to 1 throughout if `logp` is given, else to 0."""
         if not text or not len(token_ids):
             raise ValueError("text and token_ids must not be empty")
-        for name, values in (("logp", logp), ("loss_mask", loss_mask)):
-            if values is not None and len(values) != len(token_ids):
-                raise ValueError(f"{name} has {len(values)} entries for {len(token_ids)} token_ids")
-        ids = list(token_ids)
-        if not all(isinstance(token, int) and 0 <= token < 2**32 for token in ids):
-            raise ValueError("token_ids must be integers from 0 to 2**32 - 1")
-        mask = [int(logp is not None)] * len(ids) if loss_mask is None else [int(bool(bit)) for bit in loss_mask]
-        if logp is None and any(mask):
-            raise ValueError("a token with loss_mask 1 needs a logp")
-        logprobs = [0.0] * len(ids) if logp is None else [p if bit else 0.0 for p, bit in zip(logp, mask, strict=True)]
+        inserted = _checked(token_ids, logp, loss_mask)
         version = DEFAULT if weight_version is None else str(weight_version)
         key = self._cache.vocabulary.key(text.encode())
-
-        match = self._known_start(key, ids, mask, logprobs)
-        draft = self._cache.open("", match)
-        try:
-            self._add_rest(draft, key[match.end :] if match else key, ids, mask, logprobs, version)
-        finally:
-            self._cache.release(draft)
+        match = self._known_start(key, inserted)
+        rest = key[match.end :] if match else key
+        with self._cache.begin_turn("", match) as pending:
+            self._add_parts(pending, self._split(rest, inserted, pending.reused), inserted, version)
         if self._verbose:
-            logger.info("inserted %d tokens, %d of them new", len(ids), len(ids) - draft.reused)
+            logger.info("inserted %d tokens, %d of them new", len(token_ids), len(token_ids) - pending.reused)
         return True
 
-    def _known_start(self, key: bytes, ids: list[int], mask: list[int], logprobs: list[float]) -> Match | None:
+    def _known_start(self, key: bytes, inserted: _Inserted) -> Match | None:
         """An earlier insert that this one extends with the very same tokens and logprobs."""
-        for match in self._cache.by_ids.find(spell_ids(ids[:-1]), Search("", ("", ()))):
-            mark, turn = match.entry.in_text, match.entry.turn
-            if mark and match.kept == turn.length == turn.shown.tokens and key.startswith(mark.end.key()):
-                _, known_mask, known_logprobs = flatten(match.entry.path(match.kept)).lists()
-                if (known_mask, known_logprobs) == (mask[: turn.end], logprobs[: turn.end]):
-                    return Match(match.entry, match.kept, mark.end.depth, True)
+        for match in self._cache.by_ids.find(spell_ids(inserted.ids[:-1]), Search(session="", adapter="")):
+            entry, turn = match.cached.in_text, match.cached.turn
+            if entry is None or not match.kept == turn.length == turn.shown.tokens:
+                continue
+            if not key.startswith(entry.reply_end.key()):
+                continue
+            _, mask, logprobs = flatten(match.cached.path(match.kept)).lists()
+            if mask == inserted.mask[: turn.end] and logprobs == inserted.logprobs[: turn.end]:
+                return Match(match.cached, match.kept, entry.reply_end.depth, after_reply=True)
         return None
 
-    def _add_rest(
-        self, draft: Draft, text: bytes, ids: list[int], mask: list[int], logprobs: list[float], version: str
-    ) -> None:
-        vocabulary, first = self._cache.vocabulary, draft.reused
+    def _split(self, text: bytes, inserted: _Inserted, first: int) -> list[_Part]:
+        """The tokens from `first` on, which `text` spells, as turns: each run of mask 1 is a reply."""
+        ids, mask, _ = inserted
+        vocabulary = self._cache.vocabulary
 
         def spell(start: int, end: int) -> bytes:
-            return vocabulary.spell(ids[start:end]) if start else vocabulary.prompt_key(ids[:end])
+            if start == 0:
+                return vocabulary.prompt_key(ids[:end])
+            return vocabulary.spell(ids[start:end])
 
-        # Each step is one turn: where its context starts, where its reply starts and ends, and their texts.
-        steps = []
         if not any(mask[first:]):
-            steps.append((first, len(ids), len(ids), text, b""))
-        elif spell(first, len(ids)) != text:
+            return [_Part(first, len(ids), len(ids), text, b"")]
+        if spell(first, len(ids)) != text:
             # Nothing says where in the text a token lies, so it is all one reply, with the context masked.
-            steps.append((first, first, len(ids), b"", text))
-        else:
-            start = end = first
-            for bit, run in groupby(mask[first:]):
-                middle, end = end, end + len(list(run))
-                if bit or end == len(ids):
-                    middle = middle if bit else end
-                    steps.append((start, middle, end, spell(start, middle), spell(middle, end)))
-                    start = end
+            return [_Part(first, first, len(ids), b"", text)]
+        parts = []
+        start = end = first
+        for bit, run in groupby(mask[first:]):
+            middle = end
+            end += len(list(run))
+            if bit:
+                parts.append(_Part(start, middle, end, spell(start, middle), spell(middle, end)))
+                start = end
+        if start < end:
+            parts.append(_Part(start, end, end, spell(start, end), b""))
+        return parts
 
-        parent = draft.parent.turn if draft.parent else None
-        for start, middle, end, prompt, reply in steps:
+    def _add_parts(self, pending: PendingTurn, parts: list[_Part], inserted: _Inserted, version: str) -> None:
+        logprobs = [value if bit else math.nan for value, bit in zip(inserted.logprobs, inserted.mask, strict=True)]
+        parent_id = kept = 0
+        if pending.parent:
+            parent_id, kept = pending.parent.turn.id, pending.kept
+        for part in parts:
+            length = part.end - part.middle
             turn = Turn(
                 id=self._cache.clock.next(),
-                asked=draft.asked,
-                parent=parent.id if parent else 0,
-                kept=parent.length if parent else 0,
-                start=middle,
-                context=pack_ids(ids[start:middle]),
-                sampled=pack_ids(ids[middle:end]),
-                logprobs=pack_logprobs([logprobs[i] if mask[i] else math.nan for i in range(middle, end)]),
-                spans=(Span(version, self._cache.versions.epoch, 0, end - middle),),
-                shown=Shown(end - middle),
+                asked=pending.asked,
+                parent=parent_id,
+                kept=kept,
+                start=part.middle,
+                context=pack_ids(inserted.ids[part.start : part.middle]),
+                sampled=pack_ids(inserted.ids[part.middle : part.end]),
+                logprobs=pack_logprobs(logprobs[part.middle : part.end]),
+                spans=(Span(version, self._cache.versions.epoch, 0, length),),
+                shown=Shown(length),
                 finish="stop",
             )
-            self._cache.add(draft.resident, turn, Wording(True, prompt), Spelled(reply_text=reply))
+            prompt_text = PromptText(after_reply=True, text=part.prompt)
+            self._cache.add(pending.rollout, turn, prompt_text, reply_text=part.reply)
             if self._on_turn:
-                self._on_turn(draft.resident, turn, Wording(True, prompt))
-            parent = turn
+                self._on_turn(pending.rollout, turn, prompt_text)
+            parent_id, kept = turn.id, length
 
     def retrieve_from_text(self, text: str, return_logprob: bool = True) -> tuple[list[int], list[float], list[int]]:
         """`(token_ids, logp, loss_mask)`. What no turn covers is tokenized, with mask 0.
 
         With `return_logprob` false, `logp` is all zeros.
         """
-        cache, search = self._cache, Search(None, finished=True)
-        key = cache.vocabulary.key(text.encode())
-        with cache.reading_for(key, None) as steps:
+        key = self._cache.vocabulary.key(text.encode())
+        with self._cache.decoding_for(key, None) as steps:
             for _ in steps:
                 pass
-            return self._retrieve(text, key, search, return_logprob)
+            ids, mask, logprobs = self._tokens_of(text, key).lists()
+        if not return_logprob:
+            logprobs = [0.0] * len(ids)
+        return ids, logprobs, mask
 
-    def _retrieve(
-        self, text: str, key: bytes, search: Search, return_logprob: bool
-    ) -> tuple[list[int], list[float], list[int]]:
-        cache = self._cache
-        matches = cache.by_text.find(key, search)
-        found = retrieve(cache.vocabulary, key, matches)
-        rest = b""
-        if found.rest and (entry := cache.by_text.with_prompt(key, search)) and not entry.turn.length:
-            found = Retrieval(entry.path(0), b"", False)
-        elif found.rest:
-            if self._encoder is None:
-                raise ValueError("part of the text was never inserted, and there is no tokenizer to encode it with")
-            rest = self._encoder.encode_after(found.rest) if matches else self._encoder.encode_prompt(text)
+    def _tokens_of(self, text: str, key: bytes) -> Tokens:
+        index, search = self._cache.by_text, Search(session=None, finished=True)
+        matches = index.find(key, search)
         if matches:
-            matches[0].entry.resident.fetched = True
-        ids, mask, logprobs = flatten(found.path, rest=rest).lists()
-        return ids, logprobs if return_logprob else [0.0] * len(ids), mask
+            matches[0].cached.rollout.fetched = True
+        found = retrieve(self._cache.vocabulary, key, matches)
+        if not found.rest:
+            return flatten(found.path)
+        without_reply = index.with_prompt(key, search)
+        if without_reply and not without_reply.turn.length:
+            return flatten(without_reply.path(0))
+        if self._encoder is None:
+            raise ValueError("part of the text was never inserted, and there is no tokenizer to encode it with")
+        if matches:
+            return flatten(found.path, rest=self._encoder.encode_after(found.rest))
+        return flatten([], rest=self._encoder.encode_prompt(text))
+
+
+def _checked(token_ids: Sequence[int], logp: Sequence[float] | None, loss_mask: Sequence[int] | None) -> _Inserted:
+    ids = list(token_ids)
+    for name, values in (("logp", logp), ("loss_mask", loss_mask)):
+        if values is not None and len(values) != len(ids):
+            raise ValueError(f"{name} has {len(values)} entries for {len(ids)} token_ids")
+    if not all(isinstance(token, int) and 0 <= token < 2**32 for token in ids):
+        raise ValueError("token_ids must be integers from 0 to 2**32 - 1")
+    if loss_mask is None:
+        loss_mask = [int(logp is not None)] * len(ids)
+    mask = [int(bool(bit)) for bit in loss_mask]
+    if logp is None:
+        if any(mask):
+            raise ValueError("a token with loss_mask 1 needs a logp")
+        logp = [0.0] * len(ids)
+    return _Inserted(ids, mask, [value if bit else 0.0 for value, bit in zip(logp, mask, strict=True)])

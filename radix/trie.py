@@ -15,7 +15,7 @@ NODE_BYTES = 184
 class Node(Struct, gc=False, eq=False):
     """Stands for the key that its ancestors' labels and its own spell, `depth` bytes long.
 
-    A node that holds `starts` or `ends` keeps its identity through every split and merge.
+    A node that holds `prompts` or `replies` keeps its identity through every split and merge.
     """
 
     label: bytes
@@ -23,8 +23,8 @@ class Node(Struct, gc=False, eq=False):
     parent: "Node | None"
     children: "tuple[Node, ...]" = ()
     initials: bytes = b""  # The first byte of each child's label. Nearly every node has one child, too few for a dict.
-    starts: Any = None
-    ends: Any = None
+    prompts: Any = None  # What the index keeps for the turns whose prompt ends here,
+    replies: Any = None  # and for those whose reply does.
 
     def __repr__(self) -> str:
         return f"Node({self.label[:20]!r}, depth={self.depth})"
@@ -68,20 +68,25 @@ class Trie:
 
     def walk(self, key: bytes) -> tuple[list[Node], int]:
         """The nodes that `key` enters, and how many of its bytes match. The last node may match only in part."""
-        node, reach, size = self.root, 0, len(key)
+        node, reach = self.root, 0
         path = [node]
-        while reach < size and (at := node.initials.find(key[reach])) >= 0:
-            path.append(node := node.children[at])
+        while reach < len(key):
+            at = node.initials.find(key[reach])
+            if at < 0:
+                break
+            node = node.children[at]
+            path.append(node)
             if not key.startswith(node.label, reach):
                 return path, reach + common_length(node.label, key, reach)
-            reach += len(node.label)  # This is `node.depth`, which would be one more cache miss.
+            reach = node.depth
         return path, reach
 
     def insert(self, node: Node, suffix: bytes) -> Node:
         """The node for `node`'s key followed by `suffix`, made if need be."""
         offset = 0
         while offset < len(suffix):
-            if (at := node.initials.find(suffix[offset])) < 0:
+            at = node.initials.find(suffix[offset])
+            if at < 0:
                 label = suffix[offset:]
                 child = Node(label, node.depth + len(label), node)
                 node.children += (child,)
@@ -105,14 +110,17 @@ class Trie:
 
     def prune(self, node: Node) -> None:
         """Drop or merge `node`, and then its ancestors, for as long as they hold nothing."""
-        while (parent := node.parent) is not None and not node.starts and not node.ends:
+        while node.parent is not None and not node.prompts and not node.replies:
             if len(node.children) > 1:
                 return
+            parent = node.parent
             node.parent = None
             self.bytes -= NODE_BYTES
             if node.children:
-                (child,), node.children = node.children, ()
-                child.label, child.parent = node.label + child.label, parent
+                (child,) = node.children
+                node.children = ()
+                child.label = node.label + child.label
+                child.parent = parent
                 parent.replace_child(node.label[0], child)
                 return
             parent.replace_child(node.label[0])
@@ -124,6 +132,6 @@ class Trie:
         while pending:
             node = pending.pop()
             pending.extend(node.children)
-            node.parent = node.starts = node.ends = None
+            node.parent = node.prompts = node.replies = None
             node.children, node.initials = (), b""
         self.bytes = 0

@@ -26,10 +26,12 @@ def unpack_ids(packed: bytes) -> tuple[int, ...]:
 
 
 def pack_logprobs(logprobs: Sequence[float]) -> bytes:
-    """Four bytes each when that loses nothing, as with SGLang's own, else eight. NaN marks an untrainable token."""
+    """Four bytes each when that loses nothing, as with an engine's own, else eight. NaN marks an untrainable token."""
     wide = struct.pack(f"<{len(logprobs)}d", *logprobs)
     narrow = np.frombuffer(wide, "<f8").astype("<f4")
-    return narrow.tobytes() if narrow.astype("<f8").tobytes() == wide else wide
+    if narrow.astype("<f8").tobytes() == wide:
+        return narrow.tobytes()
+    return wide
 
 
 class Span(Struct, frozen=True, gc=False, array_like=True):
@@ -81,8 +83,8 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     experts_start: int = 0
     top_p_ids: bytes = b""  # The tokens that top-p left to choose from, for one sampled token after another,
     top_p_offsets: bytes = b""  # and where each one's begin. There is one more offset than sampled tokens.
-    tag: bytes = b""  # A second name to find the turn by, and what its owner wants back with it.
-    note: bytes = b""
+    tag: bytes = b""  # A second name to find the turn by,
+    note: bytes = b""  # and what whoever named it wants back with it.
 
     @property
     def length(self) -> int:
@@ -93,14 +95,25 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
         return self.start + self.length
 
     def sampled_ids(self, start: int = 0, end: int | None = None) -> tuple[int, ...]:
-        return unpack_ids(self.sampled[start * ID_BYTES : None if end is None else end * ID_BYTES])
+        if end is None:
+            end = self.length
+        return unpack_ids(self.sampled[start * ID_BYTES : end * ID_BYTES])
 
     def sampled_logprobs(self) -> NDArray[np.floating[Any]]:
-        return np.frombuffer(self.logprobs, "<f4" if len(self.logprobs) == len(self.sampled) else "<f8")
+        if len(self.logprobs) == len(self.sampled):
+            return np.frombuffer(self.logprobs, "<f4")
+        return np.frombuffer(self.logprobs, "<f8")
 
 
-class Wording(Struct, frozen=True, gc=False, array_like=True):
-    """A text prompt as the client wrote it: what follows the parent's shown reply, or else the parent's prompt."""
+# Turns from the root down, each with the number of its sampled tokens that the path keeps.
+Path = list[tuple[Turn, int]]
+
+
+class PromptText(Struct, frozen=True, gc=False, array_like=True):
+    """The new part of a text prompt, as the client wrote it.
+
+    It follows the parent's shown reply if `after_reply`, and otherwise the parent's prompt.
+    """
 
     after_reply: bool
     text: bytes
@@ -127,5 +140,16 @@ class Rollout(Struct):
 
     def reward_of(self, turn: int) -> Reward | None:
         """A leaf's own reward, else the session's, else the latest that another branch got."""
-        own = self.rewards.get(turn) or self.rewards.get(WHOLE_ROLLOUT)
-        return own or next(reversed(self.rewards.values()), None)
+        for key in (turn, WHOLE_ROLLOUT):
+            if key in self.rewards:
+                return self.rewards[key]
+        return next(reversed(self.rewards.values()), None)
+
+    def path_to(self, leaf: Turn) -> Path:
+        path = [(leaf, leaf.length)]
+        turn = leaf
+        while turn.parent:
+            parent = self.turns[turn.parent]
+            path.append((parent, turn.kept))
+            turn = parent
+        return path[::-1]

@@ -1,4 +1,7 @@
-"""The order of weight versions."""
+"""The order of weight versions, and the epochs that they belong to.
+
+A relaunched trainer counts its versions again, so its version 6 is not the earlier run's. Each launch is an epoch.
+"""
 
 import math
 from bisect import bisect_left, insort
@@ -8,7 +11,8 @@ from msgspec import Struct
 DEFAULT = "default"
 MAX_KNOWN = 10_000
 
-Rank = tuple[int, float, int]
+Rank = tuple[int, float, int]  # The epoch, the version as a number, and for a name, when it was first seen.
+OLDEST: Rank = (-1, 0, 0)
 
 
 def _number(version: str) -> float | None:
@@ -16,7 +20,9 @@ def _number(version: str) -> float | None:
         value = float(version)
     except ValueError:
         return None
-    return value if math.isfinite(value) else None
+    if not math.isfinite(value):
+        return None
+    return value
 
 
 def _same_or_later(version: str, other: str) -> bool:
@@ -74,44 +80,57 @@ class Versions:
         """
         if version == self.current:
             return False
-        interrupted, self._interrupted = self._interrupted, None
-        had_none, self.current = self.current == DEFAULT, version
-        if interrupted is None or not (had_none or rejoined) or not _same_or_later(version, interrupted[1]):
+        interrupted = self._interrupted
+        had_no_version = self.current == DEFAULT
+        self._interrupted = None
+        self.current = version
+        if interrupted is None or not (had_no_version or rejoined):
             return False
-        self._outages = (*self._outages[-MAX_KNOWN:], *range(interrupted[0] + 1, self.epoch + 1))
-        self._outages = tuple(sorted(set(self._outages)))
-        self.epoch = interrupted[0]
+        lost_epoch, lost_version = interrupted
+        if not _same_or_later(version, lost_version):
+            return False
+        outages = {*self._outages, *range(lost_epoch + 1, self.epoch + 1)}
+        self._outages = tuple(sorted(outages)[-MAX_KNOWN:])
+        self.epoch = lost_epoch
         self._ranks = {name: rank for name, rank in self._ranks.items() if name[0] <= self.epoch}
         self._order = sorted(self._ranks.values())
         return True
 
     def reached(self, version: str) -> bool:
         """Whether this epoch has got as far as `version`. Asking does not count as seeing it."""
-        return (self._ranks.get((self.epoch, version)) or self._place(self.epoch, version)) <= self.rank(self.current)
+        rank = self._ranks.get((self.epoch, version)) or self._place(self.epoch, version)
+        return rank <= self.rank(self.current)
 
     def rank(self, version: str, epoch: int | None = None) -> Rank:
         """A sort key. Asking about a version counts as seeing it."""
+        if epoch is None:
+            epoch = self.epoch
         if epoch in self._outages:
-            return -1, 0, 0
-        name = (self.epoch if epoch is None else epoch, version)
-        if (rank := self._ranks.get(name)) is None:
-            if len(self._ranks) >= MAX_KNOWN:
-                self._order.remove(self._ranks.pop(next(iter(self._ranks))))
-            rank = self._ranks[name] = self._place(*name)
-            self._sightings += 1
-            insort(self._order, rank)
-        return rank
+            return OLDEST
+        if (epoch, version) not in self._ranks:
+            self._see(epoch, version)
+        return self._ranks[epoch, version]
+
+    def _see(self, epoch: int, version: str) -> None:
+        if len(self._ranks) >= MAX_KNOWN:
+            first_seen = next(iter(self._ranks))
+            self._order.remove(self._ranks.pop(first_seen))
+        rank = self._place(epoch, version)
+        self._ranks[epoch, version] = rank
+        self._sightings += 1
+        insort(self._order, rank)
 
     def _place(self, epoch: int, version: str) -> Rank:
         if version == DEFAULT:
             return epoch, -math.inf, 0
-        if (number := _number(version)) is not None:
+        number = _number(version)
+        if number is not None:
             return epoch, number, 0
         # A name sorts just after everything seen so far in its epoch.
         highest = max((rank[1] for rank in self._order if rank[0] == epoch), default=-math.inf)
         return epoch, highest, self._sightings + 1
 
-    def range(self, before: str, after: str) -> tuple[str, str]:
+    def between(self, before: str, after: str) -> tuple[str, str]:
         """A span's `version` and `through`, for tokens sampled between two sightings of a worker's version."""
         if before == after or self.rank(before) > self.rank(after):
             return after, ""  # If it went back it has restarted, and did so before it got the request.
@@ -119,7 +138,9 @@ class Versions:
 
     def oldest_kept(self, keep: int) -> Rank:
         """The rank of the oldest among the newest `keep` versions."""
-        return self._order[-keep] if len(self._order) >= keep else (-1, 0, 0)
+        if len(self._order) < keep:
+            return OLDEST
+        return self._order[-keep]
 
     def staleness(self, version: str, epoch: int) -> float:
         """How many updates lie between a version and the fleet's. Any other epoch is infinitely stale."""
@@ -128,9 +149,9 @@ class Versions:
         then, now = self.rank(version, epoch), self.rank(self.current)
         if then >= now:
             return 0
-        if (current := _number(self.current)) is not None:
-            if version == DEFAULT:
-                return max(current, 1)
-            if (number := _number(version)) is not None:
-                return current - number
+        number, current = _number(version), _number(self.current)
+        if current is not None and version == DEFAULT:
+            return max(current, 1)
+        if current is not None and number is not None:
+            return current - number
         return bisect_left(self._order, now) - bisect_left(self._order, then)

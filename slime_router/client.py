@@ -3,17 +3,16 @@
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
 
 from slime_router.config import key_header
-from slime_router.errors import RouterError
-from slime_router.extras import require
-from slime_router.fleet.worker import base_url
-from slime_router.rollout.reply import worker_error
-from slime_router.store.folder import shard_of
+from slime_router.errors import RouterError, message_in
+from slime_router.export.collate import collate as collate  # It was released under this module too.
+from slime_router.sessions import shard_of
+from slime_router.web.urls import base_url
 
 Json = dict[str, Any]
 R = TypeVar("R")  # A reply, or something to await for one.
@@ -33,13 +32,15 @@ def _given(**values: Any) -> Json:
 
 def _result(response: httpx.Response) -> Any:
     if response.is_error:
-        raise RouterError(str(worker_error(response.status_code, response.content)), response.status_code)
+        raise RouterError(message_in(response.content), response.status_code)
     return response.json()
 
 
 def _shards(health: httpx.Response) -> list[str] | None:
     """None while some shard is still starting."""
-    return None if health.status_code == 503 else list(_result(health).get("shards", []))
+    if health.status_code == 503:
+        return None
+    return list(_result(health).get("shards", []))
 
 
 class _Api(Generic[R]):
@@ -59,7 +60,9 @@ class _Api(Generic[R]):
         raise NotImplementedError
 
     def _request(self, call: _Call) -> Json:
-        url = self._shards[shard_of(call.session, len(self._shards))] if self._shards and call.session else self.url
+        url = self.url
+        if self._shards and call.session:
+            url = self._shards[shard_of(call.session, len(self._shards))]
         return {"method": call.method, "url": url + call.path, "json": call.body, "params": call.query}
 
     def generate(
@@ -123,8 +126,10 @@ class Session(Generic[R]):
 
 
 def _next_cursor(page: Json) -> str | None:
+    if not page.get("more", True):
+        return None
     cursor: str | None = page["next_cursor"]
-    return cursor if page.get("more", True) else None
+    return cursor
 
 
 class Client(_Api[Json]):
@@ -148,10 +153,11 @@ class Client(_Api[Json]):
     def trajectories(self, **query: Any) -> Iterator[Json]:
         """Every row that passes the filters of `GET /trajectories`."""
         while True:
-            yield from (page := self.page(**query))["trajectories"]
-            if (cursor := _next_cursor(page)) is None:
+            page = self.page(**query)
+            yield from page["trajectories"]
+            query["cursor"] = _next_cursor(page)
+            if query["cursor"] is None:
                 return
-            query["cursor"] = cursor
 
     @contextmanager
     def session(self, session_id: str | None = None, *, delete: bool = False) -> Iterator[Session[Json]]:
@@ -192,11 +198,12 @@ class AsyncClient(_Api[Awaitable[Json]]):
 
     async def trajectories(self, **query: Any) -> AsyncIterator[Json]:
         while True:
-            for row in (page := await self.page(**query))["trajectories"]:
+            page = await self.page(**query)
+            for row in page["trajectories"]:
                 yield row
-            if (cursor := _next_cursor(page)) is None:
+            query["cursor"] = _next_cursor(page)
+            if query["cursor"] is None:
                 return
-            query["cursor"] = cursor
 
     @asynccontextmanager
     async def session(
@@ -217,33 +224,3 @@ class AsyncClient(_Api[Awaitable[Json]]):
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
-
-
-def collate(
-    rows: Sequence[Mapping[str, Any]], pad_token_id: int = 0, *, tensors: Literal["torch", "numpy"] = "torch"
-) -> Json:
-    """Rows as right-padded `input_ids`, `attention_mask`, `loss_mask` and `rollout_logp`, and `rewards` (NaN for none).
-
-    Position `i` of `loss_mask` and `rollout_logp` is about token `i`, which the logits at `i - 1` predict.
-    """
-    import numpy as np
-
-    shape = len(rows), max((len(row["tokens"]) for row in rows), default=0)
-    batch: Json = {
-        "input_ids": np.full(shape, pad_token_id, np.int64),
-        "attention_mask": np.zeros(shape, np.int64),
-        "loss_mask": np.zeros(shape, np.int64),
-        "rollout_logp": np.zeros(shape, np.float32),
-    }
-    for index, row in enumerate(rows):
-        for array, values in zip(
-            batch.values(), (row["tokens"], 1, row["loss_mask"], row["rollout_logp"]), strict=True
-        ):
-            array[index, : len(row["tokens"])] = values
-    batch["rewards"] = np.array([np.nan if row.get("reward") is None else row["reward"] for row in rows], np.float32)
-    if tensors == "numpy":
-        return batch
-    require("torch", "torch", 'collate without tensors="numpy"')
-    import torch
-
-    return {name: torch.from_numpy(array) for name, array in batch.items()}

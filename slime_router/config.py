@@ -14,6 +14,7 @@ ON_ABORT: tuple[OnAbort, ...] = get_args(OnAbort)
 Policy = Literal["cache_aware", "least_loaded", "round_robin", "consistent_hashing"]
 ReplyFormat = Literal["auto", "none", "hermes", "qwen_xml", "glm", "deepseek", "deepseek_v31", "llama3"]
 MB = 2**20
+MAY_BE_ZERO = ("port", "drain_timeout")
 
 # What slime and miles call our settings.
 TRAINER_NAMES = {
@@ -22,6 +23,10 @@ TRAINER_NAMES = {
     "port": "sglang_router_port",
     "health_check_interval": "rollout_health_check_interval",
 }
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
 
 
 def clean_key(key: str, name: str = "the key") -> str:
@@ -34,7 +39,9 @@ def clean_key(key: str, name: str = "the key") -> str:
 
 def key_header(key: str | None) -> dict[str, str]:
     key = clean_key(key or "")
-    return {"Authorization": f"Bearer {key}"} if key else {}
+    if not key:
+        return {}
+    return {"Authorization": f"Bearer {key}"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,9 +105,11 @@ class Config:
     drain_timeout: float = 30.0
     """Seconds for which requests in flight may go on after SIGTERM."""
     shards: int = 1
-    """Router processes, as Ray actors, on consecutive ports."""
+    """Router processes, on consecutive ports."""
     ray_address: str | None = None
-    """Ray cluster for the shards. Default: a local one."""
+    """Ray cluster for the shards. Default: child processes on this machine."""
+    no_process_tuning: bool = False
+    """Leave the process's garbage collector, malloc, thread switching and file limit as they are."""
     verbose: bool = False
     """Log every turn, without its text."""
 
@@ -108,9 +117,10 @@ class Config:
         self._tidy()
         for field in fields(self):
             value = getattr(self, field.name)
-            may_be_zero = field.name in ("port", "drain_timeout")
-            if type(value) in (int, float) and not (value > 0 or (may_be_zero and value == 0)):
-                raise RouterError(f"--{field.name.replace('_', '-')} must be positive, not {value}")
+            if type(value) not in (int, float) or value > 0:
+                continue
+            if value != 0 or field.name not in MAY_BE_ZERO:
+                raise RouterError(f"{flag(field.name)} must be positive, not {value}")
         if self.port + self.shards > 65536:
             raise RouterError(f"--port {self.port} is too high: ports end at 65535")
         if self.shards > MAX_SHARDS:
@@ -125,11 +135,11 @@ class Config:
         urls = tuple(url for given in self.worker_urls for url in given.replace(",", " ").split())
         object.__setattr__(self, "worker_urls", urls)
         for name in ("hf_checkpoint", "data_dir", "chat_template"):
-            if path := getattr(self, name):
-                object.__setattr__(self, name, os.path.expanduser(path))
+            if getattr(self, name):
+                object.__setattr__(self, name, os.path.expanduser(getattr(self, name)))
         for name in ("api_key", "admin_key", "worker_api_key", "worker_admin_key"):
-            if key := getattr(self, name):
-                object.__setattr__(self, name, clean_key(key, f"--{name.replace('_', '-')}"))
+            if getattr(self, name):
+                object.__setattr__(self, name, clean_key(getattr(self, name), flag(name)))
 
     @classmethod
     def from_args(cls, args: Any) -> "Config":
@@ -138,15 +148,22 @@ class Config:
             return args
         found = {}
         for field in fields(cls):
-            names = (f"slime_router_{field.name}", TRAINER_NAMES.get(field.name, ""))
-            given = [getattr(args, name, None) for name in names] + [
-                os.environ.get(names[0].upper(), "").strip() or None
-            ]
-            if (value := next((value for value in given if value is not None), None)) is not None:
-                found[field.name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+            value = _setting(args, field.name)
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            if value is not None:
+                found[field.name] = value
         if isinstance(found.get("worker_urls"), str):
             found["worker_urls"] = found["worker_urls"].split()
         try:
             return msgspec.convert(found, cls, strict=False)
         except msgspec.ValidationError as error:
             raise RouterError(f"bad router setting: {error}") from None
+
+
+def _setting(args: Any, name: str) -> Any:
+    """By our own name, else by the trainers', else from the environment, where an empty variable is unset."""
+    for attribute in (f"slime_router_{name}", TRAINER_NAMES.get(name, "")):
+        if getattr(args, attribute, None) is not None:
+            return getattr(args, attribute)
+    return os.environ.get(f"SLIME_ROUTER_{name.upper()}", "").strip() or None

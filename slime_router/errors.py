@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user."""
 
+import msgspec
+
 TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -27,9 +29,56 @@ class RouterError(Exception):
         return TYPES.get(self.status, "api_error")
 
 
+class BadParameter(RouterError):
+    def __init__(self, param: str, why: str) -> None:
+        super().__init__(f"{param:.100} {why}")
+        self.param = param
+
+
 class WorkerError(RouterError):
     """A worker's own error, which `/generate` returns as it came."""
 
-    def __init__(self, message: str, status: int, body: bytes, content_type: str = "application/json") -> None:
-        super().__init__(message, status)
-        self.body, self.content_type = body, content_type
+    def __init__(self, status: int, body: bytes, content_type: str = "application/json", message: str = "") -> None:
+        super().__init__(message or message_in(body), status)
+        self.body = body
+        self.content_type = content_type
+
+
+class ErrorInStream(WorkerError):
+    """An error that a worker sent under HTTP 200: as an event, or as an abort with a status of its own."""
+
+
+class Unreachable(Exception):
+    """A worker or a shard gave no whole, well-formed answer."""
+
+
+class Refused(Unreachable):
+    """Nothing listens at that address, so the request was not seen."""
+
+
+class NotAWorker(Unreachable):
+    """A server answers, but not as a worker that we may use."""
+
+
+class PrefillFailed(Exception):
+    """It was the prefill worker of a pair that failed, and not the decode worker."""
+
+    def __init__(self, cause: Unreachable | WorkerError) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+
+def message_in(body: bytes) -> str:
+    """The message of an error reply: `{"error": {"message"}}`, `{"error": "..."}`, `{"message"}`, or plain text."""
+    try:
+        content = msgspec.json.decode(body)
+        error = content.get("error") or content
+        if isinstance(error, str):
+            return error
+        return str(error["message"])
+    except (ValueError, RecursionError, AttributeError, KeyError, TypeError):
+        return body[:500].decode(errors="replace")
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -24,12 +23,10 @@ class Background:
 
     def _done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            logger.error("a background task failed", exc_info=error)
+        if not task.cancelled() and task.exception():
+            logger.error("a background task failed", exc_info=task.exception())
 
-    async def close(self, grace: float = 0) -> None:
-        if self._tasks and grace:
-            await asyncio.wait(self._tasks, timeout=grace)
+    async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -56,41 +53,3 @@ class Coalesced:
         async with self._running:
             self._next = None
             await self._work()
-
-
-class Pacer:
-    """Keeps each round of the event loop short, so that health checks and aborts get in however much work waits."""
-
-    HEAVY_BYTES = 150_000
-    STEPS_PER_ROUND = 8
-
-    def __init__(self) -> None:
-        self._heavy = asyncio.Lock()
-        self._taken = 0
-        self._waiting: deque[asyncio.Future[None]] = deque()  # Each belongs to a generation in flight.
-
-    async def before(self, size: int) -> None:
-        """Heavy steps go one to a round, in a line of their own."""
-        if size > self.HEAVY_BYTES:
-            async with self._heavy:
-                await asyncio.sleep(0.001)
-
-    async def step(self, size: int) -> None:
-        """As `before`, and lighter steps go a few to a round."""
-        if size > self.HEAVY_BYTES:
-            await self.before(size)
-        elif self._taken < self.STEPS_PER_ROUND:
-            if not self._taken:
-                asyncio.get_running_loop().call_soon(self._next_round)
-            self._taken += 1
-        else:
-            self._waiting.append(turn := asyncio.get_running_loop().create_future())
-            await turn
-
-    def _next_round(self) -> None:
-        self._taken = min(len(self._waiting), self.STEPS_PER_ROUND)
-        for _ in range(self._taken):
-            if not (turn := self._waiting.popleft()).cancelled():
-                turn.set_result(None)
-        if self._taken:
-            asyncio.get_running_loop().call_soon(self._next_round)

@@ -2,12 +2,12 @@ import pytest
 
 pytest.register_assert_rewrite("tests.harness")
 
-from slime_router.rollout import pipeline  # noqa: E402
+from slime_router.rollout import served_model  # noqa: E402
 from tests.harness import models  # noqa: E402
 from tests.harness.rig import Rig  # noqa: E402
 
 # Reading a tokenizer takes longer than most tests do.
-pipeline.load_model = models.load
+served_model.load_model = models.load
 
 
 @pytest.fixture

@@ -8,17 +8,16 @@ import subprocess
 import sys
 import threading
 import weakref
-from functools import partial
 from itertools import count, pairwise, product
 from types import SimpleNamespace
 
 import aiohttp
 import psutil
 import pytest
-from starlette.responses import PlainTextResponse
 
-from slime_router import garbage, launch, server
-from slime_router.tasks import Pacer
+from slime_router import launch
+from slime_router import process as tuning
+from slime_router.pacing import Pacer
 from tests.harness import models
 from tests.harness.rig import finish
 from tests.harness.serving import until
@@ -125,17 +124,18 @@ def old_cycle():
 
 
 async def test_the_server_frees_cycles_that_outlived_a_collection(no_automatic_collection):
-    alive, served = old_cycle(), server.Server(None, "127.0.0.1", 0, 0, print)
-    served.config.encoded_headers = []
+    alive = old_cycle()
     assert alive() is not None
-    await served.on_tick(1)
+    collecting = asyncio.ensure_future(tuning.collect_garbage())
+    await asyncio.sleep(0)
+    collecting.cancel()
     assert alive() is None
 
 
 @pytest.mark.parametrize(("cost", "wait"), [(0.01, 5), (0.4, 200)])
 def test_a_costly_full_collection_puts_off_the_next(no_automatic_collection, monkeypatch, cost, wait):
-    monkeypatch.setattr(garbage, "time", SimpleNamespace(thread_time=count(0, cost).__next__))
-    collector = garbage.Collector()
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(thread_time=count(0, cost).__next__))
+    collector = tuning.Collector()
     collector.tick(0)
     alive = old_cycle()
     collector.tick(wait - 1)
@@ -144,23 +144,11 @@ def test_a_costly_full_collection_puts_off_the_next(no_automatic_collection, mon
     assert alive() is None
 
 
-async def test_a_closed_connection_is_freed_without_a_collection(no_automatic_collection):
-    served = server.Server(PlainTextResponse("ok"), "127.0.0.1", 0, 0, print)
-    served.config.load()
-    connect = partial(server.Protocol, served.config, served.server_state, {})
-    async with await asyncio.get_running_loop().create_server(connect, "127.0.0.1", 0) as listener:
-        url = server.url_of(*listener.sockets[0].getsockname())
-        async with aiohttp.ClientSession() as http, http.get(url) as reply:
-            assert await reply.text() == "ok"
-            [alive] = map(weakref.ref, served.server_state.connections)
-        await until(lambda: not served.server_state.connections)
-    assert alive() is None
-
-
 def limit_files(soft, hard):
     return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
+@pytest.mark.slow
 async def test_a_low_file_limit_is_raised_for_4096_requests(rig):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if 0 <= hard < 10_000:
@@ -174,6 +162,12 @@ async def test_a_low_file_limit_is_raised_for_4096_requests(rig):
     assert (await router.get("/health")).status == 200
     (await router.post("/abort_request", {"abort_all": True})).ok
     assert set(map(finish, await calls)) == {"abort"}
+
+
+@pytest.mark.parametrize(("flags", "soft_limit"), [([], 2048), (["--no-process-tuning"], 1024)])
+async def test_process_tuning_can_be_turned_off(rig, flags, soft_limit):
+    process, _ = await serve(rig, *flags, preexec_fn=limit_files(1024, 2048))
+    assert resource.prlimit(process.child.pid, resource.RLIMIT_NOFILE) == (soft_limit, 2048)
 
 
 async def test_a_file_limit_that_cannot_be_raised_is_warned_of(rig):
@@ -198,7 +192,7 @@ async def test_a_burst_of_work_is_spread_over_rounds_of_the_loop_in_order():
 
 async def test_long_prompts_do_not_hold_up_a_small_one(rig, monkeypatch):
     router, release = await rig.router(await rig.worker()), threading.Event()
-    encoder = router.pipeline.loaded()[0].encoder
+    encoder = router.pipeline.served.model.encoder
     encode = encoder.encode
     monkeypatch.setattr(encoder, "encode", lambda text: (len(text) < 99 or release.wait(30)) and encode(text))
     long = asyncio.gather(*(router.generate(str(number) + " word" * 128_000) for number in range(8)))

@@ -3,13 +3,13 @@
 import importlib
 import inspect
 import json
-from pathlib import Path
 
 import pytest
 
 from slime_router.cli import app
+from tests.harness import DATA
 
-RELEASED = Path(__file__).parent / "data/surface-1453e9a.json"
+RELEASED = DATA / "surface-1453e9a.json"
 MODULES = ("slime_router", "slime_router.cluster", "radix")
 COMMANDS = ("serve", "worker", "demo", "export", "verify", "bench")
 

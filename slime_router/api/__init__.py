@@ -1,1 +1,1 @@
-"""HTTP in and out."""
+"""The router's own routes, its keys and its viewer."""

@@ -9,34 +9,28 @@ from urllib.parse import quote, unquote
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from slime_router.api.http import JSON, SENT_PATH, URL_SESSION, Disconnected, Exchange, error_body
 from slime_router.config import Config
 from slime_router.errors import RouterError
+from slime_router.protocols import PROTOCOLS, error_body
+from slime_router.web.exchange import SENT_PATH, URL_SESSION, Disconnected, Exchange
 
 # All that `--api-key` allows. Anything else needs the admin key, so an unforeseen path is closed, not open.
-GENERATION = {
-    ("POST", "/generate"),
-    ("PUT", "/generate"),
-    ("POST", "/v1/chat/completions"),
-    ("POST", "/v1/completions"),
-    ("POST", "/v1/messages"),
-    ("POST", "/v1/messages/count_tokens"),
-    ("GET", "/v1/models"),
-}
+GENERATION = {(method, kind.path) for kind in PROTOCOLS for method in kind.methods} | {("GET", "/v1/models")}
 OPEN = {("GET", "/health"), ("HEAD", "/health")}
+# Pages for a browser, which can be asked for a key only as a password.
+BROWSER_PAGES = ("/ui/", "/docs/", "/openapi.json/")
 
 
 def split_path(raw: str) -> tuple[str, str]:
     """The session in a raw path, if any, and the rest: decoded, without empty or dot segments."""
-    parts = [part for part in raw.split("/") if part]
+    parts = [unquote(part) for part in raw.split("/") if part]
     session = ""
     if len(parts) > 2 and parts[0] == "sessions":
-        session, parts = unquote(parts[1]), parts[2:]
-    decoded = [unquote(part) for part in parts]
-    if len(decoded) == 2 and decoded[0] in ("sessions", "workers"):
-        return session, "/" + "/".join(decoded)  # A name, which may hold slashes.
+        session, parts = parts[1], parts[2:]
+    if len(parts) == 2 and parts[0] in ("sessions", "workers"):
+        return session, "/" + "/".join(parts)  # A name, which may hold slashes.
     segments: list[str] = []
-    for segment in "/".join(decoded).split("/"):
+    for segment in "/".join(parts).split("/"):
         if segment == "..":
             del segments[-1:]
         elif segment not in ("", "."):
@@ -46,45 +40,36 @@ def split_path(raw: str) -> tuple[str, str]:
     return session, "/" + "/".join(segments)
 
 
-def _is_viewer(scope: Scope) -> bool:
-    return bool(scope["method"] == "GET" and (scope["path"] + "/").startswith("/ui/"))
-
-
 class Gate:
     def __init__(self, app: ASGIApp, config: Config, start: Callable[[], Awaitable[None]]) -> None:
-        self.app, self.config, self._start = app, config, start
+        self.app = app
+        self._config = config
+        self._start = start
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or URL_SESSION in scope:
             await self.app(scope, receive, send)
             return
-        raw = (scope.get("raw_path") or quote(scope["path"]).encode()).decode("latin-1").partition("?")[0]
-        session, path = ("", raw) if raw == "/generate" else split_path(raw)
-        scope = {**scope, "path": path, URL_SESSION: session, SENT_PATH: raw}
-        if self.config.api_key or self.config.admin_key:
-            exchange = Exchange(scope, receive, send, self.config)
-            if error := self._refusal(exchange):
-                # A browser can only be asked for a key in this way.
-                ask = [(b"www-authenticate", b'Basic realm="slime-router"')] if _is_viewer(scope) else []
-                await exchange.reply(error_body(path, error), 401 if ask else error.status, JSON, *ask)
+        raw_path = scope.get("raw_path") or quote(scope["path"]).encode()
+        sent = raw_path.decode("latin-1").partition("?")[0]
+        session, path = split_path(sent)
+        scope = {**scope, "path": path, URL_SESSION: session, SENT_PATH: sent}
+        if self._config.api_key or self._config.admin_key:
+            exchange = Exchange(scope, receive, send, self._config)
+            error = self._refusal(exchange)
+            if error:
+                await _refuse(exchange, error)
                 return
         await self._start()  # For servers that run no lifespan.
         with suppress(Disconnected):
             await self.app(scope, receive, send)
 
     def _refusal(self, exchange: Exchange) -> RouterError | None:
-        route, config = (exchange.scope["method"], exchange.scope["path"]), self.config
+        route, config = (exchange.scope["method"], exchange.scope["path"]), self._config
         generates = route in GENERATION
         if route in OPEN or (generates and not config.api_key):
             return None
-        scheme, _, credential = exchange.headers.get(b"authorization", b"").partition(b" ")
-        offered = [exchange.headers.get(b"x-api-key", b"")]
-        if scheme.lower() == b"bearer":
-            offered.append(credential.strip())
-        elif scheme.lower() == b"basic" and _is_viewer(exchange.scope):
-            # Only here: a browser repeats it unasked, so it must not open anything that has an effect.
-            with suppress(binascii.Error):
-                offered.append(base64.b64decode(credential).partition(b":")[2])
+        offered = _offered_keys(exchange)
 
         def has(key: str | None) -> bool:
             return key is not None and any(hmac.compare_digest(key.encode(), given) for given in offered)
@@ -95,3 +80,27 @@ class Gate:
             return RouterError("--api-key allows generation only; this route needs the router's --admin-key", 403)
         flag = "--api-key" if generates else "--admin-key"
         return RouterError(f"this route needs the router's {flag}, as `Authorization: Bearer` or `x-api-key`", 401)
+
+
+def _is_browser_page(scope: Scope) -> bool:
+    return bool(scope["method"] == "GET" and (scope["path"] + "/").startswith(BROWSER_PAGES))
+
+
+def _offered_keys(exchange: Exchange) -> list[bytes]:
+    scheme, _, credential = exchange.headers.get(b"authorization", b"").partition(b" ")
+    offered = [exchange.headers.get(b"x-api-key", b"")]
+    if scheme.lower() == b"bearer":
+        offered.append(credential.strip())
+    elif scheme.lower() == b"basic" and _is_browser_page(exchange.scope):
+        # Only here: a browser repeats it unasked, so it must not open anything that has an effect.
+        with suppress(binascii.Error):
+            offered.append(base64.b64decode(credential).partition(b":")[2])
+    return offered
+
+
+async def _refuse(exchange: Exchange, error: RouterError) -> None:
+    body = error_body(exchange.scope["path"], error)
+    if _is_browser_page(exchange.scope):
+        await exchange.reply(body, 401, headers=[(b"www-authenticate", b'Basic realm="slime-router"')])
+    else:
+        await exchange.reply(body, error.status)

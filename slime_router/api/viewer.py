@@ -3,21 +3,24 @@
 import codecs
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from importlib.resources import files
+from itertools import chain
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter, Response
+from fastapi import Response
 from msgspec import Raw, Struct
 
 from radix.clock import seconds
 from radix.spelling import Vocabulary
 from radix.trajectory import describe_turn, leaves, trajectory_id
-from radix.turn import ID_BYTES, Rollout, Span, Turn, unpack_ids
-from slime_router.api.http import json_response
+from radix.turn import ID_BYTES, Reward, Rollout, Span, Turn, unpack_ids
 from slime_router.api.monitor import MonitorRoutes
-from slime_router.api.services import Services
+from slime_router.api.routes import Routes
 from slime_router.errors import RouterError
+from slime_router.services import Services
+from slime_router.web.exchange import json_response
 
 MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 # Model output is untrusted. Should markup ever reach the page, it still could not run or load anything.
@@ -43,20 +46,31 @@ class Found(Struct):
 
 
 def _label(span: Span) -> str:
-    label = f"{span.version} to {span.through}" if span.through else span.version
-    return f"{label} (epoch {span.epoch})" if span.epoch else label
+    label = span.version
+    if span.through:
+        label += f" to {span.through}"
+    if span.epoch:
+        label += f" (epoch {span.epoch})"
+    return label
+
+
+def _mentions(rollout: Rollout, reward: Reward | None, needle: str, vocabulary: Vocabulary) -> bool:
+    names = [f"{rollout.id:x}", rollout.session]
+    if reward:
+        names.append(str(reward.group_id))
+    texts = (vocabulary.decode(unpack_ids(turn.context + turn.sampled)) for turn in rollout.turns.values())
+    return any(needle.lower() in text.lower() for text in chain(names, texts))
 
 
 def _summary(rollout: Rollout, search: Search, vocabulary: Vocabulary) -> Json | None:
     turns, statuses = list(rollout.turns.values()), leaves(rollout)
     reward = rollout.reward_of(next(reversed(statuses), 0))
-    if not turns or (search.status and search.status not in statuses.values()) or (search.rewarded and not reward):
+    if not turns or (search.rewarded and not reward):
         return None
-    names = f"{rollout.id:x}\n{rollout.session}\n{reward.group_id if reward else ''}"
-    if (needle := search.text.lower()) not in names.lower():
-        texts = (vocabulary.decode(unpack_ids(turn.context + turn.sampled)) for turn in turns)
-        if not any(needle in text.lower() for text in texts):
-            return None
+    if search.status and search.status not in statuses.values():
+        return None
+    if not _mentions(rollout, reward, search.text, vocabulary):
+        return None
     return {
         "id": f"{rollout.id:x}",
         "time": seconds(turns[-1].id),
@@ -75,7 +89,8 @@ def _search(rollouts: Iterable[Rollout], exhausted: bool, search: Search, vocabu
     found, last = [], 0
     for rollout in rollouts:
         last = rollout.id
-        if summary := _summary(rollout, search, vocabulary):
+        summary = _summary(rollout, search, vocabulary)
+        if summary:
             found.append((rollout.id, summary))
             if len(found) == PAGE_ROLLOUTS:
                 return Found(found, last)
@@ -115,30 +130,31 @@ def _tree(rollout: Rollout, vocabulary: Vocabulary) -> Raw:
 
 
 def _rollout_id(text: str) -> int:
-    try:
-        if 0 <= (number := int(text, 16)) <= NEWEST:
-            return number
-    except ValueError:
-        pass
+    with suppress(ValueError):
+        if 0 <= int(text, 16) <= NEWEST:
+            return int(text, 16)
     raise RouterError(f"{text!r:.40} is not a rollout id")
 
 
-class ViewerRoutes:
+class ViewerRoutes(Routes):
     def __init__(self, services: Services, monitor: MonitorRoutes) -> None:
-        self._services, self._monitor, self._ledger = services, monitor, services.pipeline.ledger
-        self._files = {
-            file.name: (file.read_bytes(), MEDIA_TYPES[suffix])
-            for file in (files(__package__) / "static").iterdir()
-            if (suffix := file.name.rpartition(".")[2]) in MEDIA_TYPES
-        }
-        self._search = services.shards.operation(self._search_here)
-        self._tree = services.shards.operation(self._tree_here)
-        routes = self.routes = APIRouter(prefix="/ui", include_in_schema=False)
-        routes.get("/data/overview")(self.overview)
-        routes.get("/data/rollouts")(self.rollouts)
-        routes.get("/data/rollouts/{rollout}")(self.rollout)
-        routes.get("")(self.file)
-        routes.get("/{name:path}")(self.file)
+        super().__init__(services, "viewer")
+        self._monitor = monitor
+        self._files = {}
+        for file in (files(__package__) / "static").iterdir():
+            suffix = file.name.rpartition(".")[2]
+            if suffix in MEDIA_TYPES:
+                self._files[file.name] = file.read_bytes(), MEDIA_TYPES[suffix]
+        self._search = self.shards.operation(self._search_here)
+        self._tree = self.shards.operation(self._tree_here)
+        for path, route in (
+            ("/ui/data/overview", self.overview),
+            ("/ui/data/rollouts", self.rollouts),
+            ("/ui/data/rollouts/{rollout}", self.rollout),
+            ("/ui", self.file),
+            ("/ui/{name:path}", self.file),
+        ):
+            self.router.get(path, include_in_schema=False)(route)
 
     async def file(self, name: str = "index.html") -> Response:
         if name not in self._files:
@@ -147,7 +163,7 @@ class ViewerRoutes:
         return Response(content, media_type=media_type, headers=HEADERS)
 
     async def overview(self) -> Response:
-        workers = [worker.describe() for worker in self._services.pipeline.fleet.workers.values()]
+        workers = [worker.describe() for worker in self.fleet.workers.values()]
         return json_response(
             {"workers": workers, "stats": await self._monitor.summary(), "history": await self._monitor.history()}
         )
@@ -164,8 +180,8 @@ class ViewerRoutes:
         )
 
     async def _search_here(self, search: Search) -> Found:
-        vocabulary = self._ledger.cache.vocabulary
-        return await self._ledger.newest(
+        vocabulary = self.ledger.cache.vocabulary
+        return await self.ledger.reader.newest(
             search.before,
             SCANNED_ROLLOUTS,
             lambda rollouts, exhausted: _search(rollouts, exhausted, search, vocabulary),
@@ -178,6 +194,7 @@ class ViewerRoutes:
         raise RouterError("this rollout has been evicted or deleted, or never was", 404)
 
     async def _tree_here(self, rollout_id: int) -> Raw:
-        if (rollout := await self._ledger.snapshot(rollout_id)) is None:
+        rollout = await self.ledger.reader.one(rollout_id)
+        if rollout is None:
             return Raw(b"null")
-        return await self._ledger.off_loop(lambda: _tree(rollout, self._ledger.cache.vocabulary))
+        return await self.ledger.reader.in_thread(lambda: _tree(rollout, self.ledger.cache.vocabulary))

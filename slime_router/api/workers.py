@@ -1,187 +1,138 @@
-"""Worker registration and fleet control, as slime, miles and `sglang-router` spell them."""
+"""Registering workers, as slime, miles and `sglang-router` spell it, and keeping every shard's list alike."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Annotated, Any
 
-import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from msgspec import Meta, Struct
 
-from slime_router.api.http import JSON, json_response
-from slime_router.api.services import Services, documented
+from slime_router.api.routes import Routes, documented
+from slime_router.engines.base import Role
 from slime_router.errors import RouterError
-from slime_router.fleet.control import FOR_ALL, fan_out, require_all
-from slime_router.fleet.worker import Role, base_url
-from slime_router.store.database import StoreError
+from slime_router.fleet.worker import Registration
+from slime_router.ledger.sqlite import StoreError
+from slime_router.peers import QUICK_SECONDS
+from slime_router.services import Services
+from slime_router.web.exchange import json_response
+from slime_router.web.urls import base_url
 
 logger = logging.getLogger(__name__)
 
 SHARE_LOAD_SECONDS = 0.5
-PEER_WAIT_SECONDS = 2
 
 
-class Registration(Struct):
+class WorkerBody(Struct):
     url: str | None = None
     worker_url: str | None = None
     worker_type: Role | None = None
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
 
 
-class Registered(Struct):
-    url: str
-    role: Role | None = None
-    bootstrap_port: int | None = None
-    remembered: bool = False
-
-
-class Abort(Struct):
-    rid: str | None = None
-    abort_all: bool | None = False
-
-
-class WorkerRoutes:
+class WorkerRoutes(Routes):
     def __init__(self, services: Services) -> None:
-        self._services, self._fleet, shards = services, services.pipeline.fleet, services.shards
-        self._remembered: list[Registered] = []
-        self._register = shards.operation(self._register_here)
-        self._remove = shards.operation(self._remove_here)
-        self._abort = shards.operation(self._abort_here)
-        self._recheck = shards.operation(self._recheck_here)
-        self._registrations = shards.operation(self._registrations_here)
-        self._loads = shards.operation(self._loads_here)
+        super().__init__(services, "workers")
+        self._stored: list[Registration] = []
+        self._register = self.shards.operation(self._register_here)
+        self._remove = self.shards.operation(self._remove_here)
+        self._registrations = self.shards.operation(self._registrations_here)
+        self._loads = self.shards.operation(self._loads_here)
 
-        routes = self.routes = APIRouter(tags=["workers"])
-        routes.get("/workers")(self.workers)
-        routes.get("/list_workers")(self.list_workers)
-        routes.get("/workers/{name:path}")(self.worker)
-        routes.delete("/workers/{name:path}")(self.delete_worker)
-        routes.post("/workers", openapi_extra=documented(Registration))(self.add_worker)
-        routes.post("/add_worker", openapi_extra=documented(Registration))(self.add_worker)
-        routes.post("/remove_worker", openapi_extra=documented(Registration))(self.remove_worker)
-        routes.post("/abort_request", openapi_extra=documented(Abort))(self.abort_request)
-        for path, seconds in FOR_ALL.items():
-            routes.post(path, summary=f"{path} on every live worker")(self._control(path, seconds))
-            routes.api_route(path, methods=["GET", "PUT"], include_in_schema=False)(self._control(path, seconds))
+        router, body = self.router, documented(WorkerBody)
+        router.get("/workers")(self.workers)
+        router.get("/list_workers")(self.list_workers)
+        router.get("/workers/{name:path}")(self.worker)
+        router.delete("/workers/{name:path}")(self.delete_worker)
+        router.post("/workers", openapi_extra=body)(self.add_worker)
+        router.post("/add_worker", openapi_extra=body)(self.add_worker)
+        router.post("/remove_worker", openapi_extra=body)(self.remove_worker)
+
+    async def start(self) -> None:
+        """With the workers of the other shards, if one is up. Else with those of the flag and of the store."""
+        store, background = self.ledger.store, self.fleet.network.background
+        if store:
+            self._stored = await store.read(lambda database: database.get("workers", list[Registration]) or [])
+        lists = await self._registrations.where_possible(None, QUICK_SECONDS)
+        del lists[self.shards.index]
+        own = [*map(Registration, self.config.worker_urls), *self._stored]
+        registrations = next(iter(lists.values()), own)
+        await self.fleet.start({base_url(one.url): one for one in registrations}.values())
+        background.spawn(self._store_registrations())
+        if self.shards.count > 1:
+            background.spawn(self._share_load())
 
     async def workers(self) -> Response:
-        described = [worker.describe() for worker in self._fleet.workers.values()]
+        described = [worker.describe() for worker in self.fleet.workers.values()]
         return json_response({"workers": described, "total": len(described)})
 
     async def worker(self, name: str) -> Response:
-        if (worker := self._fleet.find(name)) is None:
+        worker = self.fleet.find(name)
+        if worker is None:
             raise RouterError(f"no worker {name!r:.200} is registered", 404)
         return json_response(worker.describe())
 
     async def list_workers(self) -> Response:
-        return json_response({"urls": [worker.url for worker in self._fleet.workers.values()]})
-
-    async def _registration(self, request: Request) -> Registration:
-        given = await self._services.read(request, Registration)
-        query = request.query_params
-        given.url = query.get("url") or query.get("worker_url") or given.url or given.worker_url
-        if not given.url:
-            raise RouterError("give the worker's `url`, in the query or in a JSON body")
-        return given
-
-    def _summary(self, **more: Any) -> Response:
-        loads = {worker.url: worker.load for worker in self._fleet.workers.values()}
-        return json_response({"status": "success", "worker_urls": loads, **more})
+        return json_response({"urls": [worker.url for worker in self.fleet.workers.values()]})
 
     async def add_worker(self, request: Request) -> Response:
-        ids = await self._register.where_possible(await self._registration(request))
-        return self._summary(worker_id=ids[self._services.shards.index])
-
-    async def _register_here(self, given: Registration) -> str:
-        worker = await self._fleet.add(given.url or "", given.worker_type, given.bootstrap_port, remembered=True)
-        await self.remember()
-        return worker.id
-
-    async def remember(self) -> None:
-        """Trainers register a worker only once, so the store keeps those that came through a route."""
-        if store := self._services.pipeline.ledger.store:
-            workers = [worker for worker in await self._registrations_here(None) if worker.remembered]
-            if workers != self._remembered:
-                await store.write(lambda database: database.put("workers", workers))
-                self._remembered = workers
-
-    async def workers_at_start(self) -> list[Registered]:
-        """Those of the other shards, if one is up. Else those of the flag and of the store."""
-        if store := self._services.pipeline.ledger.store:
-            self._remembered = await store.read(lambda database: database.get("workers", list[Registered]) or [])
-        lists = await self._registrations.where_possible(None, PEER_WAIT_SECONDS)
-        lists.pop(self._services.shards.index)
-        if lists:
-            return next(iter(lists.values()))
-        given = [*map(Registered, self._services.config.worker_urls), *self._remembered]
-        return list({base_url(worker.url): worker for worker in given}.values())
+        ids = await self._register.where_possible(await self._read(request))
+        return self._summary(worker_id=ids[self.shards.index])
 
     async def remove_worker(self, request: Request) -> Response:
-        return await self.delete_worker((await self._registration(request)).url or "")
+        return await self.delete_worker((await self._read(request)).url)
 
     async def delete_worker(self, name: str) -> Response:
         """Succeeds for a worker that is already gone, since any other status stops a trainer's shutdown."""
-        return self._summary(removed=any((await self._remove.where_possible(name)).values()))
+        removed = await self._remove.where_possible(name)
+        return self._summary(removed=any(removed.values()))
+
+    async def _read(self, request: Request) -> Registration:
+        given, query = await self.exchange(request).read(WorkerBody), request.query_params
+        url = query.get("url") or query.get("worker_url") or given.url or given.worker_url
+        if not url:
+            raise RouterError("give the worker's `url`, in the query or in a JSON body")
+        return Registration(url, given.worker_type, given.bootstrap_port, remembered=True)
+
+    def _summary(self, **more: Any) -> Response:
+        loads = {worker.url: worker.load for worker in self.fleet.workers.values()}
+        return json_response({"status": "success", "worker_urls": loads, **more})
+
+    async def _register_here(self, registration: Registration) -> str:
+        worker = await self.fleet.add(registration)
+        await self._store_registrations()
+        return worker.id
 
     async def _remove_here(self, name: str) -> bool:
-        if worker := self._fleet.find(name):
-            self._fleet.remove(worker)
-            with suppress(StoreError):  # It is logged, and any error here would stop a trainer's shutdown.
-                await self.remember()
-        return worker is not None
+        worker = self.fleet.find(name)
+        if worker is None:
+            return False
+        self.fleet.remove(worker)
+        with suppress(StoreError):  # It is logged, and any error here would stop a trainer's shutdown.
+            await self._store_registrations()
+        return True
 
-    async def abort_request(self, request: Request) -> Response:
-        abort = await self._services.read(request, Abort)
-        if not abort.rid and not abort.abort_all:
-            raise RouterError("give a `rid`, or `abort_all: true`")
-        await self._abort.where_possible((abort, self._services.shards.index))
-        return Response()
+    async def _registrations_here(self, _: None) -> list[Registration]:
+        return [worker.registration for worker in self.fleet.workers.values()]
 
-    async def _abort_here(self, order: tuple[Abort, int]) -> None:
-        abort, receiver = order
-        body = msgspec.json.encode({"abort_all": True} if abort.abort_all else {"rid": abort.rid})
-        await self._services.pipeline.abort(
-            None if abort.abort_all else abort.rid, body, receiver == self._services.shards.index
-        )
-
-    def _control(self, path: str, seconds: float) -> Callable[[Request], Awaitable[Response]]:
-        async def control(request: Request) -> Response:
-            exchange, fleet = self._services.exchange(request), self._fleet
-            body = await exchange.body()
-            exchange.parse(body, dict[str, Any])
-            await fleet.check(worker for worker in fleet.workers.values() if not worker.alive)
-            if not (workers := fleet.live()):
-                raise RouterError(f"no worker is up to take {path}", 503)
-            target = f"{path}?{request.url.query}" if request.url.query else path
-            method = "POST" if path == "/flush_cache" else request.method
-            answers = await fan_out(fleet.upstream, workers, method, target, body or b"{}", seconds)
-            await self._recheck.where_possible(None)
-            require_all(path, answers)
-            first = answers[0].body
-            return Response(first, media_type=JSON.decode() if first.startswith(b"{") else "text/plain")
-
-        return control
-
-    async def _recheck_here(self, _: None) -> None:
-        await self._fleet.check(self._fleet.live())
-
-    async def _registrations_here(self, _: None) -> list[Registered]:
-        workers = self._fleet.workers.values()
-        return [Registered(w.url, w.declared_role, w.declared_bootstrap_port, w.remembered) for w in workers]
+    async def _store_registrations(self) -> None:
+        """Trainers register a worker only once, so the store keeps those that came through a route."""
+        remembered = [one for one in await self._registrations_here(None) if one.remembered]
+        if self.ledger.store and remembered != self._stored:
+            await self.ledger.store.write(lambda database: database.put("workers", remembered))
+            self._stored = remembered
 
     async def _loads_here(self, _: None) -> dict[str, int]:
-        return {base: worker.load - worker.elsewhere for base, worker in self._fleet.workers.items()}
+        return {address: worker.load - worker.elsewhere for address, worker in self.fleet.workers.items()}
 
-    async def share_load(self) -> None:
+    async def _share_load(self) -> None:
         while True:
             await asyncio.sleep(SHARE_LOAD_SECONDS)
             try:
-                loads = await self._loads.where_possible(None, PEER_WAIT_SECONDS)
+                loads = await self._loads.where_possible(None, QUICK_SECONDS)
             except RouterError as error:
                 logger.warning("the other shards' loads could not be had this time: %s", error)
                 continue
-            del loads[self._services.shards.index]
-            for base, worker in self._fleet.workers.items():
-                worker.elsewhere = sum(load.get(base, 0) for load in loads.values())
+            del loads[self.shards.index]
+            for address, worker in self.fleet.workers.items():
+                worker.elsewhere = sum(load.get(address, 0) for load in loads.values())

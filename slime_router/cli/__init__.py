@@ -16,7 +16,7 @@ from slime_router.errors import RouterError
 
 app = App(
     name="slime-router",
-    help="A token-exact rollout proxy between RL trainers and SGLang workers.",
+    help="A token-exact rollout proxy between RL trainers and inference workers.",
     version=lambda: version("slime-router"),
     default_parameter=Parameter(negative=(), consume_multiple=True),
     result_action="return_value",

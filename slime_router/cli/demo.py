@@ -18,11 +18,12 @@ from slime_router.cli.export import export
 from slime_router.cli.serve import SMALL_MODEL
 from slime_router.client import AsyncClient
 from slime_router.errors import RouterError
+from slime_router.export.formats import read_rows
+from slime_router.export.rows import Row
 from slime_router.extras import require
-from slime_router.store.formats import read_rows
-from slime_router.store.rows import Row
+from slime_router.generation import Message
 from slime_router.text.model import Model, load_model
-from slime_router.text.template import ChatTemplate, Message
+from slime_router.text.template import ChatTemplate
 
 GROUPS = (
     ("Invent a name for a new kind of fruit.", "Describe its taste in one sentence.", "Now invent a rhyme about it."),
@@ -52,7 +53,8 @@ async def _update_weights(http: httpx.AsyncClient, console: Console, busy: async
     new = str(int(old) + 1) if old.isdecimal() else "1"
     try:
         for path, body in (("/pause_generation", {"mode": "abort"}), ("/update_weight_version", {"new_version": new})):
-            if (response := await http.post(path, json=body)).is_error:
+            response = await http.post(path, json=body)
+            if response.is_error:
                 raise RouterError(f"{path} failed: {response.text}")
     finally:
         await http.post("/continue_generation", json={})
@@ -116,12 +118,14 @@ def demo(
     with ExitStack() as stack:
         if not worker_urls:
             require("torch", "torch", "the demo's embedded worker")
-            console.print(f"Starting a worker on {(model := model or SMALL_MODEL)}, and the router.")
+            model = model or SMALL_MODEL
+            console.print(f"Starting a worker on {model}, and the router.")
             worker_urls = (stack.enter_context(launch.slime_router("worker", "--model", model)).wait().url,)
         checkpoint = ["--hf-checkpoint", model] if model else []
         router = stack.enter_context(launch.slime_router("serve", *checkpoint, "--worker-urls", *worker_urls)).wait()
         first = httpx.get(f"{router.url}/workers", trust_env=False).json()["workers"][0]
-        if not (name := model or first["config"]["tokenizer_path"]) or first["state"] == "down":
+        name = model or first["config"]["tokenizer_path"]
+        if not name or first["state"] == "down":
             raise RouterError(f"worker {first['url']} does not answer, or does not name its model")
         loaded = load_model(name)
         stats = asyncio.run(_run(router.url, loaded, console))

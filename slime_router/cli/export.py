@@ -10,10 +10,10 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from radix.trajectory import TRAINABLE
 from slime_router.errors import RouterError
-from slime_router.fleet.worker import base_url
-from slime_router.store import export as exporting
-from slime_router.store.formats import Format
-from slime_router.store.rows import Filter
+from slime_router.export import files, sources
+from slime_router.export.formats import Format
+from slime_router.export.rows import Filter
+from slime_router.web.urls import base_url
 
 
 def export(
@@ -73,17 +73,12 @@ def export(
         text=format == "slime",
         top_p=format == "slime",
     )
-    out, data_dir, cursor_file = (
-        out.expanduser(),
-        data_dir and data_dir.expanduser(),
-        cursor_file and cursor_file.expanduser(),
-    )
-    opened = (
-        exporting.from_folder(data_dir, wanted)
-        if data_dir
-        else exporting.from_router(base_url(url or ""), admin_key, wanted)
-    )
-    target = exporting.Target(out, format, cursor_file, step, experts_top_k)
+    if data_dir:
+        opened = sources.from_folder(data_dir.expanduser(), wanted)
+    else:
+        opened = sources.from_router(base_url(url or ""), admin_key, wanted)
+    out = out.expanduser()
+    target = files.Target(out, format, cursor_file and cursor_file.expanduser(), step, experts_top_k)
     console = Console(stderr=True)
     columns = ("exporting", BarColumn(), "{task.completed} rows", TimeElapsedColumn())
     with (
@@ -91,7 +86,7 @@ def export(
         Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
     ):
         task = progress.add_task("", total=None)
-        count, warnings = exporting.export(source, wanted, target, lambda rows: progress.advance(task, rows))
+        count, warnings = files.export(source, wanted, target, lambda rows: progress.advance(task, rows))
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     print(f"wrote {count} rows to {out}")

@@ -5,17 +5,18 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from slime_router import server
+from slime_router import process, server
 from slime_router.app import run_router
 from slime_router.config import Config
-from slime_router.engine.echo import EchoEngine
-from slime_router.engine.scheduler import Engine, Scheduler
-from slime_router.engine.server import WorkerServer
+from slime_router.embedded.echo import EchoEngine
+from slime_router.embedded.scheduler import Engine, Scheduler
+from slime_router.embedded.server import WorkerServer
 from slime_router.errors import RouterError
 from slime_router.extras import require
 from slime_router.text.model import load_model
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_BATCH_SIZES = {"transformers": 64, "echo": 4096}
 
 
 def serve(*, config: Annotated[Config, Parameter(name="*")] = Config()) -> None:  # noqa: B008
@@ -25,7 +26,7 @@ def serve(*, config: Annotated[Config, Parameter(name="*")] = Config()) -> None:
         return
     from slime_router.cluster import start_shards
 
-    server.set_up_process()
+    process.set_up_logging()
     with start_shards(config):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
@@ -59,7 +60,7 @@ def worker(
     device: Torch device. Default: a GPU if there is one.
     max_running_requests: Batch size. Default: 64, or 4096 for `echo`.
     """
-    server.set_up_process()
+    process.set_up_logging()
     if not 0 <= port < 65536 or delay < 0 or context_length < 2 or (max_running_requests or 1) < 1:
         raise RouterError("--port, --delay, --context-length or --max-running-requests is out of range")
     with server.bind(host, port) as socket:
@@ -67,11 +68,10 @@ def worker(
         chosen: Engine = EchoEngine(delay)
         if engine == "transformers":
             require("torch", "torch", "--engine transformers")
-            from slime_router.engine.transformers import TransformersEngine
+            from slime_router.embedded.transformers import TransformersEngine
 
             chosen = TransformersEngine(model, device, trust_remote_code)
-        scheduler = Scheduler(
-            chosen, max_running_requests or (4096 if engine == "echo" else 64), version=weight_version
-        )
+        batch_size = max_running_requests or DEFAULT_BATCH_SIZES[engine]
+        scheduler = Scheduler(chosen, batch_size, version=weight_version)
         app = WorkerServer(loaded, scheduler, context_length, incremental_streaming_output).app
-        server.Server(app, host, port, 0, scheduler.abort).run([socket])
+        server.Server(app, 0, scheduler.abort, tune_process=True).run([socket])

@@ -1,20 +1,20 @@
 """`verify`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
-import httpx
 from cyclopts import Parameter
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from slime_router.config import key_header
 from slime_router.errors import RouterError
+from slime_router.export import verify as verifying
+from slime_router.export.formats import read_rows
+from slime_router.export.scorers import ModelScorer, worker_scorer
 from slime_router.extras import require
-from slime_router.fleet.worker import base_url
-from slime_router.store import verify as verifying
-from slime_router.store.formats import read_rows
+from slime_router.web.urls import base_url
 
 
 def verify(
@@ -44,14 +44,15 @@ def verify(
     file = file.expanduser()
     if not file.exists():
         raise RouterError(f"there is no file {file}")
-    console, progress = Console(markup=False, highlight=False, emoji=False, soft_wrap=True), Console(stderr=True)
-    with httpx.Client(headers=key_header(worker_api_key), timeout=600, trust_env=False) as http:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    progress = Console(stderr=True)
+    with ExitStack() as stack:
         scorer: verifying.Scorer
         if model:
             require("torch", "torch", "--model")
-            scorer = verifying.ModelScorer(model, device, trust_remote_code)
+            scorer = ModelScorer(model, device, trust_remote_code)
         else:
-            scorer = verifying.WorkerScorer(base_url(worker_url or ""), http)
+            scorer = stack.enter_context(worker_scorer(base_url(worker_url or ""), worker_api_key))
         rows = track(read_rows(file), "scoring", console=progress, transient=True, disable=not progress.is_terminal)
         report = verifying.verify(rows, scorer, weight_version)
 

@@ -1,4 +1,4 @@
-"""Several routers that act as one, on Ray."""
+"""Several routers that act as one: child processes on this machine, or actors on a Ray cluster."""
 
 from slime_router.cluster.start import RunningShards, start_shards
 

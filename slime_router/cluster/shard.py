@@ -1,54 +1,65 @@
-"""One router inside a Ray actor."""
+"""One router among several, whether its process is a child of ours or a Ray actor."""
 
 import logging
 import os
 import threading
 import time
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
 
-from slime_router import server
+from msgspec import Struct
+
+from slime_router import process, server
 from slime_router.app import SlimeRouter
 from slime_router.config import Config
 from slime_router.errors import RouterError
-from slime_router.store.database import store_path
+from slime_router.ledger.database import store_path
 
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5
-REST_SECONDS = 1
+
+
+class ShardSpec(Struct):
+    config: Config
+    plug_ins: list[str] | str | None
+    index: int
+    urls: list[str]
+
+    @property
+    def port(self) -> int:
+        return self.config.port + self.index
+
+    def namespace(self) -> SimpleNamespace:
+        """What a plug-in sees as `router.args`."""
+        settings = asdict(self.config) | {"port": self.port, "middleware_paths": self.plug_ins}
+        return SimpleNamespace(**{f"slime_router_{name}": value for name, value in settings.items()})
+
+
+def drain_seconds(config: Config) -> float:
+    """The longest that a shard takes to stop."""
+    return config.drain_timeout + 2 * server.LAST_REPLIES_SECONDS
 
 
 class Shard:
-    """Ray runs `__init__` again whenever the process dies, and that is all the recovery there is."""
+    """It serves in a thread. If that fails the process ends, and whoever started it starts it again."""
 
-    def __init__(self, args: Any, index: int, urls: list[str]) -> None:
-        self._args, self._index, self._urls = args, index, urls
+    def __init__(self, spec: ShardSpec) -> None:
+        self._spec = spec
         self._server: server.Server | None = None
         self._failure = ""
         self._stopping = threading.Event()
-        server.set_up_process()
-        server.keep_long_prompts_off_the_heap()
+        process.set_up_logging()
         self._thread = threading.Thread(target=self._run, name="router", daemon=True)
         self._thread.start()
-        self._rest_soon()
-
-    def _rest_soon(self) -> None:
-        import ray
-
-        ray.get_runtime_context().current_actor.rest.options(enable_task_events=False).remote()
-
-    def rest(self) -> None:
-        """An idle actor takes the GIL every 10 ms to look for signals, which adds 2% to the router's CPU."""
-        if not self._stopping.wait(REST_SECONDS):
-            self._rest_soon()
 
     def _serve(self) -> None:
-        config = Config.from_args(self._args)
-        if config.data_dir and not store_path(Path(config.data_dir), self._index).is_file():
+        spec, config = self._spec, self._spec.config
+        if config.data_dir and not store_path(Path(config.data_dir), spec.index).is_file():
             raise RouterError(f"this node does not see {config.data_dir}: --data-dir must be shared by all nodes")
-        with server.bind(config.host, config.port) as socket:
-            self._server = SlimeRouter(self._args, _shard=self._index, _shard_urls=self._urls)._server()
+        with server.bind(config.host, spec.port) as socket:
+            self._server = SlimeRouter(spec.namespace(), _shard=spec.index, _shard_urls=spec.urls)._server()
             self._server.run([socket])
 
     def _run(self) -> None:
@@ -58,9 +69,9 @@ class Shard:
             self._failure = str(error)
         finally:
             self._failure = self._failure or "its server ended"
-            # At the first start the driver hears of it and stops us. Later, only Ray can try again.
+            # At the first start the driver hears of it, and stops us meanwhile.
             if not self._stopping.wait(RETRY_SECONDS):
-                logger.error("shard %d will restart: %s", self._index, self._failure)
+                logger.error("shard %d will restart: %s", self._spec.index, self._failure)
                 os._exit(1)
 
     def wait(self) -> str:

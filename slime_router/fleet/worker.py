@@ -1,6 +1,5 @@
-"""One SGLang server, as the router knows it."""
+"""One worker, as the router knows it."""
 
-import asyncio
 import math
 import time
 import uuid
@@ -8,173 +7,168 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
-from urllib.parse import urlsplit
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 from radix.versions import DEFAULT
-from slime_router.errors import RouterError
-from slime_router.fleet.connection import Endpoint
+from slime_router.engines.base import Engine, Role, RuntimeConfig
 
-Role = Literal["regular", "prefill", "decode"]
+State = Literal["healthy", "paused", "stale", "down"]
 
-DEFAULT_BOOTSTRAP_PORT = 8998
 MAX_SPOILED_RIDS = 8192
-# A worker's pace is believed after this many replies, and for this many seconds after the last.
-PACE_SAMPLES = 2
-PACE_SECONDS = 30
-# Added to the time of every reply, so that jitter between very quick ones does not look like slowness.
-JITTER_SECONDS = 0.01
-EXTRAS = ("version", "tp_size", "pp_size", "ep_size", "page_size", "max_req_input_len", "max_queued_requests", "dtype",
-          "enable_lora", "enable_return_routed_experts", "speculative_algorithm", "model_type")  # fmt: skip
 
 
-def base_url(url: str) -> str:
-    """One spelling for the ways that people type a worker's address."""
-    scheme, _, rest = url.strip().rpartition("://")
-    address, slash, path = rest.partition("/")
-    if address.count(":") > 1 and not address.startswith("["):
-        host, _, port = address.rpartition(":")
-        address = f"[{host}]:{port}"
-    base = f"{scheme.lower() or 'http'}://{address.lower()}{slash}{path}".rstrip("/")
-    if slash and base.endswith("/v1"):
-        base = base.removesuffix("/v1")  # As people give it to OpenAI's SDK.
-    try:
-        parts = urlsplit(base)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and base.isprintable()
-    except ValueError:
-        valid = False
-    if not valid or " " in base or "," in base:
-        raise RouterError(f"{url!r} is not a worker URL; expected something like http://host:port")
-    return base
+class Registration(Struct):
+    """How a worker was announced. The store keeps these by field name."""
+
+    url: str
+    role: Role | None = None
+    bootstrap_port: int | None = None
+    remembered: bool = False  # It came through a route, and so is kept in the store.
 
 
-class RuntimeConfig(Struct, kw_only=True):
-    """What a worker says of itself when it joins. None where it does not say."""
+class InFlight(NamedTuple):
+    """An attempt that a worker is running."""
 
-    model_path: str | None = None
-    tokenizer_path: str | None = None
-    served_model_name: str | None = None
-    max_total_num_tokens: int | None = None
-    max_running_requests: int | None = None
-    max_prefill_tokens: int | None = None
-    context_length: int | None = None
-    dp_size: int = 1
-    attn_dp_size: int = 1
-    tool_call_parser: str | None = None
-    reasoning_parser: str | None = None
-    disaggregation_mode: str | None = None
-    disaggregation_bootstrap_port: int | None = None
-    incremental_streaming_output: bool = False
-    skip_tokenizer_init: bool = False
-    extras: dict[str, Any] = {}
+    end: Callable[[str], None]  # Stops waiting for it, for the given reason.
+    watches_version: bool  # It must know soon when the worker's version changes.
 
-    @property
-    def ranks(self) -> int:
-        """Data-parallel ranks. A server is split in only one of the two ways."""
-        return max(self.dp_size, self.attn_dp_size)
+
+class Pace:
+    """A worker's recent seconds per token."""
+
+    # It is believed after this many replies, and for this many seconds after the last.
+    SAMPLES = 2
+    SECONDS = 30
+    DECAY = 0.8
+    # Added to the time of every reply, so that jitter between very quick ones does not look like slowness.
+    JITTER_SECONDS = 0.01
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._tokens = 0.0
+        self._samples = 0
+        self._sampled_at = -math.inf
+
+    def note(self, seconds: float, tokens: float) -> None:
+        now = time.monotonic()
+        if now - self._sampled_at >= self.SECONDS + seconds:
+            self._seconds = self._tokens = self._samples = 0
+        self._seconds = self.DECAY * self._seconds + seconds + self.JITTER_SECONDS
+        self._tokens = self.DECAY * self._tokens + tokens
+        self._samples += 1
+        self._sampled_at = now
+
+    def at(self, now: float) -> float | None:
+        if self._samples < self.SAMPLES or now - self._sampled_at >= self.SECONDS:
+            return None
+        return self._seconds / self._tokens
 
 
 @dataclass(eq=False)
 class Worker:
-    url: str  # As it was registered.
-    base: str
-    generate: Endpoint
-    declared_role: Role | None = None
-    declared_bootstrap_port: int | None = None
-    config: RuntimeConfig = field(default_factory=RuntimeConfig)
+    address: str  # Its URL in our one spelling.
+    registration: Registration
+    engine: Engine
+
     alive: bool = False
-    problem: str | None = None  # Why its last check failed.
-    paused: bool = False
-    reports_pause: bool = True  # It has `/ready`, which SGLang 0.5.16 lacks.
-    pause_probe: "asyncio.Task[None] | None" = None
-    resumed_at: float = -math.inf  # When it was last seen to end a pause.
-    gives_spans: bool = False  # A reply of its has said which tokens had which weight version.
-    remembered: bool = False  # It was registered through a route, and so is kept in the store.
-    failures: int = 0
-    checked_at: float = -math.inf
-    version: str = DEFAULT
-    version_at: float = -math.inf
-    reported_version: str | None = None  # By `/model_info`, which can lag behind replies.
-    caught_up: bool = False  # It has had the fleet's version since it last joined or went back.
+    failures: int = 0  # Failed checks in a row.
+    problem: str | None = None  # Why the last one failed.
     tokenizer_agrees: bool | None = None
-    # For each attempt in flight, a way to end it.
-    attempts: set[Callable[[str], None]] = field(default_factory=set)
-    rids_in_use: set[str] = field(default_factory=set)
-    spoiled_rids: OrderedDict[str, None] = field(default_factory=OrderedDict)
+    paused: bool = False
+    resumed_at: float = -math.inf  # When it was last seen to end a pause.
+
+    version: str = DEFAULT
+    version_at: float = -math.inf  # When we heard of that version.
+    reported_version: str | None = None  # In its last check, which can lag behind replies.
+    caught_up: bool = False  # It has had the fleet's version since it last joined or went back.
+    gives_spans: bool = False  # Its last reply said which tokens had which version.
+
+    attempts: dict[str, InFlight] = field(default_factory=dict)  # By rid.
     by_rank: Counter[int | None] = field(default_factory=Counter)
-    watchers: int = 0  # Attempts that must know soon when its version changes.
     elsewhere: int = 0  # In flight from other shards.
-    _others: int = 0
-    _seconds: float = 0
-    _tokens: float = 0
-    _samples: int = 0
-    _sampled_at: float = -math.inf
+    pace: Pace = field(default_factory=Pace)
+    _other_requests: int = 0
+    _spoiled_rids: OrderedDict[str, None] = field(default_factory=OrderedDict)
 
     @property
     def id(self) -> str:
         """The same on every shard."""
-        return str(uuid.uuid5(uuid.NAMESPACE_URL, self.base))
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, self.address))
+
+    @property
+    def url(self) -> str:
+        """As it was registered."""
+        return self.registration.url
+
+    @property
+    def config(self) -> RuntimeConfig:
+        return self.engine.config
 
     @property
     def role(self) -> Role:
-        if self.declared_role:
-            return self.declared_role
-        mode = self.config.disaggregation_mode
-        return "prefill" if mode == "prefill" else "decode" if mode == "decode" else "regular"
+        return self.registration.role or self.config.role
 
     @property
-    def bootstrap(self) -> dict[str, Any]:
-        host = urlsplit(self.base).hostname or ""
-        port = self.declared_bootstrap_port or self.config.disaggregation_bootstrap_port or DEFAULT_BOOTSTRAP_PORT
-        return {"bootstrap_host": f"[{host}]" if ":" in host else host, "bootstrap_port": port}
+    def usable(self) -> bool:
+        return self.alive and self.caught_up
+
+    @property
+    def state(self) -> State:
+        if not self.alive:
+            return "down"
+        if not self.caught_up:
+            return "stale"
+        if self.paused:
+            return "paused"
+        return "healthy"
 
     @property
     def load(self) -> int:
-        return len(self.attempts) + self._others + self.elsewhere
+        return len(self.attempts) + self._other_requests + self.elsewhere
+
+    @contextmanager
+    def running(self, rid: str, attempt: InFlight, rank: int | None) -> Iterator[None]:
+        self.attempts[rid] = attempt
+        self.by_rank[rank] += 1
+        try:
+            yield
+        finally:
+            self.by_rank[rank] -= 1
+            del self.attempts[rid]
 
     @contextmanager
     def occupied(self) -> Iterator[None]:
         """Count a request towards the load although it is not an attempt, or not yet."""
-        self._others += 1
+        self._other_requests += 1
         try:
             yield
         finally:
-            self._others -= 1
+            self._other_requests -= 1
 
-    @property
-    def state(self) -> str:
-        return "down" if not self.alive else "stale" if not self.caught_up else "paused" if self.paused else "healthy"
+    def can_take(self, rid: str) -> bool:
+        return rid not in self.attempts and rid not in self._spoiled_rids
 
-    def spoil_rid(self, rid: str) -> None:
+    def spoil(self, rid: str) -> None:
         """The worker may still hold state under this rid, so no later request may have it."""
-        self.spoiled_rids[rid] = None
-        if len(self.spoiled_rids) > MAX_SPOILED_RIDS:
-            self.spoiled_rids.popitem(last=False)
-
-    def note_pace(self, seconds: float, tokens: float) -> None:
-        now = time.monotonic()
-        decay = 0.8 if now - self._sampled_at < PACE_SECONDS + seconds else 0
-        self._seconds, self._tokens = decay * self._seconds + seconds + JITTER_SECONDS, decay * self._tokens + tokens
-        self._samples, self._sampled_at = self._samples + 1 if decay else 1, now
-
-    def pace(self, now: float) -> float | None:
-        """Recent seconds per token."""
-        known = self._samples >= PACE_SAMPLES and now - self._sampled_at < PACE_SECONDS
-        return self._seconds / self._tokens if known else None
+        self._spoiled_rids[rid] = None
+        if len(self._spoiled_rids) > MAX_SPOILED_RIDS:
+            self._spoiled_rids.popitem(last=False)
 
     def describe(self) -> dict[str, Any]:
-        return {
+        described = {
             "id": self.id,
             "url": self.url,
             "worker_type": self.role,
             "state": self.state,
             "problem": self.problem,
-            "is_healthy": self.alive and self.caught_up,
+            "is_healthy": self.usable,
             "load": self.load,
             "weight_version": self.version,
             "tokenizer_agrees": self.tokenizer_agrees,
-            **(self.bootstrap if self.role == "prefill" else {}),
             "config": self.config,
         }
+        if self.role == "prefill":
+            described |= self.engine.prefill_endpoint()
+        return described

@@ -1,1 +1,1 @@
-"""The one pipeline: prepare, route, execute, record."""
+"""The one pipeline: prepare, place, execute, record. It names no engine's field."""

@@ -1,28 +1,30 @@
-"""Stages 2 and 3: route a prepared request and see it through aborts and worker failures."""
+"""Seeing one generation through aborts and worker failures.
+
+A `Job` makes attempts until it has something to answer with. After an abort or a failure it does one of three things:
+
+    resume    send prompt + the tokens so far, with what is left of the budget
+    restart   send the prompt again, and drop the tokens so far
+    return    answer with an abort, and the tokens so far
+"""
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-
-import msgspec
+from contextlib import aclosing
+from enum import Enum, auto
 
 from radix.spelling import spell_ids
-from radix.trajectory import known_expert_rows
-from slime_router.errors import RouterError, WorkerError
-from slime_router.fleet.policy import Affinity, Chooser, Route
-from slime_router.fleet.upstream import Read, Unreachable, read_body, read_events
+from slime_router.errors import RouterError, Unreachable, WorkerError
+from slime_router.fleet.fleet import Fleet
+from slime_router.fleet.placement import Placement, Route
 from slime_router.fleet.worker import Worker
+from slime_router.generation import Chunk, Finish, GenerationRequest, WorkerRequest
 from slime_router.rollout.attempt import Attempt
-from slime_router.rollout.meta import Json
+from slime_router.rollout.gather import Gatherer
 from slime_router.rollout.output import Output
 from slime_router.rollout.prepare import Prepared
-from slime_router.rollout.reply import DressedError, Event, Reply, check_finish, decode, parse_reply, worker_error
-from slime_router.rollout.request import Request
-from slime_router.rollout.stats import Stats
-from slime_router.tasks import Pacer
-from slime_router.text.model import Model
+from slime_router.stats import Stats
 
 logger = logging.getLogger(__name__)
 
@@ -32,44 +34,44 @@ MAX_BACK_OFF_SECONDS = 1.0
 PREFILL_COST = 0.02
 # A change of version explains an abort only if we heard of it this recently. Workers are asked every second.
 UPDATE_EXPLAINS_SECONDS = 1.5
+QUEUE_FULL = 503
+# With one of these, something else may have taken the worker's port.
+STRANGERS_STATUSES = (401, 403, 404, 405)
 
-Emit = Callable[[bytes], Awaitable[None]]
+OnOutput = Callable[[Output], Awaitable[None]]
 
 
-@dataclass(slots=True)
-class Outcome:
-    reply: Reply  # Whole, however it was delivered.
-    body: bytes  # What is left to send: the reply, or a stream's last event.
-    route: Route | None
-    unproven: list[tuple[str, int, int]] = field(default_factory=list)
-    version_before: str = ""  # The worker's, when it got the request.
+class Next(Enum):
+    ANSWER = auto()
+    TRY_AGAIN = auto()
 
 
 class Job:
     """One generation in flight."""
 
     def __init__(
-        self, request: Request, chooser: Chooser, model: Model, stats: Stats, pacer: Pacer, emit: Emit | None
+        self, request: GenerationRequest, fleet: Fleet, placement: Placement, stats: Stats, on_output: OnOutput | None
     ) -> None:
-        self.request, self._chooser, self.model, self._stats = request, chooser, model, stats
-        self._fleet, self._pacer = chooser.fleet, pacer
-        self.epoch = self._fleet.versions.epoch
-        self.attempt: Attempt | None = None
+        self.request = request
+        self.epoch = fleet.versions.epoch
+        self.attempt: Attempt | None = None  # While one is running.
+        self.route: Route | None = None  # Of the last attempt.
         self.stopped = False  # No further attempt may begin.
-        self.gone = False
-        self.experts_start = 0
+        self.client_left = False
+        self._fleet = fleet
+        self._placement = placement
+        self._stats = stats
         # Bytes that were streamed cannot be taken back, so a stream that might restart is sent when it is complete.
-        self._emit = emit if emit and not request.might_restart else None
-        self._deltas = request.deltas
-        self._output: Output | None = None
-        self._route: Route | None = None
-        self._avoid: set[Worker] = set()
+        self._on_output = None if request.might_restart else on_output
         self._used: set[Worker] = set()
-        self._aborts = self._failures = self._idle = 0
+        self._failed_on: set[Worker] = set()
+        self._aborts = 0
+        self._failures = 0
+        self._fruitless = 0  # Attempts in a row that made no progress.
 
     @property
     def streams(self) -> bool:
-        return self._emit is not None
+        return self._on_output is not None
 
     def cut(self) -> None:
         """Stop now, with what has arrived."""
@@ -78,266 +80,214 @@ class Job:
             self.attempt.end("it was cut off")
 
     def abandon(self) -> None:
-        self.gone = True
+        self.client_left = True
         self.cut()
 
-    async def run(self, prepared: Prepared) -> Outcome:
-        self._prepared, draft = prepared, prepared.draft
-        parent = draft.parent.turn if draft.parent else None
-        if parent and not self.request.media:
-            self.experts_start = known_expert_rows(parent, draft.kept)
-        affinity = Affinity(
-            self.request.session or str(draft.resident.id),
-            (parent.worker, parent.rank) if parent else None,
-            None if parent else hash(draft.context),
-            self.request.ids is None,
-        )
+    async def run(self, prepared: Prepared) -> Output:
+        self._prepared = prepared
+        self._output = prepared.new_output(self.request)
+        try:
+            while await self._try() is Next.TRY_AGAIN:
+                if self._fruitless and not self.stopped:
+                    await asyncio.sleep(min(BACK_OFF_SECONDS * 2 ** (self._fruitless - 1), MAX_BACK_OFF_SECONDS))
+        except RouterError as error:
+            if not self._output.ids:
+                raise
+            logger.warning("rid=%s: returning a partial reply as an abort: %s", self.request.rid, error)
+            self._give_up()
+        return self._output
+
+    async def _try(self) -> Next:
+        route = await self._place()
+        if self.stopped:
+            return self._give_up()
+        if self.route and not self._output.ids:  # An earlier attempt left nothing to keep.
+            self._output = self._prepared.new_output(self.request)
+        had = len(self._output.ids)
+        attempt = self.attempt = Attempt(self._fleet, route, self.request, self._used)
+        self.route = route
+        self._used.update(route.workers)
+        try:
+            await self._sample(attempt)
+            await self._check_version(attempt)
+        except (Unreachable, WorkerError) as error:
+            return await self._after_failure(attempt, error, had)
+        finally:
+            self.attempt = None
+        if had and not (self.streams or self.stopped or self._output.joinable):
+            return self._restart()  # This attempt has a per-token field that the earlier ones lacked.
+        if self._output.finish_type == "abort":
+            return await self._after_abort(attempt, had)
+        work = len(self._output.ids) - had + PREFILL_COST * self._output.prompt_length
+        route.worker.pace.note(time.monotonic() - attempt.began, max(work, 1))
+        return Next.ANSWER
+
+    async def _place(self) -> Route:
+        affinity = self._prepared.affinity
+        if self.route:
+            affinity = affinity._replace(parent=self.route.place)
         while True:
-            try:
-                route = await self._chooser.route(affinity, self._avoid)
-                if self._must_ask_version(route.worker):
-                    with route.worker.occupied():
-                        await self._fleet.check([route.worker])
-                    if not (route.worker.alive and route.worker.caught_up):
-                        continue
-                if self.stopped:
-                    return self._gathered()
-                if "routed_dp_rank" in self.request.fields or "data_parallel_rank" in self.request.fields:
-                    route = route._replace(rank=None)
-                self._route = route
-                affinity = affinity._replace(holder=(route.holder.base, route.rank))
-                if outcome := await self._try(route):
-                    return outcome
-            except RouterError as error:
-                if not (self._output and self._output.ids):
-                    raise
-                logger.warning("rid=%s: returning a partial reply as an abort: %s", self.request.rid, error)
-                self._output.finish = None
-                return self._gathered()
-            if self._idle and not self.stopped:
-                await asyncio.sleep(min(BACK_OFF_SECONDS * 2 ** (self._idle - 1), MAX_BACK_OFF_SECONDS))
+            route = await self._placement.route(affinity, self._failed_on)
+            if self._must_ask_version(route.worker):
+                with route.worker.occupied():
+                    await self._fleet.check([route.worker])
+            if route.worker.usable:
+                break
+        if self.request.picks_rank:
+            return route._replace(rank=None)
+        return route
 
     def _must_ask_version(self, worker: Worker) -> bool:
         """Trainers update workers behind our back."""
-        if self.request.mode == "update" and not self._aborts:
+        if self.request.on_abort == "update" and not self._aborts:
             return True  # Only a change from now on explains an abort.
         # Without spans, a reply's version is exact only if the worker is known to have had it from the start.
         return not worker.gives_spans and not worker.attempts
 
-    async def _try(self, route: Route) -> Outcome | None:
-        """One attempt. None if there is to be another."""
-        attempt = self.attempt = Attempt(self._fleet, route, self.request, self._used)
-        self._used.update(attempt.workers)
-        before = len(self._output.ids) if self._output else 0
-        try:
-            async with attempt.send(*self._body()) as read:
-                if self._emit:
-                    body = await self._stream(attempt, read, self._emit)
-                else:
-                    body = await read_body(read)
-                    attempt.finished = True
-            await self._pacer.step(len(body))
-            outcome = await self._received(attempt, body.replace(attempt.suffix.encode(), b"", 1), before)
-        except (Unreachable, WorkerError) as error:
-            return await self._after_failure(attempt, error, before)
-        finally:
-            self.attempt = None
-        if before and not self._emit and not self.stopped and self._output and not self._output.mergeable:
-            self._restart(self._output)  # This attempt has a per-token field that the earlier ones lacked.
-            return None
-        if outcome.reply.finish.type != "abort":
-            work = len(outcome.reply.ids) - before + PREFILL_COST * self._prepared.draft.length
-            route.worker.note_pace(time.monotonic() - attempt.began, max(work, 1))
-            return outcome
-        return await self._after_abort(attempt, outcome, before)
-
-    def _body(self) -> tuple[Json, list[bytes]]:
-        """The next attempt's fields, and its ids."""
-        request, prepared, output = self.request, self._prepared, self._output
-        body = {**request.fields, "sampling_params": request.params, "return_logprob": True, "stream": bool(self._emit)}
-        ids = prepared.ids
-        if output and output.ids:
-            ids, done = [*ids, spell_ids(output.ids)], len(output.ids)
-            params = body["sampling_params"] = dict(request.params)
-            if request.budget is not None:
-                params["max_new_tokens"] = request.budget - done
-            if params.get("min_new_tokens"):
-                params["min_new_tokens"] = max(params["min_new_tokens"] - done, 0)
-            body.pop("logprob_start_len", None)
-        if request.experts_start is not None:
-            body["routed_experts_start_len"] = output.experts_next if output else self.experts_start
-        if request.media:
-            body["return_prompt_token_ids"] = True
-        return (body, ids) if prepared.text is None else (body | {"text": prepared.text}, [])
-
-    def _new_output(self) -> Output:
-        return Output(self.request, self.model, self._fleet.versions, self._prepared.draft.length, self.experts_start)
-
-    async def _stream(self, attempt: Attempt, read: Read, emit: Emit) -> bytes:
-        """Pass on all events but the last, which is returned. A first attempt's go as they came."""
-        output = self._output = self._output or self._new_output()
-        verbatim, config = not output.ids and not self.request.deltas, attempt.route.worker.config
-        if verbatim:
-            self._deltas = config.incremental_streaming_output
-            verbatim = not (config.skip_tokenizer_init and self.request.ids is None)
-        output.begin(attempt.version)
-        last, unread, suffix = b"", b"", attempt.suffix.encode()
-        try:
-            async for data in read_events(read):
-                if last:
-                    continue  # Read to the end, so that the connection can be used again.
-                peek = decode(data, Event)
-                if peek.error is not None or peek.meta_info is None:
-                    attempt.finished = peek.error is not None
-                    code = peek.error.get("code") if isinstance(peek.error, dict) else None
-                    if not attempt.finished:
-                        raise Unreachable("an event has no meta_info")
-                    raise DressedError(str(worker_error(200, data)), code if isinstance(code, int) else 400, data)
-                check_finish(finish := peek.meta_info.finish_reason, data)
-                same_version = str(peek.meta_info.weight_version) == output.version
-                if verbatim and output.cumulative and not finish and same_version:
-                    unread = data  # Each such event holds all before it, so only the latest needs reading.
-                    await emit(data.replace(suffix, b"", 1))
-                    continue
-                self._catch_up(output, unread)
-                unread, event = b"", output.absorb(data)
-                if verbatim and output.cumulative is not None and not finish:
-                    self._deltas = not output.cumulative
-                if finish:
-                    attempt.finished, last = True, data
-                    attempt.route.worker.gives_spans = "weight_versions" in event["meta_info"]
-                elif output.finish:
-                    return b""  # A stop string across the cut, which the worker cannot see.
-                else:
-                    if not verbatim:
-                        event = output.event(self.request.rid, final=False, deltas=self._deltas)
-                    output.mark_sent(event.get("text") or "", self._deltas)
-                    await emit(data.replace(suffix, b"", 1) if verbatim else msgspec.json.encode(event))
-        except ConnectionError:
-            if not last:
-                raise
-        finally:
+    async def _sample(self, attempt: Attempt) -> None:
+        route, output = attempt.route, self._output
+        request = self._worker_request(attempt)
+        prefill = route.prefill.engine if route.prefill else None
+        with Gatherer(output, request, attempt.version, self._fleet.versions) as gatherer:
             try:
-                self._catch_up(output, unread)
-            finally:
-                output.end()
-        if not last:
+                async with attempt.running(), aclosing(route.worker.engine.generate(request, prefill)) as chunks:
+                    async for chunk in chunks:
+                        gatherer.add(chunk)
+                        if chunk.finish:
+                            _note_finish(attempt, chunk)
+                        elif output.finish:
+                            return  # At a stop string that began in an earlier attempt.
+                        elif self._on_output:
+                            await self._on_output(output)
+            except Unreachable:
+                if not attempt.finished:  # Else only the end of the stream is missing.
+                    raise
+        if not attempt.finished:
             raise Unreachable("its stream ended early")
-        # After a retraction, an incremental stream's abort repeats what was sent.
-        return last if verbatim and not (self._deltas and output.finish and output.finish["type"] == "abort") else b""
 
-    def _catch_up(self, output: Output, sent: bytes) -> None:
-        if sent:
-            output.mark_sent(output.absorb(sent).get("text") or "", False)
-
-    async def _received(self, attempt: Attempt, body: bytes, before: int) -> Outcome:
-        if self._emit:
-            outcome = self._gathered(body)
-        else:
-            outcome = Outcome(parse_reply(body), body, attempt.route, version_before=attempt.version)
-            check_finish(outcome.reply.finish, body)
-            attempt.route.worker.gives_spans = outcome.reply.meta_info.weight_versions is not None
-        version, worker = outcome.reply.meta_info.weight_version, attempt.route.worker
-        if version is not None:
-            self._fleet.observe(worker, str(version), attempt.began)
-            if str(version) != attempt.version and not worker.caught_up:
-                await self._fleet.check(self._fleet.live())  # It restarted, or they all did.
-                if not worker.caught_up and not self._emit:
-                    raise Unreachable(f"it has gone back to version {version}")
-        # A worker without a tokenizer sends no text.
-        needs_text = (
-            not outcome.reply.text and b'"text"' not in body and (self.request.ids is None or self.request.deltas)
+    def _worker_request(self, attempt: Attempt) -> WorkerRequest:
+        prepared, output = self._prepared, self._output
+        request = WorkerRequest(
+            generation=self.request,
+            rid=attempt.rid,
+            ids=[*prepared.ids, spell_ids(output.ids)],
+            text=prepared.text,
+            length=output.prompt_length + len(output.ids),
+            sampling=self.request.sampling,
+            stream=self.streams,
+            resumed=bool(output.ids),
+            rank=attempt.route.rank,
+            experts_start=None,
         )
-        if not self._emit and (before or needs_text or outcome.reply.finish.type == "abort"):
-            output = self._output = self._output or self._new_output()
-            output.begin(attempt.version)
-            output.absorb(body)
-            output.end()
-            if before or needs_text:
-                return self._gathered()
-        return outcome
+        if output.ids:
+            request.sampling = self.request.sampling.after(len(output.ids))
+        if self.request.experts_start is not None:
+            request.experts_start = output.experts_end or prepared.known_experts
+        return request
 
-    def _gathered(self, last_event: bytes = b"") -> Outcome:
-        """The outcome, from everything that has arrived."""
-        output, rid = self._output or self._new_output(), self.request.rid
-        whole = msgspec.json.encode(output.event(rid, final=True))
-        if not last_event and self._emit and self._deltas:
-            last_event = msgspec.json.encode(output.event(rid, final=True, deltas=True))
-        return Outcome(parse_reply(whole), last_event or whole, self._route, output.unproven)
+    async def _check_version(self, attempt: Attempt) -> None:
+        """A worker that restarted with old weights between two checks is caught by its reply."""
+        worker, version = attempt.route.worker, self._output.version
+        if version is None:
+            return
+        self._fleet.observe(worker, version, attempt.began)
+        if version == attempt.version or worker.caught_up:
+            return
+        await self._fleet.check(self._fleet.live())  # It restarted, or they all did.
+        if not worker.caught_up and not self.streams:
+            self._restart()
+            raise Unreachable(f"it has gone back to version {version}")
 
-    async def _after_abort(self, attempt: Attempt, outcome: Outcome, before: int) -> Outcome | None:
-        request, output = self.request, self._output
-        assert output is not None
+    async def _after_abort(self, attempt: Attempt, had: int) -> Next:
+        mode, output = self.request.on_abort, self._output
         self._stats["aborts"] += 1
         self._aborts += 1
-        if "queue" in (outcome.reply.finish.message or "") and len(output.ids) > before:
-            attempt.route.worker.spoil_rid(attempt.rid)  # Retracted: SGLang would put stale text into the next reply.
-        if self.stopped or request.mode == "return":
-            return outcome
-        if (request.mode != "restart" or output.versions == 1) and output.settle_abort():
-            return self._gathered()
+        if self.stopped or mode == "return":
+            return Next.ANSWER
+        if (mode != "restart" or output.has_one_version) and output.end_if_complete():
+            return Next.ANSWER
         if self._aborts >= self._fleet.config.max_attempts:
-            return outcome
-        if request.mode == "update" and not await self._was_update(attempt):
-            return outcome
-        self._idle = 0 if len(output.ids) > before else self._idle + 1
-        if self.stopped or not self._go_on(output):
-            return outcome
-        return None
+            return Next.ANSWER
+        if mode == "update" and not await self._was_update(attempt):
+            return Next.ANSWER
+        if self.stopped:
+            return Next.ANSWER
+        self._note_progress(len(output.ids) > had)
+        return self._resume_or_restart()
 
     async def _was_update(self, attempt: Attempt) -> bool:
         """An abort does not say why it happened, so the worker is asked whether it is paused or has just moved on."""
-        worker, aborted_at = attempt.route.worker, time.monotonic()
-        await self._fleet.check_paused(attempt.workers)
-        if any(worker.paused for worker in attempt.workers):
+        route, aborted_at = attempt.route, time.monotonic()
+        await self._fleet.check_paused(route.workers)
+        if any(worker.paused for worker in route.workers):
             return True
-        if worker.version == attempt.version:
+        if route.worker.version == attempt.version:
             return False
-        if attempt.began_paused and worker.version_at <= worker.resumed_at:
+        if attempt.began_paused and route.worker.version_at <= route.worker.resumed_at:
             return False  # That update was over before this attempt ran.
-        return worker.version_at > aborted_at - UPDATE_EXPLAINS_SECONDS
+        return route.worker.version_at > aborted_at - UPDATE_EXPLAINS_SECONDS
 
-    def _go_on(self, output: Output) -> bool:
-        """Set up the next attempt: from the partial output if that is sound, else from the prompt, if that can be."""
-        if not output.ids or (self.request.mode != "restart" and self.request.resumable and output.mergeable):
-            self._stats["resumes"] += 1
-        elif self._emit:
-            return False
-        else:
-            self._restart(output)
-        return True
-
-    def _restart(self, output: Output) -> None:
-        self._stats["restarts"] += 1
-        self._stats["tokens_left_out.restarted"] += len(output.ids)
-        self._output = None
-
-    async def _after_failure(self, attempt: Attempt, error: Unreachable | WorkerError, before: int) -> Outcome | None:
-        worker, output = attempt.blamed, self._output
-        if isinstance(error, WorkerError) and error.status in (401, 403, 404, 405):
-            await self._fleet.suspect(worker)  # Something else may have taken its port.
-            if worker.alive:
-                raise error
-            error = Unreachable(f"it answered {error.status}")
-        if isinstance(error, WorkerError) and error.status != 503:
+    async def _after_failure(self, attempt: Attempt, error: Unreachable | WorkerError, had: int) -> Next:
+        worker, request = attempt.blamed, self.request
+        if isinstance(error, WorkerError) and not await self._is_workers_fault(worker, error):
             raise error
-        if output:
-            output.finish = None
         if self.stopped:
-            return self._gathered()
+            return self._give_up()
+        logger.warning("rid=%s session=%r: worker %s failed: %s", request.rid, request.session, worker.url, error)
         self._stats["worker_failures"] += 1
         self._failures += 1
-        logger.warning(
-            "rid=%s session=%r: worker %s failed: %s", self.request.rid, self.request.session, worker.url, error
-        )
-        self._idle = self._idle + 1 if worker in self._avoid else 0
-        self._avoid.add(worker)
+        self._note_progress(worker not in self._failed_on)
+        self._failed_on.add(worker)
         if isinstance(error, Unreachable):
             await self._fleet.suspect(worker)
-        elif not before and all(w in self._avoid for w in self._fleet.live() if w.caught_up and w.role == worker.role):
-            raise error  # Every queue is full, and a request that waits in the router would miss a trainer's abort.
-        if output and len(output.ids) > before and (output.settle_abort() or not self._go_on(output)):
-            return self._gathered()
+        elif error.status == QUEUE_FULL and not had and self._failed_on_all_like(worker):
+            raise error  # A request that waited in the router would miss a trainer's abort.
+        if len(self._output.ids) > had:
+            if self._output.end_if_complete():
+                return Next.ANSWER
+            if self._resume_or_restart() is Next.ANSWER:
+                return self._give_up()
         if self._failures >= self._fleet.config.max_attempts + len(self._fleet.workers):
             raise RouterError(f"{self._failures} attempts failed; the last on worker {worker.url}: {error}", 502)
-        return None
+        return Next.TRY_AGAIN
+
+    async def _is_workers_fault(self, worker: Worker, error: WorkerError) -> bool:
+        if error.status in STRANGERS_STATUSES:
+            await self._fleet.suspect(worker)
+            return not worker.alive
+        return error.status == QUEUE_FULL
+
+    def _failed_on_all_like(self, worker: Worker) -> bool:
+        alike = (other for other in self._fleet.workers.values() if other.usable and other.role == worker.role)
+        return all(other in self._failed_on for other in alike)
+
+    def _note_progress(self, progress: bool) -> None:
+        self._fruitless = 0 if progress else self._fruitless + 1
+
+    def _resume_or_restart(self) -> Next:
+        request, output = self.request, self._output
+        can_resume = request.on_abort != "restart" and request.resumable and output.joinable
+        if can_resume or not output.ids:
+            self._stats["resumes"] += 1
+            return Next.TRY_AGAIN
+        if self.streams:
+            return Next.ANSWER
+        return self._restart()
+
+    def _restart(self) -> Next:
+        self._stats["restarts"] += 1
+        self._stats["tokens_left_out.restarted"] += len(self._output.ids)
+        self._output = self._prepared.new_output(self.request)
+        return Next.TRY_AGAIN
+
+    def _give_up(self) -> Next:
+        self._output.end_as(Finish("abort"))
+        return Next.ANSWER
+
+
+def _note_finish(attempt: Attempt, chunk: Chunk) -> None:
+    worker = attempt.route.worker
+    attempt.finished = True
+    worker.gives_spans = chunk.spans is not None
+    if chunk.finish and chunk.finish.keeps_state:
+        worker.spoil(attempt.rid)

@@ -1,236 +1,229 @@
-"""Stage 4: turn a reply into a turn, masking whatever cannot be proved."""
+"""Turning a generation's output into a recorded turn, with whatever cannot be proved masked."""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate, chain
+from typing import Any
 
 import msgspec
 
-from radix.draft import Draft
-from radix.spelling import Spelled, spell_ids
-from radix.trajectory import expert_row_bytes, expert_rows, flatten
-from radix.turn import Shown, Span, Turn, pack_ids, pack_logprobs, unpack_ids
-from radix.versions import Versions
-from slime_router.fleet.fleet import Fleet
-from slime_router.rollout.execute import Job, Outcome
-from slime_router.rollout.ledger import Ledger
-from slime_router.rollout.meta import top_p_data
-from slime_router.rollout.prepare import Prepared, link_ids, parse_ids, unexpanded_ids
-from slime_router.rollout.reply import Meta, Reply, decode
+from radix import experts
+from radix.pending import PendingTurn
+from radix.spelling import Alignment, spell_ids
+from radix.trajectory import flatten
+from radix.turn import Span, pack_ids, pack_logprobs, unpack_ids
+from slime_router.generation import GenerationRequest
+from slime_router.ledger.ledger import Ledger
+from slime_router.rollout.execute import Job
+from slime_router.rollout.output import TOP_P, Doubt, Output
+from slime_router.rollout.prepare import Prepared, search_for, unexpanded_ids
+from slime_router.text.ids import parse_ids
 
 logger = logging.getLogger(__name__)
 
-# SGLang writes minus infinity as the lowest float32.
+# Below this a logprob stands for minus infinity. Rounding can put one just above zero.
 LOWEST_LOGPROB = -1e38
-# Rounding can put a logprob just above zero.
 HIGHEST_LOGPROB = 1e-3
 ANY_ID = 2**32
 
-Doubt = tuple[str, int, int]
-
-
-def _logprobs(reply: Reply) -> tuple[list[float], list[Doubt]]:
-    ids, entries = reply.ids, reply.meta_info.output_token_logprobs or []
-    try:
-        if [entry.token for entry in entries] == ids:  # type: ignore[union-attr]
-            values: list[float] = [entry.value for entry in entries]  # type: ignore[union-attr, misc]
-            if sum(values) > LOWEST_LOGPROB and max(values) <= HIGHEST_LOGPROB:
-                return values, []
-    except (AttributeError, TypeError):
-        pass  # There is a null among them.
-    if len(entries) != len(ids) or any(
-        entry and entry.token != token for entry, token in zip(entries, ids, strict=True)
-    ):
-        return [0.0] * len(ids), [("misaligned_logprobs", 0, len(ids))]
-    found = [entry.value if entry else None for entry in entries]
-    doubts = [
-        ("missing_logprob" if value is None else "nonfinite_logprob", index, index + 1)
-        for index, value in enumerate(found)
-        if value is None or value <= LOWEST_LOGPROB
-    ]
-    doubts += [
-        ("impossible_logprob", index, index + 1)
-        for index, value in enumerate(found)
-        if value is not None and value > HIGHEST_LOGPROB
-    ]
-    return [value or 0.0 for value in found], doubts
-
-
-def _version_ends(meta: Meta, length: int, before: str, versions: Versions) -> list[tuple[str, str, int]] | None:
-    """Each span's version, `through` and end. None if the worker's spans do not cover the reply."""
-    if not meta.weight_versions:
-        after = before if meta.weight_version is None else str(meta.weight_version)
-        return [(*versions.range(before, after), length)]
-    ends, position = [], 0
-    for span in meta.weight_versions:
-        if span.start != position or span.end < position:
-            return None
-        if span.end > position:
-            ends.append((str(span.version), span.through, position := span.end))
-    return ends if position == length else None
-
 
 class Recorder:
-    def __init__(self, ledger: Ledger, fleet: Fleet) -> None:
-        self._ledger, self._fleet, self._stats = ledger, fleet, ledger.stats
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._cache = ledger.cache
+        self._stats = ledger.stats
 
-    async def record(self, job: Job, prepared: Prepared, outcome: Outcome, choice: bool) -> None:
-        """Also puts into `outcome.body` the routed experts that the client asked for."""
-        reply, cache = outcome.reply, self._ledger.cache
-        if not reply.ids:
+    async def record(self, job: Job, prepared: Prepared, output: Output, *, is_choice: bool) -> None:
+        """Also leaves in `output` the routed experts that the client asked for."""
+        if not output.ids:
             self._stats["unrecorded.no_tokens"] += 1
         elif not job.request.media:
-            await self._record(job, prepared, prepared.draft, outcome, choice)
-        elif not reply.prompt_token_ids:
+            await self._record(job, prepared, prepared.pending, output, is_choice)
+        elif output.prompt_ids:
+            with self._as_processed(job.request, prepared.pending, output.prompt_ids) as pending:
+                await self._record(job, prepared, pending, output, is_choice)
+        else:
             self._stats["unrecorded.no_prompt_ids"] += 1
             logger.warning("rid=%s: not recorded: the worker did not return the prompt's ids", job.request.rid)
-        elif (draft := self._as_processed(job, prepared, reply.prompt_token_ids)) is prepared.draft:
-            await self._record(job, prepared, draft, outcome, choice)
-        else:
-            try:
-                await self._record(job, prepared, draft, outcome, choice)
-            finally:
-                cache.release(draft)
 
-    def _as_processed(self, job: Job, prepared: Prepared, ids: list[int]) -> Draft:
+    @contextmanager
+    def _as_processed(self, request: GenerationRequest, sent: PendingTurn, ids: list[int]) -> Iterator[PendingTurn]:
         """With media, the worker makes its own prompt ids. The turn is linked by those."""
-        sent, cache = prepared.draft, self._ledger.cache
-        if sent.resident.dropped or flatten(sent.path()).ids.tolist() == ids[: sent.reused]:
-            sent.context, sent.spelled_context = pack_ids(ids[sent.reused :]), b""
-            return sent
-        draft, _ = link_ids(cache, job.request, spell_ids(ids), sent.resident)
-        draft.context, draft.fork = pack_ids(ids[draft.reused :]), "retokenized"
-        draft.judge_link(cache.vocabulary)
-        return draft
+        cache = self._cache
+        if sent.rollout.dropped or flatten(sent.path()).ids.tolist() == ids[: sent.reused]:
+            sent.context = pack_ids(ids[sent.reused :])
+            sent.spelled_context = b""
+            yield sent
+            return
+        match = cache.by_ids.find_one(spell_ids(ids), search_for(request))
+        with cache.begin_turn(request.session, match, sent.rollout) as pending:
+            pending.context = pack_ids(ids[pending.reused :])
+            pending.fork = "retokenized"
+            pending.judge_link(cache.vocabulary)
+            yield pending
 
-    async def _record(self, job: Job, prepared: Prepared, draft: Draft, outcome: Outcome, choice: bool) -> None:
-        turn, spelled = self._turn(job, prepared, draft, outcome, choice)
-        outcome.reply.forget_tokens()
-        if await self._ledger.record(draft.resident, turn, draft.wording, spelled):
-            self._count(draft, turn.length)
-
-    def _turn(self, job: Job, prepared: Prepared, draft: Draft, outcome: Outcome, choice: bool) -> tuple[Turn, Spelled]:
-        request, reply, route = job.request, outcome.reply, outcome.route
-        ids, meta = reply.ids, reply.meta_info
-        assert route is not None
-
-        logprobs, doubts = _logprobs(reply)
-        if reply.finish.matched == "NaN happened":
-            doubts.append(("nan_stop", 0, len(ids)))
-        if meta.prompt_tokens not in (None, draft.length):
-            doubts.append(("unknown_context", 0, len(ids)))
-        sound, rows = len(ids), job.model.embedding_rows
-        if max(ids) >= rows:
-            # What follows such an id has a context that no model can have had.
-            sound = next(index for index, token in enumerate(ids) if token >= rows)
-            doubts.insert(0, ("impossible_token", sound, len(ids)))
-        before = outcome.version_before or route.worker.version
-        if (ends := _version_ends(meta, len(ids), before, self._fleet.versions)) is None:
-            doubts.append(("unknown_version", 0, len(ids)))
-            ends = [(str(meta.weight_version), "", len(ids))]
-        self._mask(job, logprobs, doubts + outcome.unproven)
-        spans, start = [], 0
-        for version, through, end in ends:
-            spans.append(Span(version, self._fleet.epoch_of(through or version, job.epoch), start, end, through))
-            self._stats["tokens_in_version_ranges"] += end - start if through else 0
-            start = end
-
-        text = reply.text.encode()
-        shown, whole_tokens = self._shown(reply, text, request.hides_specials)
-        if shown.tokens > sound:  # No later prompt may take up the impossible id.
-            vocabulary = self._ledger.cache.vocabulary
-            count = vocabulary.last_character(ids, sound, shown.hides_specials)
-            shown = Shown(count, shown.hides_specials, shown.strips_space)
-            whole_tokens = vocabulary.shown_text(ids, shown)
-        top_p = (b"", b"")
-        if meta.top_p_token_offsets is not None:
-            top_p = top_p_data(meta.top_p_token_ids, meta.top_p_token_offsets, len(ids))
-        tag = note = b""
-        if request.annotate:
-            beyond = text[len(whole_tokens) :] if text.startswith(whole_tokens) else b""
-            tag, note = request.annotate(reply.text, reply.finish.type, beyond)
-
-        turn = draft.turn(
-            id=self._ledger.cache.clock.next(),
-            sampled=pack_ids(ids),
+    async def _record(self, job: Job, prepared: Prepared, pending: PendingTurn, output: Output, choice: bool) -> None:
+        assert job.route is not None
+        request, place = job.request, job.route.place
+        sound = _sound_tokens(output)
+        logprobs = self._masked(request, output, _doubts(output, sound, pending.length))
+        alignment = self._align(output, sound)
+        extras: dict[str, Any] = {}
+        if prepared.conversation:
+            extras["tag"], extras["note"] = prepared.conversation.name_reply(output, alignment.text)
+        if request.media:
+            extras["unexpanded"] = self._unexpanded(prepared, pending)
+        top_p = output.whole_column(TOP_P)
+        if top_p:
+            extras["top_p_ids"] = pack_ids(list(chain.from_iterable(top_p)))
+            extras["top_p_offsets"] = pack_ids([0, *accumulate(map(len, top_p))])
+        if output.experts:
+            extras["experts"] = self._new_experts(prepared, output, pending.length + len(output.ids) - 1)
+            extras["experts_start"] = prepared.known_experts
+        turn = pending.turn(
+            id=self._cache.clock.next(),
+            sampled=pack_ids(output.ids),
             logprobs=pack_logprobs(logprobs),
-            spans=tuple(spans),
-            shown=shown,
-            finish=reply.finish.type,
-            params=msgspec.json.encode(request.params),
-            worker=route.holder.base,
-            rank=route.rank,
+            spans=self._spans(output, job.epoch),
+            shown=alignment.shown,
+            finish=output.finish_type,
+            params=msgspec.json.encode(request.sampling.values),
+            worker=place.address,
+            rank=place.rank,
             adapter=request.adapter,
             media=request.media,
             choice=choice,
-            unexpanded=self._unexpanded(job, prepared, draft) if request.media else b"",
-            top_p_ids=top_p[0],
-            top_p_offsets=top_p[1],
-            experts=self._experts(job, prepared, draft.length + len(ids) - 1, outcome),
-            experts_start=job.experts_start,
-            tag=tag,
-            note=note,
+            **extras,
         )
-        return turn, Spelled(draft.spelled_context, whole_tokens)
+        if await self._ledger.record(pending, turn, alignment.text):
+            self._count(pending, turn.length)
 
-    def _unexpanded(self, job: Job, prepared: Prepared, draft: Draft) -> bytes:
+    def _masked(self, request: GenerationRequest, output: Output, doubts: list[Doubt]) -> list[float]:
+        """The logprobs, with NaN for each token in doubt. A token is counted under the first cause that it has."""
+        logprobs: list[Any] = output.logprobs
+        if not doubts:
+            return logprobs
+        logprobs = [value or 0.0 for value in logprobs]
+        for cause, start, end in doubts:
+            for index in range(start, min(end, len(logprobs))):
+                if not math.isnan(logprobs[index]):
+                    self._stats[f"tokens_masked.{cause}"] += 1
+                    logprobs[index] = math.nan
+        causes = ", ".join(sorted({doubt.cause for doubt in doubts}))
+        logger.warning("rid=%s session=%r: sampled tokens are masked: %s", request.rid, request.session, causes)
+        return logprobs
+
+    def _spans(self, output: Output, began_in_epoch: int) -> tuple[Span, ...]:
+        versions, spans = self._cache.versions, []
+        for span in output.spans:
+            # A relaunch may have ended the request's epoch since, and the new one not have got this far.
+            epoch = versions.epoch if versions.reached(span.through or span.version) else began_in_epoch
+            spans.append(Span(span.version, epoch, span.start, span.end, span.through))
+            if span.through:
+                self._stats["tokens_in_version_ranges"] += span.end - span.start
+        return tuple(spans)
+
+    def _align(self, output: Output, sound: int) -> Alignment:
+        """Which tokens the client has seen in the text. No later prompt may take up one after the `sound` ones."""
+        assert output.finish is not None
+        vocabulary, ids, text = self._cache.vocabulary, output.ids, output.text.encode()
+        hides_specials = output.request.sampling.hides_specials
+        alignment = vocabulary.align(ids, text, hides_specials) or vocabulary.align(ids, text, not hides_specials)
+        if alignment is None:
+            self._stats["text_mismatches"] += 1
+            ends_in_stop_token = isinstance(output.finish.matched, int)
+            count = min(len(ids) - int(ends_in_stop_token), sound)
+            return vocabulary.align_first(ids, count, hides_specials, strips_space=False)
+        shown = alignment.shown
+        if shown.tokens > sound:
+            return vocabulary.align_first(ids, sound, shown.hides_specials, shown.strips_space)
+        return alignment
+
+    def _unexpanded(self, prepared: Prepared, pending: PendingTurn) -> bytes:
         """The turn's context as it was sent, if the worker has expanded placeholders in it."""
         sent = parse_ids(b"".join(prepared.ids), ANY_ID)
-        known = unexpanded_ids(draft.path())
-        if not sent.startswith(known):
-            # The worker tokenized an earlier reply differently, so only their texts line up.
-            spell = self._ledger.cache.vocabulary.spell
-            text, known_text = spell(unpack_ids(sent)), spell(unpack_ids(known))
-            return job.model.encoder.encode_after(text[len(known_text) :]) if text.startswith(known_text) else b""
-        return b"" if sent[len(known) :] == draft.context else sent[len(known) :]
-
-    def _shown(self, reply: Reply, text: bytes, hides_specials: bool) -> tuple[Shown, bytes]:
-        vocabulary, ids = self._ledger.cache.vocabulary, reply.ids
-        if found := vocabulary.align(ids, text, hides_specials) or vocabulary.align(ids, text, not hides_specials):
-            return found
-        self._stats["text_mismatches"] += 1
-        count = len(ids) - isinstance(reply.finish.matched, int)
-        shown = Shown(vocabulary.last_character(ids, count, hides_specials), hides_specials)
-        return shown, vocabulary.shown_text(ids, shown)
-
-    def _mask(self, job: Job, logprobs: list[float], doubts: Sequence[Doubt]) -> None:
-        for cause, start, end in doubts:
-            for index in range(start, end):
-                self._stats[f"tokens_masked.{cause}"] += not math.isnan(logprobs[index])
-                logprobs[index] = math.nan
-        if doubts:
-            causes = ", ".join(sorted({cause for cause, _, _ in doubts}))
-            logger.warning(
-                "rid=%s session=%r: sampled tokens are masked: %s", job.request.rid, job.request.session, causes
-            )
-
-    def _count(self, draft: Draft, sampled: int) -> None:
-        stats = self._stats
-        stats["turns"] += 1
-        stats["sampled_tokens"] += sampled
-        if draft.fork:
-            stats[f"forks.{draft.fork}"] += 1
-        if draft.parent and draft.link != "branch" and (left := draft.parent.turn.length - draft.kept):
-            stats["tokens_left_out." + ("hidden_tail" if draft.link == "whole" else "trimmed")] += left
-
-    def _experts(self, job: Job, prepared: Prepared, end: int, outcome: Outcome) -> bytes:
-        """The new rows of routed experts, for positions from `job.experts_start` to `end`."""
-        fetched, wanted, known = outcome.reply.meta_info.routed_experts, job.request.experts_start, job.experts_start
-        if not fetched or wanted is None or end <= known:
+        known = unexpanded_ids(pending.path())
+        if sent == known + pending.context:
             return b""
-        path = prepared.path or []
-        size = expert_row_bytes(path[-1][0]) if known else len(fetched) // end
+        if sent.startswith(known):
+            return sent[len(known) :]
+        # The worker tokenized an earlier reply differently, so only their texts line up.
+        text, known_text = (self._cache.vocabulary.spell(unpack_ids(ids)) for ids in (sent, known))
+        if not text.startswith(known_text):
+            return b""
+        return prepared.model.encoder.encode_after(text[len(known_text) :])
+
+    def _new_experts(self, prepared: Prepared, output: Output, end: int) -> bytes:
+        """The rows of routed experts that are not recorded yet, up to position `end`."""
+        fetched, wanted, known = output.experts, output.request.experts_start, prepared.known_experts
+        if wanted is None or end <= known:
+            return b""
+        size = experts.row_bytes(prepared.ancestors[-1][0]) if known else len(fetched) // end
         if known and len(fetched) == size * end:
-            fetched = fetched[size * known :]  # A worker that ignores `routed_experts_start_len`.
+            fetched = fetched[size * known :]  # A worker that always sends all rows.
         elif len(fetched) != size * (end - known):
-            logger.warning(
-                "rid=%s: routed experts are not recorded: they do not fit %d rows", job.request.rid, end - known
-            )
+            rid = output.request.rid
+            logger.warning("rid=%s: routed experts are not recorded: they do not fit %d rows", rid, end - known)
             return b""
         elif wanted == known:
             return fetched
-        rows = b"".join([*expert_rows(path, wanted, known), memoryview(fetched)[max(wanted - known, 0) * size :]])
-        body = decode(outcome.body, dict[str, msgspec.Raw])
-        meta = decode(bytes(body["meta_info"]), dict[str, msgspec.Raw])
-        outcome.body = msgspec.json.encode({**body, "meta_info": {**meta, "routed_experts": rows}})
+        earlier = experts.rows_between(prepared.ancestors, wanted, known)
+        output.replace_experts(b"".join([*earlier, memoryview(fetched)[max(wanted - known, 0) * size :]]))
         return fetched
+
+    def _count(self, pending: PendingTurn, sampled: int) -> None:
+        stats = self._stats
+        stats["turns"] += 1
+        stats["sampled_tokens"] += sampled
+        if pending.fork:
+            stats[f"forks.{pending.fork}"] += 1
+        if pending.parent is None:
+            return
+        left_out = pending.parent.turn.length - pending.kept
+        if pending.link == "whole":
+            stats["tokens_left_out.hidden_tail"] += left_out
+        elif pending.link == "cut":
+            stats["tokens_left_out.trimmed"] += left_out
+
+
+def _sound_tokens(output: Output) -> int:
+    """How many tokens come before the first id that the model does not have."""
+    rows = output.model.embedding_rows
+    if max(output.ids) < rows:
+        return len(output.ids)
+    return next(index for index, token in enumerate(output.ids) if token >= rows)
+
+
+def _doubts(output: Output, sound: int, prompt_length: int) -> list[Doubt]:
+    assert output.finish is not None
+    total = len(output.ids)
+    doubts = []
+    if sound < total:
+        # What follows such an id has a context that no model can have had.
+        doubts.append(Doubt("impossible_token", sound, total))
+    doubts += output.doubts
+    doubts += _logprob_doubts(output.logprobs)
+    if output.finish.numerical_failure:
+        doubts.append(Doubt("nan_stop", 0, total))
+    if output.prompt_tokens not in (None, prompt_length):
+        doubts.append(Doubt("unknown_context", 0, total))
+    return doubts
+
+
+def _logprob_doubts(logprobs: list[Any]) -> list[Doubt]:
+    try:
+        if sum(logprobs) > LOWEST_LOGPROB and max(logprobs) <= HIGHEST_LOGPROB:
+            return []
+    except TypeError:
+        pass  # There is a None among them.
+    doubts = []
+    for index, value in enumerate(logprobs):
+        if value is None:
+            doubts.append(Doubt("missing_logprob", index, index + 1))
+        elif not value > LOWEST_LOGPROB:
+            doubts.append(Doubt("nonfinite_logprob", index, index + 1))
+        elif value > HIGHEST_LOGPROB:
+            doubts.append(Doubt("impossible_logprob", index, index + 1))
+    return doubts

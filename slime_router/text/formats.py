@@ -79,7 +79,9 @@ def detect(template: str, worker_parser: str | None) -> ReplyFormat | None:
     """None if the template has tool calls in a form that we do not know."""
     if "tool" not in template:
         return "hermes"  # The form in which `ChatTemplate` then writes them.
-    return WORKER_NAMES.get(worker_parser or "") or next((name for sign, name in SIGNS if sign in template), None)
+    if worker_parser in WORKER_NAMES:
+        return WORKER_NAMES[worker_parser]
+    return next((name for sign, name in SIGNS if sign in template), None)
 
 
 def response_template(calls: str | None, reasoning: bool) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from radix.encoder import Encoder
-from slime_router.errors import RouterError
+from slime_router.errors import RouterError, one_line
 
 FILES = [
     "*config.json",
@@ -39,10 +39,6 @@ class Model:
     response_template: dict[str, Any] | None
 
 
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
-
-
 def _served_commit(name: str) -> str | None:
     """The commit whose files the hub serves. A mirror's listing can name a newer one, which it cannot serve."""
     from huggingface_hub import hf_hub_download
@@ -69,7 +65,9 @@ def model_folder(name: str, patterns: list[str] = FILES) -> Path:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    content: dict[str, Any] = json.loads(path.read_bytes()) if path.is_file() else {}
+    if not path.is_file():
+        return {}
+    content: dict[str, Any] = json.loads(path.read_bytes())
     return content
 
 
@@ -91,30 +89,50 @@ def _tokenizer(folder: Path, settings: dict[str, Any], trust_remote_code: bool) 
 
 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").is_file():
+    file = folder / "chat_template.jinja"
+    if file.is_file():
         return file.read_text(encoding="utf-8-sig")
     template = settings.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template if isinstance(template, str) else None
+    if not isinstance(template, str):
+        return None
+    return template
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    tokens = {}
+    for key, value in settings.items():
+        if key.endswith("_token") and isinstance(value, str):
+            tokens[key] = value
+        elif key.endswith("_token") and isinstance(value, dict):
+            tokens[key] = value["content"]
+    return tokens
+
+
+def _bos_override(settings: dict[str, Any], special: dict[str, str]) -> str | None:
+    if not (settings.get("tokenizer_class") or "").startswith(BOS_FROM_CONFIG):
+        return None
+    if settings.get("add_bos_token") is False:
+        return ""
+    return special.get("bos_token")
+
+
+def code_files(trust_remote_code: bool) -> list[str]:
+    if trust_remote_code:
+        return ["*.py"]
+    return []
 
 
 def load_model(name: str, trust_remote_code: bool = False) -> Model:
-    folder = model_folder(name, [*FILES, "*.py"] if trust_remote_code else FILES)
+    folder = model_folder(name, FILES + code_files(trust_remote_code))
     try:
-        settings, config, generation = (
-            _read_json(folder / file) for file in ("tokenizer_config.json", "config.json", "generation_config.json")
-        )
+        settings = _read_json(folder / "tokenizer_config.json")
+        config = _read_json(folder / "config.json")
+        generation = _read_json(folder / "generation_config.json")
         tokenizer = _tokenizer(folder, settings, trust_remote_code)
-        special = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in settings.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
-        bos = None
-        if (settings.get("tokenizer_class") or "").startswith(BOS_FROM_CONFIG):
-            bos = "" if settings.get("add_bos_token") is False else special.get("bos_token")
-        encoder = Encoder(tokenizer, bos)
+        special = _special_tokens(settings)
+        encoder = Encoder(tokenizer, _bos_override(settings, special))
     except Exception as error:  # `tokenizers` raises plain Exception.
         raise RouterError(f"cannot load the tokenizer of {name!r}: {one_line(error)}") from None
 

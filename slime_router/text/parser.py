@@ -3,13 +3,13 @@
 import json
 import logging
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from slime_router.config import ReplyFormat
+from slime_router.generation import Tool
 from slime_router.text import formats
 from slime_router.text.formats import END_THINK, THINK
 from slime_router.text.model import Model
-from slime_router.text.template import Tool
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,8 @@ class Parsed:
 
 def _call(function: Any) -> dict[str, Any]:
     arguments = function.get("arguments", function.get("parameters", {}))
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
     if not isinstance(function["name"], str) or not isinstance(arguments, dict):
         raise ValueError("a call needs a name and an object of arguments")
     # Raises for what Python's parser lets through but JSON cannot carry: NaN, and half a surrogate pair.
@@ -34,8 +35,22 @@ def _call(function: Any) -> dict[str, Any]:
     return {"name": function["name"], "arguments": arguments}
 
 
+class Texts(NamedTuple):
+    reasoning: str
+    content: str
+
+
+def _response_template(
+    template: str, chosen: ReplyFormat, worker_parser: str | None, worker_thinks: bool
+) -> dict[str, Any]:
+    if chosen == "none":
+        return formats.response_template(calls=None, reasoning=False)
+    calls = formats.detect(template, worker_parser) if chosen == "auto" else chosen
+    return formats.response_template(calls, reasoning=worker_thinks or END_THINK in template)
+
+
 class ReplyParsers:
-    """One model's formats, compiled with and without tool calls."""
+    """One model's formats, compiled with and without tool calls. None is a format with nothing to parse."""
 
     def __init__(
         self, model: Model, template: str, chosen: ReplyFormat, worker_parser: str | None, worker_thinks: bool
@@ -44,36 +59,56 @@ class ReplyParsers:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
         self.parser_class = ResponseParser
-        self.own = chosen == "auto" and model.response_template is not None
+        self.is_models_own = chosen == "auto" and model.response_template is not None
         self.eos = model.special_tokens.get("eos_token", "")
-        spec = model.response_template or {}
-        if not self.own:
-            calls = (
-                formats.detect(template, worker_parser) if chosen == "auto" else None if chosen == "none" else chosen
-            )
-            spec = formats.response_template(calls, chosen != "none" and (worker_thinks or END_THINK in template))
+        if self.is_models_own:
+            spec = model.response_template or {}
+        else:
+            spec = _response_template(template, chosen, worker_parser, worker_thinks)
         fields = spec["fields"]
-        plain = {name: value for name, value in fields.items() if name != "tool_calls"}
         self.parses_calls = "tool_calls" in fields or chosen == "none"
         self.calls_must_close = "close" in fields.get("tool_calls", {})
-        self.plain = load_response_template(spec | {"fields": plain}) if self.own or len(plain) > 1 else None
-        self.with_calls = load_response_template(spec) if "tool_calls" in fields else self.plain
+        without_calls = {name: value for name, value in fields.items() if name != "tool_calls"}
+        self.plain = None
+        if self.is_models_own or len(without_calls) > 1:
+            self.plain = load_response_template(spec | {"fields": without_calls})
+        self.with_calls = self.plain
+        if "tool_calls" in fields:
+            self.with_calls = load_response_template(spec)
 
 
 class ReplyParser:
     """Parses the replies to one prompt. `forced` means that a grammar makes each a JSON list of calls."""
 
-    def __init__(self, parsers: ReplyParsers, prompt: str, tools: list[Tool], forced: bool) -> None:
-        self._parsers, self._tools, self.forced = parsers, tools, forced
+    def __init__(self, parsers: ReplyParsers, prompt: str, tools: list[Tool], forced: bool, one_call: bool) -> None:
+        self.forced = forced
+        self._parsers = parsers
+        self._tools = tools
+        self._one_call = one_call
         self._spec = parsers.with_calls if tools else parsers.plain
-        # Some templates open the reasoning for the model.
-        self._prefix = prompt[-PROMPT_TAIL:] if parsers.own else THINK if prompt[-20:].rstrip().endswith(THINK) else ""
+        self._parsed: dict[tuple[str, str], Parsed] = {}
+        self._prefix = ""
+        if parsers.is_models_own:
+            self._prefix = prompt[-PROMPT_TAIL:]
+        elif prompt[-20:].rstrip().endswith(THINK):  # Some templates open the reasoning for the model.
+            self._prefix = THINK
 
     def begin(self, spec: Any = None) -> Any:
+        """One of transformers' streaming parsers, or None if there is nothing to parse."""
         spec = spec or self._spec
-        return spec and self._parsers.parser_class(spec, prefix=self._prefix, tools=self._tools)
+        if spec is None:
+            return None
+        return self._parsers.parser_class(spec, prefix=self._prefix, tools=self._tools)
 
     def parse(self, text: str, finish: str) -> Parsed:
+        if (text, finish) not in self._parsed:
+            parsed = self._parse_leniently(text, finish)
+            if self._one_call:
+                del parsed.calls[1:]
+            self._parsed[text, finish] = parsed
+        return self._parsed[text, finish]
+
+    def _parse_leniently(self, text: str, finish: str) -> Parsed:
         """A malformed or cut-off call is left in the content."""
         try:
             if self.forced:
@@ -90,24 +125,42 @@ class ReplyParser:
     def _parse(self, spec: Any, text: str, finish: str) -> Parsed:
         if spec is None:
             return Parsed(content=text)
+        if self._parsers.is_models_own and finish == "stop":
+            text += self._parsers.eos  # A model's own response template expects to see the end token.
         parser = self.begin(spec)
-        # A model's own response template expects to see the end token.
-        events = parser.feed(text + (self._parsers.eos if self._parsers.own and finish == "stop" else ""))
+        events = parser.feed(text)
         message, closing = parser.finalize()
         left_open = any(event["type"] == "region_close" and event["field"] == "tool_calls" for event in closing)
         if left_open and (finish != "stop" or self._parsers.calls_must_close):
             raise ValueError("a call is cut off")
-        reasoning, content = texts_of([*events, *closing])
+        reasoning, content = _texts_of([*events, *closing])
         calls = [_call(call["function"]) for call in message.get("tool_calls", ())]
-        return Parsed(reasoning.strip(), (content.replace(formats.CALLS_END, "") if calls else content).strip(), calls)
+        if calls:
+            content = content.replace(formats.CALLS_END, "")
+        return Parsed(reasoning.strip(), content.strip(), calls)
 
 
-def texts_of(events: list[dict[str, Any]]) -> tuple[str, str]:
+def _texts_of(events: list[dict[str, Any]]) -> Texts:
     chunks = [event for event in events if event["type"] == "region_chunk"]
-    return (
+    return Texts(
         "".join(event["text"] for event in chunks if event["field"] in REASONING_FIELDS),
         "".join(event["text"] for event in chunks if event["field"] == "content"),
     )
+
+
+class _Stripped:
+    """A text that is sent as it arrives, without the whitespace at its two ends."""
+
+    def __init__(self) -> None:
+        self.sent = 0
+        self._spaces = ""
+
+    def feed(self, text: str) -> str:
+        text = self._spaces + text if self.sent else text.lstrip()
+        ready = text.rstrip()
+        self._spaces = text[len(ready) :]
+        self.sent += len(ready)
+        return ready
 
 
 class LiveReply:
@@ -116,33 +169,34 @@ class LiveReply:
     def __init__(self, parser: ReplyParser) -> None:
         self._parser = parser.begin()
         self._holding = parser.forced
-        self._sent = [0, 0]
-        self._spaces = ["", ""]
+        self._fed = 0
+        self._reasoning = _Stripped()
+        self._content = _Stripped()
 
-    def feed(self, text: str) -> tuple[str, str]:
+    def advance(self, text_so_far: str) -> Texts:
+        """What can be sent of the text that is new since the last call."""
+        text = text_so_far[self._fed :]
+        self._fed += len(text)
         if self._holding:
-            return "", ""
+            return Texts("", "")
         if self._parser is None:
-            self._sent[1] += len(text)
-            return "", text
+            self._content.sent += len(text)
+            return Texts("", text)
+        reasoning, content = _texts_of(self._events_before_a_call(text))
+        return Texts(self._reasoning.feed(reasoning), self._content.feed(content))
+
+    def _events_before_a_call(self, text: str) -> list[dict[str, Any]]:
         try:
-            events = self._parser.feed(text)
+            events: list[dict[str, Any]] = self._parser.feed(text)
         except (ValueError, KeyError, TypeError, RecursionError):
-            self._holding, events = True, []  # A malformed call, which `finish` delivers as content.
+            self._holding = True  # A malformed call, which `finish` delivers as content.
+            return []
         for index, event in enumerate(events):
             if event["field"] == "tool_calls":
-                self._holding, events = True, events[:index]
-                break
-        reasoning, content = texts_of(events)
-        return self._stripped(0, reasoning), self._stripped(1, content)
+                self._holding = True
+                return events[:index]
+        return events
 
-    def _stripped(self, part: int, text: str) -> str:
-        text = self._spaces[part] + text if self._sent[part] else text.lstrip()
-        ready = text.rstrip()
-        self._spaces[part] = text[len(ready) :]
-        self._sent[part] += len(ready)
-        return ready
-
-    def finish(self, parsed: Parsed) -> tuple[str, str]:
-        """What the whole reply has beyond that which was fed through."""
-        return parsed.reasoning[self._sent[0] :], parsed.content[self._sent[1] :]
+    def finish(self, parsed: Parsed) -> Texts:
+        """What the whole reply has beyond that which was sent."""
+        return Texts(parsed.reasoning[self._reasoning.sent :], parsed.content[self._content.sent :])

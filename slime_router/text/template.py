@@ -1,16 +1,13 @@
 """Rendering messages with a model's chat template."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from slime_router.errors import RouterError
-from slime_router.text.model import one_line
-
-# `role`, `content` as a string, and perhaps `reasoning_content`, `tool_calls` (arguments decoded) and `tool_call_id`.
-Message = dict[str, Any]
-Tool = dict[str, Any]
+from slime_router.errors import RouterError, one_line
+from slime_router.generation import Message, Tool
 
 RESERVED_KWARGS = (
     "conversations",
@@ -30,31 +27,41 @@ def _tools_as_text(messages: list[Message], tools: list[Tool]) -> list[Message]:
     for message in messages:
         if message["role"] == "tool":
             message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        elif calls := message.get("tool_calls"):
+        elif message.get("tool_calls"):
+            calls = message["tool_calls"]
             parts = [f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in calls]
             message = {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *parts]))}
         written.append(message)
     if tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         guide = f'Tools:\n{listing}\nTo use one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>.'
-        system = written.pop(0)["content"] + "\n\n" if written[0]["role"] == "system" else ""
-        written.insert(0, {"role": "system", "content": system + guide})
+        if written[0]["role"] == "system":
+            guide = written.pop(0)["content"] + "\n\n" + guide
+        written.insert(0, {"role": "system", "content": guide})
     return written
 
 
 def _arguments_as_text(message: Message) -> Message:
     if "tool_calls" not in message:
         return message
-    calls = [
-        call
-        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
-        for call in message["tool_calls"]
-    ]
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls}
 
 
-def check_syntax(source: str) -> None:
-    """Raises `ValueError` for a template that is empty, or that Jinja cannot compile."""
+def read_template(path: str) -> str:
+    """The file that `--chat-template` names, if Jinja can compile it."""
+    try:
+        source = Path(path).read_text(encoding="utf-8-sig")
+        _check_syntax(source)
+    except (OSError, ValueError) as error:
+        raise RouterError(f"cannot read --chat-template {path}: {error}") from None
+    return source
+
+
+def _check_syntax(source: str) -> None:
     from transformers.utils.chat_template_utils import render_jinja_template
 
     if not source.strip():
@@ -69,7 +76,9 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        self.source, self._special_tokens, self._render = source, special_tokens, render_jinja_template
+        self.source = source
+        self._special_tokens = special_tokens
+        self._render = render_jinja_template
         self._knows_tools = "tool" in source
         self._wants_text_arguments = False
         self.render([{"role": "user", "content": "a"}], [], {})

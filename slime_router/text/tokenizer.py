@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from radix.encoder import Encoder
 from radix.turn import ID_BYTES
+from slime_router.pacing import Pacer
 
 # Up to here, a thread costs more than the few milliseconds that it would spare the loop.
 INLINE_BYTES = 24_000
@@ -18,8 +19,9 @@ Text = TypeVar("Text", str, bytes)
 
 
 class Tokenizer:
-    def __init__(self, encoder: Encoder, cache_bytes: float) -> None:
+    def __init__(self, encoder: Encoder, cache_bytes: float, pacer: Pacer) -> None:
         self._encoder = encoder
+        self._pacer = pacer
         self._threads = ThreadPoolExecutor(2, "tokenize")
         self._parts: OrderedDict[str, bytes] = OrderedDict()
         self._room = cache_bytes
@@ -34,18 +36,18 @@ class Tokenizer:
         return await self._run(self._encoder.encode_after, rest)
 
     async def prompt(self, text: str) -> tuple[bytes, int]:
-        """The packed ids of a whole prompt, and how many were cached. Parts are cut at special tokens (rule 1)."""
-        parts, cached, encoded = [], 0, 0
+        """The packed ids of a whole prompt, and how many were cached. Parts are cut at special tokens."""
+        parts = []
+        cached = 0
         for part in self._encoder.split(text, SHORTEST_CACHED_PART):
-            if (ids := self._parts.get(part)) is not None:
-                self._parts.move_to_end(part)
-                cached += len(ids) // ID_BYTES
-            else:
-                if (encoded := encoded + len(part)) > INLINE_BYTES:
-                    encoded = 0
-                    await asyncio.sleep(0)
+            ids = self._parts.get(part)
+            if ids is None:
+                await self._pacer.step(len(part))
                 ids = await self._run(self._encoder.encode, part)
                 self._remember(part, ids)
+            else:
+                self._parts.move_to_end(part)
+                cached += len(ids) // ID_BYTES
             parts.append(ids)
         return self._encoder.frame(b"".join(parts)), cached
 

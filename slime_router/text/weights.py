@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.utils import logging
 
-from slime_router.errors import RouterError
-from slime_router.text.model import FILES, model_folder, one_line
+from slime_router.errors import RouterError, one_line
+from slime_router.text.model import FILES, code_files, model_folder
 
 POSITIONS_AT_ONCE = 512
 
@@ -17,12 +17,12 @@ POSITIONS_AT_ONCE = 512
 def load_weights(name: str, device: str | None = None, trust_remote_code: bool = False) -> Any:
     """In float32, so that sampling and scoring agree closely."""
     logging.disable_progress_bar()
-    folder = model_folder(
-        name, [*FILES, "*.safetensors", "*.safetensors.index.json", *(["*.py"] if trust_remote_code else [])]
-    )
+    folder = model_folder(name, [*FILES, "*.safetensors", "*.safetensors.index.json", *code_files(trust_remote_code)])
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust_remote_code)
-        return model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        return model.to(device).eval()
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
         raise RouterError(f"cannot load the weights of {name!r}: {one_line(error)}") from None
 

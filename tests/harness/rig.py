@@ -2,6 +2,7 @@
 
 import json
 from contextlib import AsyncExitStack
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -10,7 +11,7 @@ from yarl import URL
 from slime_router import SlimeRouter
 from slime_router.config import Config
 from tests.harness import models, oracle
-from tests.harness.serving import Served
+from tests.harness.serving import ServedRouter
 from tests.harness.worker import Worker
 
 
@@ -45,6 +46,15 @@ def pairs(reply):
 
 def finish(reply):
     return reply["meta_info"]["finish_reason"]["type"]
+
+
+def joined(events, incremental):
+    """The text, ids and logprobs that a client of such a worker ends up with."""
+    if not incremental:
+        assert all(later["text"].startswith(earlier["text"]) for earlier, later in pairwise(events))
+        events = events[-1:]
+    text = "".join(event["text"] for event in events)
+    return text, [token for event in events for token in event["output_ids"]], [p for e in events for p in pairs(e)]
 
 
 class Http:
@@ -168,4 +178,4 @@ class Rig(AsyncExitStack):
         model = workers[0].model.name if workers else models.smol()
         settings = {"hf_checkpoint": model, "worker_urls": tuple(worker.url for worker in workers)} | settings
         router = SlimeRouter(args or Config(**settings))
-        return Router(router, await self.serve(Served(router.app, keep_alive=600)), self)
+        return Router(router, await self.serve(ServedRouter(router)), self)

@@ -6,7 +6,8 @@ import time
 import uvicorn
 
 from slime_router.launch import free_port
-from slime_router.server import bind, url_of
+from slime_router.server import bind
+from slime_router.web.urls import url_of
 
 
 async def until(condition, seconds=20):
@@ -19,23 +20,21 @@ async def until(condition, seconds=20):
 
 
 class Served:
+    """A plain uvicorn, as workers run on."""
+
     def __init__(self, app, host="127.0.0.1", keep_alive=5):
         self.app, self.host, self.port, self._keep_alive = app, host, free_port(), keep_alive
         self.url = url_of(host, self.port)
         self._server = None
 
+    def _new_server(self):
+        settings = {"interface": "asgi3", "ws": "none", "lifespan": "on", "log_config": None, "access_log": False}
+        return uvicorn.Server(uvicorn.Config(self.app, timeout_keep_alive=self._keep_alive, **settings))
+
     async def start(self):
-        config = uvicorn.Config(
-            self.app,
-            interface="asgi3",
-            ws="none",
-            lifespan="on",
-            log_config=None,
-            access_log=False,
-            timeout_keep_alive=self._keep_alive,
-        )
+        self._server = self._new_server()
+        config = self._server.config
         config.load()
-        self._server = uvicorn.Server(config)
         self._server.lifespan = config.lifespan_class(config)
         await self._server.startup([bind(self.host, self.port)])
         return self
@@ -56,3 +55,16 @@ class Served:
             for task in (await asyncio.wait(tasks, timeout=0.5))[1]:
                 task.cancel()
         await server.lifespan.shutdown()
+
+
+class ServedRouter(Served):
+    """The very server that `slime-router serve` runs, except that it leaves the tests' process untuned."""
+
+    def __init__(self, router):
+        super().__init__(router.app)
+        self._router = router
+
+    def _new_server(self):
+        server = self._router._server()
+        server._tune_process = False
+        return server

@@ -10,11 +10,11 @@ from weakref import WeakKeyDictionary
 from starlette.responses import Response
 
 from radix.turn import pack_ids, unpack_ids
-from slime_router.engine.echo import EchoEngine
-from slime_router.engine.generation import Sample
-from slime_router.engine.scheduler import Scheduler
-from slime_router.engine.server import WorkerServer
-from slime_router.rollout.output import ABORTED
+from slime_router.embedded.echo import EchoEngine
+from slime_router.embedded.generation import Sample
+from slime_router.embedded.scheduler import Scheduler
+from slime_router.embedded.server import WorkerServer
+from slime_router.protocols.sglang_reply import ABORTED
 from tests.harness import oracle
 from tests.harness.serving import Served, until
 

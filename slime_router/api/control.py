@@ -1,0 +1,138 @@
+"""Fleet control, in SGLang's words, and every other route that is a worker's and not the router's.
+
+No route that changes a worker goes to just one in silence: it goes to all, or is refused, or is logged.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+from fastapi import Request, Response
+from msgspec import Struct
+
+from slime_router.api.routes import Routes, documented
+from slime_router.engines.base import Control
+from slime_router.errors import RouterError
+from slime_router.fleet.control import fan_out, require_all
+from slime_router.generation import Json
+from slime_router.protocols.passthrough import to_worker
+from slime_router.rollout import aborts
+from slime_router.services import Services
+from slime_router.web.exchange import JSON, Exchange, ExchangeResponse
+
+logger = logging.getLogger(__name__)
+
+# Routes that change a worker and mean the same on each, with the seconds that each may take.
+FOR_ALL = {
+    "/pause_generation": 600,
+    "/continue_generation": 60,
+    "/flush_cache": 600,
+    "/update_weight_version": 60,
+    "/update_weights_from_disk": 3600,
+    "/update_weights_from_distributed": 3600,
+    "/begin_weight_update": 3600,
+    "/end_weight_update": 3600,
+    "/post_process_weights": 3600,
+    "/destroy_weights_update_group": 600,
+    "/load_lora_adapter": 3600,
+    "/unload_lora_adapter": 3600,
+    "/release_memory_occupation": 3600,
+    "/resume_memory_occupation": 3600,
+    "/set_internal_state": 60,
+    "/slow_down": 60,
+    "/configure_logging": 60,
+    "/set_trace_level": 60,
+    "/freeze_gc": 60,
+    "/start_profile": 600,
+    "/stop_profile": 3600,
+    "/start_expert_distribution_record": 600,
+    "/stop_expert_distribution_record": 600,
+    "/dump_expert_distribution_record": 600,
+    "/add_external_corpus": 3600,
+    "/remove_external_corpus": 600,
+    "/clear_hicache_storage_backend": 600,
+    "/hicache/storage-backend/clear": 600,
+}
+# Routes that only read, although they are posted to.
+READ_ONLY = ("/v1/", "/generate", "/tokenize", "/detokenize", "/encode", "/classify", "/parse_function_call",
+             "/separate_reasoning", "/get_weights_by_name", "/invocations")  # fmt: skip
+# Any other route with one of these in its name is about one worker's own GPUs, ranks or role. So it is with
+# `/update_weights_from_tensor`, `_from_ipc` and `/init_weights_update_group`, whose bodies differ for each worker.
+ONE_WORKERS_STATE = ("weight", "lora", "memory", "cache", "pd_role")
+READING_METHODS = ("GET", "HEAD", "OPTIONS")
+
+
+class Abort(Struct):
+    rid: str | None = None
+    abort_all: bool | None = False
+
+
+class AbortOrder(Struct):
+    rid: str | None  # None for all.
+    receiver: int  # The shard that was asked. It alone tells workers that have no request of ours.
+
+
+class ControlRoutes(Routes):
+    """It takes every path that is left, so it comes last."""
+
+    def __init__(self, services: Services) -> None:
+        super().__init__(services, "fleet control")
+        self._abort = self.shards.operation(self._abort_here)
+        self._recheck = self.shards.operation(self._recheck_here)
+
+        router = self.router
+        router.post("/abort_request", openapi_extra=documented(Abort))(self.abort_request)
+        for path, seconds in FOR_ALL.items():
+            route = self._for_all(path, seconds)
+            router.post(path, summary=f"{path} on every live worker")(route)
+            router.api_route(path, methods=["GET", "PUT"], include_in_schema=False)(route)
+        methods = [*READING_METHODS, "POST", "PUT", "PATCH", "DELETE"]
+        router.api_route("/{path:path}", methods=methods, include_in_schema=False)(self.any_other)
+
+    async def abort_request(self, request: Request) -> Response:
+        """End generations for good: none is resumed."""
+        abort = await self.exchange(request).read(Abort)
+        if not abort.rid and not abort.abort_all:
+            raise RouterError("give a `rid`, or `abort_all: true`")
+        rid = None if abort.abort_all else abort.rid
+        await self._abort.where_possible(AbortOrder(rid, self.shards.index))
+        return Response()
+
+    async def _abort_here(self, order: AbortOrder) -> None:
+        is_receiver = order.receiver == self.shards.index
+        await aborts.abort(self.fleet, self.pipeline.jobs, order.rid, tell_all_workers=is_receiver)
+
+    def _for_all(self, path: str, seconds: float) -> Callable[[Request], Awaitable[Response]]:
+        async def control(request: Request) -> Response:
+            exchange = self.exchange(request)
+            body = await exchange.body()
+            exchange.parse(body, Json)
+            method = "POST" if path == "/flush_cache" else request.method
+            return await self._send_to_all(Control(method, path, request.url.query, body or b"{}", seconds))
+
+        return control
+
+    async def _send_to_all(self, control: Control) -> Response:
+        fleet = self.fleet
+        await fleet.check(worker for worker in fleet.workers.values() if not worker.alive)
+        if not fleet.live():
+            raise RouterError(f"no worker is up to take {control.path}", 503)
+        answers = await fan_out((worker, worker.engine.control(control)) for worker in fleet.live())
+        await self._recheck.where_possible(None)
+        require_all(control.path, answers)
+        first = answers[0].body
+        return Response(first, media_type=JSON.decode() if first.startswith(b"{") else "text/plain")
+
+    async def _recheck_here(self, _: None) -> None:
+        await self.fleet.check(self.fleet.live())
+
+    async def any_other(self) -> Response:
+        return ExchangeResponse(self.config, self._to_one)
+
+    async def _to_one(self, exchange: Exchange) -> None:
+        method, path, count = exchange.scope["method"], exchange.scope["path"], len(self.fleet.workers)
+        if count > 1 and method not in READING_METHODS and not path.startswith(READ_ONLY):
+            if any(word in path for word in ONE_WORKERS_STATE):
+                advice = "send it to each of those that GET /workers lists"
+                raise RouterError(f"{path:.80} changes a single worker, and the router has {count}: {advice}")
+            logger.warning("%s %r goes to only one of the %d workers", method, path[:80], count)
+        await to_worker(self.pipeline, exchange, await exchange.body(), repeatable=method == "GET")

@@ -1,0 +1,37 @@
+"""A route for each client protocol, and the list of models."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from fastapi import Response
+
+from slime_router.api.routes import Routes, documented
+from slime_router.protocols import PROTOCOLS
+from slime_router.protocols.base import Protocol
+from slime_router.protocols.driver import drive
+from slime_router.services import Services
+from slime_router.web.exchange import ExchangeResponse, json_response
+
+
+class GenerationRoutes(Routes):
+    def __init__(self, services: Services) -> None:
+        super().__init__(services, "generation")
+        for kind in PROTOCOLS:
+            route = _route(kind(services), services)
+            summary = f"{kind.api}: {kind.path.removeprefix('/v1')}"
+            self.router.post(kind.path, summary=summary, description=kind.__doc__, openapi_extra=documented(dict))(
+                route
+            )
+        self.router.get("/v1/models")(self.models)
+
+    async def models(self) -> Response:
+        """The one model that the router serves. Requests may call it by any name."""
+        model = {"id": self.pipeline.served.names[0], "object": "model", "created": 0, "owned_by": "slime-router"}
+        return json_response({"object": "list", "data": [model]})
+
+
+def _route(protocol: Protocol, services: Services) -> Callable[[], Awaitable[Response]]:
+    async def generate() -> Response:
+        return ExchangeResponse(services.config, partial(drive, protocol, services))
+
+    return generate

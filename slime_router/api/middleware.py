@@ -1,0 +1,43 @@
+"""The middleware that intercepts `/generate`."""
+
+from typing import Protocol
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from slime_router.api.gate import Gate
+from slime_router.protocols.driver import drive
+from slime_router.protocols.sglang import Generate
+from slime_router.services import Services
+from slime_router.web.exchange import Exchange
+
+
+class Router(Protocol):
+    _services: Services
+
+    async def _start(self) -> None: ...
+
+
+class RadixTreeMiddleware:
+    """Answers `/generate` through `router`, and hands every other request to `app`.
+
+    A `SlimeRouter`'s own app already has it.
+    """
+
+    def __init__(self, app: ASGIApp, *, router: Router) -> None:
+        self.app = app
+        self._services = router._services
+        self._protocol = Generate(self._services)
+        # In someone else's app there is no gate in front of us.
+        self._gated = Gate(self._dispatch, self._services.config, router._start)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["method"] in Generate.methods and scope["path"].endswith(Generate.path):
+            await self._gated(scope, receive, send)
+        else:
+            await self.app(scope, receive, send)
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == Generate.path:
+            await drive(self._protocol, self._services, Exchange(scope, receive, send, self._services.config))
+        else:
+            await self.app(scope, receive, send)

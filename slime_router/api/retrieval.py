@@ -1,0 +1,94 @@
+"""`POST /retrieve_from_text`."""
+
+from typing import Any
+
+from fastapi import Request, Response
+from msgspec import Raw, Struct
+
+from radix.index import Search
+from radix.retrieval import retrieve
+from radix.trajectory import describe_versions, flatten
+from slime_router.api.routes import Routes, documented
+from slime_router.errors import RouterError
+from slime_router.export.rows import raw_columns
+from slime_router.services import Services
+from slime_router.web.exchange import json_response
+
+
+class Lookup(Struct):
+    text: str
+    session_id: str | int | None = None
+    strict: bool = False
+
+
+class Retrieved(Struct):
+    """One shard's best answer."""
+
+    shard: int
+    length: int
+    columns: dict[str, Raw]
+    weight_versions: list[dict[str, Any]]
+    matched_chars: int = 0
+    rollout: int = 0
+    turn: int = 0
+    ambiguous: bool = False
+
+    def differs_from(self, other: "Retrieved") -> bool:
+        return self.columns["tokens"] != other.columns["tokens"] or self.weight_versions != other.weight_versions
+
+
+class RetrievalRoutes(Routes):
+    def __init__(self, services: Services) -> None:
+        super().__init__(services, "trajectories")
+        self._retrieve = self.shards.operation(self._retrieve_here)
+        self._retrieved = self.shards.operation(self._retrieved_here)
+        self.router.post("/retrieve_from_text", openapi_extra=documented(Lookup))(self.retrieve_from_text)
+
+    async def retrieve_from_text(self, request: Request) -> Response:
+        """The tokens, logprobs and loss mask behind a text."""
+        exchange = self.exchange(request)
+        lookup = await exchange.read(Lookup)
+        session = lookup.session_id = exchange.session(lookup.session_id)
+        results = await self._retrieve.at_owner_or_everywhere(session, lookup)
+        best = max(results, key=lambda result: (result.matched_chars, result.turn))
+        if lookup.strict and best.matched_chars < len(lookup.text):
+            covered = f"{best.matched_chars} of the text's {len(lookup.text)} characters"
+            raise RouterError(f"recorded turns cover only {covered}", 404)
+        if best.rollout:
+            await self._retrieved.at(best.shard, best.rollout)
+        rivals = [result for result in results if result.matched_chars == best.matched_chars]
+        await self.pipeline.pacer.step(len(lookup.text))
+        return json_response(
+            {
+                **best.columns,
+                "response": lookup.text,
+                "token_length": best.length,
+                "loss_mask_length": best.length,
+                "weight_versions": best.weight_versions,
+                "matched_chars": best.matched_chars,
+                "ambiguous": best.ambiguous or any(map(best.differs_from, rivals)),
+            }
+        )
+
+    async def _retrieve_here(self, lookup: Lookup) -> Retrieved:
+        await self.pipeline.pacer.step(len(lookup.text))
+        vocabulary = self.ledger.cache.vocabulary
+        key = vocabulary.key(lookup.text.encode())
+        async with self.ledger.find_text(key, Search(str(lookup.session_id or "") or None, finished=True)) as matches:
+            found = retrieve(vocabulary, key, matches)
+        rest = b""
+        if not matches:
+            rest, _ = await self.pipeline.served.tokenizer.prompt(lookup.text)
+        elif found.rest:
+            rest = await self.pipeline.served.tokenizer.after(found.rest)
+        tokens = flatten(found.path, rest=rest)
+        result = Retrieved(self.shards.index, len(tokens.ids), raw_columns(tokens), describe_versions(found.path))
+        if matches:
+            result.matched_chars = len(lookup.text) - len(found.rest.decode(errors="ignore"))
+            result.rollout = matches[0].cached.rollout.id
+            result.turn = matches[0].cached.turn.id
+            result.ambiguous = found.ambiguous
+        return result
+
+    async def _retrieved_here(self, rollout: int) -> None:
+        self.ledger.mark_delivered([rollout])

@@ -1,0 +1,279 @@
+"""SGLang's HTTP server, from 0.5.15 on. `sglang_replies` reads what it sends back."""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import msgspec
+
+from slime_router.engines.base import (
+    ABORT_SECONDS,
+    SCORE_SECONDS,
+    TOKENIZE_SECONDS,
+    Control,
+    Engine,
+    Network,
+    RuntimeConfig,
+    Status,
+    with_ids,
+)
+from slime_router.engines.sglang_replies import EventReader, read_reply, with_prompt_scores
+from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, WorkerError
+from slime_router.generation import Chunk, Json, WorkerRequest
+from slime_router.web.client import Answer
+from slime_router.web.connection import Connection, Endpoint
+from slime_router.web.exchange import Exchange
+from slime_router.web.json_body import decode_json, decode_reply
+from slime_router.web.reading import read_body, read_events
+from slime_router.web.relay import forwarded_headers, relay
+from slime_router.web.urls import bracketed
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_BOOTSTRAP_PORT = 8998
+# Only an inference worker describes itself with one of these.
+PROOF = ("model_path", "tokenizer_path", "served_model_name", "weight_version")
+EXTRAS = ("version", "tp_size", "pp_size", "ep_size", "page_size", "max_req_input_len", "max_queued_requests", "dtype",
+          "enable_lora", "enable_return_routed_experts", "speculative_algorithm", "model_type")  # fmt: skip
+# SGLang looks at a request only once a pause is over. This one it then refuses, so it never samples.
+PAUSE_PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 0, "temperature": -1}}
+LONGEST_PAUSE_SECONDS = 3600
+GENERATING_ROUTES = ("/generate", "/v1/chat/completions", "/v1/completions")
+# Routes with one of these in their name want the admin key, if the worker has one.
+ADMIN_WORDS = ("weight", "lora", "memory", "cache", "pd_role", "corpora", "dumper")
+
+
+class SGLang(Engine):
+    name = "sglang"
+
+    def __init__(self, address: str, network: Network) -> None:
+        super().__init__(address, network)
+        self._endpoint = Endpoint(f"{address}/generate", network.headers)
+
+    def close(self) -> None:
+        self._endpoint.close()
+
+    async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
+        fields = _fields(request)
+        async with self._endpoint.connection() as connection:
+            with self._prefilling(prefill, request, fields, connection) as pair_fields:
+                key = request.generation.routing_key
+                connection.send(self._endpoint.request(*_encode(fields | pair_fields, request), routing_key=key))
+                await connection.head()
+                if request.stream:
+                    reader = EventReader(request, self.config.incremental_streaming_output)
+                    async for event in read_events(connection.read):
+                        # After the last event we read on to the end, so that the connection can be used again.
+                        if not reader.finished:
+                            yield reader.read(event)
+                    return
+                body = await read_body(connection.read)
+        await self.network.pacer.step(len(body))
+        yield read_reply(body, request)
+
+    @contextmanager
+    def _prefilling(
+        self, prefill: Engine | None, request: WorkerRequest, fields: Json, connection: Connection
+    ) -> Iterator[Json]:
+        """Both servers of a pair get the request at once. Gives the fields that say where this one is to look."""
+        if prefill is None:
+            yield _rank("routed_dp_rank", request)
+            return
+        room = _new_room(prefill)
+        body = b"".join(_encode(fields | room | _rank("routed_dp_rank", request) | {"stream": False}, request))
+        headers = dict(self.network.headers)
+        if request.generation.routing_key:
+            headers["X-SMG-Routing-Key"] = request.generation.routing_key.decode(errors="replace")
+        failures: list[Unreachable | WorkerError] = []
+        decoding = True
+
+        async def send() -> None:
+            try:
+                await _send_prefill(prefill, "/generate", headers, body)
+            except PrefillFailed as failure:
+                failures.append(failure.cause)
+                if decoding:
+                    connection.close()  # The decode server would wait for a KV cache that never comes.
+
+        sending = self.network.background.spawn(send())
+        try:
+            yield room | _rank("disagg_prefill_dp_rank", request)
+        except BaseException as error:
+            sending.cancel()
+            if failures and isinstance(error, ConnectionError):
+                raise PrefillFailed(failures[0]) from None
+            raise
+        finally:
+            decoding = False
+
+    def prefill_endpoint(self) -> Json:
+        port = self.declared_bootstrap_port or self.config.disaggregation_bootstrap_port or DEFAULT_BOOTSTRAP_PORT
+        return {"bootstrap_host": bracketed(urlsplit(self.address).hostname or ""), "bootstrap_port": port}
+
+    async def status(self) -> Status:
+        # Never `/health`: on a paused worker it hangs for 20 s, and then leaves `/ready` failing.
+        # In this order, so that a version which was set during a pause is known by the time the pause has ended.
+        ready = await self.get("/ready")
+        info = await self._info("model_info")
+        if not any(info.get(key) for key in PROOF):
+            raise NotAWorker("/model_info does not name a model, so this is not an SGLang server")
+        version = info.get("weight_version")
+        if version is not None:
+            version = str(version)
+        if ready.status == 404:  # Before 0.5.23.
+            return Status(version, paused=None)
+        return Status(version, paused=ready.status == 503)
+
+    async def read_config(self) -> RuntimeConfig:
+        return runtime_config(await self._info("server_info") | await self._info("model_info"))
+
+    async def _info(self, name: str) -> Json:
+        for path in (f"/{name}", f"/get_{name}"):
+            status, body = await self.get(path)
+            if status >= 500:
+                raise Unreachable(f"{path} answered {status}")
+            if status in (401, 403):
+                raise NotAWorker(f"{path} answered {status}: check --worker-api-key")
+            if status == 200:
+                try:
+                    return msgspec.json.decode(body, type=Json)
+                except ValueError as error:
+                    raise NotAWorker(f"{path} is not a JSON object: {error}") from None
+        return {}
+
+    async def wait_until_running(self) -> None:
+        await self.post("/generate", PAUSE_PROBE, LONGEST_PAUSE_SECONDS)
+
+    async def abort(self, rid: str | None) -> Answer:
+        body = {"abort_all": True} if rid is None else {"rid": rid}
+        return await self.post("/abort_request", body, ABORT_SECONDS, admin=True)
+
+    async def control(self, control: Control) -> Answer:
+        url = f"{self.address}{control.path}?{control.query}".removesuffix("?")
+        headers = self.network.admin_headers
+        return await self.network.http.call(control.method, url, headers, control.body, control.seconds)
+
+    async def tokenize(self, text: str) -> list[int] | None:
+        answer = await self.post("/tokenize", {"prompt": text}, TOKENIZE_SECONDS)
+        if answer.status != 200:
+            return None
+        return decode_reply(answer.body, Json).get("tokens")
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        reply = await self._ask("/detokenize", {"tokens": ids, "skip_special_tokens": False})
+        return str(reply["text"])
+
+    async def score(self, ids: Sequence[int]) -> list[float]:
+        body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 0}}
+        reply = await self._ask("/generate", body | {"return_logprob": True, "logprob_start_len": 0})
+        return [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
+
+    async def _ask(self, path: str, body: Any) -> Json:
+        answer = await self.post(path, body, SCORE_SECONDS)
+        if answer.status != 200:
+            raise WorkerError(*answer)
+        return decode_reply(answer.body, Json)
+
+    async def forward(self, exchange: Exchange, body: bytes, prefill: Engine | None) -> None:
+        path = exchange.scope["path"]
+        ours = self.network.headers
+        if any(word in path for word in ADMIN_WORDS):
+            ours = self.network.admin_headers
+        headers = forwarded_headers(exchange)
+        if "Authorization" in ours:
+            headers["Authorization"] = ours["Authorization"]
+        if prefill and path in GENERATING_ROUTES:
+            await self._forward_to_pair(exchange, decode_json(body, Json), prefill, headers)
+        else:
+            await relay(exchange, self.network.http, self.address + quote(path), headers, body)
+
+    async def _forward_to_pair(
+        self, exchange: Exchange, fields: Json, prefill: Engine, headers: dict[str, str]
+    ) -> None:
+        http, path = self.network.http, exchange.scope["path"]
+        fields = fields | _new_room(prefill)
+        unstreamed = msgspec.json.encode(fields | {"stream": False, "stream_options": None})
+
+        async def decode() -> None:
+            if path != "/generate" or fields.get("stream") or not fields.get("return_logprob"):
+                await relay(exchange, http, self.address + path, headers, msgspec.json.encode(fields))
+                return
+            status, reply = await http.call("POST", self.address + path, headers, fields)
+            if status == 200:
+                reply = with_prompt_scores(reply, await prefilling)
+            await exchange.reply(reply, status)
+
+        prefilling = asyncio.create_task(_send_prefill(prefill, path, headers, unstreamed))
+        decoding = asyncio.create_task(decode())
+        try:
+            await asyncio.wait([prefilling, decoding], return_when=asyncio.FIRST_COMPLETED)
+            if prefilling.done():
+                prefilling.result()  # If it failed, the decode server would wait for ever.
+            await decoding
+        finally:
+            prefilling.cancel()
+            decoding.cancel()
+
+
+def _fields(request: WorkerRequest) -> Json:
+    generation = request.generation
+    fields = generation.extras | {
+        "sampling_params": request.sampling.values,
+        "return_logprob": True,
+        "stream": request.stream,
+        "rid": request.rid,
+    }
+    if request.resumed:
+        fields.pop("logprob_start_len", None)  # The first attempt has scored the prompt.
+    if generation.adapter:
+        fields["lora_path"] = generation.adapter
+    if generation.top_logprobs:
+        fields["top_logprobs_num"] = generation.top_logprobs
+    if request.experts_start is not None:
+        fields["return_routed_experts"] = True
+        fields["routed_experts_start_len"] = request.experts_start
+    if generation.media:
+        fields["return_prompt_token_ids"] = True
+    return fields
+
+
+def _encode(fields: Json, request: WorkerRequest) -> list[bytes]:
+    if request.text is not None:
+        return [msgspec.json.encode(fields | {"text": request.text})]
+    return with_ids(fields, "input_ids", request.ids)
+
+
+def _rank(name: str, request: WorkerRequest) -> Json:
+    if request.rank is None:
+        return {}
+    return {name: request.rank}
+
+
+def _new_room(prefill: Engine) -> Json:
+    return prefill.prefill_endpoint() | {"bootstrap_room": random.getrandbits(62)}
+
+
+async def _send_prefill(prefill: Engine, path: str, headers: dict[str, str], body: bytes) -> bytes:
+    try:
+        answer = await prefill.network.http.call("POST", prefill.address + path, headers, body)
+    except Unreachable as error:
+        raise PrefillFailed(error) from None
+    if answer.status != 200:
+        raise PrefillFailed(WorkerError(*answer))
+    return answer.body
+
+
+def runtime_config(info: Json) -> RuntimeConfig:
+    config = RuntimeConfig(extras={key: info[key] for key in EXTRAS if key in info})
+    for field in msgspec.structs.fields(config):
+        if info.get(field.name) is None or field.name == "extras":
+            continue
+        try:
+            setattr(config, field.name, msgspec.convert(info[field.name], field.type))
+        except msgspec.ValidationError:
+            logger.warning("ignoring a worker's %s of %r", field.name, info[field.name])
+    return config

@@ -1,0 +1,297 @@
+"""From SGLang's replies and streamed events to chunks."""
+
+import base64
+import struct
+from itertools import pairwise
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from slime_router.errors import ErrorInStream, Unreachable
+from slime_router.generation import Chunk, Column, Finish, Json, Original, VersionSpan, WorkerRequest
+from slime_router.web.json_body import decode_reply
+
+DIALECT = "sglang"
+# Fields of `meta_info` that a chunk has a name for, or that hold lists which are not per token.
+NAMED = ("output_token_logprobs", "output_top_logprobs")
+NOT_PER_TOKEN = ("input_", "spec_", "top_p_token_", "weight_versions", "cached_tokens")
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Int32s = str | list[Count]  # As a list, or packed in base64.
+
+
+class Logprob(Struct, array_like=True, gc=False):
+    value: float | None
+    token: Count | None
+    text: Any = None  # Unused, but skipping it is slower.
+
+
+class FinishReason(Struct, gc=False):
+    type: str
+    matched: Any = None
+    status_code: int | None = None
+    message: str | None = None
+
+
+class Span(Struct, gc=False):
+    version: str | int
+    start: Count
+    end: Count
+
+
+class Progress(Struct):
+    """The fields of `meta_info` that do not grow with the output."""
+
+    finish_reason: FinishReason | None = None
+    weight_version: str | int | None = None
+    weight_versions: list[Span] | None = None
+    prompt_tokens: Count | None = None
+    cached_tokens: Count | None = None
+    completion_tokens: Count | None = None
+    spec_verify_ct: Count | None = None
+    routed_experts: bytes | None = None
+    top_p_token_ids: Int32s | None = None
+    top_p_token_offsets: Int32s | None = None
+
+
+class Meta(Progress):
+    output_token_logprobs: list[Logprob | None] | None = None
+    output_top_logprobs: list[list[Logprob] | None] | None = None
+
+
+class Reply(Struct):
+    meta_info: Meta
+    text: str | None = None
+    output_ids: list[Count] | None = None
+    prompt_token_ids: list[Count] | None = None
+
+
+class Undecoded(Struct):
+    """A reply or an event whose parts are parsed only as far as they are needed."""
+
+    meta_info: dict[str, Raw] | None = None
+    text: Raw = Raw(b"null")
+    output_ids: Raw = Raw(b"null")
+    prompt_token_ids: list[Count] | None = None
+    error: Any = None
+
+
+def read_reply(body: bytes, request: WorkerRequest) -> Chunk:
+    reply = decode_reply(body, Reply)
+    meta = reply.meta_info
+    if meta.finish_reason is None:
+        raise Unreachable("its reply has no finish_reason")
+    entries = meta.output_token_logprobs or []
+    ids = reply.output_ids
+    if ids is None:  # Older workers name the tokens only beside their logprobs.
+        ids = _tokens_in(entries)
+    chunk = _chunk(meta, body, ids, len(ids))
+    _add_logprobs(chunk, entries, meta.output_top_logprobs or [], ids)
+    chunk.text = reply.text
+    chunk.prompt_ids = reply.prompt_token_ids
+    chunk.original = _original(body, request, has_text=reply.text is not None)
+    if request.resumed or meta.finish_reason.type == "abort":  # Only then may it be joined to another attempt.
+        for key, raw in (decode_reply(body, Undecoded).meta_info or {}).items():
+            if _may_be_column(key, raw):
+                _add_column(chunk.original, key, decode_reply(bytes(raw), object), (len(ids),))
+    return chunk
+
+
+class EventReader:
+    """Reads the events of one stream.
+
+    Events are cumulative or incremental, and an incremental stream can resend all that it has. Lengths tell which,
+    field by field. Of a list that only grew, just the new end is parsed.
+    """
+
+    def __init__(self, request: WorkerRequest, incremental: bool) -> None:
+        self._request = request
+        self._incremental = incremental  # As the server says, until its events show it.
+        self._ids: list[int] = []
+        self._lists: dict[str, bytes] = {}  # Each field's list in the last event, without its closing bracket.
+        self.finished = False
+
+    def read(self, body: bytes) -> Chunk:
+        event = decode_reply(body, Undecoded)
+        if event.error is not None:
+            raise ErrorInStream(_status(event.error.get("code") if isinstance(event.error, dict) else None), body)
+        if event.meta_info is None:
+            raise Unreachable("an event has no meta_info")
+        fields = event.meta_info
+        small = {key: fields[key] for key in Progress.__struct_fields__ if key in fields}
+        meta = decode_reply(msgspec.json.encode(small), Progress)
+        _raise_if_error(meta.finish_reason, body)
+
+        had = len(self._ids)
+        new = self._count(event, meta) - had
+        entries = self._entries("logprobs", fields.get("output_token_logprobs"), list[Logprob | None], new)
+        ids = self._new_ids(event, entries, new)
+        self._ids += ids
+        chunk = _chunk(meta, body, ids, len(self._ids))
+        if new >= 0 and len(entries) in (new, had + new):
+            top = self._entries("top", fields.get("output_top_logprobs"), list[list[Logprob] | None], new)
+            _add_logprobs(chunk, entries, top, self._ids[len(self._ids) - len(entries) :])
+        if self._incremental or not had:
+            chunk.text = decode_reply(bytes(event.text), str | None)
+        chunk.prompt_ids = event.prompt_token_ids
+        chunk.original = _original(body, self._request, has_text=bytes(event.text) != b"null")
+        chunk.original.incremental = self._incremental
+        for key, raw in fields.items():
+            if new >= 0 and _may_be_column(key, raw):
+                _add_column(chunk.original, key, self._entries(key, raw, object, new), (new, had + new))
+        self.finished = chunk.finish is not None
+        if self._incremental and chunk.finish and chunk.finish.type == "abort":
+            chunk.original.forwardable = False  # After a retraction, it repeats what was sent.
+        return chunk
+
+    def _count(self, event: Undecoded, meta: Progress) -> int:
+        """How many tokens the attempt has by now."""
+        is_whole_reply = meta.finish_reason is not None and not self._ids
+        if meta.completion_tokens is not None and not is_whole_reply:
+            return meta.completion_tokens
+        ids = decode_reply(bytes(event.output_ids), list[Count] | None)
+        return len(ids or ()) or meta.completion_tokens or 0
+
+    def _new_ids(self, event: Undecoded, entries: list[Logprob | None], new: int) -> list[int]:
+        if new <= 0:
+            return []
+        had = len(self._ids)
+        ids: list[int] = self._entries("ids", event.output_ids, list[Count], new)
+        if had and ids:
+            self._incremental = bytes(event.output_ids).count(b",") + 1 != had + new
+        if len(ids) not in (new, had + new):
+            ids = _tokens_in(entries)
+        if len(ids) < new:
+            raise Unreachable(f"its reply is garbled: an event has {len(ids)} of its {new} new tokens")
+        return ids[-new:]
+
+    def _entries(self, name: str, raw: Raw | None, kind: Any, new: int) -> Any:
+        """A list's `new` last entries if it only grew by those, and else all of it."""
+        if raw is None or bytes(raw) == b"null":
+            return []
+        text, known = bytes(raw), self._lists.get(name)
+        self._lists[name] = text[:-1]
+        if known and new > 0 and text.startswith(known + b","):
+            added = decode_reply(b"[" + text[len(known) + 1 :], kind)
+            if len(added) == new:
+                return added
+        return decode_reply(text, kind)
+
+
+def _chunk(meta: Progress, body: bytes, ids: list[int], total: int) -> Chunk:
+    _raise_if_error(meta.finish_reason, body)
+    chunk = Chunk(
+        ids=ids,
+        logprobs=[],
+        prompt_tokens=meta.prompt_tokens,
+        cached_tokens=meta.cached_tokens,
+        experts=meta.routed_experts or b"",
+    )
+    if meta.weight_version is not None:
+        chunk.version = str(meta.weight_version)
+    if meta.weight_versions:
+        chunk.spans = [VersionSpan(str(span.version), span.start, span.end) for span in meta.weight_versions]
+    if meta.finish_reason:
+        chunk.finish = _finish(meta.finish_reason, total)
+    if meta.top_p_token_ids is not None and meta.top_p_token_offsets is not None:
+        sets = _top_p_sets(meta.top_p_token_ids, meta.top_p_token_offsets)
+        if len(sets) in (len(ids), total):
+            chunk.top_p = sets
+    return chunk
+
+
+def _finish(reason: FinishReason, tokens: int) -> Finish:
+    # A request that is aborted in the queue although it has tokens was retracted. If its rid is used again, SGLang
+    # puts stale text into the reply.
+    was_retracted = reason.type == "abort" and "queue" in (reason.message or "") and tokens > 0
+    matched = reason.matched if isinstance(reason.matched, str | int) else None
+    return Finish(reason.type, matched, numerical_failure=matched == "NaN happened", keeps_state=was_retracted)
+
+
+def _raise_if_error(reason: FinishReason | None, body: bytes) -> None:
+    if reason and reason.type == "abort" and reason.status_code:
+        raise ErrorInStream(_status(reason.status_code), body, message=reason.message or "the worker refused it")
+
+
+def _status(code: Any) -> int:
+    if isinstance(code, int) and 400 <= code < 600:
+        return code
+    return 400
+
+
+def _tokens_in(entries: list[Logprob | None]) -> list[int]:
+    return [entry.token for entry in entries if entry and entry.token is not None]
+
+
+def _add_logprobs(chunk: Chunk, entries: list[Any], top: list[list[Logprob] | None], ids: list[int]) -> None:
+    """`entries` must be about `ids`. A null among them is only that one's logprob missing."""
+    if len(entries) == len(ids) and not all(entries):
+        entries = [entry or Logprob(None, token) for entry, token in zip(entries, ids, strict=True)]
+    if len(entries) != len(ids) or [entry.token for entry in entries] != ids:
+        chunk.misaligned = True
+        return
+    chunk.logprobs = [entry.value for entry in entries]
+    if len(top) == len(ids):
+        chunk.top_logprobs = [[(entry.value, entry.token) for entry in choices or ()] for choices in top]
+
+
+def _top_p_sets(ids: Int32s, offsets: Int32s) -> list[list[int]]:
+    """None at all, unless the two fit each other."""
+    try:
+        tokens, bounds = _int32s(ids), _int32s(offsets)
+    except (ValueError, struct.error):
+        return []
+    if not bounds or bounds != sorted(bounds) or (bounds[0], bounds[-1]) != (0, len(tokens)):
+        return []
+    return [tokens[start:end] for start, end in pairwise(bounds)]
+
+
+def _int32s(value: Int32s) -> list[int]:
+    if isinstance(value, list):
+        return value
+    packed = base64.b64decode(value)
+    return list(struct.unpack(f"<{len(packed) // 4}I", packed))
+
+
+def _original(body: bytes, request: WorkerRequest, has_text: bool) -> Original:
+    """A worker without a tokenizer sends no text, which a client that sent text cannot do without."""
+    generation = request.generation
+    if request.rid != generation.rid:
+        body = body.replace(request.rid.removeprefix(generation.rid).encode(), b"", 1)
+    return Original(DIALECT, body, forwardable=has_text or not generation.as_text)
+
+
+def _is_per_token(key: str) -> bool:
+    return key.startswith("output_") and not key.endswith("_length")
+
+
+def _may_be_column(key: str, raw: Raw) -> bool:
+    if key in NAMED or key.startswith(NOT_PER_TOKEN):
+        return False
+    return _is_per_token(key) or bytes(memoryview(raw)[:1]) == b"["
+
+
+def _add_column(original: Original, key: str, value: Any, fitting_lengths: tuple[int, ...]) -> None:
+    if isinstance(value, list) and value and len(value) in fitting_lengths:
+        original.columns[key] = Column(value, required=_is_per_token(key))
+    elif value and _is_per_token(key):
+        original.columns[key] = Column([], required=True)  # We cannot split it by token, so it is never whole.
+
+
+def with_prompt_scores(decoded: bytes, prefilled: bytes) -> bytes:
+    """A decode server's reply or batch of replies, with the input logprobs that only the prefill server has."""
+    replies = decode_reply(decoded, Json | list[Json])
+    scored = decode_reply(prefilled, Json | list[Json])
+    try:
+        for reply, other in zip(_as_batch(replies), _as_batch(scored), strict=True):
+            reply["meta_info"] |= {key: value for key, value in other["meta_info"].items() if key.startswith("input_")}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Unreachable(f"its reply is garbled: {error!r}") from None
+    return msgspec.json.encode(replies)
+
+
+def _as_batch(replies: Json | list[Json]) -> list[Json]:
+    if isinstance(replies, list):
+        return replies
+    return [replies]

@@ -1,0 +1,73 @@
+"""Two ways to score tokens again: with a model here, or on a worker."""
+
+import asyncio
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from slime_router import engines
+from slime_router.config import Config
+from slime_router.engines.base import Network
+from slime_router.errors import RouterError, Unreachable, WorkerError
+from slime_router.pacing import Pacer
+from slime_router.text.model import load_model
+
+T = TypeVar("T")
+
+
+class ModelScorer:
+    applies_temperature = True
+
+    def __init__(self, name: str, device: str | None, trust_remote_code: bool) -> None:
+        from slime_router.text import weights
+
+        self._model = load_model(name, trust_remote_code)
+        self._weights = weights.load_weights(name, device, trust_remote_code)
+        self._score = weights.score
+
+    def score(self, ids: Sequence[int], temperatures: Sequence[float]) -> list[float]:
+        if max(ids) >= self._model.vocab_size:
+            raise RouterError(f"token id {max(ids)} is outside the vocabulary of {self._model.name}")
+        return self._score(self._weights, ids, temperatures)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._model.encoder.vocabulary.decode(ids)
+
+
+class WorkerScorer:
+    applies_temperature = False  # Workers score at temperature 1, whatever they are asked.
+
+    def __init__(self, address: str, network: Network, runner: asyncio.Runner) -> None:
+        self._address = address
+        self._runner = runner
+        self._engine = self._run(engines.detect(address, network))
+        self._highest_known = -1
+
+    def _run(self, call: Coroutine[Any, Any, T]) -> T:
+        try:
+            return self._runner.run(call)
+        except (Unreachable, WorkerError) as error:
+            raise RouterError(f"cannot score with {self._address}: {error}") from None
+
+    def score(self, ids: Sequence[int], temperatures: Sequence[float]) -> list[float]:
+        # An id outside the vocabulary would kill the worker, and has no text.
+        highest = max(ids)
+        if highest > self._highest_known:
+            if not self.decode([highest]):
+                advice = "check this file with --model"
+                raise RouterError(f"token id {highest} is unknown to the worker's tokenizer; {advice}")
+            self._highest_known = highest
+        return self._run(self._engine.score(ids))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._run(self._engine.detokenize(ids))
+
+
+@contextmanager
+def worker_scorer(address: str, key: str | None) -> Iterator[WorkerScorer]:
+    network = Network(Config(worker_api_key=key), Pacer())
+    with asyncio.Runner() as runner:
+        try:
+            yield WorkerScorer(address, network, runner)
+        finally:
+            runner.run(network.close())

@@ -1,0 +1,133 @@
+"""A trajectory row in the shape that each trainer ingests."""
+
+import base64
+import itertools
+from typing import Any
+
+import numpy as np
+
+from radix.versions import DEFAULT
+from slime_router.errors import RouterError
+from slime_router.export.rows import Row
+
+# slime has no names for these two. They are exported only when asked for.
+SLIME_STATUS = {"trimmed": "truncated", "abandoned": "aborted"}
+NO_TOP_P_DATA = (
+    "some turns were sampled with top_p below 1 by a worker that did not return top_p_token_ids: "
+    "slime refuses them unless its --rollout-top-p is 1"
+)
+
+
+class Shaper:
+    """The response is everything from the first sampled token; in a per-turn row, from that turn's first."""
+
+    def __init__(self, per_turn: bool = False, experts_top_k: int | None = None) -> None:
+        self._per_turn = per_turn
+        self._top_k = experts_top_k
+        self._rollout_numbers: dict[str, int] = {}
+        self._sample_numbers = itertools.count()
+        self.warnings: list[str] = []
+
+    def warn(self, warning: str | None) -> None:
+        if warning and warning not in self.warnings:
+            self.warnings.append(warning)
+
+    def _first(self, row: Row) -> int:
+        return int(row["turns"][-1 if self._per_turn else 0]["start"])
+
+    def _experts(self, row: Row) -> Any:
+        if not row.get("routed_experts"):
+            return None
+        flat = np.frombuffer(base64.b64decode(row["routed_experts"]), np.int32)
+        rows = len(row["tokens"]) - 1
+        if not self._top_k or len(flat) % (rows * self._top_k):
+            raise RouterError(
+                f"workers do not say the experts' shape: give an --experts-top-k that divides {len(flat) // rows}"
+            )
+        return flat.reshape(rows, -1, self._top_k).copy()
+
+    def _versions(self, row: Row) -> list[str]:
+        """Those of the response, with both ends of a range."""
+        spans = [span for span in row["weight_versions"] if span["end"] > self._first(row)]
+        return [version for span in spans for version in (span["version"], span.get("through")) if version]
+
+    def _metadata(self, row: Row) -> Row:
+        metadata = row["metadata"]
+        if metadata is None or isinstance(metadata, dict):
+            return metadata or {}
+        self.warn('slime needs `metadata` to be an object, so any other value is written as {"value": ...}')
+        return {"value": metadata}
+
+    def _top_p(self, row: Row) -> Row:
+        if row.get("top_p_token_ids"):
+            ids, offsets = row["top_p_token_ids"], row["top_p_token_offsets"][self._first(row) :]
+            return {"rollout_top_p_token_ids": ids, "rollout_top_p_token_offsets": offsets}
+        if not any(turn["sampling_params"].get("top_p") not in (None, 1) for turn in row["turns"]):
+            return {}
+        if not any(row["loss_mask"]):
+            empty = [0] * (len(row["tokens"]) - self._first(row) + 1)
+            return {"rollout_top_p_token_ids": [], "rollout_top_p_token_offsets": empty}
+        self.warn(NO_TOP_P_DATA)
+        return {}
+
+    def slime(self, row: Row, group_index: int | None) -> Row:
+        if row["reward"] is None:
+            raise RouterError(
+                f"trajectory {row['id']} has no reward, which slime cannot load: reward it, or pass --rewarded"
+            )
+        first = self._first(row)
+        return {
+            "index": next(self._sample_numbers),
+            "rollout_id": self._rollout_numbers.setdefault(row["rollout_id"], len(self._rollout_numbers)),
+            "group_index": group_index,
+            "session_id": row["session_id"],
+            "prompt": row["prompt"],
+            "response": row["response"],
+            "tokens": row["tokens"],
+            "response_length": len(row["tokens"]) - first,
+            "loss_mask": row["loss_mask"][first:],
+            "rollout_log_probs": row["rollout_logp"][first:],
+            "weight_versions": self._versions(row),
+            "reward": row["reward"],
+            "status": SLIME_STATUS.get(row["status"], row["status"]),
+            "metadata": self._metadata(row),
+            "rollout_routed_experts": self._experts(row),
+            **self._top_p(row),
+        }
+
+    def verl_as_json(self, row: Row) -> Row:
+        output = self.verl(row)
+        if output["routed_experts"] is not None:
+            self.warn("verl needs routed experts as arrays, which JSON lacks: give --out a name that ends in .pt")
+            output["routed_experts"] = output["routed_experts"].tolist()
+        return output
+
+    def verl(self, row: Row) -> Row:
+        first = self._first(row)
+        versions = ["0" if version == DEFAULT else version for version in self._versions(row)]
+        steps = [int(version) for version in versions if version.isdecimal()]
+        return {
+            "prompt_ids": row["tokens"][:first],
+            "response_ids": row["tokens"][first:],
+            "response_mask": row["loss_mask"][first:],
+            "response_logprobs": row["rollout_logp"][first:],
+            "reward_score": row["reward"],
+            "num_turns": len(row["turns"]),
+            "routed_experts": self._experts(row),
+            "metrics": {},
+            "extra_fields": {"min_global_steps": min(steps, default=None), "max_global_steps": max(steps, default=None)}
+            | {name: row[name] for name in ("rollout_id", "session_id", "group_id", "metadata")},
+        }
+
+    def trl(self, row: Row) -> Row:
+        first = self._first(row)
+        return {
+            "prompt_ids": row["tokens"][:first],
+            "completion_ids": row["tokens"][first:],
+            "logprobs": row["rollout_logp"][first:],
+            "env_mask": row["loss_mask"][first:],
+        } | {name: row[name] for name in TRL_EXTRAS}
+
+
+TRL_EXTRAS = ("reward", "rollout_id", "group_id")
+TRL_COLUMNS = ("prompt_ids", "completion_ids", "logprobs", "env_mask", *TRL_EXTRAS)

@@ -1,0 +1,181 @@
+"""Scoring exported trajectories again, to compare with the logprobs that were recorded."""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from slime_router.errors import RouterError
+from slime_router.export.rows import Row
+
+# These change the logprobs that a worker reports, in ways that plain scoring does not repeat.
+RESHAPING = (
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "min_new_tokens",
+    "json_schema",
+    "regex",
+    "ebnf",
+    "structural_tag",
+)
+GREEDY_BELOW = 1e-6
+WORST = 5
+CONTEXT_TOKENS = 12
+
+
+class _Turn(Struct):
+    start: int
+    end: int
+    sampling_params: dict[str, Any]
+    adapter: str | None = None
+    images: list[str] | None = None
+
+
+class _Span(Struct):
+    version: str
+    start: int
+    end: int
+    through: str | None = None
+
+    @property
+    def label(self) -> str:
+        if self.through:
+            return f"{self.version} to {self.through}"
+        return self.version
+
+
+class _Trajectory(Struct):
+    id: str
+    tokens: list[int]
+    loss_mask: list[int]
+    rollout_logp: list[float]
+    weight_versions: list[_Span]
+    turns: list[_Turn]
+
+
+class Scorer(Protocol):
+    applies_temperature: bool
+
+    def score(self, ids: Sequence[int], temperatures: Sequence[float]) -> list[float]: ...
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class Gap(NamedTuple):
+    size: float
+    trajectory: str
+    position: int
+    recorded: float
+    scored: float
+    ids: list[int]  # The token, after those before it.
+
+
+@dataclass
+class Gaps:
+    tokens: int = 0
+    total: float = 0.0
+    largest: float = 0.0
+
+
+@dataclass
+class Report:
+    by_version: dict[str, Gaps] = field(default_factory=lambda: defaultdict(Gaps))
+    worst: list[Gap] = field(default_factory=list)
+    unjudged: Counter[str] = field(default_factory=Counter)  # Turns, by reason.
+    examples: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def largest(self) -> float:
+        return max((gaps.largest for gaps in self.by_version.values()), default=0.0)
+
+    def add(self, version: str, gap: Gap) -> None:
+        gaps = self.by_version[version]
+        gaps.tokens += 1
+        gaps.total += gap.size
+        gaps.largest = max(gaps.largest, gap.size)
+        self.worst = heapq.nlargest(WORST, [*self.worst, gap])
+
+    def pass_over(self, reason: str, example: str) -> None:
+        self.unjudged[reason] += 1
+        if len(self.examples[reason]) < WORST:
+            self.examples[reason].append(example)
+
+
+def _temperature(turn: _Turn) -> float:
+    """The one that its logprobs are at. Greedy sampling counts as 1."""
+    temperature = turn.sampling_params.get("temperature")
+    if temperature is None or temperature < GREEDY_BELOW:
+        return 1.0
+    return float(temperature)
+
+
+def _obstacle(turn: _Turn, scorer: Scorer) -> str | None:
+    """Why a turn cannot be judged, if it cannot."""
+    params = turn.sampling_params
+    if turn.images:
+        return "it had images"
+    if turn.adapter:
+        return "it used a LoRA adapter"
+    for name in RESHAPING:
+        if params.get(name):
+            return f"it used {name}"
+    if params.get("repetition_penalty") not in (None, 1):
+        return "it used repetition_penalty"
+    if _temperature(turn) != 1 and not scorer.applies_temperature:
+        return "a worker scores only at temperature 1; use --model"
+    return None
+
+
+def _checked(row: Row, number: int) -> _Trajectory:
+    try:
+        found = msgspec.convert(row, _Trajectory)
+    except msgspec.ValidationError as error:
+        raise RouterError(f"row {number} is not from a JSONL or Parquet export: {error}") from None
+    size = len(found.tokens)
+    if not size == len(found.loss_mask) == len(found.rollout_logp) or min(found.tokens, default=-1) < 0:
+        raise RouterError(
+            f"row {number} needs tokens, none negative, and a loss_mask and rollout_logp of the same length"
+        )
+    for parts in (found.turns, found.weight_versions):
+        if sum(sum(found.loss_mask[max(part.start, 1) : part.end]) for part in parts) != sum(found.loss_mask):
+            raise RouterError(f"row {number} has a token with mask 1 outside its turns or its version spans")
+    return found
+
+
+def verify(rows: Iterable[Row], scorer: Scorer, only_version: str | None = None) -> Report:
+    report = Report()
+    for number, row in enumerate(rows, 1):
+        trajectory = _checked(row, number)
+        temperatures = _judged_positions(trajectory, scorer, report)
+        spans = [span for span in trajectory.weight_versions if only_version in (None, span.label)]
+        wanted = [(span.label, at) for span in spans for at in range(span.start, span.end) if at in temperatures]
+        if not wanted:
+            continue
+        tokens = trajectory.tokens
+        scored = scorer.score(tokens, [temperatures.get(at, 1.0) for at in range(len(tokens))])
+        for version, at in wanted:
+            recorded = trajectory.rollout_logp[at]
+            size = abs(scored[at - 1] - recorded)
+            if math.isnan(size):
+                size = math.inf
+            context = tokens[max(at - CONTEXT_TOKENS, 0) : at + 1]
+            report.add(version, Gap(size, trajectory.id, at, recorded, scored[at - 1], context))
+    return report
+
+
+def _judged_positions(trajectory: _Trajectory, scorer: Scorer, report: Report) -> dict[int, float]:
+    """The trained positions that can be judged, each with its temperature. The other turns go into the report."""
+    temperatures: dict[int, float] = {}
+    for index, turn in enumerate(trajectory.turns, 1):
+        positions = [at for at in range(turn.start, min(turn.end, len(trajectory.tokens))) if trajectory.loss_mask[at]]
+        reason = _obstacle(turn, scorer)
+        if reason is None:
+            temperatures |= dict.fromkeys(positions, _temperature(turn))
+        elif positions:
+            report.pass_over(reason, f"{trajectory.id} turn {index}")
+    return temperatures

@@ -1,0 +1,132 @@
+"""Checking one worker: whether it is alive, whether it is paused, and which weights it has."""
+
+import asyncio
+import logging
+import math
+import time
+from contextlib import suppress
+from typing import Protocol
+
+from slime_router import engines
+from slime_router.config import Config
+from slime_router.engines.base import Network
+from slime_router.errors import NotAWorker, Refused, Unreachable
+from slime_router.fleet.worker import Worker
+from slime_router.tasks import Coalesced
+
+logger = logging.getLogger(__name__)
+
+# A worker that holds a probe for this long, while it answers its checks, is paused.
+PAUSE_PROBE_SECONDS = 1.0
+
+
+class Listener(Protocol):
+    async def joined(self, worker: Worker, version: str | None) -> None: ...
+    def left(self) -> None: ...
+    def observe(self, worker: Worker, version: str, asked_at: float) -> None: ...
+
+
+class HealthCheck:
+    def __init__(self, worker: Worker, config: Config, network: Network, fleet: Listener) -> None:
+        self._worker = worker
+        self._config = config
+        self._network = network
+        self._fleet = fleet
+        self._runs = Coalesced(self._check, network.background)
+        self._checked_at = -math.inf
+        self._reports_pause = True
+        self._pause_probe: asyncio.Task[None] | None = None
+
+    def request(self) -> asyncio.Task[None]:
+        """A check that begins after this call."""
+        return self._runs.request()
+
+    @property
+    def due(self) -> bool:
+        """A worker that is down, stale or paused is always due, so that it is back in use at once."""
+        worker = self._worker
+        if self._runs.busy:
+            return False
+        if worker.state != "healthy" or worker.failures:
+            return True
+        if any(attempt.watches_version for attempt in worker.attempts.values()):
+            return True
+        return time.monotonic() - self._checked_at >= self._config.health_check_interval
+
+    async def _check(self) -> None:
+        worker = self._worker
+        asked_at = self._checked_at = time.monotonic()
+        was_probing = self._probing
+        try:
+            if not worker.alive:
+                await self._identify()
+            status = await worker.engine.status()
+        except Unreachable as error:
+            self._failed(error)
+            return
+        if not worker.alive:
+            await self._fleet.joined(worker, status.version)
+        elif status.version is not None and (status.version != worker.reported_version or worker.failures):
+            # Only a changed answer counts: after some updates a worker's status goes on naming the old version.
+            self._fleet.observe(worker, status.version, asked_at)
+        worker.reported_version = status.version
+        worker.failures = 0
+        worker.problem = None
+        self._reports_pause = status.paused is not None
+        still_holds_probe = worker.paused and was_probing
+        self._set_paused(still_holds_probe if status.paused is None else status.paused)
+
+    async def _identify(self) -> None:
+        """What listens at its address may have changed while it was down."""
+        worker = self._worker
+        engine = await engines.detect(worker.address, self._network)
+        engine.config = await engine.read_config()
+        engine.declared_bootstrap_port = worker.registration.bootstrap_port
+        worker.engine.close()
+        worker.engine = engine
+
+    def _set_paused(self, paused: bool) -> None:
+        if self._worker.paused and not paused:
+            self._worker.resumed_at = time.monotonic()
+        self._worker.paused = paused
+
+    def _failed(self, error: Unreachable) -> None:
+        worker = self._worker
+        worker.failures += 1
+        worker.problem = str(error)
+        given_up = worker.failures >= self._config.health_check_failure_threshold
+        if worker.failures == 1 or (worker.alive and given_up):
+            logger.warning("worker %s failed %d health check(s): %s", worker.url, worker.failures, error)
+        if worker.alive and (given_up or isinstance(error, Refused | NotAWorker)):
+            worker.alive = False
+            self._fleet.left()
+        if given_up:
+            for attempt in list(worker.attempts.values()):
+                attempt.end("it stopped answering health checks")
+
+    @property
+    def _probing(self) -> bool:
+        return self._pause_probe is not None and not self._pause_probe.done()
+
+    async def probe_pause(self) -> None:
+        """Find out whether a worker that cannot say so is paused. If it is, it counts as paused until it answers."""
+        if self._reports_pause:
+            return
+        if not self._probing:
+            self._pause_probe = self._network.background.spawn(self._send_probe())
+        probe = self._pause_probe
+        assert probe is not None
+        # Twice, since a worker that is only busy answers the probe about when it answers a check.
+        for _ in range(2):
+            await asyncio.wait([probe], timeout=PAUSE_PROBE_SECONDS / 2)
+            if probe.done():
+                return
+            await asyncio.wait([self.request()])
+        if not probe.done() and not self._worker.failures:
+            self._set_paused(True)
+
+    async def _send_probe(self) -> None:
+        with suppress(Unreachable):  # Its checks will say so.
+            await self._worker.engine.wait_until_running()
+        if self._worker.paused:
+            self.request()

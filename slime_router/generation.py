@@ -1,0 +1,245 @@
+"""The types that cross every border: what to sample, and a chunk of what was sampled.
+
+A protocol turns a client's request into a `GenerationRequest`. For each attempt the router hands an engine a
+`WorkerRequest`, and gets `Chunk`s back. Nothing in between knows how either side spells them.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+Json = dict[str, Any]
+# `role`, `content` as a string, and perhaps `reasoning_content`, `tool_calls` (arguments decoded) and `tool_call_id`.
+Message = Json
+Tool = Json
+AbortMode = Literal["resume", "update", "restart", "return"]
+Alternatives = list[tuple[float | None, int | None]]  # The likeliest tokens at one position: logprob and id.
+Count = Annotated[int, Meta(ge=0)]
+
+DEFAULT_BUDGET = 128
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+# With any of these, prompt + partial output is not sampled as the uninterrupted call would have been.
+STATEFUL = (*GRAMMARS, "stop_regex", "frequency_penalty", "presence_penalty", "beam_width", "watermark")
+# JSON has no minus infinity, so the lowest float32 stands for it.
+MINUS_INFINITY = -3.4028234663852886e38
+
+Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+
+
+class SamplingSchema(Struct):
+    """The types of the sampling parameters that the router acts on. An engine judges the others."""
+
+    max_new_tokens: Count | None = None
+    min_new_tokens: Count | None = None
+    n: Annotated[int, Meta(ge=1)] | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
+    stop_token_ids: list[int] | None = None
+    temperature: float | None = None
+    repetition_penalty: float | None = None
+    skip_special_tokens: bool | None = None
+    no_stop_trim: bool | None = None
+    ignore_eos: bool | None = None
+
+
+@dataclass(slots=True)
+class Sampling:
+    """Sampling parameters, under the names that a row's `sampling_params` has. Only those given are in `values`."""
+
+    values: Json = field(default_factory=dict)
+
+    @property
+    def budget(self) -> int | None:
+        """The most tokens to sample. None is as many as the context holds."""
+        budget: int | None = self.values.get("max_new_tokens", DEFAULT_BUDGET)
+        return budget
+
+    @property
+    def stops(self) -> list[str]:
+        stop = self.values.get("stop") or []
+        if isinstance(stop, str):
+            return [stop]
+        return [text for text in stop if text]
+
+    @property
+    def hides_specials(self) -> bool:
+        return self.values.get("skip_special_tokens") is not False
+
+    @property
+    def trims_stop(self) -> bool:
+        return not self.values.get("no_stop_trim")
+
+    @property
+    def has_grammar(self) -> bool:
+        return any(self.values.get(name) for name in GRAMMARS)
+
+    @property
+    def is_stateful(self) -> bool:
+        if self.values.get("repetition_penalty") not in (None, 1):
+            return True
+        return any(self.values.get(name) for name in STATEFUL)
+
+    def stops_at(self, token: int, end_tokens: frozenset[int]) -> bool:
+        if self.values.get("ignore_eos"):
+            return False
+        return token in end_tokens or token in (self.values.get("stop_token_ids") or ())
+
+    def show_specials(self) -> None:
+        """Unless the client has said otherwise."""
+        self.values.setdefault("skip_special_tokens", False)
+
+    def after(self, sampled: int) -> "Sampling":
+        """What is left to do once some tokens have been sampled."""
+        values = dict(self.values)
+        if self.budget is not None:
+            values["max_new_tokens"] = self.budget - sampled
+        if values.get("min_new_tokens"):
+            values["min_new_tokens"] = max(values["min_new_tokens"] - sampled, 0)
+        return Sampling(values)
+
+
+class TextPrompt(NamedTuple):
+    text: str
+
+
+class IdsPrompt(NamedTuple):
+    spelled: bytes  # As `spell_ids` writes them, not yet validated.
+
+
+@dataclass(slots=True)
+class ChatPrompt:
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    template_arguments: Json = field(default_factory=dict)
+    prefill: str = ""  # The start of the reply, written by the client.
+    forced_call: bool = False  # A grammar makes the reply a JSON list of calls.
+    one_call: bool = False
+
+
+Prompt = TextPrompt | IdsPrompt | ChatPrompt
+
+
+@dataclass(slots=True)
+class GenerationRequest:
+    """One generation, as a client asked for it."""
+
+    prompt: Prompt | None  # None once it is prepared: a generation can take minutes, and thousands run at once.
+    sampling: Sampling
+    rid: str
+    session: str = ""
+    on_abort: AbortMode = "resume"
+    stream: bool = False
+    adapter: str = ""
+    media: tuple[str, ...] = ()  # Digests. The media themselves are among `extras`.
+    top_logprobs: int = 0
+    experts_start: int | None = None  # The first row of routed experts that the client wants, if it wants any.
+    routing_key: bytes = b""
+    dialect: str = ""  # A worker that speaks this one may answer the client in its own bytes.
+    extras: Json = field(default_factory=dict)  # Fields of `/generate` with no name here, which engines take or refuse.
+    picks_rank: bool = False  # One of `extras` chooses the data-parallel rank.
+    joinable: bool = True  # False if `extras` ask for output that cannot be joined across attempts.
+    as_text: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.as_text = not isinstance(self.prompt, IdsPrompt)
+
+    @property
+    def prompt_size(self) -> int:
+        """Roughly, in bytes."""
+        match self.prompt:
+            case TextPrompt(text):
+                return len(text)
+            case IdsPrompt(spelled):
+                return len(spelled)
+            case ChatPrompt(messages):
+                return sum(len(message["content"]) for message in messages)
+        return 0
+
+    @property
+    def resumable(self) -> bool:
+        """Whether prompt + partial output would go on as the uninterrupted call."""
+        if self.media:
+            return False  # The worker tokenizes such a prompt again, partial output included.
+        if self.stream and self.experts_start is not None and self.sampling.stops:
+            return False  # A stream that we end at a stop string never gets the event that carries the experts.
+        return self.joinable and not self.sampling.is_stateful
+
+    @property
+    def might_restart(self) -> bool:
+        if self.on_abort == "return":
+            return False
+        return self.on_abort == "restart" or not self.resumable
+
+
+@dataclass(slots=True)
+class WorkerRequest:
+    """One attempt at a generation, as an engine gets it."""
+
+    generation: GenerationRequest
+    rid: str
+    ids: list[bytes]  # Pieces that join to what `spell_ids` writes.
+    text: str | None  # To be sent instead, when the worker's media processor must be the first to read it.
+    length: int  # Of the prompt, in tokens.
+    sampling: Sampling
+    stream: bool
+    resumed: bool  # The prompt ends in an earlier attempt's output.
+    rank: int | None  # Of the worker that reads the prompt.
+    experts_start: int | None
+
+
+class Finish(Struct, frozen=True, gc=False):
+    type: str  # `stop`, `length` or `abort`.
+    matched: str | int | None = None  # The stop string or stop token.
+    numerical_failure: bool = False  # The model gave NaN, so none of the tokens can be trusted.
+    keeps_state: bool = False  # The worker holds on to something under this rid, which must not be used again.
+
+
+class VersionSpan(Struct, gc=False, omit_defaults=True):
+    """The tokens `start:end` came from `version`, or from one between that and `through`."""
+
+    version: str
+    start: int
+    end: int
+    through: str = ""
+
+
+class Column(NamedTuple):
+    """A field of an engine's own that has an entry for each token."""
+
+    values: list[Any]
+    required: bool  # It is known to be per token, so a reply is not whole without all of it.
+
+
+class Original(Struct):
+    """A reply or an event in the worker's own words."""
+
+    dialect: str
+    body: bytes
+    forwardable: bool  # It can stand as the client's reply or event.
+    incremental: bool = False  # Its stream's events hold only what is new.
+    columns: dict[str, Column] = {}
+
+
+class Chunk(Struct, kw_only=True):
+    """What one attempt has sampled since its last chunk. A reply that is not streamed is a single chunk.
+
+    Each per-token list is about the attempt's last tokens, as many as it has entries. That is usually `ids`, but a
+    worker may report something for all tokens only at the end.
+    """
+
+    ids: list[int]
+    logprobs: list[float | None]
+    misaligned: bool = False  # The worker's logprobs were for other tokens than `ids`, and are left out.
+    top_logprobs: list[Alternatives] = []
+    top_p: list[list[int]] = []  # The tokens that top-p left to choose from.
+    text: str | None = None  # The worker's text for just these tokens, if it gives one.
+    version: str | None = None  # The worker's weight version when it sent this.
+    spans: list[VersionSpan] | None = None  # Over all of the attempt's tokens, from a worker that keeps track.
+    finish: Finish | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    prompt_ids: list[int] | None = None  # With media: the prompt as the worker's processor made it.
+    experts: bytes = b""
+    original: Original | None = None

@@ -1,0 +1,1 @@
+"""Memory and SQLite as one thing: sessions, turns, rewards and retention."""

@@ -1,0 +1,85 @@
+"""An SQLite file, with errors that name it. Every call blocks, so the router makes them from a thread."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from slime_router.errors import RouterError
+
+ROWS_PER_STATEMENT = 200
+
+
+class StoreError(RouterError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, 507)
+
+
+class SqliteFile:
+    def __init__(self, path: Path, *, write: bool) -> None:
+        self.path = path
+        if not write and not path.is_file():
+            raise StoreError(f"there is no store at {path}")
+        mode = "rwc" if write else "ro"
+        with self.explaining_errors():
+            self.connection = sqlite3.connect(
+                f"{path.resolve().as_uri()}?mode={mode}",
+                uri=True,
+                isolation_level=None,
+                check_same_thread=False,
+                timeout=30,
+            )
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def damaged(self, how: object) -> StoreError:
+        return StoreError(f"the store {self.path} is damaged: {how}")
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            hint = "; is the disk full?" if "disk" in str(error) else ""
+            raise StoreError(f"the store {self.path} cannot be used: {error}{hint}") from None
+        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+            raise self.damaged(error) from None
+
+    def script(self, sql: str) -> None:
+        with self.explaining_errors():
+            self.connection.executescript(sql)
+
+    def rows(self, sql: str, *values: Any) -> list[Any]:
+        with self.explaining_errors():
+            return self.connection.execute(sql, values).fetchall()
+
+    def value(self, sql: str, *values: Any) -> Any:
+        """The first column of the first row, or None."""
+        for row in self.rows(sql, *values):
+            return row[0]
+        return None
+
+    def for_rows(self, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        """Run a statement with many rows of values in place of its `{}`.
+
+        `executemany` would give up the GIL for each row, and may wait milliseconds to get it back.
+        """
+        for first in range(0, len(rows), ROWS_PER_STATEMENT):
+            some = rows[first : first + ROWS_PER_STATEMENT]
+            slots = f"({','.join('?' * len(some[0]))})"
+            self.rows(statement.format(",".join([slots] * len(some))), *chain.from_iterable(some))
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.rows("BEGIN")
+        try:
+            yield
+            self.rows("COMMIT")
+        finally:
+            if self.connection.in_transaction:
+                self.connection.rollback()

@@ -1,0 +1,21 @@
+"""What clients speak. Each protocol is one module, with a subclass of `Protocol` that is listed here."""
+
+from slime_router.errors import RouterError
+from slime_router.protocols.anthropic import CountTokens, Messages
+from slime_router.protocols.base import Protocol
+from slime_router.protocols.openai import OpenAIProtocol
+from slime_router.protocols.openai_chat import ChatCompletions
+from slime_router.protocols.openai_completions import Completions
+from slime_router.protocols.sglang import Generate
+
+PROTOCOLS: tuple[type[Protocol], ...] = (Generate, ChatCompletions, Completions, Messages, CountTokens)
+
+
+def error_body(path: str, error: RouterError) -> bytes:
+    """An error in the shape of the API that a path belongs to."""
+    for protocol in PROTOCOLS:
+        if path.startswith(protocol.path):
+            return protocol.error_body(error)
+    if path.startswith("/v1/"):
+        return OpenAIProtocol.error_body(error)
+    return Protocol.error_body(error)

@@ -1,0 +1,209 @@
+"""`POST /v1/messages`, and its token counting. `anthropic_reply` writes the answer."""
+
+import json
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from radix.turn import ID_BYTES
+from slime_router.errors import BadParameter, RouterError
+from slime_router.generation import ChatPrompt, GenerationRequest, Json, Message, Sampling
+from slime_router.protocols.anthropic_reply import MessageWriter
+from slime_router.protocols.base import Call, Protocol, Reply, checked_sampling, new_id
+from slime_router.protocols.chat import ToolOptions, abort_mode, adapter_in, chat_prompt, read_json, refuse_unknown
+from slime_router.rollout.conversation import Conversation
+from slime_router.web.exchange import Event, Exchange
+from slime_router.web.json_body import convert
+
+# They tell a provider how to bill, cache or compact a call.
+IGNORED = ("metadata", "service_tier", "cache_control", "context_management", "betas")
+
+
+class Block(Struct):
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = {}
+    tool_use_id: str = ""
+    content: "str | list[Block] | None" = None
+
+
+class Turn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+
+class ToolSpec(Struct):
+    name: str
+    type: str | None = None
+    description: str = ""
+    input_schema: Json = {}
+
+
+class ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class OutputConfig(Struct):
+    format: Json | None = None
+    effort: str | None = None
+
+
+class Body(Struct):
+    messages: list[Turn]
+    model: str = ""
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    system: str | list[Block] | None = None
+    stream: bool | None = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    stop_sequences: list[str] | None = None
+    tools: list[ToolSpec] | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: Json | None = None
+    output_config: OutputConfig | None = None
+    chat_template_kwargs: Json | None = None
+    session_id: str | int | None = None
+
+
+class AnthropicProtocol(Protocol):
+    api = "Anthropic"
+
+    @staticmethod
+    def error_body(error: RouterError) -> bytes:
+        kind = error.type
+        if error.status == 503:
+            kind = "overloaded_error"
+        elif error.status >= 500:
+            kind = "api_error"
+        return msgspec.json.encode({"type": "error", "error": {"message": str(error), "type": kind}})
+
+    def error_events(self, body: bytes) -> list[Event]:
+        return [Event(body, "error")]
+
+    def request(self, exchange: Exchange, given: Body) -> GenerationRequest:
+        sampling = _sampling(given)
+        messages = [message for turn in given.messages for message in _messages(turn)]
+        if given.system:
+            messages.insert(0, {"role": "system", "content": _text(given.system)})
+        continues = bool(given.messages) and given.messages[-1].role == "assistant"
+        return GenerationRequest(
+            chat_prompt(messages, _tool_options(given), _template_arguments(given), sampling, continues=continues),
+            sampling,
+            rid=new_id(),
+            session=exchange.session(given.session_id),
+            on_abort=abort_mode(exchange),
+            stream=bool(given.stream),
+            adapter=adapter_in(given.model, self.pipeline.served),
+            routing_key=exchange.routing_key(),
+        )
+
+
+class Messages(AnthropicProtocol):
+    """Anthropic's messages, recorded."""
+
+    path = "/v1/messages"
+
+    async def read(self, exchange: Exchange, body: bytes) -> Call:
+        given = _body(exchange, body)
+        return Call([self.request(exchange, given)], 1, MessageWriter(given.model))
+
+
+class CountTokens(AnthropicProtocol):
+    """The length of the messages as the chat template renders them."""
+
+    path = "/v1/messages/count_tokens"
+
+    async def read(self, exchange: Exchange, body: bytes) -> Reply:
+        request, served = self.request(exchange, _body(exchange, body)), self.pipeline.served
+        assert isinstance(request.prompt, ChatPrompt)
+        conversation = Conversation(request.prompt, request, await served.chat_model(), self.pipeline.ledger.cache)
+        ids, _ = await served.tokenizer.prompt(conversation.rendered + request.prompt.prefill)
+        return Reply(msgspec.json.encode({"input_tokens": len(ids) // ID_BYTES}))
+
+
+def _body(exchange: Exchange, body: bytes) -> Body:
+    content = read_json(exchange, body)
+    refuse_unknown(content, (*Body.__struct_fields__, *IGNORED))
+    return convert(content, Body)
+
+
+def _sampling(given: Body) -> Sampling:
+    named = {"temperature": given.temperature, "top_p": given.top_p, "top_k": given.top_k, "stop": given.stop_sequences}
+    values: Json = {name: value for name, value in named.items() if value is not None}
+    values["max_new_tokens"] = given.max_tokens
+    if given.output_config and given.output_config.format:
+        schema = given.output_config.format.get("schema")
+        if not isinstance(schema, dict):
+            raise BadParameter("output_config.format", "needs a JSON schema")
+        values["json_schema"] = json.dumps(schema)
+    return checked_sampling(values, "a sampling parameter")
+
+
+def _text(content: str | list[Block] | None, joint: str = "\n") -> str:
+    if not isinstance(content, list):
+        return content or ""
+    for block in content:
+        if block.type != "text":
+            raise BadParameter("messages", f"has a block of type {block.type!r:.40}, which is not supported there")
+    return joint.join(block.text for block in content)
+
+
+def _messages(turn: Turn) -> list[Message]:
+    if isinstance(turn.content, str):
+        return [{"role": turn.role, "content": turn.content}]
+    if turn.role == "assistant":
+        return [_assistant_message(turn.content)]
+    results = [block for block in turn.content if block.type == "tool_result"]
+    rest = [block for block in turn.content if block.type != "tool_result"]
+    messages = [{"role": "tool", "tool_call_id": one.tool_use_id, "content": _text(one.content)} for one in results]
+    if rest or not results:
+        messages.append({"role": turn.role, "content": _text(rest)})
+    return messages
+
+
+def _assistant_message(blocks: list[Block]) -> Message:
+    said = [block for block in blocks if block.type not in ("thinking", "redacted_thinking", "tool_use")]
+    message: Message = {"role": "assistant", "content": _text(said, joint="")}
+    reasoning = "".join(block.thinking for block in blocks if block.type == "thinking")
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    for block in blocks:
+        if block.type == "tool_use":
+            call = {"id": block.id, "type": "function", "function": {"name": block.name, "arguments": block.input}}
+            message.setdefault("tool_calls", []).append(call)
+    return message
+
+
+def _tool_options(given: Body) -> ToolOptions:
+    choice = given.tool_choice or ToolChoice()
+    options = ToolOptions(one_call=choice.disable_parallel_tool_use)
+    match choice.type:
+        case "none":
+            options.choice = "none"
+        case "any":
+            options.choice = "required"
+        case "tool":
+            options.choice = "required"
+            options.named = choice.name
+    for tool in given.tools or ():
+        if tool.type not in (None, "custom"):
+            raise BadParameter("tools", f"has the provider's own tool {tool.type!r:.40}, which is not supported")
+        function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+        options.tools.append({"type": "function", "function": function})
+    return options
+
+
+def _template_arguments(given: Body) -> Json:
+    arguments: Json = {}
+    if given.thinking:
+        arguments["enable_thinking"] = given.thinking.get("type") != "disabled"
+    if given.output_config and given.output_config.effort:
+        arguments["reasoning_effort"] = given.output_config.effort
+    return arguments | (given.chat_template_kwargs or {})

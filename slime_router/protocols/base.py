@@ -1,0 +1,103 @@
+"""What a client protocol does: read a request, and write replies and events. `driver` does all the rest."""
+
+import os
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import msgspec
+
+from slime_router.config import Config
+from slime_router.errors import RouterError
+from slime_router.generation import GenerationRequest, IdsPrompt, Json, Sampling, SamplingSchema, TextPrompt
+from slime_router.rollout.output import Output
+from slime_router.services import Services
+from slime_router.web.exchange import DONE, JSON, Event, Exchange
+from slime_router.web.json_body import convert
+
+COUNT_FIELDS = {"max_tokens", "max_completion_tokens", "max_new_tokens", "min_tokens", "min_new_tokens", "n", "top_k",
+                "seed", "sampling_seed", "logprobs", "top_logprobs", "best_of", "stream_interval"}  # fmt: skip
+
+
+class Writer(ABC):
+    """Writes the answer to one call. Outputs are numbered by prompt, and within a prompt by choice."""
+
+    @abstractmethod
+    def reply(self, outputs: list[Output]) -> bytes: ...
+
+    @abstractmethod
+    def events(self, index: int, output: Output) -> list[Event]:
+        """What is new in one output since this was last asked of it. The last time, it has a `finish`."""
+
+    def last_events(self, outputs: list[Output]) -> list[Event]:
+        return [DONE]
+
+
+class Call(NamedTuple):
+    """A request for `n` generations from each of some prompts."""
+
+    requests: list[GenerationRequest]
+    n: int
+    writer: Writer
+
+
+class PassThrough(NamedTuple):
+    """A request that is not a rollout, or not one that we could vouch for. A worker gets it as it is."""
+
+    cause: str  # As `unrecorded` counts it.
+    prompts: list[TextPrompt | IdsPrompt]
+
+
+class Reply(NamedTuple):
+    body: bytes
+    status: int = 200
+    content_type: bytes = JSON
+
+
+class Protocol(ABC):
+    """The docstring of a subclass describes its route in `/docs`."""
+
+    path: ClassVar[str]
+    methods: ClassVar[tuple[str, ...]] = ("POST",)
+    api: ClassVar[str]
+
+    def __init__(self, services: Services) -> None:
+        self.config = services.config
+        self.pipeline = services.pipeline
+
+    @abstractmethod
+    async def read(self, exchange: Exchange, body: bytes) -> Call | PassThrough | Reply: ...
+
+    @staticmethod
+    def error_body(error: RouterError) -> bytes:
+        return msgspec.json.encode({"error": {"message": str(error), "type": error.type}})
+
+    def error_reply(self, error: RouterError) -> Reply:
+        return Reply(self.error_body(error), error.status)
+
+    def error_events(self, body: bytes) -> list[Event]:
+        """The end of a stream that has failed."""
+        return [Event(body), DONE]
+
+
+def new_id(prefix: str = "") -> str:
+    return prefix + os.urandom(12).hex()
+
+
+def with_whole_numbers(fields: Json) -> Json:
+    """A count that went through a float, as `max_tokens: 64.0` did, is made an integer again."""
+    for name in COUNT_FIELDS & fields.keys():
+        value = fields[name]
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            fields[name] = int(value)
+    return fields
+
+
+def checked_sampling(values: Json, name: str) -> Sampling:
+    convert(values, SamplingSchema, name)
+    return Sampling(values)
+
+
+def check_batch(count: int, config: Config) -> None:
+    if count > config.max_batch:
+        limit = f"the limit of {config.max_batch} (--max-batch)"
+        raise RouterError(f"the request asks for {count} generations, over {limit}")

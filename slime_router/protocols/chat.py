@@ -1,0 +1,126 @@
+"""What the OpenAI and Anthropic protocols share."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from slime_router.errors import BadParameter
+from slime_router.generation import AbortMode, ChatPrompt, Json, Message, Sampling, Tool
+from slime_router.protocols.base import with_whole_numbers
+from slime_router.rollout.output import Output
+from slime_router.rollout.served_model import ServedModel
+from slime_router.text.parser import LiveReply, Texts
+from slime_router.text.template import RESERVED_KWARGS
+from slime_router.web.exchange import Exchange
+
+
+def read_json(exchange: Exchange, body: bytes) -> Json:
+    return with_whole_numbers(exchange.parse(body, Json))
+
+
+def refuse_unknown(body: Mapping[str, Any], known: Collection[str]) -> None:
+    for name, value in body.items():
+        if name not in known and value is not None:
+            raise BadParameter(name, "is not supported")
+
+
+def abort_mode(exchange: Exchange) -> AbortMode:
+    """These clients have no way to take an abort, even when their prompt is ids."""
+    mode = exchange.on_abort()
+    if mode == "auto":
+        return "resume"
+    return mode
+
+
+def adapter_in(model: str | None, served: ServedModel) -> str:
+    """The LoRA adapter that a model name of the form `base:adapter` asks for. A served name may hold colons itself."""
+    if not model or ":" not in model:
+        return ""
+    for name in served.names:
+        if model == name or model.startswith(f"{name}:"):
+            return model[len(name) + 1 :].strip()
+    return model.partition(":")[2].strip()
+
+
+@dataclass
+class ToolOptions:
+    tools: list[Tool] = field(default_factory=list)
+    choice: Literal["auto", "none", "required"] = "auto"
+    named: str | None = None  # The one tool that must be called.
+    one_call: bool = False
+
+
+def chat_prompt(
+    messages: list[Message], options: ToolOptions, template_arguments: Json, sampling: Sampling, *, continues: bool
+) -> ChatPrompt:
+    """`continues` makes the last message the start of the reply. A required call adds a grammar to `sampling`."""
+    prompt = ChatPrompt(messages, template_arguments=template_arguments, one_call=options.one_call)
+    if continues:
+        prompt.prefill = messages.pop()["content"]
+    if not messages:
+        raise BadParameter("messages", "is empty")
+    reserved = template_arguments.keys() & RESERVED_KWARGS
+    if reserved:
+        raise BadParameter("chat_template_kwargs", f"cannot set {min(reserved)}")
+    if options.choice != "none":
+        prompt.tools = options.tools
+    if options.choice == "required":
+        if sampling.has_grammar:
+            raise BadParameter("tool_choice", "cannot force a call while the reply has a format of its own")
+        sampling.values["json_schema"] = _calls_schema(options)
+        prompt.forced_call = True
+    return prompt
+
+
+def _calls_schema(options: ToolOptions) -> str:
+    functions = [tool["function"] for tool in options.tools if options.named in (None, tool["function"]["name"])]
+    if not functions:
+        raise BadParameter("tool_choice", "asks for a tool that is not in tools")
+    calls = []
+    definitions: Json = {}
+    for function in functions:
+        arguments = dict(function.get("parameters") or {"type": "object"})
+        if isinstance(arguments.get("$defs"), dict):
+            definitions |= arguments.pop("$defs")  # References are resolved from the top of the schema.
+        properties = {"name": {"enum": [function["name"]]}, "arguments": arguments}
+        calls.append({"type": "object", "properties": properties, "required": ["name", "arguments"]})
+    schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions}
+    if options.one_call or options.named:
+        schema["maxItems"] = 1
+    return msgspec.json.encode(schema).decode()
+
+
+class LiveChoices:
+    """Parses each choice of a stream as it grows."""
+
+    def __init__(self) -> None:
+        self._live: dict[int, LiveReply] = {}
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._live
+
+    def news(self, index: int, output: Output) -> Texts:
+        if index not in self._live:
+            assert output.parser is not None
+            self._live[index] = LiveReply(output.parser)
+        if output.finish:
+            return self._live[index].finish(output.parsed())
+        return self._live[index].advance(output.text)
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    sampled: int
+
+    @classmethod
+    def of(cls, outputs: list[Output], n: int = 1) -> "Usage":
+        """The choices for one prompt count it once."""
+        firsts = outputs[::n]
+        return cls(
+            sum(output.prompt_tokens or output.prompt_length for output in firsts),
+            sum(output.cached_tokens or 0 for output in firsts),
+            sum(len(output.ids) for output in outputs),
+        )

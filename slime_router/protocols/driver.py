@@ -1,0 +1,66 @@
+"""Answering a request in any protocol. Streaming, disconnects and errors are dealt with here, once.
+
+This is where a generation enters the router. From here it goes to `rollout/pipeline.py`.
+"""
+
+from slime_router.errors import RouterError
+from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, check_batch
+from slime_router.protocols.passthrough import pass_through
+from slime_router.rollout.output import Output
+from slime_router.services import Services
+from slime_router.web.exchange import Exchange
+
+
+async def drive(protocol: Protocol, services: Services, exchange: Exchange) -> None:
+    stream = False
+    try:
+        call = await _read(protocol, services, exchange)
+        if call is not None:
+            stream = call.requests[0].stream
+            await _generate(call, services, exchange, stream)
+    except RouterError as error:
+        reply = protocol.error_reply(error)
+        if exchange.started or (stream and reply.status == 200):
+            await exchange.events(protocol.error_events(reply.body), more=False)
+        else:
+            await exchange.reply(*reply)
+
+
+async def _read(protocol: Protocol, services: Services, exchange: Exchange) -> Call | None:
+    """None if the request has been answered some other way. Its body is not kept beyond this."""
+    body = await exchange.body()
+    await services.pipeline.pacer.step(len(body))
+    asked = await protocol.read(exchange, body)
+    if isinstance(asked, Reply):
+        await exchange.reply(*asked)
+        return None
+    if isinstance(asked, PassThrough):
+        await pass_through(services.pipeline, exchange, body, asked)
+        return None
+
+    check_batch(len(asked.requests) * asked.n, services.config)
+    owners = {services.shards.owner(request.session) for request in asked.requests}
+    if len(owners) > 1:
+        raise RouterError("the sessions of this batch belong to different shards: send them as separate requests")
+    if services.shards.index not in owners:
+        await services.shards.forward(owners.pop(), exchange, body)
+        return None
+    return asked
+
+
+async def _generate(call: Call, services: Services, exchange: Exchange, stream: bool) -> None:
+    async def send_events(index: int, output: Output) -> None:
+        await exchange.events(call.writer.events(index, output))
+
+    def abandon() -> None:
+        for job in jobs:
+            job.abandon()
+
+    on_output = send_events if stream else None
+    with services.pipeline.admit(call.requests, call.n, on_output) as jobs, exchange.watching(abandon):
+        call.requests.clear()  # The jobs have them now, and let go of their prompts.
+        outputs = await services.pipeline.run(jobs, call.n, on_output)
+    if stream:
+        await exchange.events(call.writer.last_events(outputs), more=False)
+    else:
+        await exchange.reply(call.writer.reply(outputs))

@@ -1,0 +1,144 @@
+"""`POST /generate`: reading SGLang's own request. `sglang_reply` writes the answer."""
+
+import hashlib
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from slime_router.errors import ErrorInStream, RouterError, WorkerError
+from slime_router.generation import Count, GenerationRequest, IdsPrompt, Json, TextPrompt
+from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, checked_sampling, new_id, with_whole_numbers
+from slime_router.protocols.sglang_body import MEDIA, Fields, read_body, spelled_ids, split_batch
+from slime_router.protocols.sglang_reply import GenerateWriter
+from slime_router.web.exchange import DONE, Event, Exchange
+from slime_router.web.json_body import decode_json
+
+T = TypeVar("T")
+
+DIALECT = "sglang"
+# With these, the worker's context is more than the prompt that we see.
+HIDDEN_CONTEXT = ("input_embeds", "session_params", "positional_embed_overrides")
+# Fields that begin so ask for output that cannot be joined across attempts.
+UNJOINABLE = ("return_hidden_states", "return_entropy", "return_indexer_topk", "return_flat_raw",
+              "return_sampling_mask", "custom_logit_processor")  # fmt: skip
+# A worker ignores these without `return_logprob`. We always set that, and input logprobs forfeit its prefix cache.
+ONLY_WITH_LOGPROBS = ("logprob_start_len", "top_logprobs_num", "token_ids_logprob")
+
+
+class Generate(Protocol):
+    """SGLang's own request and reply, recorded."""
+
+    path = "/generate"
+    methods = ("POST", "PUT")
+    api = "SGLang"
+
+    async def read(self, exchange: Exchange, body: bytes) -> Call | PassThrough:
+        fields, text = read_body(body, self.config)
+        has_hidden_context = any(_is_set(fields.get(name)) for name in HIDDEN_CONTEXT)
+        if has_hidden_context and "input_embeds" in fields:
+            return PassThrough("unknown_context", [])
+
+        batch = split_batch(fields, self.config)
+        items = batch or [fields]
+        prompts = [_take_prompt(item, text) for item in items]
+        requests = [_request(exchange, item, prompt) for item, prompt in zip(items, prompts, strict=True)]
+        if has_hidden_context:
+            return PassThrough("unknown_context", prompts)
+        if all(request.sampling.budget == 0 for request in requests):
+            return PassThrough("scoring", prompts)
+
+        counts = {request.sampling.values.pop("n", None) or 1 for request in requests}
+        if len(counts) > 1:
+            raise RouterError("sampling_params.n must be the same for every prompt of a batch")
+        n = counts.pop()
+        return Call(requests, n, GenerateWriter(as_list=batch is not None or n > 1))
+
+    def error_reply(self, error: RouterError) -> Reply:
+        """A worker's own error is returned as it came."""
+        if isinstance(error, ErrorInStream):
+            return Reply(error.body)
+        if isinstance(error, WorkerError):
+            return Reply(error.body, error.status, error.content_type.encode())
+        return super().error_reply(error)
+
+    def error_events(self, body: bytes) -> list[Event]:
+        return [Event(b" ".join(body.splitlines())), DONE]
+
+
+def _is_set(raw: Raw | None) -> bool:
+    if raw is None:
+        return False
+    return len(raw) > 5 or bytes(raw) not in (b"null", b"false", b"[]", b"{}", b'""', b"0")
+
+
+def _take(fields: Fields, name: str, kind: type[T] | Any) -> T | None:
+    if name not in fields:
+        return None
+    return decode_json(fields.pop(name), kind, name)
+
+
+def _take_prompt(fields: Fields, text: str | None) -> TextPrompt | IdsPrompt:
+    """As in SGLang, ids win over text."""
+    if text is None:
+        text = _take(fields, "text", str)
+    if "input_ids" in fields:
+        return IdsPrompt(spelled_ids(fields.pop("input_ids")))
+    if text is None:
+        raise RouterError("the request needs text or input_ids")
+    if not text:
+        raise RouterError("the prompt is empty")
+    return TextPrompt(text)
+
+
+def _request(exchange: Exchange, fields: Fields, prompt: TextPrompt | IdsPrompt) -> GenerationRequest:
+    """What is not taken out of `fields` goes to the worker as it is."""
+    if not _take(fields, "return_logprob", bool):
+        for name in ONLY_WITH_LOGPROBS:
+            fields.pop(name, None)
+    sampling = with_whole_numbers(_take(fields, "sampling_params", Json) or {})
+    request = GenerationRequest(
+        prompt,
+        checked_sampling(sampling, "sampling_params"),
+        rid=_take(fields, "rid", str) or new_id(),
+        session=exchange.session(_take(fields, "session_id", str | int)),
+        stream=bool(_take(fields, "stream", bool)),
+        adapter=_take(fields, "lora_path", str) or "",
+        top_logprobs=_take(fields, "top_logprobs_num", int) or 0,
+        routing_key=exchange.routing_key(),
+        dialect=DIALECT,
+    )
+    if _is_set(fields.get("return_routed_experts")):
+        del fields["return_routed_experts"]
+        request.experts_start = _take(fields, "routed_experts_start_len", Count) or 0
+    if fields:
+        request.extras = {name: raw.copy() for name, raw in fields.items()}  # Each was a view of the whole body.
+        request.media = _media_digests(fields)
+        request.joinable = not any(name.startswith(UNJOINABLE) and _is_set(raw) for name, raw in fields.items())
+        request.picks_rank = "routed_dp_rank" in fields or "data_parallel_rank" in fields
+
+    on_abort = exchange.on_abort()
+    if on_abort != "auto":
+        request.on_abort = on_abort
+    elif isinstance(prompt, IdsPrompt) or request.media:
+        request.on_abort = "return"  # These are what a trainer sends that runs its own partial rollouts.
+    return request
+
+
+def _media_digests(fields: Fields) -> tuple[str, ...]:
+    digests = []
+    for name in MEDIA:
+        if name not in fields:
+            continue
+        kind = "" if name == "image_data" else name.replace("_data", ":")
+        items = decode_json(fields[name], object, name)
+        if not isinstance(items, list):
+            items = [items]
+        digests += [kind + _digest(item) for item in items]
+    return tuple(digests)
+
+
+def _digest(item: object) -> str:
+    if isinstance(item, str):
+        return hashlib.sha256(item.encode()).hexdigest()
+    return hashlib.sha256(msgspec.json.encode(item, order="sorted")).hexdigest()

@@ -1,0 +1,139 @@
+"""The one model that a router serves: where its tokenizer comes from, and whether each worker's agrees."""
+
+import asyncio
+import logging
+
+from radix.encoder import PROBE
+from radix.turn import unpack_ids
+from slime_router.config import MB, Config
+from slime_router.errors import RouterError, Unreachable
+from slime_router.fleet.fleet import Fleet
+from slime_router.fleet.placement import NO_WORKERS
+from slime_router.fleet.worker import Worker
+from slime_router.ledger.ledger import Ledger
+from slime_router.pacing import Pacer
+from slime_router.rollout.conversation import ChatModel
+from slime_router.text.model import Model, load_model
+from slime_router.text.parser import ReplyParsers
+from slime_router.text.template import ChatTemplate, read_template
+from slime_router.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+PROMPT_CACHE_BYTES = 16 * MB
+
+
+class ServedModel:
+    """It is `--hf-checkpoint`, or else the model of the first worker to join. Until then, asking for it is a 503."""
+
+    def __init__(self, config: Config, pacer: Pacer) -> None:
+        """Reads the files that the settings name, so that a fault in them shows before a store is opened."""
+        self._config = config
+        self._pacer = pacer
+        self._template = read_template(config.chat_template) if config.chat_template else None
+        self._loaded: tuple[Model, Tokenizer] | None = None
+        self._chat_model: ChatModel | None = None
+        self._loading = asyncio.Lock()
+        self._why_none = "no worker has answered so far: GET /workers shows their states"
+        if config.hf_checkpoint:
+            self._use(load_model(config.hf_checkpoint, config.trust_remote_code))
+
+    def attach(self, ledger: Ledger, fleet: Fleet) -> None:
+        self._ledger = ledger
+        self._fleet = fleet
+        if self._loaded:
+            ledger.use_vocabulary(self.model.name, self.model.encoder.vocabulary)
+
+    def _use(self, model: Model) -> None:
+        cache_bytes = min(PROMPT_CACHE_BYTES, self._config.max_cache_mb * MB / 16)
+        self._loaded = model, Tokenizer(model.encoder, cache_bytes, self._pacer)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded is not None
+
+    def _require(self) -> tuple[Model, Tokenizer]:
+        if self._loaded is None:
+            reason = self._why_none if self._fleet.workers else NO_WORKERS
+            raise RouterError(f"the router has no tokenizer yet, because {reason}", 503)
+        return self._loaded
+
+    @property
+    def model(self) -> Model:
+        return self._require()[0]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._require()[1]
+
+    @property
+    def names(self) -> list[str]:
+        """What the workers call it, and last what we do."""
+        served = [worker.config.served_model_name for worker in self._fleet.workers.values()]
+        if self._loaded or not any(served):
+            served.append(self.model.name)
+        return [name for name in served if name]
+
+    async def chat_model(self) -> ChatModel:
+        """Made at the first chat request, since that imports transformers."""
+        if self._chat_model is None:
+            async with self._loading:
+                if self._chat_model is None:
+                    workers = list(self._fleet.workers.values())
+                    self._chat_model = await asyncio.to_thread(self._load_chat_model, workers)
+        return self._chat_model
+
+    def _load_chat_model(self, workers: list[Worker]) -> ChatModel:
+        model, config = self.model, self._config
+        source = self._template or model.chat_template
+        if source is None:
+            raise RouterError(f"{model.name} has no chat template: pass --chat-template")
+        call_parser = next(filter(None, (worker.config.tool_call_parser for worker in workers)), None)
+        parses_reasoning = any(worker.config.reasoning_parser for worker in workers)
+        parsers = ReplyParsers(model, source, config.reply_format, call_parser, parses_reasoning)
+        return ChatModel(ChatTemplate(source, model.special_tokens), parsers, append=config.history == "append")
+
+    async def meet(self, worker: Worker) -> None:
+        """For a worker that is joining."""
+        if self._loaded is None:
+            async with self._loading:
+                if self._loaded is None:
+                    await self._take_from(worker)
+        if self._loaded:
+            await self._compare_tokenizers(worker)
+
+    async def _take_from(self, worker: Worker) -> None:
+        reasons = []
+        for name in worker.config.model_names:
+            try:
+                model = await asyncio.to_thread(load_model, name, self._config.trust_remote_code)
+                await self._ledger.use_vocabulary_while_serving(model.name, model.encoder.vocabulary)
+            except RouterError as error:
+                reasons.append(str(error))
+            else:
+                self._use(model)
+                return
+        reason = next(iter(reasons), "it does not name its model")
+        self._why_none = f"it could not take one from worker {worker.url} ({reason}): pass --hf-checkpoint"
+        logger.error("the router has no tokenizer, because %s", self._why_none)
+
+    async def _compare_tokenizers(self, worker: Worker) -> None:
+        try:
+            theirs = await worker.engine.tokenize(PROBE)
+        except Unreachable:
+            theirs = None
+        if theirs is None:
+            worker.tokenizer_agrees = None
+            logger.warning("worker %s did not tokenize a text for us, so its tokenizer is unchecked", worker.url)
+            return
+        ours = list(unpack_ids(self.model.encoder.encode_prompt(PROBE)))
+        worker.tokenizer_agrees = ours == theirs
+        if ours != theirs:
+            logger.error(
+                "TOKENIZER MISMATCH: worker %s and %r give different ids for the same text, so it gets no text or "
+                "chat prompts. Check --hf-checkpoint. Worker: %s. Router: %s",
+                worker.url,
+                self.model.name,
+                theirs,
+                ours,
+            )

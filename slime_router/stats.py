@@ -1,0 +1,76 @@
+"""What the router counts."""
+
+from collections import Counter
+from typing import Any
+
+# Every counter, with its help text and, where it is split by cause, the causes.
+COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "requests": ("Generations asked for.", ()),
+    "request_hits": ("Generations whose prompt reused cached ids.", ()),
+    "prompt_tokens": ("Tokens in prompts.", ()),
+    "reused_tokens": ("Prompt tokens that came from the cache.", ()),
+    "sampled_tokens": ("Tokens sampled in recorded turns.", ()),
+    "tokens_in_version_ranges": ("Sampled tokens whose weight version is known only as a range.", ()),
+    "turns": ("Turns recorded.", ()),
+    "rollouts": ("Rollouts begun.", ()),
+    "trajectories": ("Trajectories begun.", ()),
+    "aborts": ("Attempts that a worker aborted.", ()),
+    "resumes": ("Generations continued from their partial output.", ()),
+    "restarts": ("Generations begun again after an abort.", ()),
+    "aborts_returned": ("Aborts passed on to the client.", ()),
+    "worker_failures": ("Attempts lost to a broken connection, a garbled reply, a full queue or stale weights.", ()),
+    "disconnects": ("Generations whose client left.", ()),
+    "text_mismatches": ("Replies whose text is not the spelling of their ids.", ()),
+    "turns_after_reward": ("Turns added to a rollout that was already finished.", ()),
+    "tokens_masked": (
+        "Sampled tokens that are recorded but cannot be trained.",
+        (
+            "missing_logprob",
+            "misaligned_logprobs",
+            "nonfinite_logprob",
+            "impossible_logprob",
+            "impossible_token",
+            "nan_stop",
+            "unknown_context",
+            "unknown_version",
+        ),
+    ),
+    "tokens_left_out": (
+        "Sampled tokens that a later prompt did not take up, or that were generated and not kept.",
+        ("hidden_tail", "trimmed", "restarted", "session_deleted", "not_stored"),
+    ),
+    "unrecorded": (
+        "Generations that were answered but not recorded.",
+        ("scoring", "unknown_context", "no_prompt_ids", "no_tokens", "passed_through"),
+    ),
+    "forks": (
+        "Prompts that left the recorded history.",
+        ("trimmed", "edited", "retokenized", "reasoning_dropped", "history_rewritten", "message_changed"),
+    ),
+    "evicted": ("What left memory because the cache was full.", ("rollouts", "turns", "unfetched_rollouts")),
+    "dropped_from_disk": ("Rollouts that left the store because it was full.", ("delivered", "undelivered")),
+}
+
+
+class Stats(Counter[str]):
+    """Keys are a counter's name, or `name.cause`."""
+
+    def report(self) -> dict[str, Any]:
+        report: dict[str, Any] = {}
+        for name, (_, causes) in COUNTERS.items():
+            if causes:
+                report[name] = {cause: self[f"{name}.{cause}"] for cause in causes}
+            else:
+                report[name] = self[name]
+        return report
+
+
+def with_ratios(report: dict[str, Any]) -> dict[str, Any]:
+    def ratio(part: str, whole: str) -> float:
+        return float(report[part] / max(report[whole], 1))
+
+    return {
+        "hit_rate": {"requests": ratio("request_hits", "requests"), "tokens": ratio("reused_tokens", "prompt_tokens")},
+        "trajectories_per_rollout": ratio("trajectories", "rollouts"),
+        **report,
+    }

@@ -1,1 +1,0 @@
-"""SQLite, export formats and verification."""

@@ -1,0 +1,114 @@
+"""A reply's text, decoded from its ids as SGLang would, so that characters and stop strings can span attempts."""
+
+import codecs
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from radix.spelling import CONTINUATION_BYTES, Vocabulary
+from slime_router.generation import Finish, Sampling
+
+
+class FoundStop(NamedTuple):
+    stop: str
+    tokens: int  # How many it takes to complete it.
+
+
+class _Decoder:
+    def __init__(self, vocabulary: Vocabulary, hides_specials: bool, strips_space: bool) -> None:
+        self._vocabulary = vocabulary
+        self._hides_specials = hides_specials
+        self._strips_space = strips_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._begun = False
+        self.text = ""
+        self.tokens = 0
+
+    def feed(self, ids: Sequence[int]) -> None:
+        raw = self._vocabulary.spell(ids, self._hides_specials)
+        if not self._begun:
+            raw = raw.lstrip(CONTINUATION_BYTES)  # The end of a character that began in the prompt.
+            self._begun = bool(raw)
+            if self._strips_space:
+                raw = raw.removeprefix(b" ")
+        self.text += self._utf8.decode(raw)
+        self.tokens += len(ids)
+
+    @property
+    def unfinished(self) -> str:
+        return self._utf8.getstate()[0].decode(errors="replace")
+
+
+class ReplyText:
+    """Follows a list of ids that grows, and decodes each one once, when its text is first asked for."""
+
+    def __init__(self, ids: list[int], sampling: Sampling, vocabulary: Vocabulary) -> None:
+        self._ids = ids
+        self._sampling = sampling
+        self._vocabulary = vocabulary
+        self._strips_space = False
+        self._decoder: _Decoder | None = None
+
+    def begins_as(self, workers_text: str) -> None:
+        """Only a worker's own text tells whether it strips a SentencePiece model's first space."""
+        self._strips_space = self._vocabulary.dummy_space and not workers_text.startswith(" ")
+
+    def _new_decoder(self) -> _Decoder:
+        return _Decoder(self._vocabulary, self._sampling.hides_specials, self._strips_space)
+
+    def _caught_up(self) -> _Decoder:
+        if self._decoder is None:
+            self._decoder = self._new_decoder()
+        self._decoder.feed(self._ids[self._decoder.tokens :])
+        return self._decoder
+
+    def __len__(self) -> int:
+        return len(self._caught_up().text)
+
+    def first_stop(self, across: int | None = None) -> FoundStop | None:
+        """The first stop string to be completed. With `across`, of those that have that position inside them."""
+        if not self._sampling.stops:
+            return None
+        text = self._caught_up().text
+        found = []
+        for stop in self._sampling.stops:
+            if across is None:
+                at = text.find(stop)
+            else:
+                at = text.find(stop, max(across - len(stop) + 1, 0), across + len(stop) - 1)
+            if at >= 0:
+                found.append((at + len(stop), stop))
+        if not found:
+            return None
+        end, stop = min(found)
+        decoder = self._new_decoder()
+        while len(decoder.text) < end:
+            decoder.feed([self._ids[decoder.tokens]])
+        return FoundStop(stop, decoder.tokens)
+
+    def settled(self) -> str:
+        """The text that no later token can turn into a stop string."""
+        text = self._caught_up().text
+        return text[: min((_begun_at(text, stop) for stop in self._sampling.stops), default=len(text))]
+
+    def final(self, finish: Finish) -> str:
+        decoder, matched = self._caught_up(), finish.matched
+        if isinstance(matched, str) and matched in decoder.text:
+            end = decoder.text.index(matched)
+            if not self._sampling.trims_stop:
+                end += len(matched)
+            return decoder.text[:end]
+        if isinstance(matched, int) and self._sampling.trims_stop:
+            without_last = self._new_decoder()
+            without_last.feed(self._ids[:-1])
+            return without_last.text
+        return decoder.text + decoder.unfinished
+
+
+def _begun_at(text: str, stop: str) -> int:
+    """Where the longest end of `text` begins that is a start of `stop`."""
+    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while at >= 0:
+        if stop.startswith(text[at:]):
+            return at
+        at = text.find(stop[0], at + 1)
+    return len(text)

@@ -1,0 +1,80 @@
+"""Requests to workers and to other shards, other than generations."""
+
+from typing import Any, NamedTuple
+
+import aiohttp
+import msgspec
+
+from slime_router.config import key_header
+from slime_router.errors import Refused, Unreachable
+from slime_router.web.connection import CONNECT_SECONDS, KEEPALIVE_SECONDS
+from slime_router.web.reading import read_body, refuse_redirect
+
+NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # OSError covers TimeoutError.
+# What a request gets when the other side had just closed its idle connection.
+CLOSED_ERRORS = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError)
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+
+
+def json_headers(key: str | None) -> dict[str, str]:
+    return {"Content-Type": "application/json"} | key_header(key)
+
+
+def as_unreachable(error: BaseException) -> Unreachable:
+    message = str(error) or type(error).__name__
+    if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionRefusedError):
+        return Refused(message)
+    return Unreachable(message)
+
+
+class HttpClient:
+    def __init__(self) -> None:
+        self._session: aiohttp.ClientSession | None = None
+
+    @property
+    def session(self) -> aiohttp.ClientSession:
+        """It ignores `http_proxy` and its like, which clusters set for other traffic."""
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                read_bufsize=2**18,
+            )
+        return self._session
+
+    async def call(
+        self, method: str, url: str, headers: dict[str, str], body: Any = None, timeout: float | None = None
+    ) -> Answer:
+        """A request with bytes or JSON as its body, sent again once if an idle connection had just been closed."""
+        if not isinstance(body, bytes | None):
+            body = msgspec.json.encode(body)
+        try:
+            try:
+                return await self._call(method, url, headers, body, timeout)
+            except CLOSED_ERRORS as error:
+                if type(error) not in CLOSED_ERRORS:
+                    raise  # A subclass, such as a failure to connect.
+                return await self._call(method, url, headers, body, timeout)
+        except TimeoutError:
+            raise Unreachable(f"no answer in {timeout or CONNECT_SECONDS:g} s") from None
+        except NETWORK_ERRORS as error:
+            raise as_unreachable(error) from None
+
+    async def _call(
+        self, method: str, url: str, headers: dict[str, str], body: bytes | None, timeout: float | None
+    ) -> Answer:
+        limit = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_SECONDS)
+        request = self.session.request(method, url, data=body, headers=headers, timeout=limit, allow_redirects=False)
+        async with request as response:
+            refuse_redirect(response.status, response.headers.get("Location", ""))
+            return Answer(response.status, await read_body(response.content.readany))
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+            self._session = None

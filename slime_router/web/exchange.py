@@ -1,0 +1,155 @@
+"""One HTTP request from a client and its reply, on plain ASGI."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from slime_router.config import MB, ON_ABORT, Config, OnAbort
+from slime_router.errors import RouterError
+from slime_router.web.json_body import check_nesting, convert, decode_json
+
+T = TypeVar("T")
+Header = tuple[bytes, bytes]
+
+# Set in the scope by the gate: the session in the URL, or "", and the path as the client sent it.
+URL_SESSION = "slime_router.session"
+SENT_PATH = "slime_router.path"
+JSON = b"application/json"
+EVENT_STREAM = b"text/event-stream; charset=utf-8"
+
+
+class Disconnected(Exception):
+    """The client left before it had sent its body."""
+
+
+class Event(NamedTuple):
+    """A server-sent event. Its data is one line."""
+
+    data: bytes
+    name: str = ""
+
+    def encode(self) -> bytes:
+        if self.name:
+            return b"event: %b\ndata: %b\n\n" % (self.name.encode(), self.data)
+        return b"data: %b\n\n" % self.data
+
+
+DONE = Event(b"[DONE]")
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, config: Config) -> None:
+        self.scope = scope
+        self.config = config
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.started = False
+        self._receive = receive
+        self._send = send
+
+    async def body(self) -> bytes:
+        declared = self.headers.get(b"content-length", b"")
+        if declared.isdigit():
+            self._check_size(int(declared))
+        chunks = []
+        size = 0
+        while True:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise Disconnected
+            chunks.append(message.get("body", b""))
+            size += len(chunks[-1])
+            self._check_size(size)
+            if not message.get("more_body"):
+                return b"".join(chunks)
+
+    def _check_size(self, size: int) -> None:
+        if size > self.config.max_body_mb * MB:
+            raise RouterError(f"the body is larger than {self.config.max_body_mb:g} MB (--max-body-mb)", 413)
+
+    def parse(self, body: bytes, kind: type[T]) -> T:
+        """An empty body counts as `{}`."""
+        content = decode_json(body or b"{}", dict[str, Any])
+        check_nesting(content, self.config.max_nesting)
+        return convert(content, kind)
+
+    async def read(self, kind: type[T]) -> T:
+        return self.parse(await self.body(), kind)
+
+    def header(self, name: bytes) -> str:
+        return self.headers.get(name, b"").decode(errors="replace")
+
+    def session(self, in_body: str | int | None = None) -> str:
+        """The request's session, or `""`."""
+        named_in_body = "" if in_body is None else str(in_body)
+        in_url: str = self.scope[URL_SESSION]
+        session = in_url or self.header(b"x-session-id") or named_in_body or self.header(b"x-smg-routing-key")
+        limit = self.config.max_session_id_length
+        if len(session) > limit:
+            raise RouterError(f"the session id is longer than {limit} characters (--max-session-id-length)")
+        return session
+
+    def routing_key(self) -> bytes:
+        """For a worker that is a gateway itself, or that schedules by this key."""
+        return self.headers.get(b"x-smg-routing-key", b"")
+
+    def on_abort(self) -> OnAbort:
+        value = self.header(b"x-on-abort").lower() or self.config.on_abort
+        for mode in ON_ABORT:
+            if mode == value:
+                return mode
+        raise RouterError(f"X-On-Abort must be one of {', '.join(ON_ABORT)}, not {value!r:.40}")
+
+    @contextmanager
+    def watching(self, on_disconnect: Callable[[], object]) -> Iterator[None]:
+        """To be entered once the body has been read."""
+
+        async def watch() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            on_disconnect()
+
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+
+    async def start(self, status: int, headers: list[Header]) -> None:
+        self.started = True
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def write(self, data: bytes, more: bool = True) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+
+    async def reply(self, body: bytes, status: int = 200, kind: bytes = JSON, headers: Sequence[Header] = ()) -> None:
+        await self.start(status, [(b"content-type", kind), (b"content-length", b"%d" % len(body)), *headers])
+        await self.write(body, more=False)
+
+    async def events(self, events: Sequence[Event], more: bool = True) -> None:
+        """The stream starts with its first event, so that an error before it can have its own status."""
+        if more and not events:
+            return
+        if not self.started:
+            await self.start(200, [(b"content-type", EVENT_STREAM), (b"cache-control", b"no-cache")])
+        await self.write(b"".join([event.encode() for event in events]), more)
+
+
+class ExchangeResponse(Response):
+    """Lets a FastAPI route answer through an `Exchange`."""
+
+    def __init__(self, config: Config, answer: Callable[[Exchange], Awaitable[None]]) -> None:
+        super().__init__()
+        self._config = config
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._answer(Exchange(scope, receive, send, self._config))
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type=JSON.decode())

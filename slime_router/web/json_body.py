@@ -1,0 +1,66 @@
+"""Reading JSON: a client's, whose faults are a 400, and a worker's, whose faults are that worker's failure."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, TypeVar, overload
+
+import msgspec
+
+from slime_router.errors import RouterError, Unreachable
+
+T = TypeVar("T")
+
+
+def decode_json(data: bytes | msgspec.Raw, kind: type[T], name: str = "the body") -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.ValidationError as error:
+        raise RouterError(f"{name} is not valid: {error}") from None
+    except RecursionError:
+        raise RouterError(f"{name} is nested too deeply (--max-nesting)") from None
+    except ValueError as error:
+        raise RouterError(f"{name} is not valid JSON: {error}") from None
+
+
+def convert(content: Any, kind: type[T], name: str = "the body") -> T:
+    try:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise RouterError(f"{name} is not valid: {error}") from None
+
+
+def check_nesting(value: Any, limit: int) -> None:
+    level = [value]
+    for _ in range(limit):
+        level = [child for parent in level for child in _children(parent) if type(child) in (dict, list)]
+        if not level:
+            return
+    raise RouterError(f"the body is nested more than {limit} deep (--max-nesting)")
+
+
+def _children(value: Any) -> Iterable[Any]:
+    if type(value) is dict:
+        return value.values()
+    if type(value) is list:
+        return value
+    return ()
+
+
+@overload
+def decode_reply(body: bytes, kind: type[T]) -> T: ...
+@overload
+def decode_reply(body: bytes, kind: Any) -> Any: ...
+def decode_reply(body: bytes, kind: Any) -> Any:
+    try:
+        if not body.isascii():
+            body.decode()  # msgspec does not check the fields that it skips, but the client will.
+        try:
+            return msgspec.json.decode(body, type=kind)
+        except msgspec.ValidationError:
+            raise
+        except msgspec.DecodeError:
+            # Workers written in Python can send NaN and Infinity, which JSON lacks.
+            content = json.loads(body, parse_constant=lambda _: None)
+            return msgspec.json.decode(msgspec.json.encode(content), type=kind)
+    except (ValueError, RecursionError, OverflowError) as error:
+        raise Unreachable(f"its reply is garbled: {error}") from None

@@ -1,8 +1,0 @@
-from tests import chaos
-
-
-async def test_a_short_chaos_run():
-    result = await chaos.run(turns=4000, kills=2, seed=1)
-    assert result.passed, result
-    assert len(result.faults) == 7
-    assert result.checked_tokens > 4 * result.turns

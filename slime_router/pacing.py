@@ -32,6 +32,11 @@ class Pacer:
             self._waiting.append(turn)
             await turn
 
+    async def go_on(self, size: int) -> None:
+        """Before more work for a request that has just had a step. It waits again only if that work is heavy."""
+        if size > self.HEAVY_BYTES:
+            await self.step(size)
+
     async def run(self, steps: Iterable[object]) -> None:
         """Go through many small steps, each few milliseconds of which count as a heavy one."""
         began = time.monotonic()

@@ -59,7 +59,7 @@ class SGLang(Engine):
 
     async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
         fields = _fields(request)
-        async with self._endpoint.connection() as connection:
+        with await self._endpoint.connect() as connection:
             with self._prefilling(prefill, request, fields, connection) as pair_fields:
                 key = request.generation.routing_key
                 connection.send(self._endpoint.request(*_encode(fields | pair_fields, request), routing_key=key))

@@ -68,6 +68,7 @@ class Pipeline:
             yield jobs
         finally:
             self.jobs.difference_update(jobs)
+            jobs.clear()  # Whatever still refers to the list must not keep their outputs alive.
 
     async def run(self, jobs: list[Job], n: int, on_output: OnOutput | None) -> list[Output]:
         """Each job's output, recorded before anyone is told of its finish."""
@@ -138,8 +139,7 @@ class Pipeline:
                 return
         elif output.finish_type == "abort":
             self.stats["aborts_returned"] += 1
-        if len(prepared.pending.context) > Pacer.HEAVY_BYTES:  # A lighter turn was paced as its reply was read.
-            await self.pacer.step(len(prepared.pending.context))
+        await self.pacer.go_on(len(prepared.pending.context))
         await self._recorder.record(job, prepared, output, is_choice=is_choice)
 
 

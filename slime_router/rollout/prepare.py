@@ -122,7 +122,7 @@ class Preparer:
                 prepared.text = rest.decode()
         if not pending.length:
             raise RouterError(EMPTY_PROMPT)
-        await self._pacer.step(len(pending.context))
+        await self._pacer.go_on(len(pending.context))
         pending.spelled_context = spell_packed(pending.context)
         vocab_size = self._served.model.vocab_size
         if len(self._cache.vocabulary.pieces) > vocab_size:  # The tokenizer has tokens that the model lacks.

@@ -9,10 +9,8 @@ import ssl
 import threading
 import time
 import zlib
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from functools import cache
-from typing import Any, cast
+from typing import Any, Self, cast
 from urllib.parse import urlsplit
 
 import httptools
@@ -139,7 +137,10 @@ class Connection(asyncio.Protocol):
         self._unread = 0
         return data
 
-    def release(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
         """Closing it in mid-reply is what tells the worker that nobody is waiting."""
         is_clean = not (self._failure or self._chunks or self._transport.get_write_buffer_size())
         if self._complete and self._reusable and is_clean:
@@ -161,15 +162,8 @@ class Endpoint:
         self._head = "\r\n".join(lines).encode()
         self._idle: dict[Connection, float] = {}  # Each with the time of its last reply, oldest first.
 
-    @asynccontextmanager
-    async def connection(self) -> AsyncIterator[Connection]:
-        connection = await self._connect()
-        try:
-            yield connection
-        finally:
-            connection.release()
-
-    async def _connect(self) -> Connection:
+    async def connect(self) -> Connection:
+        """Use it in a `with` block."""
         while self._idle:
             connection, since = self._idle.popitem()
             if time.monotonic() - since < KEEPALIVE_SECONDS:

@@ -33,7 +33,7 @@ async def serving(reply, then_close=True):
 
 
 async def fetch(endpoint):
-    async with endpoint.connection() as connection:
+    with await endpoint.connect() as connection:
         connection.send(endpoint.request(b"{}"))
         await connection.head()
         return await read_body(connection.read)
@@ -79,12 +79,13 @@ async def test_only_a_clean_and_recent_connection_is_used_again(reply, idle_seco
 async def test_a_reader_that_lags_makes_the_worker_wait():
     size = 40 * BUFFER_BYTES
     reply = OK + b"Content-Length: %d\r\n\r\n" % size + bytes(size)
-    async with serving(reply, then_close=False) as (endpoint, _), endpoint.connection() as connection:
-        connection.send(endpoint.request(b"{}"))
-        await connection.head()
-        await until(lambda: not connection._transport.is_reading())
-        assert len(first := await connection.read()) < 2 * BUFFER_BYTES
-        assert len(first + await read_body(connection.read)) == size
+    async with serving(reply, then_close=False) as (endpoint, _):
+        with await endpoint.connect() as connection:
+            connection.send(endpoint.request(b"{}"))
+            await connection.head()
+            await until(lambda: not connection._transport.is_reading())
+            assert len(first := await connection.read()) < 2 * BUFFER_BYTES
+            assert len(first + await read_body(connection.read)) == size
 
 
 @pytest.mark.parametrize("interim", [b"100 Continue\r\n", b"103 Early Hints\r\nLink: </a>\r\n"])

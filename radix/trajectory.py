@@ -86,6 +86,7 @@ def describe_turn(turn: Turn, kept: int) -> dict[str, Any]:
         "end": turn.start + kept,
         "finish_reason": turn.finish,
         "sampling_params": msgspec.json.decode(turn.params),
+        "logprobs_mode": turn.logprobs_mode,
     }
     if turn.adapter:
         described["adapter"] = turn.adapter

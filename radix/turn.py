@@ -73,6 +73,7 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     shown: Shown
     finish: str
     params: bytes = b"{}"
+    logprobs_mode: str = "tempered"
     worker: str = ""
     rank: int | None = None
     adapter: str = ""

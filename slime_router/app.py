@@ -14,7 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 
 from radix import StringRadixTrie
-from slime_router import process, server
+from slime_router import engines, process, server
 from slime_router.api.control import ControlRoutes
 from slime_router.api.gate import Gate
 from slime_router.api.generation import GenerationRoutes
@@ -51,7 +51,7 @@ class SlimeRouter:
         if verbose or config.verbose:
             logging.getLogger(__package__).setLevel(logging.DEBUG)
         for url in config.worker_urls:
-            base_url(url)
+            engines.candidates(base_url(url))
         plug_ins = _plug_ins(getattr(args, "slime_router_middleware_paths", None) or ())
         if config.data_dir and not _shard_urls:
             folder.arrange(Path(config.data_dir), 1)

@@ -55,7 +55,7 @@ class Config:
     trust_remote_code: bool = False
     """Let a model without a tokenizer.json run its own tokenizer code."""
     worker_urls: tuple[str, ...] = ()
-    """Workers to register at start, separated by spaces or commas."""
+    """Workers to register at start, as http:// or grpc:// URLs separated by spaces or commas."""
     on_abort: OnAbort = "auto"
     """What to do with an aborted generation."""
     max_attempts: int = 5

@@ -35,6 +35,10 @@ class BadParameter(RouterError):
         self.param = param
 
 
+class Unsupported(BadParameter):
+    """One engine cannot honour this field. Another may."""
+
+
 class WorkerError(RouterError):
     """A worker's own error, which `/generate` returns as it came."""
 

@@ -14,15 +14,21 @@ Json = dict[str, Any]
 Message = Json
 Tool = Json
 AbortMode = Literal["resume", "update", "restart", "return"]
+# What a logprob is of. `raw`: the model's own distribution. `tempered`: that after temperature, penalties and biases.
+# `processed`: that after top-k, top-p and min-p as well.
+LogprobsMode = Literal["raw", "tempered", "processed"]
 Alternatives = list[tuple[float | None, int | None]]  # The likeliest tokens at one position: logprob and id.
 Count = Annotated[int, Meta(ge=0)]
 
 DEFAULT_BUDGET = 128
+GREEDY_BELOW = 1e-6
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 # With any of these, prompt + partial output is not sampled as the uninterrupted call would have been.
 STATEFUL = (*GRAMMARS, "stop_regex", "frequency_penalty", "presence_penalty", "beam_width", "watermark")
+BIASES = ("frequency_penalty", "presence_penalty", "logit_bias", "min_new_tokens")
+TRUNCATIONS = {"top_k": (None, -1, 0), "top_p": (None, 1), "min_p": (None, 0)}  # Each with the values that turn it off.
 # JSON has no minus infinity, so the lowest float32 stands for it.
 MINUS_INFINITY = -3.4028234663852886e38
 
@@ -80,6 +86,30 @@ class Sampling:
         if self.values.get("repetition_penalty") not in (None, 1):
             return True
         return any(self.values.get(name) for name in STATEFUL)
+
+    @property
+    def temperature(self) -> float:
+        """As it bears on logprobs, for which greedy sampling counts as 1."""
+        temperature = self.values.get("temperature")
+        if temperature is None or temperature < GREEDY_BELOW:
+            return 1.0
+        return float(temperature)
+
+    @property
+    def bias(self) -> str | None:
+        """The name of a parameter that shifts logits, which raw logprobs leave out."""
+        if self.values.get("repetition_penalty") not in (None, 1):
+            return "repetition_penalty"
+        return next((name for name in BIASES if self.values.get(name)), None)
+
+    @property
+    def truncation(self) -> str | None:
+        """The name of a parameter that cuts off unlikely tokens, which only processed logprobs take in."""
+        return next((name for name, offs in TRUNCATIONS.items() if self.values.get(name) not in offs), None)
+
+    @property
+    def same_in_every_mode(self) -> bool:
+        return self.temperature == 1 and not self.bias and not self.truncation
 
     def stops_at(self, token: int, end_tokens: frozenset[int]) -> bool:
         if self.values.get("ignore_eos"):
@@ -182,6 +212,7 @@ class WorkerRequest:
     ids: list[bytes]  # Pieces that join to what `spell_ids` writes.
     text: str | None  # To be sent instead, when the worker's media processor must be the first to read it.
     length: int  # Of the prompt, in tokens.
+    vocab_size: int
     sampling: Sampling
     stream: bool
     resumed: bool  # The prompt ends in an earlier attempt's output.
@@ -236,8 +267,10 @@ class Chunk(Struct, kw_only=True):
     top_p: list[list[int]] = []  # The tokens that top-p left to choose from.
     text: str | None = None  # The worker's text for just these tokens, if it gives one.
     version: str | None = None  # The worker's weight version when it sent this.
+    began_under: str | None = None  # Its version when it began to sample, if the engine knows better than the fleet.
     spans: list[VersionSpan] | None = None  # Over all of the attempt's tokens, from a worker that keeps track.
     finish: Finish | None = None
+    stops_checked: bool = True  # False if the worker may have sampled on past a stop string.
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     prompt_ids: list[int] | None = None  # With media: the prompt as the worker's processor made it.

@@ -18,6 +18,7 @@ from slime_router.protocols.passthrough import to_worker
 from slime_router.rollout import aborts
 from slime_router.services import Services
 from slime_router.web.exchange import JSON, Exchange, ExchangeResponse
+from slime_router.web.relay import forwarded_headers
 
 logger = logging.getLogger(__name__)
 
@@ -51,13 +52,24 @@ FOR_ALL = {
     "/remove_external_corpus": 600,
     "/clear_hicache_storage_backend": 600,
     "/hicache/storage-backend/clear": 600,
+    # vLLM's own words, and TensorRT-LLM's.
+    "/pause": 3600,
+    "/resume": 60,
+    "/sleep": 3600,
+    "/wake_up": 3600,
+    "/abort_requests": 60,
+    "/reset_prefix_cache": 600,
+    "/v1/load_lora_adapter": 3600,
+    "/v1/unload_lora_adapter": 3600,
+    "/release_memory": 3600,
+    "/resume_memory": 3600,
 }
 # Routes that only read, although they are posted to.
 READ_ONLY = ("/v1/", "/generate", "/tokenize", "/detokenize", "/encode", "/classify", "/parse_function_call",
              "/separate_reasoning", "/get_weights_by_name", "/invocations")  # fmt: skip
 # Any other route with one of these in its name is about one worker's own GPUs, ranks or role. So it is with
 # `/update_weights_from_tensor`, `_from_ipc` and `/init_weights_update_group`, whose bodies differ for each worker.
-ONE_WORKERS_STATE = ("weight", "lora", "memory", "cache", "pd_role")
+ONE_WORKERS_STATE = ("weight", "lora", "memory", "cache", "pd_role", "collective_rpc")
 READING_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
@@ -71,13 +83,18 @@ class AbortOrder(Struct):
     receiver: int  # The shard that was asked. It alone tells workers that have no request of ours.
 
 
+class Done(Struct):
+    control: Control
+    addresses: list[str]  # Of the workers that took it.
+
+
 class ControlRoutes(Routes):
     """It takes every path that is left, so it comes last."""
 
     def __init__(self, services: Services) -> None:
         super().__init__(services, "fleet control")
         self._abort = self.shards.operation(self._abort_here)
-        self._recheck = self.shards.operation(self._recheck_here)
+        self._follow = self.shards.operation(self._follow_here)
 
         router = self.router
         router.post("/abort_request", openapi_extra=documented(Abort))(self.abort_request)
@@ -107,7 +124,8 @@ class ControlRoutes(Routes):
             body = await exchange.body()
             exchange.parse(body, Json)
             method = "POST" if path == "/flush_cache" else request.method
-            return await self._send_to_all(Control(method, path, request.url.query, body or b"{}", seconds))
+            headers = {name: value for name, value in forwarded_headers(exchange).items() if name.startswith("x-")}
+            return await self._send_to_all(Control(method, path, request.url.query, body or b"{}", headers, seconds))
 
         return control
 
@@ -117,12 +135,16 @@ class ControlRoutes(Routes):
         if not fleet.live():
             raise RouterError(f"no worker is up to take {control.path}", 503)
         answers = await fan_out((worker, worker.engine.control(control)) for worker in fleet.live())
-        await self._recheck.where_possible(None)
+        done = Done(control, [answer.worker.address for answer in answers if answer.succeeded])
+        await self._follow.where_possible(done)
         require_all(control.path, answers)
         first = answers[0].body
         return Response(first, media_type=JSON.decode() if first.startswith(b"{") else "text/plain")
 
-    async def _recheck_here(self, _: None) -> None:
+    async def _follow_here(self, done: Done) -> None:
+        for address in done.addresses:
+            if address in self.fleet.workers:
+                self.fleet.workers[address].engine.follow(done.control)
         await self.fleet.check(self.fleet.live())
 
     async def any_other(self) -> Response:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from fastapi import Request, Response
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from slime_router.api.routes import Routes, documented
 from slime_router.engines.base import Role
@@ -26,6 +27,7 @@ SHARE_LOAD_SECONDS = 0.5
 class WorkerBody(Struct):
     url: str | None = None
     worker_url: str | None = None
+    engine: str | None = None
     worker_type: Role | None = None
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
 
@@ -92,7 +94,7 @@ class WorkerRoutes(Routes):
         url = query.get("url") or query.get("worker_url") or given.url or given.worker_url
         if not url:
             raise RouterError("give the worker's `url`, in the query or in a JSON body")
-        return Registration(url, given.worker_type, given.bootstrap_port, remembered=True)
+        return Registration(url, given.worker_type, given.bootstrap_port, remembered=True, engine=given.engine)
 
     def _summary(self, **more: Any) -> Response:
         loads = {worker.url: worker.load for worker in self.fleet.workers.values()}
@@ -113,11 +115,13 @@ class WorkerRoutes(Routes):
         return True
 
     async def _registrations_here(self, _: None) -> list[Registration]:
-        return [worker.registration for worker in self.fleet.workers.values()]
+        workers = self.fleet.workers.values()
+        return [replace(worker.registration, kept=worker.engine.kept() if worker.alive else None) for worker in workers]
 
     async def _store_registrations(self) -> None:
         """Trainers register a worker only once, so the store keeps those that came through a route."""
-        remembered = [one for one in await self._registrations_here(None) if one.remembered]
+        registrations = [replace(worker.registration, kept=None) for worker in self.fleet.workers.values()]
+        remembered = [one for one in registrations if one.remembered]
         if self.ledger.store and remembered != self._stored:
             await self.ledger.store.write(lambda database: database.put("workers", remembered))
             self._stored = remembered

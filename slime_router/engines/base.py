@@ -3,16 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
+from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
 
 from slime_router.config import Config
-from slime_router.generation import Chunk, Json, WorkerRequest
+from slime_router.errors import RouterError, WorkerError
+from slime_router.generation import Chunk, Json, LogprobsMode, WorkerRequest
 from slime_router.pacing import Pacer
 from slime_router.tasks import Background
 from slime_router.web.client import Answer, HttpClient, json_headers
 from slime_router.web.exchange import Exchange
+from slime_router.web.json_body import decode_reply
+from slime_router.web.relay import forwarded_headers, relay
 
 Role = Literal["regular", "prefill", "decode"]
 
@@ -20,6 +24,8 @@ ABORT_SECONDS = 30
 TOKENIZE_SECONDS = 10
 METRICS_SECONDS = 10
 SCORE_SECONDS = 600
+# Routes with one of these in their name want the admin key, if the worker has one.
+ADMIN_WORDS = ("weight", "lora", "memory", "cache", "pd_role", "corpora", "dumper")
 
 
 class RuntimeConfig(Struct, kw_only=True):
@@ -40,6 +46,8 @@ class RuntimeConfig(Struct, kw_only=True):
     disaggregation_bootstrap_port: int | None = None
     incremental_streaming_output: bool = False
     skip_tokenizer_init: bool = False
+    logprobs_mode: LogprobsMode = "tempered"
+    random_seed: int | None = None
     extras: dict[str, Any] = {}
 
     @property
@@ -73,6 +81,27 @@ class Status(NamedTuple):
     paused: bool | None  # None if only `Engine.wait_until_running` can tell.
 
 
+class Load(Struct):
+    """As the worker itself counts it, so with requests that did not come through the router."""
+
+    running: int
+    waiting: int
+    kv_usage: float | None  # From 0 to 1, on its fullest rank.
+
+
+class Kept(Struct):
+    """What the router keeps for a worker that cannot keep it itself."""
+
+    version: str | None
+    paused: bool
+    adapters: dict[str, Json] = {}
+
+
+class Requirement(NamedTuple):
+    module: str
+    extra: str
+
+
 class Control(NamedTuple):
     """A request that changes a worker, as the router's client sent it."""
 
@@ -80,6 +109,7 @@ class Control(NamedTuple):
     path: str
     query: str
     body: bytes
+    headers: dict[str, str]  # Other than keys. One may hold a signature of the body.
     seconds: float  # That the worker may take.
 
 
@@ -89,7 +119,8 @@ class Network:
     def __init__(self, config: Config, pacer: Pacer) -> None:
         self.http = HttpClient()
         self.headers = json_headers(config.worker_api_key)
-        self.admin_headers = json_headers(config.worker_admin_key or config.worker_api_key)
+        self.admin_key = config.worker_admin_key or config.worker_api_key
+        self.admin_headers = json_headers(self.admin_key)
         self.check_seconds = min(max(config.health_check_interval, 2), 20)
         self.background = Background()
         self.pacer = pacer
@@ -105,7 +136,14 @@ class Engine(ABC):
     A method raises `Unreachable` if the worker gives no sound answer, and `WorkerError` if it answers with an error.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str]  # As `POST /workers` takes it.
+    title: ClassVar[str]  # As messages spell it.
+    schemes: ClassVar[tuple[str, ...]] = ("http", "https")
+    needs: ClassVar[Requirement | None] = None
+    # Which of the requests that the router passes on unread it can take. Only SGLang can take those that generate.
+    forwards: ClassVar[Literal["everything", "its own routes", "nothing"]] = "its own routes"
+    streams_versions: ClassVar[bool] = True  # False if only the last chunk of a stream has a version.
+    is_router: ClassVar[bool] = False  # It stands before many workers, so its replies can go back to an older version.
 
     def __init__(self, address: str, network: Network) -> None:
         self.address = address
@@ -121,10 +159,6 @@ class Engine(ABC):
     async def read_config(self) -> RuntimeConfig: ...
 
     @abstractmethod
-    async def wait_until_running(self) -> None:
-        """Return once the worker is not paused. It is called only if `status` cannot say."""
-
-    @abstractmethod
     def generate(self, request: WorkerRequest, prefill: "Engine | None") -> AsyncGenerator[Chunk]:
         """The chunks of one attempt, the last of which has a `finish`. Closing it early lets go of the worker.
 
@@ -136,26 +170,60 @@ class Engine(ABC):
         """End one request, or all, so that each answers with what it has sampled."""
 
     @abstractmethod
-    async def control(self, control: Control) -> Answer: ...
+    async def control(self, control: Control) -> Answer:
+        """Carry out fleet control, which comes in SGLang's words. Raises a `RouterError` for what it cannot do."""
 
     @abstractmethod
+    async def close(self) -> None:
+        """Let go of its connections."""
+
+    def follow(self, control: Control) -> None:  # noqa: B027
+        """Do the part of `control` that the router does in the worker's place. Every shard calls it afterwards."""
+
+    def kept(self) -> Kept | None:
+        """What `follow` has noted, for a shard that starts later."""
+        return None
+
+    def take_over(self, kept: Kept) -> None:  # noqa: B027
+        """Begin with what another shard has kept."""
+
+    async def wait_until_running(self) -> None:  # noqa: B027
+        """Return once the worker is not paused. It is called only if `status` cannot say."""
+
+    async def load(self) -> Load | None:
+        return None
+
     async def tokenize(self, text: str) -> list[int] | None:
         """None if the worker cannot."""
+        return None
 
-    @abstractmethod
-    async def detokenize(self, ids: Sequence[int]) -> str: ...
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        raise RouterError(f"a {self.title} worker cannot be used for scoring: use --model")
 
-    @abstractmethod
     async def score(self, ids: Sequence[int]) -> list[float]:
         """The logprob of every token but the first, at temperature 1."""
+        raise RouterError(f"a {self.title} worker cannot be used for scoring: use --model")
 
-    @abstractmethod
     async def forward(self, exchange: Exchange, body: bytes, prefill: "Engine | None") -> None:
         """Have the worker answer a client's request that the router does not record."""
+        url = self.address + quote(exchange.scope["path"])
+        await relay(exchange, self.network.http, url, self.headers_for(exchange), body)
 
-    @abstractmethod
-    def close(self) -> None:
-        """Let go of idle connections."""
+    def headers_for(self, exchange: Exchange) -> dict[str, str]:
+        """The client's, with our key in place of its own."""
+        ours = self.network.headers
+        if any(word in exchange.scope["path"] for word in ADMIN_WORDS):
+            ours = self.network.admin_headers
+        headers = forwarded_headers(exchange)
+        if "Authorization" in ours:
+            headers["Authorization"] = ours["Authorization"]
+        return headers
+
+    async def pass_on(self, control: Control) -> Answer:
+        """Send fleet control just as it came."""
+        url = f"{self.address}{control.path}?{control.query}".removesuffix("?")
+        headers = control.headers | self.network.admin_headers
+        return await self.network.http.call(control.method, url, headers, control.body, control.seconds)
 
     def prefill_endpoint(self) -> Json:
         """Where a decode worker finds this one's KV cache, if it must be told."""
@@ -173,6 +241,12 @@ class Engine(ABC):
     async def post(self, path: str, body: Any, seconds: float | None, *, admin: bool = False) -> Answer:
         headers = self.network.admin_headers if admin else self.network.headers
         return await self.network.http.call("POST", self.address + path, headers, body, seconds)
+
+    async def ask(self, path: str, body: Any) -> Json:
+        answer = await self.post(path, body, SCORE_SECONDS)
+        if answer.status != 200:
+            raise WorkerError(*answer)
+        return decode_reply(answer.body, Json)
 
 
 def with_ids(fields: Json, name: str, ids: list[bytes]) -> list[bytes]:

@@ -5,17 +5,16 @@ import logging
 import random
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 import msgspec
 
 from slime_router.engines.base import (
     ABORT_SECONDS,
-    SCORE_SECONDS,
     TOKENIZE_SECONDS,
     Control,
     Engine,
+    Load,
     Network,
     RuntimeConfig,
     Status,
@@ -29,7 +28,7 @@ from slime_router.web.connection import Connection, Endpoint
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import decode_json, decode_reply
 from slime_router.web.reading import read_body, read_events
-from slime_router.web.relay import forwarded_headers, relay
+from slime_router.web.relay import relay
 from slime_router.web.urls import bracketed
 
 logger = logging.getLogger(__name__)
@@ -43,35 +42,45 @@ EXTRAS = ("version", "tp_size", "pp_size", "ep_size", "page_size", "max_req_inpu
 PAUSE_PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 0, "temperature": -1}}
 LONGEST_PAUSE_SECONDS = 3600
 GENERATING_ROUTES = ("/generate", "/v1/chat/completions", "/v1/completions")
-# Routes with one of these in their name want the admin key, if the worker has one.
-ADMIN_WORDS = ("weight", "lora", "memory", "cache", "pd_role", "corpora", "dumper")
+
+
+class RankLoad(msgspec.Struct):
+    num_running_reqs: int = 0
+    num_waiting_reqs: int = 0
+    token_usage: float = 0.0
+
+
+class Loads(msgspec.Struct):
+    loads: list[RankLoad] = []
 
 
 class SGLang(Engine):
     name = "sglang"
+    title = "SGLang"
+    forwards = "everything"
 
     def __init__(self, address: str, network: Network) -> None:
         super().__init__(address, network)
         self._endpoint = Endpoint(f"{address}/generate", network.headers)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._endpoint.close()
 
     async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
         fields = _fields(request)
-        with await self._endpoint.connect() as connection:
-            with self._prefilling(prefill, request, fields, connection) as pair_fields:
-                key = request.generation.routing_key
-                connection.send(self._endpoint.request(*_encode(fields | pair_fields, request), routing_key=key))
-                await connection.head()
-                if request.stream:
-                    reader = EventReader(request, self.config.incremental_streaming_output)
-                    async for event in read_events(connection.read):
-                        # After the last event we read on to the end, so that the connection can be used again.
-                        if not reader.finished:
-                            yield reader.read(event)
-                    return
-                body = await read_body(connection.read)
+        connection = await self._endpoint.connect()
+        with connection, self._prefilling(prefill, request, fields, connection) as pair_fields:
+            parts = _encode(fields | pair_fields, request)
+            connection.send(self._endpoint.request(*parts, headers=_routing_header(request)))
+            await connection.head()
+            if request.stream:
+                reader = EventReader(request, self.config.incremental_streaming_output)
+                async for event in read_events(connection.read):
+                    # After the last event we read on to the end, so that the connection can be used again.
+                    if not reader.finished:
+                        yield reader.read(event)
+                return
+            body = await read_body(connection.read)
         await self.network.pacer.step(len(body))
         yield read_reply(body, request)
 
@@ -85,9 +94,7 @@ class SGLang(Engine):
             return
         room = _new_room(prefill)
         body = b"".join(_encode(fields | room | _rank("routed_dp_rank", request) | {"stream": False}, request))
-        headers = dict(self.network.headers)
-        if request.generation.routing_key:
-            headers["X-SMG-Routing-Key"] = request.generation.routing_key.decode(errors="replace")
+        headers = self.network.headers | _routing_header(request)
         failures: list[Unreachable | WorkerError] = []
         decoding = True
 
@@ -111,8 +118,7 @@ class SGLang(Engine):
             decoding = False
 
     def prefill_endpoint(self) -> Json:
-        port = self.declared_bootstrap_port or self.config.disaggregation_bootstrap_port or DEFAULT_BOOTSTRAP_PORT
-        return {"bootstrap_host": bracketed(urlsplit(self.address).hostname or ""), "bootstrap_port": port}
+        return bootstrap_endpoint(self)
 
     async def status(self) -> Status:
         # Never `/health`: on a paused worker it hangs for 20 s, and then leaves `/ready` failing.
@@ -153,9 +159,15 @@ class SGLang(Engine):
         return await self.post("/abort_request", body, ABORT_SECONDS, admin=True)
 
     async def control(self, control: Control) -> Answer:
-        url = f"{self.address}{control.path}?{control.query}".removesuffix("?")
-        headers = self.network.admin_headers
-        return await self.network.http.call(control.method, url, headers, control.body, control.seconds)
+        return await self.pass_on(control)
+
+    async def load(self) -> Load | None:
+        answer = await self.get("/v1/loads?include=core")
+        ranks = decode_reply(answer.body, Loads).loads if answer.status == 200 else []
+        if not ranks:
+            return None
+        running = sum(rank.num_running_reqs for rank in ranks)
+        return Load(running, sum(rank.num_waiting_reqs for rank in ranks), max(rank.token_usage for rank in ranks))
 
     async def tokenize(self, text: str) -> list[int] | None:
         answer = await self.post("/tokenize", {"prompt": text}, TOKENIZE_SECONDS)
@@ -164,32 +176,19 @@ class SGLang(Engine):
         return decode_reply(answer.body, Json).get("tokens")
 
     async def detokenize(self, ids: Sequence[int]) -> str:
-        reply = await self._ask("/detokenize", {"tokens": ids, "skip_special_tokens": False})
+        reply = await self.ask("/detokenize", {"tokens": ids, "skip_special_tokens": False})
         return str(reply["text"])
 
     async def score(self, ids: Sequence[int]) -> list[float]:
         body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 0}}
-        reply = await self._ask("/generate", body | {"return_logprob": True, "logprob_start_len": 0})
+        reply = await self.ask("/generate", body | {"return_logprob": True, "logprob_start_len": 0})
         return [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
 
-    async def _ask(self, path: str, body: Any) -> Json:
-        answer = await self.post(path, body, SCORE_SECONDS)
-        if answer.status != 200:
-            raise WorkerError(*answer)
-        return decode_reply(answer.body, Json)
-
     async def forward(self, exchange: Exchange, body: bytes, prefill: Engine | None) -> None:
-        path = exchange.scope["path"]
-        ours = self.network.headers
-        if any(word in path for word in ADMIN_WORDS):
-            ours = self.network.admin_headers
-        headers = forwarded_headers(exchange)
-        if "Authorization" in ours:
-            headers["Authorization"] = ours["Authorization"]
-        if prefill and path in GENERATING_ROUTES:
-            await self._forward_to_pair(exchange, decode_json(body, Json), prefill, headers)
+        if prefill and exchange.scope["path"] in GENERATING_ROUTES:
+            await self._forward_to_pair(exchange, decode_json(body, Json), prefill, self.headers_for(exchange))
         else:
-            await relay(exchange, self.network.http, self.address + quote(path), headers, body)
+            await super().forward(exchange, body, prefill)
 
     async def _forward_to_pair(
         self, exchange: Exchange, fields: Json, prefill: Engine, headers: dict[str, str]
@@ -247,10 +246,21 @@ def _encode(fields: Json, request: WorkerRequest) -> list[bytes]:
     return with_ids(fields, "input_ids", request.ids)
 
 
+def _routing_header(request: WorkerRequest) -> dict[str, str]:
+    if not request.generation.routing_key:
+        return {}
+    return {"X-SMG-Routing-Key": request.generation.routing_key.decode(errors="replace")}
+
+
 def _rank(name: str, request: WorkerRequest) -> Json:
     if request.rank is None:
         return {}
     return {name: request.rank}
+
+
+def bootstrap_endpoint(prefill: Engine) -> Json:
+    port = prefill.declared_bootstrap_port or prefill.config.disaggregation_bootstrap_port or DEFAULT_BOOTSTRAP_PORT
+    return {"bootstrap_host": bracketed(urlsplit(prefill.address).hostname or ""), "bootstrap_port": port}
 
 
 def _new_room(prefill: Engine) -> Json:

@@ -87,7 +87,7 @@ def read_reply(body: bytes, request: WorkerRequest) -> Chunk:
     if ids is None:  # Older workers name the tokens only beside their logprobs.
         ids = _tokens_in(entries)
     chunk = _chunk(meta, body, ids, len(ids))
-    _add_logprobs(chunk, entries, meta.output_top_logprobs or [], ids)
+    add_logprobs(chunk, entries, meta.output_top_logprobs or [], ids)
     chunk.text = reply.text
     chunk.prompt_ids = reply.prompt_token_ids
     chunk.original = _original(body, request, has_text=reply.text is not None)
@@ -131,7 +131,7 @@ class EventReader:
         chunk = _chunk(meta, body, ids, len(self._ids))
         if new >= 0 and len(entries) in (new, had + new):
             top = self._entries("top", fields.get("output_top_logprobs"), list[list[Logprob] | None], new)
-            _add_logprobs(chunk, entries, top, self._ids[len(self._ids) - len(entries) :])
+            add_logprobs(chunk, entries, top, self._ids[len(self._ids) - len(entries) :])
         if self._incremental or not had:
             chunk.text = decode_reply(bytes(event.text), str | None)
         chunk.prompt_ids = event.prompt_token_ids
@@ -193,7 +193,7 @@ def _chunk(meta: Progress, body: bytes, ids: list[int], total: int) -> Chunk:
     if meta.weight_versions:
         chunk.spans = [VersionSpan(str(span.version), span.start, span.end) for span in meta.weight_versions]
     if meta.finish_reason:
-        chunk.finish = _finish(meta.finish_reason, total)
+        chunk.finish = finish_of(meta.finish_reason, total)
     if meta.top_p_token_ids is not None and meta.top_p_token_offsets is not None:
         sets = _top_p_sets(meta.top_p_token_ids, meta.top_p_token_offsets)
         if len(sets) in (len(ids), total):
@@ -201,7 +201,7 @@ def _chunk(meta: Progress, body: bytes, ids: list[int], total: int) -> Chunk:
     return chunk
 
 
-def _finish(reason: FinishReason, tokens: int) -> Finish:
+def finish_of(reason: FinishReason, tokens: int) -> Finish:
     # A request that is aborted in the queue although it has tokens was retracted. If its rid is used again, SGLang
     # puts stale text into the reply.
     was_retracted = reason.type == "abort" and "queue" in (reason.message or "") and tokens > 0
@@ -224,7 +224,7 @@ def _tokens_in(entries: list[Logprob | None]) -> list[int]:
     return [entry.token for entry in entries if entry and entry.token is not None]
 
 
-def _add_logprobs(chunk: Chunk, entries: list[Any], top: list[list[Logprob] | None], ids: list[int]) -> None:
+def add_logprobs(chunk: Chunk, entries: list[Any], top: list[list[Logprob] | None], ids: list[int]) -> None:
     """`entries` must be about `ids`. A null among them is only that one's logprob missing."""
     if len(entries) == len(ids) and not all(entries):
         entries = [entry or Logprob(None, token) for entry, token in zip(entries, ids, strict=True)]

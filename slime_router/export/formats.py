@@ -89,6 +89,7 @@ def _parquet_schema(with_experts: bool) -> Any:
     text, extent = pa.string(), [("start", pa.int32()), ("end", pa.int32())]
     span = [("version", text), *extent, ("through", text), ("epoch", pa.int32())]
     turn = [*extent, ("finish_reason", text), ("sampling_params", text), ("adapter", text), ("images", pa.list_(text))]
+    turn.append(("logprobs_mode", text))
     columns = [
         *((name, text) for name in ("id", "rollout_id", "session_id", "group_id")),
         ("tokens", pa.list_(pa.int32())),

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 from slime_router import engines
@@ -43,6 +43,9 @@ class WorkerScorer:
         self._engine = self._run(engines.detect(address, network))
         self._highest_known = -1
 
+    def close(self) -> None:
+        self._run(self._engine.close())
+
     def _run(self, call: Coroutine[Any, Any, T]) -> T:
         try:
             return self._runner.run(call)
@@ -68,6 +71,7 @@ def worker_scorer(address: str, key: str | None) -> Iterator[WorkerScorer]:
     network = Network(Config(worker_api_key=key), Pacer())
     with asyncio.Runner() as runner:
         try:
-            yield WorkerScorer(address, network, runner)
+            with closing(WorkerScorer(address, network, runner)) as scorer:
+                yield scorer
         finally:
             runner.run(network.close())

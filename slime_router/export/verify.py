@@ -12,19 +12,8 @@ from msgspec import Struct
 
 from slime_router.errors import RouterError
 from slime_router.export.rows import Row
+from slime_router.generation import GRAMMARS, LogprobsMode, Sampling
 
-# These change the logprobs that a worker reports, in ways that plain scoring does not repeat.
-RESHAPING = (
-    "frequency_penalty",
-    "presence_penalty",
-    "logit_bias",
-    "min_new_tokens",
-    "json_schema",
-    "regex",
-    "ebnf",
-    "structural_tag",
-)
-GREEDY_BELOW = 1e-6
 WORST = 5
 CONTEXT_TOKENS = 12
 
@@ -33,6 +22,7 @@ class _Turn(Struct):
     start: int
     end: int
     sampling_params: dict[str, Any]
+    logprobs_mode: LogprobsMode = "tempered"
     adapter: str | None = None
     images: list[str] | None = None
 
@@ -107,25 +97,33 @@ class Report:
 
 
 def _temperature(turn: _Turn) -> float:
-    """The one that its logprobs are at. Greedy sampling counts as 1."""
-    temperature = turn.sampling_params.get("temperature")
-    if temperature is None or temperature < GREEDY_BELOW:
+    """The one that its logprobs are at."""
+    if turn.logprobs_mode == "raw":
         return 1.0
-    return float(temperature)
+    return Sampling(turn.sampling_params).temperature
+
+
+def _reshaping(turn: _Turn) -> str | None:
+    """A parameter that has changed its logprobs in a way that plain scoring does not repeat."""
+    sampling = Sampling(turn.sampling_params)
+    grammar = next((name for name in GRAMMARS if sampling.values.get(name)), None)
+    match turn.logprobs_mode:
+        case "raw":
+            return grammar
+        case "tempered":
+            return sampling.bias or grammar
+        case "processed":
+            return sampling.bias or grammar or sampling.truncation
 
 
 def _obstacle(turn: _Turn, scorer: Scorer) -> str | None:
     """Why a turn cannot be judged, if it cannot."""
-    params = turn.sampling_params
     if turn.images:
         return "it had images"
     if turn.adapter:
         return "it used a LoRA adapter"
-    for name in RESHAPING:
-        if params.get(name):
-            return f"it used {name}"
-    if params.get("repetition_penalty") not in (None, 1):
-        return "it used repetition_penalty"
+    if _reshaping(turn):
+        return f"it used {_reshaping(turn)}"
     if _temperature(turn) != 1 and not scorer.applies_temperature:
         return "a worker scores only at temperature 1; use --model"
     return None

@@ -17,6 +17,10 @@ class WorkerAnswer(NamedTuple):
     status: int  # 0 if there was none.
     body: bytes
 
+    @property
+    def succeeded(self) -> bool:
+        return 200 <= self.status < 300
+
     def __str__(self) -> str:
         quoted = self.body[:MAX_QUOTED].decode(errors="replace").strip()
         return f"{self.worker.url}: {self.status or 'unreachable'} {quoted}"
@@ -28,13 +32,15 @@ async def fan_out(calls: Iterable[tuple[Worker, Awaitable[Answer]]]) -> list[Wor
             return WorkerAnswer(worker, *await call)
         except Unreachable as error:
             return WorkerAnswer(worker, 0, str(error).encode())
+        except RouterError as error:
+            return WorkerAnswer(worker, error.status, str(error).encode())
 
     return await asyncio.gather(*(ask(worker, call) for worker, call in calls))
 
 
 def require_all(what: str, answers: Sequence[WorkerAnswer]) -> None:
     """Raise an error that names the workers which failed. A 4xx from all of them keeps its status."""
-    failed = [answer for answer in answers if not 200 <= answer.status < 300]
+    failed = [answer for answer in answers if not answer.succeeded]
     if not failed:
         return
     named = [str(answer) for answer in failed[:MAX_NAMED]]

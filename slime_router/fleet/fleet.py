@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 
 from radix.versions import Versions
 from slime_router.config import Config
-from slime_router.engines import ENGINES
+from slime_router.engines import candidates
 from slime_router.engines.base import Network
 from slime_router.errors import RouterError
+from slime_router.fleet.advice import Advice
 from slime_router.fleet.health import HealthCheck
 from slime_router.fleet.worker import Registration, Worker
 from slime_router.web.urls import base_url
@@ -30,6 +31,7 @@ class Fleet:
         self.network = network
         self.versions = versions
         self.workers: dict[str, Worker] = {}  # By address.
+        self.advice = Advice()
         self._on_join = on_join
         self._checks: dict[Worker, HealthCheck] = {}  # A removed worker's stays until its requests have ended.
         self._starting = False
@@ -45,20 +47,23 @@ class Fleet:
     async def close(self) -> None:
         await self.network.close()
         for worker in self._checks:
-            worker.engine.close()
+            await worker.engine.close()
 
     async def add(self, registration: Registration) -> Worker:
         """Register a worker. One that does not answer yet is listed as down, and used once it does."""
         address = base_url(registration.url)
+        kinds = candidates(address, registration.engine)
         if address not in self.workers:
             if len(self.workers) >= MAX_WORKERS:
                 raise RouterError(f"the fleet is at its limit of {MAX_WORKERS} workers")
-            new = Worker(address, registration, ENGINES[0](address, self.network))
+            new = Worker(address, registration, kinds[0](address, self.network))
             self.workers[address] = new
             self._checks[new] = HealthCheck(new, self.config, self.network, self)
         worker = self.workers[address]
         worker.registration = registration
         worker.engine.declared_bootstrap_port = registration.bootstrap_port
+        if type(worker.engine) not in kinds:
+            worker.alive = worker.identified = False
         worker.reported_version = None
         await self.check([worker], wait=None)
         return worker
@@ -101,7 +106,7 @@ class Fleet:
                 was_removed = self.workers.get(worker.address) is not worker
                 if was_removed and not worker.attempts:
                     del self._checks[worker]
-                    worker.engine.close()
+                    await worker.engine.close()
                 elif check.due:
                     check.request()
 
@@ -120,6 +125,7 @@ class Fleet:
         self._settle_version(rejoined=kept_its_weights)
         logger.info("worker %s is up, at weight version %s", worker.url, worker.version)
         self._warn_if_stale(worker)
+        self.advice.on_join(worker, self.live())
 
     def left(self) -> None:
         """A worker has gone down."""

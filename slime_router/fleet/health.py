@@ -34,6 +34,7 @@ class HealthCheck:
         self._fleet = fleet
         self._runs = Coalesced(self._check, network.background)
         self._checked_at = -math.inf
+        self._load_asked_at = -math.inf
         self._reports_pause = True
         self._pause_probe: asyncio.Task[None] | None = None
 
@@ -64,6 +65,8 @@ class HealthCheck:
         except Unreachable as error:
             self._failed(error)
             return
+        finally:
+            worker.registration.kept = None  # A worker that was out of sight may have restarted.
         if not worker.alive:
             await self._fleet.joined(worker, status.version)
         elif status.version is not None and (status.version != worker.reported_version or worker.failures):
@@ -75,15 +78,28 @@ class HealthCheck:
         self._reports_pause = status.paused is not None
         still_holds_probe = worker.paused and was_probing
         self._set_paused(still_holds_probe if status.paused is None else status.paused)
+        if asked_at - self._load_asked_at >= self._config.health_check_interval:
+            self._load_asked_at = asked_at
+            self._network.background.spawn(self._ask_load())  # Requests wait for checks, but must not wait for this.
+
+    async def _ask_load(self) -> None:
+        try:
+            self._worker.reported_load = await self._worker.engine.load()
+        except Unreachable:
+            self._worker.reported_load = None
 
     async def _identify(self) -> None:
         """What listens at its address may have changed while it was down."""
-        worker = self._worker
-        engine = await engines.detect(worker.address, self._network)
+        worker, registration = self._worker, self._worker.registration
+        engine = await engines.detect(worker.address, self._network, registration.engine)
+        engine.declared_bootstrap_port = registration.bootstrap_port
+        if registration.kept:
+            engine.take_over(registration.kept)
+        previous, worker.engine = worker.engine, engine
+        engine.config = previous.config
+        await previous.close()
+        worker.identified = True
         engine.config = await engine.read_config()
-        engine.declared_bootstrap_port = worker.registration.bootstrap_port
-        worker.engine.close()
-        worker.engine = engine
 
     def _set_paused(self, paused: bool) -> None:
         if self._worker.paused and not paused:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from slime_router.errors import RouterError
@@ -34,6 +34,7 @@ class Affinity(NamedTuple):
     parent: Place | None = None  # Where its parent turn ran.
     first_prompt: int | None = None  # A hash of a whole first prompt, which the rollouts of a group share.
     as_text: bool = False  # The prompt came as text, so a worker with another tokenizer would misread its ids.
+    suits: Callable[[Worker], bool] | None = None  # If not every engine will do.
 
 
 class Route(NamedTuple):
@@ -73,16 +74,20 @@ class Placement:
         reasons = (_why_not(worker, affinity) for worker in itertools.islice(workers.values(), 8))
         raise RouterError(f"no worker is available: {', '.join(reasons)}", 503)
 
+    def has(self, suits: Callable[[Worker], bool]) -> bool:
+        return any(worker.usable and suits(worker) for worker in self._fleet.workers.values())
+
     def _route(self, affinity: Affinity, avoid: Collection[Worker]) -> Route | None:
         usable = [worker for worker in self._fleet.workers.values() if worker.usable and _can_read(worker, affinity)]
+        if affinity.suits:
+            usable = list(filter(affinity.suits, usable))
         decoders = [worker for worker in usable if worker.role == "decode"]
-        roles = ("regular", "prefill") if decoders else ("regular",)
-        readers = [worker for worker in usable if worker.role in roles]
+        readers = [worker for worker in usable if worker.role == "regular" or _partners(worker, decoders)]
         if not readers:
             return None
         route = self._choose(_best_of(readers, avoid), affinity)
         if route.worker.role == "prefill":
-            decoder = self._least_loaded(_weights(_best_of(decoders, avoid)))
+            decoder = self._least_loaded(_weights(_best_of(_partners(route.worker, decoders), avoid)))
             return Route(decoder, route.rank, prefill=route.worker)
         return route
 
@@ -121,6 +126,13 @@ class Placement:
             return workers[0]
         first = next(self._turns) % len(workers)
         return min(workers[first:] + workers[:first], key=lambda worker: _cost(worker, weights))
+
+
+def _partners(worker: Worker, decoders: list[Worker]) -> list[Worker]:
+    """Those that a worker can hand a prompt's KV cache to."""
+    if worker.role != "prefill":
+        return []
+    return [decoder for decoder in decoders if decoder.engine.name == worker.engine.name]
 
 
 def _weights(workers: list[Worker]) -> dict[Worker, float]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 
 from radix.versions import DEFAULT
-from slime_router.engines.base import Engine, Role, RuntimeConfig
+from slime_router.engines.base import Engine, Kept, Load, Role, RuntimeConfig
 
 State = Literal["healthy", "paused", "stale", "down"]
 
@@ -26,6 +26,8 @@ class Registration(Struct):
     role: Role | None = None
     bootstrap_port: int | None = None
     remembered: bool = False  # It came through a route, and so is kept in the store.
+    engine: str | None = None  # None to detect it.
+    kept: Kept | None = None  # From the shard that handed this over, until the worker has joined.
 
 
 class InFlight(NamedTuple):
@@ -72,6 +74,7 @@ class Worker:
     registration: Registration
     engine: Engine
 
+    identified: bool = False  # Until then, `engine` is only a placeholder.
     alive: bool = False
     failures: int = 0  # Failed checks in a row.
     problem: str | None = None  # Why the last one failed.
@@ -88,6 +91,7 @@ class Worker:
     attempts: dict[str, InFlight] = field(default_factory=dict)  # By rid.
     by_rank: Counter[int | None] = field(default_factory=Counter)
     elsewhere: int = 0  # In flight from other shards.
+    reported_load: Load | None = None
     pace: Pace = field(default_factory=Pace)
     _other_requests: int = 0
     _spoiled_rids: OrderedDict[str, None] = field(default_factory=OrderedDict)
@@ -160,11 +164,13 @@ class Worker:
         described = {
             "id": self.id,
             "url": self.url,
+            "engine": self.engine.name if self.identified else self.registration.engine,
             "worker_type": self.role,
             "state": self.state,
             "problem": self.problem,
             "is_healthy": self.usable,
             "load": self.load,
+            "reported_load": self.reported_load,
             "weight_version": self.version,
             "tokenizer_agrees": self.tokenizer_agrees,
             "config": self.config,

@@ -1,5 +1,7 @@
 """Requests that go to one worker as they are, and are not recorded."""
 
+from collections.abc import Callable
+
 from slime_router.errors import PrefillFailed, Refused, RouterError, Unreachable
 from slime_router.fleet.placement import Affinity
 from slime_router.fleet.worker import Worker
@@ -9,23 +11,52 @@ from slime_router.rollout.pipeline import Pipeline
 from slime_router.web.exchange import Exchange
 
 MAX_TRIES = 3
+# For each cause of passing a request on, the fields that have it.
+FIELDS = {
+    "scoring": "max_new_tokens of 0",
+    "unknown_context": "input_embeds, session_params or positional_embed_overrides",
+    "passed_through": "input_ids in a chat request",
+}
 
 
 async def pass_through(pipeline: Pipeline, exchange: Exchange, body: bytes, asked: PassThrough) -> None:
+    _require(pipeline, _takes_anything, f"{FIELDS[asked.cause]} can be honoured only by SGLang over HTTP")
     for prompt in asked.prompts:
         await pipeline.preparer.check(prompt)
     pipeline.stats[f"unrecorded.{asked.cause}"] += max(len(asked.prompts), 1)
     as_text = any(isinstance(prompt, TextPrompt) for prompt in asked.prompts)
-    await to_worker(pipeline, exchange, body, repeatable=True, as_text=as_text)
+    affinity = Affinity(exchange.session(), as_text=as_text, suits=_takes_anything)
+    await _forward(pipeline, exchange, body, affinity, repeatable=True)
 
 
-async def to_worker(
-    pipeline: Pipeline, exchange: Exchange, body: bytes, *, repeatable: bool, as_text: bool = False
+async def to_worker(pipeline: Pipeline, exchange: Exchange, body: bytes, *, repeatable: bool) -> None:
+    """For a route that the router does not have. Clients speak SGLang's words, so such a worker comes first."""
+    _require(pipeline, _takes_http, f"{exchange.scope['path']:.80} can be passed on only to an HTTP worker")
+    suits = _takes_anything if pipeline.placement.has(_takes_anything) else _takes_http
+    await _forward(pipeline, exchange, body, Affinity(exchange.session(), suits=suits), repeatable=repeatable)
+
+
+def _takes_anything(worker: Worker) -> bool:
+    return worker.engine.forwards == "everything"
+
+
+def _takes_http(worker: Worker) -> bool:
+    return worker.engine.forwards != "nothing"
+
+
+def _require(pipeline: Pipeline, suits: Callable[[Worker], bool], otherwise: str) -> None:
+    workers = pipeline.fleet.workers.values()
+    if workers and not any(suits(worker) or not worker.identified for worker in workers):
+        raise RouterError(f"{otherwise}, and the router has no such worker")
+
+
+async def _forward(
+    pipeline: Pipeline, exchange: Exchange, body: bytes, affinity: Affinity, *, repeatable: bool
 ) -> None:
     """Unless it is `repeatable`, a request goes to another worker only if the first cannot have seen it."""
     failed_on: list[Worker] = []
     while True:
-        route = await pipeline.placement.route(Affinity(exchange.session(), as_text=as_text), failed_on)
+        route = await pipeline.placement.route(affinity, failed_on)
         prefill = route.prefill.engine if route.prefill else None
         try:
             with route.worker.occupied():

@@ -24,7 +24,8 @@ class Attempt:
         self.blamed = route.worker  # If it fails.
         self.finished = False  # The worker has ended it, so there is nothing to abort.
         self._fleet = fleet
-        self._watches_version = request.on_abort == "update"
+        may_end_unlabelled = request.stream and not route.worker.engine.streams_versions
+        self._watches_version = request.on_abort == "update" or may_end_unlabelled
         self._deadline: asyncio.Timeout | None = None
         self._why_ended = ""
 
@@ -48,6 +49,9 @@ class Attempt:
             raise failure.cause from None
         except WorkerError:
             self.finished = route.prefill is None
+            raise
+        except RouterError:
+            self.finished = True  # Its engine refused it, and sent nothing.
             raise
         except OSError as error:
             if self._why_ended:

@@ -15,7 +15,7 @@ from contextlib import aclosing
 from enum import Enum, auto
 
 from radix.spelling import spell_ids
-from slime_router.errors import RouterError, Unreachable, WorkerError
+from slime_router.errors import RouterError, Unreachable, Unsupported, WorkerError
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.placement import Placement, Route
 from slime_router.fleet.worker import Worker
@@ -65,6 +65,7 @@ class Job:
         self._on_output = None if request.might_restart else on_output
         self._used: set[Worker] = set()
         self._failed_on: set[Worker] = set()
+        self._unable: set[str] = set()  # The engines that cannot honour the request.
         self._aborts = 0
         self._failures = 0
         self._fruitless = 0  # Attempts in a row that made no progress.
@@ -98,12 +99,16 @@ class Job:
         return self._output
 
     async def _try(self) -> Next:
+        if self._must_change_mode():
+            self._restart()
         route = await self._place()
         if self.stopped:
             return self._give_up()
         if self.route and not self._output.ids:  # An earlier attempt left nothing to keep.
             self._output = self._prepared.new_output(self.request)
         had = len(self._output.ids)
+        if not had:
+            self._output.logprobs_mode = route.worker.config.logprobs_mode
         attempt = self.attempt = Attempt(self._fleet, route, self.request, self._used)
         self.route = route
         self._used.update(route.workers)
@@ -112,8 +117,14 @@ class Job:
             await self._check_version(attempt)
         except (Unreachable, WorkerError) as error:
             return await self._after_failure(attempt, error, had)
+        except Unsupported:
+            self._unable.add(route.worker.engine.name)
+            if not self._placement.has(lambda worker: worker.engine.name not in self._unable):
+                raise
+            return Next.TRY_AGAIN
         finally:
             self.attempt = None
+        self._fleet.advice.on_sample(route.worker, self.request.sampling)
         if had and not (self.streams or self.stopped or self._output.joinable):
             return self._restart()  # This attempt has a per-token field that the earlier ones lacked.
         if self._output.finish_type == "abort":
@@ -122,10 +133,24 @@ class Job:
         route.worker.pace.note(time.monotonic() - attempt.began, max(work, 1))
         return Next.ANSWER
 
+    def _suits(self, worker: Worker) -> bool:
+        """All of a turn's logprobs must mean the same."""
+        if worker.engine.name in self._unable:
+            return False
+        if not self._output.ids or self.request.sampling.same_in_every_mode:
+            return True
+        return worker.config.logprobs_mode == self._output.logprobs_mode
+
+    def _must_change_mode(self) -> bool:
+        """Whether workers are left, but none that can go on from the tokens so far."""
+        if not self._output.ids or self.streams or self.stopped or self._placement.has(self._suits):
+            return False
+        return self._placement.has(lambda worker: worker.engine.name not in self._unable)
+
     async def _place(self) -> Route:
         affinity = self._prepared.affinity
         if self.route:
-            affinity = affinity._replace(parent=self.route.place)
+            affinity = affinity._replace(parent=self.route.place, suits=self._suits)
         while True:
             route = await self._placement.route(affinity, self._failed_on)
             if self._must_ask_version(route.worker):
@@ -156,12 +181,16 @@ class Job:
                         if chunk.finish:
                             _note_finish(attempt, chunk)
                         elif output.finish:
-                            return  # At a stop string that began in an earlier attempt.
+                            return  # At a stop string that the worker could not see.
                         elif self._on_output:
                             await self._on_output(output)
             except Unreachable:
                 if not attempt.finished:  # Else only the end of the stream is missing.
                     raise
+            finally:
+                if not attempt.finished and not route.worker.engine.streams_versions and gatherer.count:
+                    await self._fleet.check([route.worker])
+                    gatherer.may_be_as_new_as(route.worker.version)
         if not attempt.finished:
             raise Unreachable("its stream ended early")
 
@@ -173,6 +202,7 @@ class Job:
             ids=[*prepared.ids, spell_ids(output.ids)],
             text=prepared.text,
             length=output.prompt_length + len(output.ids),
+            vocab_size=prepared.model.vocab_size,
             sampling=self.request.sampling,
             stream=self.streams,
             resumed=bool(output.ids),
@@ -189,6 +219,8 @@ class Job:
         """A worker that restarted with old weights between two checks is caught by its reply."""
         worker, version = attempt.route.worker, self._output.version
         if version is None:
+            return
+        if worker.engine.is_router and self._fleet.versions.rank(version) < self._fleet.versions.rank(worker.version):
             return
         self._fleet.observe(worker, version, attempt.began)
         if version == attempt.version or worker.caught_up:

@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from radix.versions import Versions
-from slime_router.generation import Chunk, Column, Original, VersionSpan, WorkerRequest
+from slime_router.generation import Chunk, Column, Finish, Original, VersionSpan, WorkerRequest
 from slime_router.rollout.output import TOP_LOGPROBS, TOP_P, Doubt, Output
 
 
@@ -17,7 +17,7 @@ class Gatherer:
         self._version = version
         self._versions = versions
         self._base = len(output.ids)
-        self._count = 0
+        self.count = 0
         self._sightings: list[VersionSpan] = []  # What the chunks' own versions prove.
         self._last: Chunk | None = None
         self._original: Original | None = None
@@ -36,17 +36,28 @@ class Gatherer:
         self._note_prompt(chunk)
         self._note_original(chunk)
         self._last = chunk
-        output.finish = chunk.finish
-        if self._base:
+        output.finish = self._finish(chunk)
+        found = None
+        if not chunk.stops_checked:
+            found = output.decoded.first_stop()
+        elif self._base:
             found = output.decoded.first_stop(across=self._text_before)  # Which the worker cannot see.
-            if found:
-                output.end_at(found)
+        if found:
+            output.end_at(found)
+
+    def _finish(self, chunk: Chunk) -> Finish | None:
+        """Not every engine names the end token that it stopped at."""
+        output = self._output
+        is_unnamed = chunk.finish == Finish("stop") and chunk.original is None
+        if is_unnamed and self.count and output.request.sampling.stops_at(output.ids[-1], output.model.stop_ids):
+            return Finish("stop", output.ids[-1])
+        return chunk.finish
 
     def _add_tokens(self, chunk: Chunk) -> None:
         output = self._output
         start = len(output.ids)
         output.ids += chunk.ids
-        self._count += len(chunk.ids)
+        self.count += len(chunk.ids)
         self._write_last(output.logprobs, chunk.logprobs)
         output.logprobs += [None] * (len(output.ids) - len(output.logprobs))
         if chunk.misaligned:
@@ -67,12 +78,19 @@ class Gatherer:
 
     def _note_version(self, chunk: Chunk) -> None:
         """A chunk names the version at its own time. Its tokens may be as old as the chunk before."""
+        if chunk.began_under and not self._sightings:
+            self._version = chunk.began_under
         now = chunk.version or self._version
         self._output.version = now
         if chunk.ids:
             version, through = self._versions.between(self._version, now)
-            _append(self._sightings, VersionSpan(version, self._count - len(chunk.ids), self._count, through))
+            _append(self._sightings, VersionSpan(version, self.count - len(chunk.ids), self.count, through))
             self._version = now
+
+    def may_be_as_new_as(self, version: str) -> None:
+        """For chunks that named no version, and were never followed by one that did."""
+        if self._versions.rank(version) > self._versions.rank(self._version):
+            self._sightings = [VersionSpan(self._version, 0, self.count, version)]
 
     def _note_prompt(self, chunk: Chunk) -> None:
         """The client's prompt is the first attempt's."""
@@ -103,7 +121,7 @@ class Gatherer:
 
     def __exit__(self, *error: object) -> None:
         output, last = self._output, self._last
-        if last is None or not self._count:
+        if last is None or not self.count:
             return
         total = len(output.ids)
         for span in self._spans(last):
@@ -117,7 +135,7 @@ class Gatherer:
     def _spans(self, last: Chunk) -> list[VersionSpan]:
         if last.spans is None:
             return self._sightings
-        if _cover(last.spans, self._count):
+        if _cover(last.spans, self.count):
             return last.spans
         if not self._request.stream:
             self._output.doubts.append(Doubt("unknown_version", self._base, len(self._output.ids)))
@@ -126,8 +144,8 @@ class Gatherer:
     def _add_experts(self, rows: bytes, start: int) -> None:
         """There is a row for each position but the last."""
         output = self._output
-        dropped = self._base + self._count - len(output.ids)  # Tokens beyond a stop string.
-        end = self._request.length + self._count - 1
+        dropped = self._base + self.count - len(output.ids)  # Tokens beyond a stop string.
+        end = self._request.length + self.count - 1
         if dropped:
             row_bytes = len(rows) // max(end - start, 1)
             rows = rows[: (end - dropped - start) * row_bytes]

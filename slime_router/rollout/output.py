@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from slime_router.generation import Column, Finish, GenerationRequest, Original, VersionSpan
+from slime_router.generation import Column, Finish, GenerationRequest, LogprobsMode, Original, VersionSpan
 from slime_router.text.model import Model
 from slime_router.text.parser import Parsed, ReplyParser
 from slime_router.text.reply_text import FoundStop, ReplyText
@@ -31,6 +31,7 @@ class Output:
 
         self.ids: list[int] = []
         self.logprobs: list[float | None] = []
+        self.logprobs_mode: LogprobsMode = "tempered"
         self.columns: dict[str, Column] = {}  # Each is about the first tokens, as many as it has entries.
         self.spans: list[VersionSpan] = []
         self.doubts: list[Doubt] = []

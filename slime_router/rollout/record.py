@@ -90,6 +90,7 @@ class Recorder:
             shown=alignment.shown,
             finish=output.finish_type,
             params=msgspec.json.encode(request.sampling.values),
+            logprobs_mode=output.logprobs_mode,
             worker=place.address,
             rank=place.rank,
             adapter=request.adapter,

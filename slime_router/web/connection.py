@@ -179,10 +179,10 @@ class Endpoint:
             )
         return connection
 
-    def request(self, *body: bytes, routing_key: bytes = b"") -> bytes:
+    def request(self, *body: bytes, headers: dict[str, str] | None = None) -> bytes:
         head = self._head
-        if routing_key:
-            head += b"\r\nX-SMG-Routing-Key: " + routing_key
+        for name, value in (headers or {}).items():
+            head += f"\r\n{name}: {value}".encode()
         return b"".join((head, b"\r\nContent-Length: %d\r\n\r\n" % sum(map(len, body)), *body))
 
     def close(self) -> None:

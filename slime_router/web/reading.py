@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from slime_router.errors import Unreachable
 
 MAX_REPLY_BYTES = 2**31
+DONE_LINES = (b"data: [DONE]", b"data:[DONE]")
 
 Read = Callable[[], Awaitable[bytes]]  # The next part of a body, or `b""` at its end.
 
@@ -68,3 +69,20 @@ async def read_events(read: Read) -> AsyncIterator[bytes]:
             yield event
     for event in parser.end_event():
         yield event
+
+
+async def read_data_lines(read: Read) -> AsyncIterator[list[bytes]]:
+    """For a stream whose events have one line each: the JSON of as many as have arrived, without `[DONE]`."""
+    unfinished: list[bytes] = []
+    size = 0
+    while part := await read():
+        whole, newline, rest = part.rpartition(b"\n")
+        if newline:
+            lines = b"".join((*unfinished, whole)).split(b"\n")
+            unfinished, size = [], 0
+            data = [line[5:] for line in lines if line.startswith(b"data:") and not line.startswith(DONE_LINES)]
+            if data:
+                yield data
+        unfinished.append(rest)
+        size += len(rest)
+        _check_size(size)

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from slime_router.errors import RouterError
 
-SCHEMES = ("http", "https")
+SCHEMES = ("http", "https", "grpc")
 
 
 def base_url(url: str) -> str:

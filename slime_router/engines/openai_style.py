@@ -1,0 +1,144 @@
+"""What the HTTP servers of vLLM, TensorRT-LLM and Dynamo have in common: the list of models, streams and errors."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from slime_router.engines.base import Engine
+from slime_router.engines.sampling import Count
+from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, WorkerError, message_in
+from slime_router.generation import MINUS_INFINITY, Chunk, Finish
+from slime_router.web.connection import Connection
+from slime_router.web.json_body import decode_reply
+from slime_router.web.reading import read_data_lines
+
+BUSY = 503
+BUSY_STATUSES = (429, 503, 529)
+# vLLM and TensorRT-LLM write this for minus infinity, and vLLM also for NaN and for a logprob that it lacks.
+LOGPROB_FLOOR = -9999.0
+
+
+class ModelCard(Struct):
+    id: str
+    owned_by: str | None = None
+    root: str | None = None
+    max_model_len: int | None = None
+    context_window: int | None = None
+
+
+class ModelList(Struct):
+    data: list[ModelCard]
+
+
+class UsageDetails(Struct, gc=False):
+    cached_tokens: Count | None = None
+
+
+class Usage(Struct, gc=False):
+    prompt_tokens: Count
+    prompt_tokens_details: UsageDetails | None = None
+
+
+class Event(Protocol):
+    error: Any
+
+    @property
+    def finishes(self) -> bool: ...
+
+
+E = TypeVar("E", bound=Event)
+
+
+async def served_model(engine: Engine, owner: str) -> ModelCard:
+    """Each of these engines lists its model under its own name, which proves what it is."""
+    status, body = await engine.get("/v1/models")
+    if status >= 500:
+        raise Unreachable(f"/v1/models answered {status}")
+    if status in (401, 403):
+        raise NotAWorker(f"/v1/models answered {status}: check --worker-api-key")
+    try:
+        cards = msgspec.json.decode(body, type=ModelList).data
+    except ValueError:
+        cards = []
+    for card in cards:
+        if card.owned_by == owner:
+            return card
+    raise NotAWorker("/v1/models names no model of an engine that fits")
+
+
+def failure(status: int, body: bytes) -> WorkerError | Unreachable:
+    """A fault of the request goes back to the client. After a fault of the worker, the request is tried again."""
+    message = message_in(body)
+    if status in BUSY_STATUSES:
+        status = BUSY
+    elif status >= 500:
+        return Unreachable(f"it answered {status}: {message:.300}")
+    return WorkerError(status, msgspec.json.encode({"error": {"message": message, "code": status}}))
+
+
+async def head(connection: Connection) -> None:
+    try:
+        await connection.head()
+    except WorkerError as error:
+        raise failure(error.status, error.body) from None
+
+
+@contextmanager
+def as_prefill() -> Iterator[None]:
+    """Whatever fails in this block is the prefill worker's fault."""
+    try:
+        yield
+    except (Unreachable, WorkerError) as error:
+        raise PrefillFailed(error) from None
+    except OSError as error:
+        raise PrefillFailed(Unreachable(str(error) or type(error).__name__)) from None
+
+
+async def read_stream(connection: Connection, kind: type[E]) -> AsyncGenerator[list[E]]:
+    """Events, as many at once as have arrived. The one that finishes comes with all that follow it, such as usage."""
+    held: list[E] = []
+    async for lines in read_data_lines(connection.read):
+        held += decode_reply(b"[%b]" % b",".join(lines), list[kind])  # type: ignore[valid-type]
+        error = next((event.error for event in held if event.error is not None), None)
+        if error is not None:
+            raise _failure_in_stream(error)
+        if not any(event.finishes for event in held):
+            yield held
+            held = []
+    if held:
+        yield held
+
+
+def _failure_in_stream(error: Any) -> WorkerError | Unreachable:
+    code = error.get("code") if isinstance(error, dict) else None
+    if not isinstance(code, int) or not 400 <= code < 600:
+        code = 500
+    return failure(code, msgspec.json.encode({"error": error}))
+
+
+def unfloored(logprobs: list[float | None]) -> list[float | None]:
+    if LOGPROB_FLOOR not in logprobs:
+        return logprobs
+    return [MINUS_INFINITY if value == LOGPROB_FLOOR else value for value in logprobs]
+
+
+def finish_of(reason: str, matched: str | int | None, aborts: tuple[str, ...]) -> Finish:
+    """`aborts` are the engine's words for an abort."""
+    if reason == "stop":
+        return Finish("stop", matched)
+    if reason == "length":
+        return Finish("length")
+    if reason in aborts:
+        return Finish("abort")
+    raise Unreachable(f"it ended the generation with {reason!r:.100}")
+
+
+def add_usage(chunk: Chunk, usage: Usage | None) -> None:
+    if usage is None:
+        return
+    chunk.prompt_tokens = usage.prompt_tokens
+    if usage.prompt_tokens_details:
+        chunk.cached_tokens = usage.prompt_tokens_details.cached_tokens

@@ -1,0 +1,53 @@
+"""The bodies of SGLang's control routes, for engines that have other words for them."""
+
+from typing import Annotated, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from slime_router.engines.base import Control
+from slime_router.errors import RouterError
+from slime_router.web.client import Answer
+from slime_router.web.json_body import decode_json
+
+T = TypeVar("T")
+Name = Annotated[str, Meta(min_length=1, max_length=4096)]
+
+DONE = Answer(200, b'{"success":true,"message":"Success"}')
+
+
+class Pause(Struct):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class NewVersion(Struct):
+    new_version: Name | int
+    abort_all_requests: bool = True
+
+
+class FromDisk(Struct):
+    model_path: Name
+    weight_version: Name | int | None = None
+    abort_all_requests: bool = False
+    flush_cache: bool = True
+    keep_pause: bool = False
+
+
+class Memory(Struct):
+    tags: list[Literal["weights", "kv_cache", "cuda_graph"]] | None = None
+
+
+class LoadAdapter(Struct):
+    lora_name: Name
+    lora_path: Name
+
+
+class UnloadAdapter(Struct):
+    lora_name: Name
+
+
+def read(control: Control, kind: type[T]) -> T:
+    return decode_json(control.body, kind)
+
+
+def no_such_order(engine: str, control: Control) -> RouterError:
+    return RouterError(f"{engine} has nothing that {control.path} could be translated to")

@@ -1,0 +1,113 @@
+"""Fleet control for vLLM: from SGLang's words to its own. Most of its routes exist only in its development mode."""
+
+from urllib.parse import urlencode
+
+from slime_router.engines import orders
+from slime_router.engines.base import Control, Engine
+from slime_router.errors import RouterError, Unreachable, WorkerError
+from slime_router.generation import Json
+from slime_router.web.client import Answer
+from slime_router.web.json_body import decode_reply
+
+NO_SUCH_ROUTE = (403, 404)
+PAUSES = {
+    "abort": "/pause?mode=abort",
+    "retract": "/pause?mode=keep&clear_cache=true",
+    "in_place": "/pause?mode=keep&clear_cache=false",
+}
+OWN_WORDS = ("/pause", "/resume", "/sleep", "/wake_up", "/abort_requests", "/reset_prefix_cache", "/start_profile",
+             "/stop_profile", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")  # fmt: skip
+
+
+async def _read(engine: Engine, path: str) -> Json:
+    """Empty if the server lacks the route."""
+    answer = await engine.get(path)
+    if answer.status in NO_SUCH_ROUTE:
+        return {}
+    if answer.status != 200:
+        raise Unreachable(f"{path} answered {answer.status}")
+    return decode_reply(answer.body, Json)
+
+
+async def is_paused(engine: Engine) -> bool:
+    """It is so while it sleeps, too."""
+    return bool((await _read(engine, "/is_paused")).get("is_paused"))
+
+
+async def version(engine: Engine) -> str | None:
+    found = (await _read(engine, "/weight_info")).get("weight_version")
+    return None if found is None else str(found)
+
+
+async def _call(engine: Engine, path: str, body: object, seconds: float) -> Answer:
+    answer = await engine.post(path, body, seconds, admin=True)
+    if answer.status in NO_SUCH_ROUTE and "lora" not in path:
+        raise RouterError(f"{path} answered {answer.status}: start vLLM with VLLM_SERVER_DEV_MODE=1")
+    if answer.status != 200:
+        raise WorkerError(*answer)
+    return answer
+
+
+async def set_version(engine: Engine, new_version: str, seconds: float) -> None:
+    await _call(engine, "/update_weight_version", {"new_version": new_version}, seconds)
+
+
+async def translate(engine: Engine, control: Control) -> Answer:
+    seconds = control.seconds
+    match control.path:
+        case "/pause_generation":
+            await _call(engine, PAUSES[orders.read(control, orders.Pause).mode], None, seconds)
+        case "/continue_generation":
+            await _call(engine, "/resume", None, seconds)
+        case "/flush_cache":
+            await _flush(engine, seconds)
+        case "/update_weights_from_disk":
+            await _load_weights(engine, orders.read(control, orders.FromDisk), seconds)
+        case "/release_memory_occupation":
+            tags = orders.read(control, orders.Memory).tags
+            if tags and not {"weights", "kv_cache"} <= set(tags):
+                raise RouterError(
+                    "tags must be left out, or have both weights and kv_cache: vLLM releases the two at once"
+                )
+            await _call(engine, "/sleep?level=1", None, seconds)
+        case "/resume_memory_occupation":
+            await _wake(engine, orders.read(control, orders.Memory), seconds)
+        case "/load_lora_adapter":
+            await _call(engine, "/v1/load_lora_adapter", orders.read(control, orders.LoadAdapter), seconds)
+        case "/unload_lora_adapter":
+            await _call(engine, "/v1/unload_lora_adapter", orders.read(control, orders.UnloadAdapter), seconds)
+        case path if path in OWN_WORDS:
+            return await engine.pass_on(control)
+        case _:
+            raise orders.no_such_order(engine.title, control)
+    return orders.DONE
+
+
+async def _flush(engine: Engine, seconds: float) -> None:
+    answer = await _call(engine, "/reset_prefix_cache", None, seconds)
+    if not decode_reply(answer.body, Json).get("success"):
+        raise RouterError("the cache was not flushed, because requests are running")
+
+
+async def _wake(engine: Engine, order: orders.Memory, seconds: float) -> None:
+    tags = [("tags", tag) for tag in order.tags or () if tag != "cuda_graph"]  # It never releases those.
+    if tags or not order.tags:
+        await _call(engine, f"/wake_up?{urlencode(tags)}", None, seconds)
+
+
+async def _load_weights(engine: Engine, order: orders.FromDisk, seconds: float) -> None:
+    """SGLang does all this in one call. vLLM would swap weights under running requests, and keep the old version."""
+    was_paused = await is_paused(engine)
+    if not was_paused:
+        mode = "abort" if order.abort_all_requests else "wait"
+        await _call(engine, f"/pause?mode={mode}&clear_cache=false", None, seconds)
+    try:
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": order.model_path}}
+        await _call(engine, "/collective_rpc", reload, seconds)
+        if order.weight_version is not None:
+            await set_version(engine, str(order.weight_version), seconds)
+        if order.flush_cache:
+            await _call(engine, "/reset_prefix_cache?reset_running_requests=true", None, seconds)
+    finally:
+        if not was_paused and not order.keep_pause:
+            await _call(engine, "/resume", None, seconds)

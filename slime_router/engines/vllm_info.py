@@ -1,0 +1,101 @@
+"""What a vLLM server says of itself, or shows when it is tried."""
+
+import re
+
+from msgspec import Struct
+
+from slime_router.engines.base import Engine, Load, RuntimeConfig
+from slime_router.engines.openai_style import served_model
+from slime_router.engines.vllm_control import NO_SUCH_ROUTE
+from slime_router.errors import NotAWorker, message_in
+from slime_router.generation import LogprobsMode
+from slime_router.web.json_body import decode_reply
+
+ROUTE = "/inference/v1/generate"
+SLOW_SECONDS = 120  # The first `/server_info` surveys the whole machine, and a test token may have to queue.
+MODES: dict[str, LogprobsMode] = {"raw_logprobs": "raw", "processed_logprobs": "processed"}
+
+
+class ModelSettings(Struct):
+    logprobs_mode: str
+    tokenizer: str | None = None
+    seed: int | None = None
+
+
+class SchedulerSettings(Struct):
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+
+
+class ParallelSettings(Struct):
+    data_parallel_size: int = 1
+
+
+class Settings(Struct):
+    model_config: ModelSettings
+    scheduler_config: SchedulerSettings
+    parallel_config: ParallelSettings
+
+
+class ServerInfo(Struct):
+    vllm_config: Settings
+
+
+async def read_config(engine: Engine) -> RuntimeConfig:
+    card = await served_model(engine, "vllm")
+    config = RuntimeConfig(model_path=card.root, served_model_name=card.id, context_length=card.max_model_len)
+    sizes = re.findall(rb'kv_cache_size_tokens="(\d+)"', (await engine.metrics()).body)
+    config.max_total_num_tokens = sum(map(int, sizes)) or None
+    info = await engine.get("/server_info?config_format=json", SLOW_SECONDS)
+    if info.status == 200:
+        _add_settings(config, decode_reply(info.body, ServerInfo).vllm_config)
+    else:
+        config.logprobs_mode = await _observe_mode(engine)
+    return config
+
+
+def _add_settings(config: RuntimeConfig, settings: Settings) -> None:
+    model, scheduler = settings.model_config, settings.scheduler_config
+    if model.logprobs_mode not in MODES:
+        raise NotAWorker(f"with --logprobs-mode {model.logprobs_mode} it gives no logprobs: use {' or '.join(MODES)}")
+    config.logprobs_mode = MODES[model.logprobs_mode]
+    config.tokenizer_path = model.tokenizer
+    config.random_seed = model.seed
+    config.max_prefill_tokens = scheduler.max_num_batched_tokens
+    if scheduler.max_num_seqs:  # It spreads requests over its data-parallel ranks by itself.
+        config.max_running_requests = scheduler.max_num_seqs * settings.parallel_config.data_parallel_size
+
+
+async def _observe_mode(engine: Engine) -> LogprobsMode:
+    """When top-k leaves one token, its processed logprob is 0, and its raw one is below that."""
+    body = {"token_ids": [0], "sampling_params": {"max_tokens": 1, "top_k": 1, "temperature": 1, "logprobs": 0}}
+    answer = await engine.post(ROUTE, body, SLOW_SECONDS)
+    match decode_reply(answer.body, object):
+        case {"choices": [{"logprobs": {"content": [{"logprob": 0}]}}]}:
+            return "processed"
+        case {"choices": [{"logprobs": {"content": [{"logprob": float(value)}]}}]} if value < 0:
+            return "raw"
+    raise NotAWorker(f"it gave no logprob for a test token: check --logprobs-mode ({answer.body[:200]!r})")
+
+
+async def finds_stops(engine: Engine) -> bool:
+    """It must refuse this request. A `--tokens-only` server does so for the stop string, and any other for the id."""
+    body = {"token_ids": [2**31 - 1], "sampling_params": {"stop": ["x"]}}
+    answer = await engine.post(ROUTE, body, engine.network.check_seconds)
+    if answer.status in NO_SUCH_ROUTE:
+        raise NotAWorker(f"{ROUTE} answered {answer.status}: start vLLM with --enable-scale-out")
+    return "stop strings" not in message_in(answer.body)
+
+
+async def load(engine: Engine) -> Load | None:
+    page = (await engine.metrics()).body
+    running = _gauge(page, b"num_requests_running")
+    if not running:
+        return None
+    waiting = _gauge(page, b"num_requests_waiting")
+    return Load(int(sum(running)), int(sum(waiting)), max(_gauge(page, b"kv_cache_usage_perc"), default=None))
+
+
+def _gauge(page: bytes, name: bytes) -> list[float]:
+    """A value for each data-parallel rank. Parsing the whole page would hold up the event loop."""
+    return [float(value) for value in re.findall(rb"(?m)^vllm:%b\{.*\} (\d[\d.e+-]*)" % name, page)]

@@ -1,0 +1,81 @@
+"""From vLLM's replies and streamed events, which have one shape, to chunks."""
+
+from typing import Any, Generic, TypeVar
+
+from msgspec import Raw, Struct
+
+from slime_router.engines.openai_style import Usage, add_usage, finish_of, unfloored
+from slime_router.engines.sampling import Count
+from slime_router.generation import Alternatives, Chunk, VersionSpan, WorkerRequest
+
+
+class Candidate(Struct, gc=False):
+    token_id: Count
+    logprob: float | None
+
+
+class WithAlternatives(Candidate, gc=False):
+    top_logprobs: list[Candidate] = []  # The sampled token comes first, whatever its rank.
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+class Logprobs(Struct, Generic[C], gc=False):
+    content: list[C] | None = None
+
+
+class Choice(Struct, Generic[C], gc=False):
+    token_ids: list[Count] | None = None
+    logprobs: Logprobs[C] | None = None
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    weight_versions: list[VersionSpan] | None = None
+
+
+class Reply(Struct, Generic[C], gc=False):
+    choices: list[Choice[C]] = []
+    usage: Usage | None = None
+    kv_transfer_params: Raw = Raw(b"null")
+    error: Any = None
+
+    @property
+    def finishes(self) -> bool:
+        return bool(self.choices) and self.choices[0].finish_reason is not None
+
+
+ABORTED: Reply[Any] = Reply([Choice(finish_reason="abort", weight_versions=[])])
+PLAIN, RANKED = Reply[Candidate], Reply[WithAlternatives]
+
+
+def reply_kind(request: WorkerRequest) -> type[Reply[Any]]:
+    """Every token comes with its alternatives, which are read only if the client wants them."""
+    return RANKED if request.generation.top_logprobs else PLAIN
+
+
+def chunk_of(replies: list[Reply[Any]], request: WorkerRequest) -> Chunk:
+    choices = [choice for reply in replies for choice in reply.choices]
+    ids = [token for choice in choices for token in choice.token_ids or ()]
+    entries = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content or ()]
+    chunk = Chunk(ids=ids, logprobs=[], stops_checked=False)
+    if [entry.token_id for entry in entries] != ids:
+        chunk.misaligned = True
+    else:
+        chunk.logprobs = unfloored([entry.logprob for entry in entries])
+        if request.generation.top_logprobs:
+            chunk.top_logprobs = [_likeliest(entry, request.generation.top_logprobs) for entry in entries]
+    if choices and choices[-1].finish_reason:
+        last = choices[-1]
+        chunk.finish = finish_of(choices[-1].finish_reason, last.stop_reason, aborts=("abort",))
+        chunk.spans = last.weight_versions
+        if chunk.spans:
+            chunk.version = chunk.spans[-1].version
+    if replies:
+        add_usage(chunk, replies[-1].usage)
+    return chunk
+
+
+def _likeliest(entry: WithAlternatives, count: int) -> Alternatives:
+    distinct = {candidate.token_id: candidate.logprob for candidate in entry.top_logprobs}
+    ranked = sorted(distinct, key=lambda token: -(distinct[token] or 0))[:count]
+    return list(zip(unfloored([distinct[token] for token in ranked]), ranked, strict=True))

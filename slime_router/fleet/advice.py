@@ -1,0 +1,40 @@
+"""Warnings, each given once, of set-ups that work but would mislead a trainer."""
+
+import logging
+
+from slime_router.fleet.worker import Worker
+from slime_router.generation import Sampling
+
+logger = logging.getLogger(__name__)
+
+MIXED_MODES = (
+    "the fleet mixes logprobs modes: worker %s gives %s logprobs, and worker %s %s ones. They agree only at "
+    "temperature 1 without top-k, top-p or penalties; otherwise the trainer must go by each turn's logprobs_mode"
+)
+SAME_SEED = "workers %s and %s have the same seed, %d, so they can sample the same replies: give each its own"
+RAW_AT_TEMPERATURE = (
+    "worker %s samples at temperature %g but gives raw logprobs, as at temperature 1. A trainer that divides its "
+    "logits by the temperature will get wrong importance ratios; vLLM has --logprobs-mode processed_logprobs"
+)
+
+
+class Advice:
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def _warn(self, message: str, *values: object) -> None:
+        if message not in self._given:
+            self._given.add(message)
+            logger.warning(message, *values)
+
+    def on_join(self, worker: Worker, live: list[Worker]) -> None:
+        mode, seed = worker.config.logprobs_mode, worker.config.random_seed
+        for other in live:
+            if other.config.logprobs_mode != mode:
+                self._warn(MIXED_MODES, worker.url, mode, other.url, other.config.logprobs_mode)
+            if other is not worker and seed is not None and other.config.random_seed == seed:
+                self._warn(SAME_SEED, worker.url, other.url, seed)
+
+    def on_sample(self, worker: Worker, sampling: Sampling) -> None:
+        if worker.config.logprobs_mode == "raw" and sampling.temperature != 1:
+            self._warn(RAW_AT_TEMPERATURE, worker.url, sampling.temperature)

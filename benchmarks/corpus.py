@@ -29,6 +29,7 @@ class Corpus:
         ids = unpack_ids(encoder.encode("\n".join(topics.values()).encode("ascii", "ignore").decode()))
         logprobs = struct.unpack(f"{len(ids)}f", struct.pack(f"{len(ids)}f", *(-chance.expovariate(1) for _ in ids)))
         self.size = len(ids)
+        self.tokens, self.values = ids, logprobs
         self.text = Column(json.dumps(encoder.vocabulary.decode([token]))[1:-1] for token in ids)
         self.ids = Column(f"{token}," for token in ids)
         self.spaced_ids = Column(f"{token}, " for token in ids)  # As `json.dumps` writes them.

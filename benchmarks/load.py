@@ -16,6 +16,7 @@ from .worker import order
 
 Kind = Literal["ids", "text", "chat"]
 JSON = {"Content-Type": "application/json"}
+STOP_ID_BASE = 1000
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,16 @@ class Workload:
     delay: float = 0  # The worker takes half to one and a half times this, and `first_delay` more in the first turn.
     first_delay: float = 0
     fields: bytes = b""
+    order_in_stops: bool = False  # For workers that are not told the rid.
 
     @property
     def total(self) -> int:
         return self.clients * self.rollouts * self.turns
+
+
+def place_in(high: int, low: int) -> int:
+    """The place in the corpus that two `stop_token_ids` stand for."""
+    return high * STOP_ID_BASE + low
 
 
 def requests(corpus: Corpus, workload: Workload, chance: random.Random) -> Iterator[tuple[bytes, float]]:
@@ -50,7 +57,10 @@ def requests(corpus: Corpus, workload: Workload, chance: random.Random) -> Itera
             yield b'%b"model": "m", "max_tokens": %d, "messages": [%b]}' % (head, size, history), delay
             history += b', {"role": "assistant", "content": "%b"}, ' % said
             continue
-        head += b'"return_logprob": true, "sampling_params": {"temperature": 1.0, "max_new_tokens": %d}, ' % size
+        params = b'"temperature": 1.0, "max_new_tokens": %d' % size
+        if workload.order_in_stops:
+            params += b', "stop_token_ids": [%d, %d]' % divmod(reply, STOP_ID_BASE)
+        head += b'"return_logprob": true, "sampling_params": {%b}, ' % params
         history += new
         if workload.kind == "ids":
             yield b'%b"input_ids": [%b]}' % (head, history[:-2]), delay

@@ -9,14 +9,14 @@ from rich.console import Console
 
 from slime_router.process import raise_file_limit
 
-from . import hits, lookup, overhead, report, scale
+from . import engines, hits, lookup, overhead, report, scale
 from .bench import Bench, Row
 from .corpus import Corpus
 
 SUITES = {
     suite.__name__.replace("_", "-"): suite
     for suite in (
-        *(hits.hit_rate, hits.routing, overhead.overhead, overhead.shards, lookup.lookup),
+        *(hits.hit_rate, hits.routing, overhead.overhead, overhead.shards, engines.engines, lookup.lookup),
         *(scale.in_flight, scale.memory, scale.long_context, scale.experts, scale.stalls),
     )
 }

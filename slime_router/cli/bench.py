@@ -8,7 +8,17 @@ from slime_router.errors import RouterError
 from slime_router.extras import require
 
 Suite = Literal[
-    "hit-rate", "routing", "overhead", "shards", "lookup", "in-flight", "memory", "long-context", "experts", "stalls"
+    "hit-rate",
+    "routing",
+    "overhead",
+    "shards",
+    "engines",
+    "lookup",
+    "in-flight",
+    "memory",
+    "long-context",
+    "experts",
+    "stalls",
 ]
 
 
@@ -23,7 +33,7 @@ def bench(
 
     Parameters
     ----------
-    suites: Which to run. Default: all, which takes 25 to 35 minutes on two cores.
+    suites: Which to run. Default: all, which takes about 45 minutes on two cores.
     model: Model name or folder. Only its tokenizer and chat template are read.
     out: Folder for the tables, JSON and plots.
     replay: An export to play in `hit-rate` and `routing`, instead of their own workloads.

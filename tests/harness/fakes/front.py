@@ -57,9 +57,6 @@ class HttpFront(Front):
     async def die(self):
         await self.served.stop()
 
-    def posted(self):
-        return [(path, body) for path, body in self.calls if body is not None or "pause?" in path]
-
 
 def constant(answer):
     async def handler(request, body):

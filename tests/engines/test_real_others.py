@@ -1,0 +1,129 @@
+"""What the contract leaves out, on real vLLM and real Dynamo."""
+
+import asyncio
+import shutil
+
+import psutil
+import pytest
+from safetensors.torch import load_file, save_file
+
+from slime_router.cli import app
+from slime_router.cli.serve import SMALL_MODEL
+from slime_router.export.scorers import ModelScorer
+from slime_router.export.verify import verify
+from slime_router.text.model import model_folder
+from tests.engines.test_contract import LONG, PROMPT, scorer, spans, under_way
+from tests.harness import real
+from tests.harness.oracle import trained
+from tests.harness.rig import finish
+
+pytestmark = pytest.mark.timeout(1200)
+AGAIN = "<|im_end|>\n<|im_start|>user\nAnd of Italy?<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.fixture(scope="module")
+def pair():
+    """vLLM gives processed logprobs here, and raw ones in the contract."""
+    with real.started("vllm", "--logprobs-mode", "processed_logprobs") as vllm, real.started("sglang") as sglang:
+        yield real.ready(vllm), real.ready(sglang)
+
+
+async def routed(rig, *servers, **settings):
+    return rig.http((await rig.router(worker_urls=tuple(server.url for server in servers), **settings)).url)
+
+
+async def rollout(router, session, turns=3):
+    text, sampled = PROMPT, []
+    for _ in range(turns):
+        reply = await router.generate(text, session, params={"temperature": 0.7, "max_new_tokens": 12})
+        assert finish(reply) != "abort"
+        text, sampled = text + reply["text"] + AGAIN, sampled + reply["output_ids"]
+    return sampled
+
+
+async def rescored(rows, with_scorer, version=None):
+    report = await asyncio.to_thread(verify, rows, with_scorer, version)
+    print({name: f"{gaps.tokens} tokens, gap {gaps.largest:.1e}" for name, gaps in report.by_version.items()})
+    assert report.by_version and not report.unjudged
+    return report.largest
+
+
+@pytest.mark.vllm
+async def test_one_sglang_and_one_vllm_serve_a_single_run(rig, pair):
+    router = await routed(rig, *pair, policy="round_robin")
+    calls = asyncio.gather(*(rollout(router, f"s{number}") for number in range(6)))
+    await under_way(router, calls)
+    for path, body in (("/pause_generation", {}), ("/update_weight_version", {"new_version": "1"})):
+        (await router.post(path, body)).ok
+    assert await router.states() == ["paused"] * 2
+    (await router.post("/continue_generation", {})).ok
+    sampled, rows = await calls, [(await router.rows(session_id=f"s{number}"))[0] for number in range(6)]
+    assert list(map(trained, rows)) == sampled
+    assert {turn["logprobs_mode"] for row in rows for turn in row["turns"]} == {"tempered", "processed"}
+    assert await rescored(rows, scorer()) < 1e-3
+    assert all(worker["reported_load"] for worker in (await router.get("/workers")).ok["workers"])
+
+
+@pytest.mark.vllm
+async def test_vllm_takes_a_grammar_and_scores_an_export(rig, pair, tmp_path):
+    router, path = await routed(rig, pair[0]), str(tmp_path / "rows.jsonl")
+    assert (await router.generate(PROMPT, params={"regex": "Rome|Oslo"}))["text"] in ("Rome", "Oslo")
+    await router.generate(PROMPT, params={"max_new_tokens": 8})
+    await asyncio.to_thread(app, ["export", "--url", router.url, "--out", path])
+    assert await asyncio.to_thread(app, ["verify", path, "--worker-url", pair[0].url]) == 0
+
+
+@pytest.mark.vllm
+async def test_vllms_weights_really_change_in_mid_generation(rig, pair, tmp_path):
+    original = model_folder(SMALL_MODEL, ["*.json", "*.safetensors"])
+    changed = shutil.copytree(original, tmp_path / "changed")
+    tensors = load_file(changed / "model.safetensors")
+    tensors["model.norm.weight"] *= 1.25
+    save_file(tensors, changed / "model.safetensors", {"format": "pt"})
+    router = await routed(rig, pair[0])
+
+    async def load(folder, version):
+        body = {"model_path": str(folder), "weight_version": version, "abort_all_requests": True}
+        (await router.post("/update_weights_from_disk", body)).ok
+
+    await load(original, "2")
+    call = await under_way(router, router.generate(PROMPT, "s", params=LONG))
+    try:
+        await load(changed, "3")
+        await call
+    finally:
+        await load(original, "1")
+    rows = await router.rows(session_id="s")
+    assert list(map(spans, rows)) == [[("2", None), ("3", None)]]
+    assert await rescored(rows, scorer(), "2") < 1e-3 < await rescored(rows, scorer(), "3")
+    assert await rescored(rows, ModelScorer(str(changed), "cpu", False), "3") < 1e-3
+
+
+@pytest.mark.vllm
+async def test_no_rollout_fails_when_vllm_is_killed(rig, pair):
+    """The last on this pair, since the server stays dead."""
+    router = await routed(rig, *pair, policy="round_robin")
+    (await router.post("/update_weight_version", {"new_version": "4"})).ok
+    calls = asyncio.gather(*(rollout(router, f"s{number}") for number in range(4)))
+    await under_way(router, calls)
+    doomed = psutil.Process(pair[0].child.pid)
+    for process in (doomed, *doomed.children(recursive=True)):
+        process.kill()
+    sampled, rows = await calls, [(await router.rows(session_id=f"s{number}"))[0] for number in range(4)]
+    assert (list(map(trained, rows)), await router.states()) == (sampled, ["down", "healthy"])
+    assert await rescored(rows, scorer()) < 1e-3
+
+
+@pytest.fixture
+def mocker():
+    with real.started("dynamo_mocker") as process:
+        yield real.ready(process)
+
+
+@pytest.mark.dynamo
+async def test_dynamos_mocker_serves_recorded_rollouts(mocker, rig):
+    router, ids, sampled = await routed(rig, mocker), [33, 28, 216], []
+    for _ in range(3):
+        reply = await router.generate(ids, "s", params={"max_new_tokens": 5})
+        ids, sampled = [*ids, *reply["output_ids"], 198], sampled + reply["output_ids"]
+    assert (list(map(trained, await router.rows())), len(sampled)) == ([sampled], 15)

@@ -74,6 +74,8 @@ def failure(status: int, body: bytes) -> WorkerError | Unreachable:
     message = message_in(body)
     if status in BUSY_STATUSES:
         status = BUSY
+    elif message.startswith("ValueError:"):
+        status = 400  # Dynamo gives 500 for what its worker refuses, such as a prompt that is too long.
     elif status >= 500:
         return Unreachable(f"it answered {status}: {message:.300}")
     return WorkerError(status, msgspec.json.encode({"error": {"message": message, "code": status}}))

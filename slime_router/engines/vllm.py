@@ -53,6 +53,7 @@ class VLLM(Engine):
         super().__init__(address, network)
         self._endpoint = Endpoint(address + ROUTE, network.headers)
         self._gate = Gate()  # While it is paused it refuses requests, so they wait here.
+        self._was_paused = False
         self._finds_stops = True  # A `--tokens-only` server cannot.
 
     async def close(self) -> None:
@@ -143,6 +144,7 @@ class VLLM(Engine):
         return await self.post("/inference/v1/abort_requests", {"request_ids": ids}, ABORT_SECONDS, admin=True)
 
     async def control(self, control: Control) -> Answer:
+        self._was_paused |= control.path == "/update_weights_from_disk"  # Which pauses it for a while.
         if control.path == "/update_weight_version":
             order = orders.read(control, orders.NewVersion)
             await vllm_control.set_version(self, str(order.new_version), control.seconds)
@@ -157,9 +159,14 @@ class VLLM(Engine):
         health = await self.get("/health")
         if health.status != 200:
             raise Unreachable(f"/health answered {health.status}")
-        # In this order, so that a version which was set during a pause is known by the time the pause has ended.
-        paused = await vllm_control.is_paused(self)
-        return Status(await vllm_control.version(self), paused)
+        try:
+            # In this order, so that a version which was set during a pause is known by the time the pause has ended.
+            self._was_paused = await vllm_control.is_paused(self)
+            return Status(await vllm_control.version(self), self._was_paused)
+        except Unreachable:
+            if not (self._was_paused or self._gate.paused):
+                raise
+            return Status(None, paused=True)  # These two routes wait for as long as it is loading weights.
 
     async def read_config(self) -> RuntimeConfig:
         self._finds_stops = await vllm_info.finds_stops(self)

@@ -127,8 +127,8 @@ class ServedModel:
             logger.warning("worker %s did not tokenize a text for us, so its tokenizer is unchecked", worker.url)
             return
         ours = list(unpack_ids(self.model.encoder.encode_prompt(PROBE)))
-        worker.tokenizer_agrees = ours == theirs
-        if ours != theirs:
+        worker.tokenizer_agrees = ours == theirs or self._only_splits_differently(worker, ours, theirs)
+        if not worker.tokenizer_agrees:
             logger.error(
                 "TOKENIZER MISMATCH: worker %s and %r give different ids for the same text, so it gets no text or "
                 "chat prompts. Check --hf-checkpoint. Worker: %s. Router: %s",
@@ -137,3 +137,8 @@ class ServedModel:
                 theirs,
                 ours,
             )
+
+    def _only_splits_differently(self, worker: Worker, ours: list[int], theirs: list[int]) -> bool:
+        """That does no harm if the worker is never sent text. vLLM does not follow every `tokenizer.json` exactly."""
+        vocabulary = self.model.encoder.vocabulary
+        return worker.engine.forwards != "everything" and vocabulary.spell(ours) == vocabulary.spell(theirs)

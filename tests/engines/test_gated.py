@@ -213,9 +213,9 @@ async def test_dynamos_own_versions_are_believed_and_may_go_back_during_an_updat
 async def test_dynamo_without_a_worker_is_down_and_its_errors_keep_their_status(rig):
     front = await fake(rig, "dynamo")
     router = await rig.router(front, health_check_interval=0.1)
-    front.faults.append(Response('data: {"error": {"message": "too long", "code": 400}}\n\n'))
+    front.faults.append(Response('data: {"error": {"message": "ValueError: too long", "code": 500}}\n\n'))
     answer = await router.send("Q")
-    assert (answer.status, answer.message) == (400, "too long")
+    assert (answer.status, answer.message) == (400, "ValueError: too long")
     front.faults.append(JSONResponse({"message": "overloaded"}, 529))
     assert (await router.send("Q")).status == 503
     front.models.clear()

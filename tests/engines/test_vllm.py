@@ -6,6 +6,7 @@ import json
 import pytest
 from starlette.responses import JSONResponse, Response
 
+from radix.encoder import PROBE
 from tests.harness import DATA
 from tests.harness.fakes import fake
 from tests.harness.oracle import trained
@@ -77,6 +78,19 @@ async def test_a_pause_behind_our_back_is_waited_out(rig, vllm, stream):
     assert (reply["text"].split()[-1], (await router.stats())["worker_failures"]) == ("ok", 0)
     assert [span["version"] for span in (await router.rows())[0]["weight_versions"]] == ["1", "2"]
     assert [path for path, _ in vllm.calls].count("/inference/v1/generate") <= 5, "it is not asked again and again"
+
+
+async def test_it_is_not_given_up_while_loading_weights_keeps_it_from_answering(rig, vllm):
+    router = await rig.router(vllm, health_check_interval=0.1)
+    router.pipeline.fleet.network.check_seconds = 0.3
+    await router.post("/pause_generation", {})
+    call = asyncio.ensure_future(router.generate("Q"))
+    vllm.core_is_free.clear()
+    await asyncio.sleep(2)
+    assert await router.states() == ["paused"]
+    vllm.core_is_free.set()
+    await router.post("/continue_generation", {})
+    assert ((await call)["text"], (await router.stats())["worker_failures"]) == (" ok", 0)
 
 
 async def test_a_request_that_waits_for_a_paused_worker_moves_when_that_dies(rig, vllm):
@@ -153,6 +167,15 @@ async def test_the_router_finds_stop_strings_for_a_tokens_only_server(rig):
     reply = await (await rig.router(vllm)).generate("Q", params={"stop": "tw"})
     assert (reply["text"], len(reply["output_ids"])) == (" one ", 2)
     await until(lambda: not vllm.worker.running)
+
+
+@pytest.mark.parametrize("same_vocabulary", [True, False])
+async def test_its_tokenizer_may_split_text_otherwise_but_must_have_our_vocabulary(rig, vllm, same_vocabulary):
+    before, digits, after = PROBE.partition(" 1024")
+    ids = [*vllm.worker.ids(before), *vllm.worker.ids(digits + after)]
+    assert ids != vllm.worker.ids(PROBE)
+    vllm.worker.routes["/tokenize"] = JSONResponse({"tokens": [token + (not same_vocabulary) for token in ids]})
+    assert (await described(await rig.router(vllm)))["tokenizer_agrees"] is same_vocabulary
 
 
 async def test_workers_with_one_seed_are_warned_of(rig, caplog):

@@ -27,6 +27,8 @@ class FakeVLLM(HttpFront):
         super().__init__(worker)
         self._mode, self._tokens_only, self._scale_out = mode, tokens_only, scale_out
         self.refuses, self._running = False, {}
+        self.core_is_free = asyncio.Event()
+        self.core_is_free.set()
         card = {"id": worker.model.name, "root": worker.model.name, "owned_by": "vllm", "max_model_len": 2048}
         settings = {
             "model_config": {"logprobs_mode": mode, "seed": worker.served.port if seed is None else seed},
@@ -60,6 +62,7 @@ class FakeVLLM(HttpFront):
         return (await self.worker.http.post("/tokenize", body)).ok
 
     async def _is_paused(self, request, body):
+        await self.core_is_free.wait()
         return {"is_paused": self.refuses or self.worker.scheduler.paused}
 
     async def _weight_info(self, request, body):

@@ -40,9 +40,10 @@ class Tokenizer:
         parts = []
         cached = 0
         for part in self._encoder.split(text, SHORTEST_CACHED_PART):
+            if part not in self._parts:
+                await self._pacer.step(len(part))  # Meanwhile another of its group may tokenize the same part.
             ids = self._parts.get(part)
             if ids is None:
-                await self._pacer.step(len(part))
                 ids = await self._run(self._encoder.encode, part)
                 self._remember(part, ids)
             else:

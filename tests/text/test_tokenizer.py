@@ -1,5 +1,6 @@
 """Rule 1: new text gets the ids that the worker would give it."""
 
+import asyncio
 import logging
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -88,3 +89,11 @@ async def test_a_worker_with_another_tokenizer_is_reported(rig, worker, caplog):
         router = await rig.router(worker, await rig.worker())
     assert caplog.text.count("TOKENIZER MISMATCH") == 1
     assert [found["tokenizer_agrees"] for found in (await router.get("/workers")).ok["workers"]] == [False, True]
+
+
+async def test_a_prompt_that_a_whole_group_sends_at_once_is_tokenized_once():
+    tokenizer = Tokenizer(models.load(models.smol()).encoder, 2**20, Pacer())
+    results = await asyncio.gather(
+        *(tokenizer.prompt(f"{number // 8} " + "word " * 300) for number in [*range(0, 64, 8), *range(64, 128)])
+    )
+    assert sum(cached == 0 for _, cached in results) == 16

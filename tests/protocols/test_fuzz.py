@@ -14,6 +14,8 @@ from slime_router.embedded.server import WorkerServer
 from tests.harness import models
 from tests.harness.agents import CALL, SCHEMA, TOOLS
 
+pytestmark = pytest.mark.slow
+
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 400))
 ODD = [None, True, False, 0, -1, 1, 3, 2**31, 2**63, 10**30, 0.5, 1e308, "", "a", "\x00", "é" * 99, [], [[]],
        [None], [1], ["a"], [{}], {}, {"a": 1}, {"type": "x"}, "abort", "<|im_end|>"]  # fmt: skip

@@ -108,6 +108,7 @@ async def test_a_long_text_is_read_like_a_short_one(router, worker, fields):
 
 
 @pytest.mark.parametrize("as_text", [False, True])
+@pytest.mark.slow
 async def test_a_request_in_flight_holds_no_copy_of_what_is_known(router, worker, as_text):
     prompt = " word" * 50_000 if as_text else [5000] * 50_000
     prompt += (await router.generate(prompt))["text" if as_text else "output_ids"]

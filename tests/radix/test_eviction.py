@@ -144,6 +144,7 @@ async def test_decoding_a_rollout_for_retrieval_does_not_evict_it(rig, worker, s
     assert trained(await router.retrieve(worker.text(prompt) + " ok", session)) == reply["output_ids"]
 
 
+@pytest.mark.slow
 async def test_a_session_is_never_read_while_it_is_half_loaded(rig, worker, tmp_path):
     router, text = await rig.router(worker, data_dir=str(tmp_path), max_cache_mb=0.5), "Q:"
     for _ in range(700):

@@ -221,6 +221,7 @@ async def test_an_id_is_not_a_prefix_of_a_longer_one(router, worker):
     assert [len(row["turns"]) for row in await router.rows()] == [1, 1]
 
 
+@pytest.mark.slow
 async def test_a_trajectory_deeper_than_the_recursion_limit(router, worker):
     text = "Q"
     for _ in range(1100):

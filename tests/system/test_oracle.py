@@ -14,6 +14,8 @@ from tests.harness import models, oracle
 from tests.harness.rig import Rig
 from tests.harness.worker import ABORT
 
+pytestmark = pytest.mark.slow
+
 # Few pieces, with several spellings of the same text, so that rollouts collide.
 PIECES = [" di", "agrams", " diagrams", " cat", "egory", " category", "1", "10", "\n", "🦩", "</", "s>", " a"]
 turns = st.fixed_dictionaries(

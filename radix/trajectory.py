@@ -126,14 +126,14 @@ def leaves(rollout: Rollout) -> dict[int, Status]:
     for turn in rollout.turns.values():
         links[turn.parent].add(turn.link)
 
-    last_continued: dict[tuple[object, ...], int] = {}  # When each request last got a reply that was continued.
+    last_replaced: dict[tuple[object, ...], int] = {}  # When each request last got a reply that replaces earlier ones.
     if rollout.session:
         for turn in sorted(rollout.turns.values(), key=lambda turn: turn.asked):
-            if turn.id in links:
-                last_continued[_request_of(turn)] = turn.asked
+            if turn.id in links or turn.retry:
+                last_replaced[_request_of(turn)] = turn.asked
 
     def status(turn: Turn) -> Status:
-        was_resent = last_continued.get(_request_of(turn), 0) > turn.asked
+        was_resent = last_replaced.get(_request_of(turn), 0) > turn.asked
         was_wanted = turn.id in links or turn.choice or turn.id in rollout.rewards
         if was_resent and not was_wanted:
             return "abandoned"

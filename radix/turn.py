@@ -79,6 +79,7 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     adapter: str = ""
     media: tuple[str, ...] = ()
     choice: bool = False  # One of several replies to a single call.
+    retry: bool = False  # The client asked again, so it never got an earlier reply to this request.
     unexpanded: bytes = b""  # Its context before the worker expanded the media placeholders in it.
     experts: bytes = b""  # Routed experts, from position `experts_start` up to the last token.
     experts_start: int = 0

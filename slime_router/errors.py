@@ -35,6 +35,13 @@ class BadParameter(RouterError):
         self.param = param
 
 
+class PromptTooLong(RouterError):
+    """In the words that harnesses recognise, so that they compact their history."""
+
+    def __init__(self, tokens: int, most: int) -> None:
+        super().__init__(f"prompt is too long: {tokens} tokens > {most} maximum")
+
+
 class Unsupported(BadParameter):
     """One engine cannot honour this field. Another may."""
 

@@ -120,6 +120,14 @@ class Sampling:
         """Unless the client has said otherwise."""
         self.values.setdefault("skip_special_tokens", False)
 
+    def within(self, room: int) -> "Sampling":
+        if self.budget is None or self.budget <= room:
+            return self
+        values = self.values | {"max_new_tokens": room}
+        if values.get("min_new_tokens"):
+            values["min_new_tokens"] = min(values["min_new_tokens"], room)
+        return Sampling(values)
+
     def after(self, sampled: int) -> "Sampling":
         """What is left to do once some tokens have been sampled."""
         values = dict(self.values)
@@ -170,6 +178,8 @@ class GenerationRequest:
     extras: Json = field(default_factory=dict)  # Fields of `/generate` with no name here, which engines take or refuse.
     picks_rank: bool = False  # One of `extras` chooses the data-parallel rank.
     joinable: bool = True  # False if `extras` ask for output that cannot be joined across attempts.
+    fits_context: bool = False  # A budget that would pass the context is lowered, and not refused.
+    is_retry: bool = False  # The client may have lost a reply to this same request.
     as_text: bool = field(init=False)
 
     def __post_init__(self) -> None:

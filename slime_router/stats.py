@@ -21,6 +21,7 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
     "worker_failures": ("Attempts lost to a broken connection, a garbled reply, a full queue or stale weights.", ()),
     "disconnects": ("Generations whose client left.", ()),
     "text_mismatches": ("Replies whose text is not the spelling of their ids.", ()),
+    "fields_ignored": ("Unknown fields and providers' own tools that were left out of chat requests.", ()),
     "turns_after_reward": ("Turns added to a rollout that was already finished.", ()),
     "tokens_masked": (
         "Sampled tokens that are recorded but cannot be trained.",

@@ -70,6 +70,8 @@ READ_ONLY = ("/v1/", "/generate", "/tokenize", "/detokenize", "/encode", "/class
 # Any other route with one of these in its name is about one worker's own GPUs, ranks or role. So it is with
 # `/update_weights_from_tensor`, `_from_ipc` and `/init_weights_update_group`, whose bodies differ for each worker.
 ONE_WORKERS_STATE = ("weight", "lora", "memory", "cache", "pd_role", "collective_rpc")
+# Workers' own routes that generate. They cannot be recorded, so they are counted.
+GENERATING = ("/invocations", "/vertex_generate", "/api/chat", "/api/generate", "/inference/v1/generate")
 READING_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
@@ -152,7 +154,9 @@ class ControlRoutes(Routes):
 
     async def _to_one(self, exchange: Exchange) -> None:
         method, path, count = exchange.scope["method"], exchange.scope["path"], len(self.fleet.workers)
-        if count > 1 and method not in READING_METHODS and not path.startswith(READ_ONLY):
+        if path in GENERATING:
+            self.pipeline.stats["unrecorded.passed_through"] += 1
+        elif count > 1 and method not in READING_METHODS and not path.startswith(READ_ONLY):
             if any(word in path for word in ONE_WORKERS_STATE):
                 advice = "send it to each of those that GET /workers lists"
                 raise RouterError(f"{path:.80} changes a single worker, and the router has {count}: {advice}")

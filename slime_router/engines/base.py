@@ -61,6 +61,14 @@ class RuntimeConfig(Struct, kw_only=True):
         return self.max_running_requests or 0
 
     @property
+    def most_tokens(self) -> int | None:
+        """Of a prompt and its reply together. SGLang names its context length only if that was set by a flag."""
+        limit = self.extras.get("max_req_input_len")
+        if isinstance(limit, int) and limit > 0:
+            return limit
+        return self.context_length
+
+    @property
     def model_names(self) -> list[str]:
         """The names under which its tokenizer may be found, the likeliest first."""
         names = (self.tokenizer_path, self.model_path, self.served_model_name)

@@ -6,9 +6,10 @@ from slime_router.protocols.base import Protocol
 from slime_router.protocols.openai import OpenAIProtocol
 from slime_router.protocols.openai_chat import ChatCompletions
 from slime_router.protocols.openai_completions import Completions
+from slime_router.protocols.responses import Responses
 from slime_router.protocols.sglang import Generate
 
-PROTOCOLS: tuple[type[Protocol], ...] = (Generate, ChatCompletions, Completions, Messages, CountTokens)
+PROTOCOLS: tuple[type[Protocol], ...] = (Generate, ChatCompletions, Completions, Responses, Messages, CountTokens)
 
 
 def error_body(path: str, error: RouterError) -> bytes:

@@ -11,7 +11,7 @@ from slime_router.errors import BadParameter, RouterError
 from slime_router.generation import ChatPrompt, GenerationRequest, Json, Message, Sampling
 from slime_router.protocols.anthropic_reply import MessageWriter
 from slime_router.protocols.base import Call, Protocol, Reply, checked_sampling, new_id
-from slime_router.protocols.chat import ToolOptions, abort_mode, adapter_in, chat_prompt, read_json, refuse_unknown
+from slime_router.protocols.chat import ToolOptions, abort_mode, adapter_in, chat_prompt, read_json
 from slime_router.rollout.conversation import Conversation
 from slime_router.web.exchange import Event, Exchange
 from slime_router.web.json_body import convert
@@ -28,6 +28,7 @@ class Block(Struct):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
+    tool_name: str = ""
     content: "str | list[Block] | None" = None
 
 
@@ -87,6 +88,11 @@ class AnthropicProtocol(Protocol):
     def error_events(self, body: bytes) -> list[Event]:
         return [Event(body, "error")]
 
+    def body(self, exchange: Exchange, body: bytes) -> Body:
+        content = read_json(exchange, body)
+        self.unknown_fields.check(content, (*Body.__struct_fields__, *IGNORED))
+        return convert(content, Body)
+
     def request(self, exchange: Exchange, given: Body) -> GenerationRequest:
         sampling = _sampling(given)
         messages = [message for turn in given.messages for message in _messages(turn)]
@@ -102,6 +108,8 @@ class AnthropicProtocol(Protocol):
             stream=bool(given.stream),
             adapter=adapter_in(given.model, self.pipeline.served),
             routing_key=exchange.routing_key(),
+            fits_context=True,
+            is_retry=exchange.is_retry(),
         )
 
 
@@ -111,7 +119,7 @@ class Messages(AnthropicProtocol):
     path = "/v1/messages"
 
     async def read(self, exchange: Exchange, body: bytes) -> Call:
-        given = _body(exchange, body)
+        given = self.body(exchange, body)
         return Call([self.request(exchange, given)], 1, MessageWriter(given.model))
 
 
@@ -121,17 +129,11 @@ class CountTokens(AnthropicProtocol):
     path = "/v1/messages/count_tokens"
 
     async def read(self, exchange: Exchange, body: bytes) -> Reply:
-        request, served = self.request(exchange, _body(exchange, body)), self.pipeline.served
+        request, served = self.request(exchange, self.body(exchange, body)), self.pipeline.served
         assert isinstance(request.prompt, ChatPrompt)
         conversation = Conversation(request.prompt, request, await served.chat_model(), self.pipeline.ledger.cache)
         ids, _ = await served.tokenizer.prompt(conversation.rendered + request.prompt.prefill)
         return Reply(msgspec.json.encode({"input_tokens": len(ids) // ID_BYTES}))
-
-
-def _body(exchange: Exchange, body: bytes) -> Body:
-    content = read_json(exchange, body)
-    refuse_unknown(content, (*Body.__struct_fields__, *IGNORED))
-    return convert(content, Body)
 
 
 def _sampling(given: Body) -> Sampling:
@@ -149,10 +151,15 @@ def _sampling(given: Body) -> Sampling:
 def _text(content: str | list[Block] | None, joint: str = "\n") -> str:
     if not isinstance(content, list):
         return content or ""
-    for block in content:
-        if block.type != "text":
-            raise BadParameter("messages", f"has a block of type {block.type!r:.40}, which is not supported there")
-    return joint.join(block.text for block in content)
+    return joint.join(map(_block_text, content))
+
+
+def _block_text(block: Block) -> str:
+    if block.type == "tool_reference":  # What a search among tools has found.
+        return block.tool_name
+    if block.type != "text":
+        raise BadParameter("messages", f"has a block of type {block.type!r:.40}, which is not supported there")
+    return block.text
 
 
 def _messages(turn: Turn) -> list[Message]:

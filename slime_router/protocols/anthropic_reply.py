@@ -7,7 +7,7 @@ import msgspec
 
 from slime_router.generation import Json
 from slime_router.protocols.base import Writer, new_id
-from slime_router.protocols.chat import LiveChoices, Usage
+from slime_router.protocols.chat import LiveChoices, Usage, call_id
 from slime_router.rollout.output import Output
 from slime_router.web.exchange import Event
 
@@ -32,7 +32,7 @@ class MessageWriter(Writer):
             blocks.append({"type": "thinking", "thinking": parsed.reasoning, "signature": SIGNATURE})
         if parsed.content:
             blocks.append({"type": "text", "text": parsed.content})
-        blocks += [_tool_use(call["name"], call["arguments"]) for call in parsed.calls]
+        blocks += [_tool_use(call["name"], call["arguments"], output) for call in parsed.calls]
         return msgspec.json.encode(self._head | {"content": blocks, **_stop(output), "usage": _usage(output)})
 
     def events(self, index: int, output: Output) -> list[Event]:
@@ -50,10 +50,13 @@ class MessageWriter(Writer):
         if output.finish:
             for call in output.parsed().calls:
                 delta = {"type": "input_json_delta", "partial_json": json.dumps(call["arguments"])}
-                events += self._add(_tool_use(call["name"], {}), delta) + self._close()
+                events += self._add(_tool_use(call["name"], {}, output), delta) + self._close()
             events += self._close()
             events += [_event("message_delta", delta=_stop(output), usage=_usage(output)), _event("message_stop")]
         return events
+
+    def keep_alive(self) -> list[Event]:
+        return [_event("ping")]
 
     def last_events(self, outputs: list[Output]) -> list[Event]:
         return []
@@ -83,8 +86,8 @@ def _event(kind: str, **content: Any) -> Event:
     return Event(msgspec.json.encode({"type": kind, **content}), kind)
 
 
-def _tool_use(name: str, arguments: Json) -> Json:
-    return {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": arguments}
+def _tool_use(name: str, arguments: Json, output: Output) -> Json:
+    return {"type": "tool_use", "id": call_id("toolu_", output), "name": name, "input": arguments}
 
 
 def _stop(output: Output) -> Json:

@@ -9,6 +9,7 @@ import msgspec
 from slime_router.config import Config
 from slime_router.errors import RouterError
 from slime_router.generation import GenerationRequest, IdsPrompt, Json, Sampling, SamplingSchema, TextPrompt
+from slime_router.protocols.unknown_fields import UnknownFields
 from slime_router.rollout.output import Output
 from slime_router.services import Services
 from slime_router.web.exchange import DONE, JSON, Event, Exchange
@@ -30,6 +31,10 @@ class Writer(ABC):
 
     def last_events(self, outputs: list[Output]) -> list[Event]:
         return [DONE]
+
+    def keep_alive(self) -> list[Event]:
+        """What to send while a stream has nothing to say, so that its client does not hang up."""
+        return []
 
 
 class Call(NamedTuple):
@@ -63,6 +68,7 @@ class Protocol(ABC):
     def __init__(self, services: Services) -> None:
         self.config = services.config
         self.pipeline = services.pipeline
+        self.unknown_fields = UnknownFields(self.path, services.pipeline.stats)
 
     @abstractmethod
     async def read(self, exchange: Exchange, body: bytes) -> Call | PassThrough | Reply: ...

@@ -1,8 +1,9 @@
 """What the OpenAI and Anthropic protocols share."""
 
-from collections.abc import Collection, Mapping
+import os
+import re
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -15,15 +16,44 @@ from slime_router.text.parser import LiveReply, Texts
 from slime_router.text.template import RESERVED_KWARGS
 from slime_router.web.exchange import Exchange
 
+SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+# An escaped backslash, a whole surrogate pair, or half of one.
+ESCAPES = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f]\w\w))", re.IGNORECASE)
+
 
 def read_json(exchange: Exchange, body: bytes) -> Json:
-    return with_whole_numbers(exchange.parse(body, Json))
+    return with_whole_numbers(exchange.parse(_without_half_characters(body), Json))
 
 
-def refuse_unknown(body: Mapping[str, Any], known: Collection[str]) -> None:
-    for name, value in body.items():
-        if name not in known and value is not None:
-            raise BadParameter(name, "is not supported")
+def _without_half_characters(body: bytes) -> bytes:
+    """JavaScript that cuts a tool's output in the middle of an emoji leaves half a surrogate pair."""
+    if not SURROGATE.search(body):
+        return body
+    return ESCAPES.sub(lambda escape: b"\\ufffd" if escape["half"] else escape[0], body)
+
+
+def effort_arguments(effort: str | None) -> Json:
+    """What a reasoning effort means to a template."""
+    if effort == "none":
+        return {"enable_thinking": False, "thinking": False}
+    if effort:
+        return {"reasoning_effort": effort}
+    return {}
+
+
+def written_call(identifier: str | None, name: str, arguments: str | Json) -> Json:
+    """A call in a client's history. Arguments that are not a JSON object are kept as text, so the episode goes on."""
+    if isinstance(arguments, str):
+        try:
+            arguments = msgspec.json.decode(arguments.strip() or "{}", type=Json)
+        except (ValueError, RecursionError):
+            arguments = {"malformed_arguments": arguments}
+    return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def call_id(prefix: str, output: Output) -> str:
+    """For a call in a reply. It holds the reply's name, by which that is recognised if it comes back rewritten."""
+    return prefix + output.name + os.urandom(3).hex()
 
 
 def abort_mode(exchange: Exchange) -> AbortMode:
@@ -61,6 +91,7 @@ def chat_prompt(
         prompt.prefill = messages.pop()["content"]
     if not messages:
         raise BadParameter("messages", "is empty")
+    _sort_results(messages)
     reserved = template_arguments.keys() & RESERVED_KWARGS
     if reserved:
         raise BadParameter("chat_template_kwargs", f"cannot set {min(reserved)}")
@@ -72,6 +103,21 @@ def chat_prompt(
         sampling.values["json_schema"] = _calls_schema(options)
         prompt.forced_call = True
     return prompt
+
+
+def _sort_results(messages: list[Message]) -> None:
+    """Harnesses send results in order of finishing. Most templates print no ids, so the model needs them as called."""
+    for index, message in enumerate(messages):
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
+            continue
+        end = index + 1
+        while end < len(messages) and messages[end]["role"] == "tool":
+            end += 1
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        results = messages[index + 1 : end]
+        if all(result.get("tool_call_id") in places for result in results):
+            messages[index + 1 : end] = sorted(results, key=lambda result: places[result.get("tool_call_id")])
 
 
 def _calls_schema(options: ToolOptions) -> str:

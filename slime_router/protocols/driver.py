@@ -3,12 +3,18 @@
 This is where a generation enters the router. From here it goes to `rollout/pipeline.py`.
 """
 
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 from slime_router.errors import RouterError
-from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, check_batch
+from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, Writer, check_batch
 from slime_router.protocols.passthrough import pass_through
 from slime_router.rollout.output import Output
 from slime_router.services import Services
 from slime_router.web.exchange import Exchange
+
+KEEP_ALIVE_SECONDS = 10
 
 
 async def drive(protocol: Protocol, services: Services, exchange: Exchange) -> None:
@@ -57,10 +63,27 @@ async def _generate(call: Call, services: Services, exchange: Exchange, stream: 
             job.abandon()
 
     on_output = send_events if stream else None
-    with services.pipeline.admit(call.requests, call.n, on_output) as jobs, exchange.watching(abandon):
+    kept_alive = _kept_alive(call.writer, exchange) if stream else nullcontext()
+    with services.pipeline.admit(call.requests, call.n, on_output) as jobs, exchange.watching(abandon), kept_alive:
         call.requests.clear()  # The jobs have them now, and let go of their prompts.
         outputs = await services.pipeline.run(jobs, call.n, on_output)
     if stream:
         await exchange.events(call.writer.last_events(outputs), more=False)
     else:
         await exchange.reply(call.writer.reply(outputs))
+
+
+@contextmanager
+def _kept_alive(writer: Writer, exchange: Exchange) -> Iterator[None]:
+    """A stream is silent during a pause, and while a tool call is sampled."""
+
+    async def send() -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await exchange.events(writer.keep_alive())
+
+    sending = asyncio.create_task(send())
+    try:
+        yield
+    finally:
+        sending.cancel()

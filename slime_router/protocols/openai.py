@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from radix.spelling import Vocabulary
-from slime_router.errors import BadParameter, RouterError
+from slime_router.errors import BadParameter, PromptTooLong, RouterError
 from slime_router.generation import Count, GenerationRequest, Json, Prompt, Sampling
 from slime_router.protocols.base import Protocol, Writer, checked_sampling, new_id
-from slime_router.protocols.chat import Usage, abort_mode, adapter_in, refuse_unknown
+from slime_router.protocols.chat import Usage, abort_mode, adapter_in
 from slime_router.rollout.output import TOP_LOGPROBS, Output
 from slime_router.web.exchange import DONE, Event, Exchange
 
@@ -49,11 +49,13 @@ class OpenAIProtocol(Protocol):
     @staticmethod
     def error_body(error: RouterError) -> bytes:
         param = error.param if isinstance(error, BadParameter) else None
-        return msgspec.json.encode({"error": {"message": str(error), "type": error.type, "param": param, "code": None}})
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        return msgspec.json.encode({"error": {"message": str(error), "type": error.type, "param": param, "code": code}})
 
     def request(
         self, exchange: Exchange, content: Json, body: Body, prompt: Prompt, sampling: Sampling, top_logprobs: int
     ) -> GenerationRequest:
+        self.unknown_fields.check(content, {*body.__struct_fields__, *SAMPLING, *RENAMED, *EXTRAS, *IGNORED})
         extras = {name: content[name] for name in EXTRAS if content.get(name) is not None}
         return GenerationRequest(
             prompt,
@@ -68,6 +70,8 @@ class OpenAIProtocol(Protocol):
             routing_key=exchange.routing_key(),
             extras=extras,
             joinable="custom_logit_processor" not in extras,
+            fits_context=True,
+            is_retry=exchange.is_retry(),
         )
 
     def head(self, body: Body, id_prefix: str, kind: str) -> Json:
@@ -77,7 +81,6 @@ class OpenAIProtocol(Protocol):
 
 
 def read_sampling(content: Json, body: Body, max_tokens: int | None) -> Sampling:
-    refuse_unknown(content, {*body.__struct_fields__, *SAMPLING, *RENAMED, *EXTRAS, *IGNORED})
     values = {RENAMED.get(name, name): content[name] for name in (*SAMPLING, *RENAMED) if content.get(name) is not None}
     values["max_new_tokens"] = max_tokens
     if body.response_format and body.response_format.get("type") != "text":
@@ -117,6 +120,9 @@ class OpenAIWriter(Writer):
         if choice is None:
             return []
         return [Event(msgspec.json.encode(self._head | {"choices": [choice]}))]
+
+    def keep_alive(self) -> list[Event]:
+        return [Event(b"")]
 
     def last_events(self, outputs: list[Output]) -> list[Event]:
         if not self._streams_usage:

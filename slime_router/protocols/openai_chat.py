@@ -3,14 +3,21 @@
 import json
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from radix.spelling import spell_ids
 from slime_router.errors import BadParameter
 from slime_router.generation import Count, IdsPrompt, Json, Message
-from slime_router.protocols.base import Call, PassThrough, new_id
-from slime_router.protocols.chat import LiveChoices, ToolOptions, chat_prompt, read_json
+from slime_router.protocols.base import Call, PassThrough
+from slime_router.protocols.chat import (
+    LiveChoices,
+    ToolOptions,
+    call_id,
+    chat_prompt,
+    effort_arguments,
+    read_json,
+    written_call,
+)
 from slime_router.protocols.openai import Body, OpenAIProtocol, OpenAIWriter, read_sampling
 from slime_router.rollout.output import Output
 from slime_router.web.exchange import Exchange
@@ -107,14 +114,7 @@ def _text(content: str | list[Part] | None) -> str:
 
 
 def _call(call: ToolCall) -> Json:
-    name, arguments = call.function.name, call.function.arguments
-    if isinstance(arguments, str):
-        try:
-            arguments = msgspec.json.decode(arguments.strip() or "{}", type=Json)
-        except (ValueError, RecursionError):
-            why = f"has a call to {name!r:.80} whose arguments are not a JSON object"
-            raise BadParameter("messages", why) from None
-    return {"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return written_call(call.id, call.function.name, call.function.arguments)
 
 
 def _tool_options(given: ChatBody) -> ToolOptions:
@@ -139,10 +139,7 @@ def _function_name(tool: Json, param: str) -> str:
 
 
 def _template_arguments(given: ChatBody) -> Json:
-    arguments: Json = {}
-    if given.reasoning_effort:
-        arguments["reasoning_effort"] = given.reasoning_effort
-    return arguments | (given.chat_template_kwargs or {})
+    return effort_arguments(given.reasoning_effort) | (given.chat_template_kwargs or {})
 
 
 class ChatWriter(OpenAIWriter):
@@ -158,7 +155,7 @@ class ChatWriter(OpenAIWriter):
             message["reasoning_content"] = parsed.reasoning
         if parsed.calls:
             message["content"] = parsed.content or None
-            message["tool_calls"] = list(map(_written_call, parsed.calls))
+            message["tool_calls"] = [_sampled_call(call, output) for call in parsed.calls]
         return self._choice(index, output, message=message)
 
     def streamed_choice(self, index: int, output: Output) -> Json | None:
@@ -171,7 +168,7 @@ class ChatWriter(OpenAIWriter):
         if content:
             delta["content"] = content
         if output.finish and output.parsed().calls:
-            calls = map(_written_call, output.parsed().calls)
+            calls = [_sampled_call(call, output) for call in output.parsed().calls]
             delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(calls)]
         if not (delta or output.finish or self._wants_logprobs):
             return None
@@ -188,6 +185,6 @@ class ChatWriter(OpenAIWriter):
         return choice
 
 
-def _written_call(call: Json) -> Json:
+def _sampled_call(call: Json, output: Output) -> Json:
     function = {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
-    return {"id": new_id("call_"), "type": "function", "function": function}
+    return {"id": call_id("call_", output), "type": "function", "function": function}

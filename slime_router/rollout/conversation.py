@@ -35,6 +35,8 @@ CONTENT_MARKER = secrets.token_hex(12)
 REASONING_MARKER = secrets.token_hex(12)
 MAX_MARKED_RENDERS = 3
 DIGEST_BYTES = 16
+# In the id of a call that we wrote: its reply's tag, and that reply's place among the messages.
+REPLY_NAME = re.compile(r"([0-9a-f]{32})x([0-9]{1,9})x")
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ class Conversation:
         self._model = model
         self._cache = cache
         self._session = request.session
+        self._adapter = request.adapter
         self._messages = _without_billing_line(chat.messages)
         setting = (request.session, request.adapter, chat.tools, chat.template_arguments)
         self._history = hashlib.sha256(msgspec.json.encode(setting, order="sorted"))
@@ -173,9 +176,22 @@ class Conversation:
         if turns and reasoning:  # Dropped reasoning is the same message, and changed reasoning is not.
             digest = _digest(reasoning)
             turns = tuple(cached for cached in turns if _read_note(cached.turn.note).reasoning_digest == digest)
+        if not turns and self._model.append:
+            turns = self._named_by_calls(index)
         if not turns:
             return None
         return next(filter(not_continued, reversed(turns)), turns[-1])
+
+    def _named_by_calls(self, index: int) -> tuple[CachedTurn, ...]:
+        """Harnesses rewrite a call's arguments, but keep its id."""
+        for call in self._messages[index].get("tool_calls", ()):
+            name = REPLY_NAME.search(call["id"] or "")
+            # If the reply has moved, the harness has compacted its history, and the long one must not come back.
+            if name and int(name[2]) == index:
+                turns = self._cache.tagged(bytes.fromhex(name[1]))
+                ours = (self._session, self._adapter)
+                return tuple(cached for cached in turns if (cached.rollout.session, cached.turn.adapter) == ours)
+        return ()
 
     def _text_after(self, index: int, note: Note) -> str | None:
         """What the template writes after a reply's own text. None if the reply cannot be put back."""
@@ -199,7 +215,10 @@ class Conversation:
         return after
 
     def name_reply(self, output: Output, whole_tokens: bytes) -> tuple[bytes, bytes]:
-        """The tag and the note to record with a reply. `whole_tokens` is its text, less a token that a stop cut."""
+        """The tag and the note to record with a reply. `whole_tokens` is its text, less a token that a stop cut.
+
+        It also gives the output its `name`.
+        """
         parsed, text = output.parsed(), output.text
         message = {
             "role": "assistant",
@@ -216,7 +235,9 @@ class Conversation:
             note.reasoning_digest = _digest(reasoning)
         if text.encode().startswith(whole_tokens):
             note.beyond_tokens = text.encode().removeprefix(whole_tokens)
-        return history.digest()[:DIGEST_BYTES], msgspec.msgpack.encode(note)
+        tag = history.digest()[:DIGEST_BYTES]
+        output.name = f"{tag.hex()}x{len(self._messages)}x"
+        return tag, msgspec.msgpack.encode(note)
 
 
 def _without_billing_line(messages: list[Message]) -> list[Message]:

@@ -15,7 +15,7 @@ from contextlib import aclosing
 from enum import Enum, auto
 
 from radix.spelling import spell_ids
-from slime_router.errors import RouterError, Unreachable, Unsupported, WorkerError
+from slime_router.errors import PromptTooLong, RouterError, Unreachable, Unsupported, WorkerError
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.placement import Placement, Route
 from slime_router.fleet.worker import Worker
@@ -211,6 +211,11 @@ class Job:
         )
         if output.ids:
             request.sampling = self.request.sampling.after(len(output.ids))
+        most = attempt.route.worker.config.most_tokens
+        if self.request.fits_context and most:
+            if request.length >= most:
+                raise PromptTooLong(request.length, most - 1)
+            request.sampling = request.sampling.within(most - request.length)
         if self.request.experts_start is not None:
             request.experts_start = output.experts_end or prepared.known_experts
         return request

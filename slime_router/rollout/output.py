@@ -29,6 +29,8 @@ class Output:
         self.prompt_length = prompt_length  # As we count it.
         self.parser = parser  # For a chat.
 
+        self.name = ""  # Of a chat's reply, once it is recorded.
+
         self.ids: list[int] = []
         self.logprobs: list[float | None] = []
         self.logprobs_mode: LogprobsMode = "tempered"

@@ -96,6 +96,7 @@ class Recorder:
             adapter=request.adapter,
             media=request.media,
             choice=choice,
+            retry=request.is_retry,
             **extras,
         )
         if await self._ledger.record(pending, turn, alignment.text):

@@ -27,12 +27,12 @@ CALLS: dict[str, dict[str, Any]] = {
         "transform": {"function": "{content}"},
     },
     "qwen_xml": {
-        "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>]+)>",
-        **_tags(r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"),
+        "open_pattern": r"<tool_call>\s*<function=(?P<name>[^<>\n]+)>",
+        **_tags(r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>"),
     },
     "glm": {
         "open_pattern": r"<tool_call>(?P<name>[\w.-]+)(?=[\s<])",
-        **_tags(r"<arg_key>(?P<key>.+?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
+        **_tags(r"<arg_key>(?P<key>[^<>\n]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
     },
     "deepseek": {
         "open_pattern": _DEEPSEEK_OPEN + r"function<｜tool▁sep｜>(?P<name>[^\n]+)\n```json",

@@ -19,6 +19,10 @@ Header = tuple[bytes, bytes]
 # Set in the scope by the gate: the session in the URL, or "", and the path as the client sent it.
 URL_SESSION = "slime_router.session"
 SENT_PATH = "slime_router.path"
+# A sub-agent belongs to its parent's rollout.
+SESSION_HEADERS = (b"x-parent-session-id", b"x-session-id")
+# Those of slime's gateway, Claude Code and Codex.
+OTHERS_SESSION_HEADERS = (b"x-smg-routing-key", b"x-claude-code-session-id", b"session-id")
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream; charset=utf-8"
 
@@ -28,12 +32,14 @@ class Disconnected(Exception):
 
 
 class Event(NamedTuple):
-    """A server-sent event. Its data is one line."""
+    """A server-sent event. Its data is one line. Without data it is a comment, which clients skip."""
 
     data: bytes
     name: str = ""
 
     def encode(self) -> bytes:
+        if not self.data:
+            return b": keep-alive\n\n"
         if self.name:
             return b"event: %b\ndata: %b\n\n" % (self.name.encode(), self.data)
         return b"data: %b\n\n" % self.data
@@ -87,11 +93,18 @@ class Exchange:
         """The request's session, or `""`."""
         named_in_body = "" if in_body is None else str(in_body)
         in_url: str = self.scope[URL_SESSION]
-        session = in_url or self.header(b"x-session-id") or named_in_body or self.header(b"x-smg-routing-key")
+        session = in_url or self._first_of(SESSION_HEADERS) or named_in_body or self._first_of(OTHERS_SESSION_HEADERS)
         limit = self.config.max_session_id_length
         if len(session) > limit:
             raise RouterError(f"the session id is longer than {limit} characters (--max-session-id-length)")
         return session
+
+    def _first_of(self, names: Sequence[bytes]) -> str:
+        return next(filter(None, map(self.header, names)), "")
+
+    def is_retry(self) -> bool:
+        """Whether OpenAI's or Anthropic's SDK is asking again, having lost the reply."""
+        return self.headers.get(b"x-stainless-retry-count", b"0") != b"0"
 
     def routing_key(self) -> bytes:
         """For a worker that is a gateway itself, or that schedules by this key."""

@@ -1,4 +1,4 @@
-"""What the HTTP servers of vLLM, TensorRT-LLM and Dynamo have in common: the list of models, streams and errors."""
+"""What the HTTP servers of vLLM, TensorRT-LLM and Dynamo have in common: models, sampling, streams, errors."""
 
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from slime_router.engines.base import Engine
-from slime_router.engines.sampling import Count
+from slime_router.engines.sampling import Count, FullSampling
 from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, WorkerError, message_in
-from slime_router.generation import MINUS_INFINITY, Chunk, Finish
+from slime_router.generation import MINUS_INFINITY, Chunk, Finish, Json, WorkerRequest
 from slime_router.web.connection import Connection
 from slime_router.web.json_body import decode_reply
 from slime_router.web.reading import read_data_lines
@@ -67,6 +67,33 @@ async def served_model(engine: Engine, owner: str) -> ModelCard:
         if card.owned_by == owner:
             return card
     raise NotAWorker("/v1/models names no model of an engine that fits")
+
+
+def sampling_fields(request: WorkerRequest, sampling: FullSampling) -> Json:
+    """Those that vLLM and TensorRT-LLM spell alike."""
+    return {
+        "max_tokens": sampling.max_new_tokens,
+        "min_tokens": sampling.min_new_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": max(sampling.top_k, 0),
+        "min_p": sampling.min_p,
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "logit_bias": sampling.logit_bias,
+        "seed": _seed(request, sampling),
+        "stop": sampling.stop,
+        "stop_token_ids": sampling.stop_token_ids,
+        "ignore_eos": sampling.ignore_eos,
+    }
+
+
+def _seed(request: WorkerRequest, sampling: FullSampling) -> int | None:
+    """Their seed starts one sequence of random numbers. A resumed part must not draw the same again."""
+    if sampling.sampling_seed is None or not request.resumed:
+        return sampling.sampling_seed
+    return sampling.sampling_seed + request.length
 
 
 def failure(status: int, body: bytes) -> WorkerError | Unreachable:

@@ -74,13 +74,6 @@ def full_sampling(
     return sampling
 
 
-def seed_for(request: WorkerRequest, sampling: FullSampling) -> int | None:
-    """For an engine whose seed starts one sequence of random numbers. A resumed part must not draw the same again."""
-    if sampling.sampling_seed is None or not request.resumed:
-        return sampling.sampling_seed
-    return sampling.sampling_seed + request.length
-
-
 def _is_given(value: Any) -> bool:
     return value is not None and value not in ("", [], {})
 

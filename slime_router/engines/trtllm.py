@@ -23,10 +23,11 @@ from slime_router.engines.openai_style import (
     finish_of,
     head,
     read_stream,
+    sampling_fields,
     served_model,
     unfloored,
 )
-from slime_router.engines.sampling import Count, FullSampling, seed_for
+from slime_router.engines.sampling import Count, FullSampling
 from slime_router.errors import RouterError, Unreachable, Unsupported
 from slime_router.generation import Chunk, Json, WorkerRequest
 from slime_router.web.client import Answer
@@ -133,22 +134,8 @@ class TensorRTLLM(Gated):
         return {"x-trtllm-disagg-auth": "sha256=" + hmac.new(key.encode(), payload.encode(), "sha256").hexdigest()}
 
     def _fields(self, request: WorkerRequest, sampling: FullSampling) -> Json:
-        fields: Json = {
+        fields = sampling_fields(request, sampling) | {
             "model": self.config.served_model_name,
-            "max_tokens": sampling.max_new_tokens,
-            "min_tokens": sampling.min_new_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": max(sampling.top_k, 0),
-            "min_p": sampling.min_p,
-            "frequency_penalty": sampling.frequency_penalty,
-            "presence_penalty": sampling.presence_penalty,
-            "repetition_penalty": sampling.repetition_penalty,
-            "logit_bias": sampling.logit_bias,
-            "seed": seed_for(request, sampling),
-            "stop": sampling.stop,
-            "stop_token_ids": sampling.stop_token_ids,
-            "ignore_eos": sampling.ignore_eos,
             "logprobs": 1,  # With 0 there are none.
             "detokenize": False,  # Else there are no ids.
             "include_stop_str_in_output": True,  # Else the stop is cut from the ids, but not from the logprobs.

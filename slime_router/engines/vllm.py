@@ -25,8 +25,8 @@ from slime_router.engines.base import (
     with_ids,
 )
 from slime_router.engines.gate import Gate
-from slime_router.engines.openai_style import BUSY, as_prefill, head, read_stream, served_model
-from slime_router.engines.sampling import FullSampling, full_sampling, seed_for
+from slime_router.engines.openai_style import BUSY, as_prefill, head, read_stream, sampling_fields, served_model
+from slime_router.engines.sampling import FullSampling, full_sampling
 from slime_router.engines.vllm_info import ROUTE
 from slime_router.engines.vllm_replies import ABORTED, Reply, chunk_of, reply_kind
 from slime_router.errors import Unreachable, Unsupported, WorkerError
@@ -194,21 +194,7 @@ def _fields(request: WorkerRequest, sampling: FullSampling) -> Json:
     if 0 < sampling.temperature < LOWEST_TEMPERATURE:
         raise Unsupported("temperature", f"must be 0 or at least {LOWEST_TEMPERATURE} for a vLLM worker")
     generation = request.generation
-    params: Json = {
-        "max_tokens": sampling.max_new_tokens,
-        "min_tokens": sampling.min_new_tokens,
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
-        "top_k": max(sampling.top_k, 0),
-        "min_p": sampling.min_p,
-        "frequency_penalty": sampling.frequency_penalty,
-        "presence_penalty": sampling.presence_penalty,
-        "repetition_penalty": sampling.repetition_penalty,
-        "logit_bias": sampling.logit_bias,
-        "seed": seed_for(request, sampling),
-        "stop": sampling.stop,
-        "stop_token_ids": sampling.stop_token_ids,
-        "ignore_eos": sampling.ignore_eos,
+    params = sampling_fields(request, sampling) | {
         "logprobs": generation.top_logprobs,
         # We take no text from it. With these, it looks for stop strings in the same text as SGLang does.
         "skip_special_tokens": False,

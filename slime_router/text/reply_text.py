@@ -47,6 +47,7 @@ class ReplyText:
         self._vocabulary = vocabulary
         self._strips_space = False
         self._decoder: _Decoder | None = None
+        self._final: tuple[Finish, int, str] | None = None  # The last answer of `final`, after what it depends on.
 
     def begins_as(self, workers_text: str) -> None:
         """Only a worker's own text tells whether it strips a SentencePiece model's first space."""
@@ -91,16 +92,21 @@ class ReplyText:
         return text[: min((_begun_at(text, stop) for stop in self._sampling.stops), default=len(text))]
 
     def final(self, finish: Finish) -> str:
-        decoder, matched = self._caught_up(), finish.matched
+        if self._final is None or self._final[:2] != (finish, len(self._ids)):
+            self._final = finish, len(self._ids), self._final_text(finish.matched)
+        return self._final[2]
+
+    def _final_text(self, matched: str | int | None) -> str:
+        if isinstance(matched, int) and self._sampling.trims_stop:
+            without_last = self._new_decoder()
+            without_last.feed(self._ids[:-1])
+            return without_last.text
+        decoder = self._caught_up()
         if isinstance(matched, str) and matched in decoder.text:
             end = decoder.text.index(matched)
             if not self._sampling.trims_stop:
                 end += len(matched)
             return decoder.text[:end]
-        if isinstance(matched, int) and self._sampling.trims_stop:
-            without_last = self._new_decoder()
-            without_last.feed(self._ids[:-1])
-            return without_last.text
         return decoder.text + decoder.unfinished
 
 

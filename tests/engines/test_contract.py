@@ -210,7 +210,9 @@ async def test_the_end_of_a_step_reaches_requests_that_wait_out_a_pause(deployme
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_killed_worker_costs_no_rollout(deployment, stream):
+async def test_a_killed_worker_costs_no_rollout(deployment, stream, monkeypatch):
+    # The two workers are one server, and SGLang refuses an id that it is still running.
+    monkeypatch.setattr("slime_router.fleet.worker.Worker.can_take", lambda worker, rid: False)
     async with real.Relay(deployment.url) as doomed:
         router = await deployment.router(doomed.url)
         call = await under_way(router, router.send(PROMPT, "s", params=LONG, stream=stream))

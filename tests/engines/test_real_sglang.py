@@ -42,6 +42,9 @@ def servers():
 
 
 async def routed(rig, servers, **settings):
+    if len(servers) > 1:  # An earlier test may have moved one of them on.
+        for server in servers:
+            (await rig.http(server.url).post("/update_weight_version", {"new_version": "default"})).ok
     return rig.http((await rig.router(worker_urls=tuple(server.url for server in servers), **settings)).url)
 
 

@@ -14,25 +14,14 @@ from radix.versions import DEFAULT
 from slime_router.engines.base import Control, Engine, Network, RuntimeConfig, Status, with_ids
 from slime_router.engines.gate import Ticket
 from slime_router.engines.gated import Gated
-from slime_router.engines.openai_style import failure, head, read_stream, served_model
+from slime_router.engines.openai_style import expect_ok, failure, read_stream, served_model
 from slime_router.engines.sampling import Count, FullSampling
-from slime_router.engines.sglang_replies import FinishReason, Logprob, Span, add_logprobs, finish_of
+from slime_router.engines.sglang_replies import Meta, add_logprobs, finish_of
 from slime_router.errors import NotAWorker, Unreachable
-from slime_router.generation import Chunk, Json, VersionSpan, WorkerRequest
+from slime_router.generation import Chunk, Json, WorkerRequest
 from slime_router.web.connection import Endpoint
 
 OWNER = "nvidia"
-
-
-class Meta(Struct, gc=False):
-    output_token_logprobs: list[Logprob | None] | None = None
-    output_top_logprobs: list[list[Logprob] | None] | None = None
-    finish_reason: FinishReason | None = None
-    weight_version: str | int | None = None
-    weight_versions: list[Span] | None = None
-    prompt_tokens: Count | None = None
-    cached_tokens: Count | None = None
-    completion_tokens: Count | None = None
 
 
 class Event(Struct, gc=False):
@@ -68,7 +57,7 @@ class Dynamo(Gated):
         count = 0
         with await self._endpoint.connect() as connection, ticket.stopped_by(connection.close):
             connection.send(self._endpoint.request(*body))
-            await head(connection)
+            await expect_ok(connection)
             async for events in read_stream(connection, Event):
                 chunk = _chunk(events, count)
                 count += len(chunk.ids)
@@ -111,8 +100,9 @@ def _chunk(events: list[Event], had: int) -> Chunk:
     last = events[-1].meta_info
     reason = last.finish_reason
     if reason and reason.status_code:
-        raise failure(reason.status_code, msgspec.json.encode({"message": reason.message or "it was refused"}))
-    _drop_repeats(events[-1], had + sum(len(event.output_ids) for event in events[:-1]))
+        raise failure(reason.status_code, reason.message or "it was refused")
+    if reason:
+        _drop_repeats(events[-1], had + sum(len(event.output_ids) for event in events[:-1]))
     ids = [token for event in events for token in event.output_ids]
     chunk = Chunk(ids=ids, logprobs=[], prompt_tokens=last.prompt_tokens, cached_tokens=last.cached_tokens)
     entries = [entry for event in events for entry in event.meta_info.output_token_logprobs or ()]
@@ -122,15 +112,14 @@ def _chunk(events: list[Event], had: int) -> Chunk:
         chunk.finish = finish_of(reason, had + len(ids))
     if last.weight_version not in (None, DEFAULT):  # Else it is the one that the router has been told, if any.
         chunk.version = str(last.weight_version)
-        if last.weight_versions:
-            chunk.spans = [VersionSpan(str(span.version), span.start, span.end) for span in last.weight_versions]
+        chunk.spans = last.spans
     return chunk
 
 
 def _drop_repeats(event: Event, had: int) -> None:
     """An abort in SGLang's queue sends again what was sent already."""
     meta = event.meta_info
-    if meta.completion_tokens is None or not event.finishes:
+    if meta.completion_tokens is None:
         return
     repeated = had + len(event.output_ids) - meta.completion_tokens
     if repeated < 0:

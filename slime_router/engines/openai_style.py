@@ -96,9 +96,8 @@ def _seed(request: WorkerRequest, sampling: FullSampling) -> int | None:
     return sampling.sampling_seed + request.length
 
 
-def failure(status: int, body: bytes) -> WorkerError | Unreachable:
+def failure(status: int, message: str) -> WorkerError | Unreachable:
     """A fault of the request goes back to the client. After a fault of the worker, the request is tried again."""
-    message = message_in(body)
     if status in BUSY_STATUSES:
         status = BUSY
     elif message.startswith("ValueError:"):
@@ -108,11 +107,12 @@ def failure(status: int, body: bytes) -> WorkerError | Unreachable:
     return WorkerError(status, msgspec.json.encode({"error": {"message": message, "code": status}}))
 
 
-async def head(connection: Connection) -> None:
+async def expect_ok(connection: Connection) -> None:
+    """Wait for the status of the reply. Any but 200 raises its `failure`."""
     try:
         await connection.head()
     except WorkerError as error:
-        raise failure(error.status, error.body) from None
+        raise failure(error.status, str(error)) from None
 
 
 @contextmanager
@@ -145,7 +145,7 @@ def _failure_in_stream(error: Any) -> WorkerError | Unreachable:
     code = error.get("code") if isinstance(error, dict) else None
     if not isinstance(code, int) or not 400 <= code < 600:
         code = 500
-    return failure(code, msgspec.json.encode({"error": error}))
+    return failure(code, message_in(msgspec.json.encode({"error": error})))
 
 
 def unfloored(logprobs: list[float | None]) -> list[float | None]:

@@ -89,13 +89,13 @@ class SGLangGrpc(Gated):
         except self._stubs.grpc.aio.AioRpcError as error:
             code, message = error.code().name, error.details() or ""
             if code in STATUSES:
-                raise failure(STATUSES[code], msgspec.json.encode({"message": message})) from None
+                raise failure(STATUSES[code], message) from None
             if code == "UNIMPLEMENTED":
                 raise NotAWorker(f"this is not SGLang with --smg-grpc-mode: {message}") from None
             if code == "UNAVAILABLE" and "refused" in message:
                 raise Refused(message) from None
             if code == "UNAVAILABLE" and "queue is full" in message:
-                raise failure(BUSY, msgspec.json.encode({"message": message})) from None
+                raise failure(BUSY, message) from None
             raise Unreachable(f"{code}: {message:.300}") from None
         except asyncio.CancelledError:
             task = asyncio.current_task()

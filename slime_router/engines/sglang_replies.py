@@ -3,11 +3,12 @@
 import base64
 import struct
 from itertools import pairwise
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
+from slime_router.engines.sampling import Count
 from slime_router.errors import ErrorInStream, Unreachable
 from slime_router.generation import Chunk, Column, Finish, Json, Original, VersionSpan, WorkerRequest
 from slime_router.web.json_body import decode_reply
@@ -17,7 +18,6 @@ DIALECT = "sglang"
 NAMED = ("output_token_logprobs", "output_top_logprobs")
 NOT_PER_TOKEN = ("input_", "spec_", "top_p_token_", "weight_versions", "cached_tokens")
 
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Int32s = str | list[Count]  # As a list, or packed in base64.
 
 
@@ -53,6 +53,12 @@ class Progress(Struct):
     routed_experts: bytes | None = None
     top_p_token_ids: Int32s | None = None
     top_p_token_offsets: Int32s | None = None
+
+    @property
+    def spans(self) -> list[VersionSpan] | None:
+        if not self.weight_versions:
+            return None
+        return [VersionSpan(str(span.version), span.start, span.end) for span in self.weight_versions]
 
 
 class Meta(Progress):
@@ -190,8 +196,7 @@ def _chunk(meta: Progress, body: bytes, ids: list[int], total: int) -> Chunk:
     )
     if meta.weight_version is not None:
         chunk.version = str(meta.weight_version)
-    if meta.weight_versions:
-        chunk.spans = [VersionSpan(str(span.version), span.start, span.end) for span in meta.weight_versions]
+    chunk.spans = meta.spans
     if meta.finish_reason:
         chunk.finish = finish_of(meta.finish_reason, total)
     if meta.top_p_token_ids is not None and meta.top_p_token_offsets is not None:

@@ -20,8 +20,8 @@ from slime_router.engines.openai_style import (
     Usage,
     add_usage,
     as_prefill,
+    expect_ok,
     finish_of,
-    head,
     read_stream,
     sampling_fields,
     served_model,
@@ -105,7 +105,7 @@ class TensorRTLLM(Gated):
         fields |= {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": False}}
         with await endpoint.connect() as connection, ticket.stopped_by(connection.close):
             connection.send(endpoint.request(*with_ids(fields, "prompt", request.ids), headers=headers))
-            await head(connection)
+            await expect_ok(connection)
             async for events in read_stream(connection, Reply):
                 yield _chunk(events, first_version)
 
@@ -114,7 +114,7 @@ class TensorRTLLM(Gated):
         body = with_ids(fields | {"stream": False, "disaggregated_params": role}, "prompt", request.ids)
         with await self._endpoint.connect() as connection, ticket.stopped_by(connection.close):
             connection.send(self._endpoint.request(*body))
-            await head(connection)
+            await expect_ok(connection)
             reply = decode_reply(await read_body(connection.read), Reply)
         if not reply.finishes:
             raise Unreachable("its reply has no finish_reason")

@@ -25,7 +25,7 @@ from slime_router.engines.base import (
     with_ids,
 )
 from slime_router.engines.gate import Gate
-from slime_router.engines.openai_style import BUSY, as_prefill, head, read_stream, sampling_fields, served_model
+from slime_router.engines.openai_style import BUSY, as_prefill, expect_ok, read_stream, sampling_fields, served_model
 from slime_router.engines.sampling import FullSampling, full_sampling
 from slime_router.engines.vllm_info import ROUTE
 from slime_router.engines.vllm_replies import ABORTED, Reply, chunk_of, reply_kind
@@ -104,7 +104,7 @@ class VLLM(Engine):
                 try:
                     with await self._endpoint.connect() as connection:
                         connection.send(self._endpoint.request(*with_ids(fields, "token_ids", request.ids)))
-                        await head(connection)
+                        await expect_ok(connection)
                         if fields["stream"]:
                             async for events in read_stream(connection, kind):
                                 answered = True

@@ -1,19 +1,24 @@
-"""GRPO through the router, on two CPU cores. The model learns to answer two questions in a row, each in a few words.
+"""Asynchronous GRPO through the router, on two CPU cores. The model learns to answer two questions in a few words each.
 
 slime-router worker &
 slime-router serve --worker-urls 127.0.0.1:31000 &
-python examples/grpo.py
+python examples/grpo.py --checkpoint grpo.pt
+
+Rollouts run all the time, also during a weight update. Run it again, and it goes on from its checkpoint's cursor.
 """
 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import tempfile
+import uuid
+from pathlib import Path
 
 import httpx
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from slime_router import AsyncClient, collate
 
@@ -26,40 +31,44 @@ TASKS = [
 SAMPLING = {"temperature": 1.0, "max_new_tokens": 8}
 
 
-async def wait_for_a_worker(http, url, seconds=600):
-    """The router and its worker may still be starting."""
-    for _ in range(seconds):
-        with contextlib.suppress(httpx.ConnectError):
-            workers = (await http.get(f"{url}/workers")).raise_for_status().json()["workers"]
-            if any(worker["is_healthy"] for worker in workers):
-                return
-        await asyncio.sleep(1)
-    raise SystemExit(f"found no router with a healthy worker at {url} in {seconds} seconds")
-
-
-async def rollout(client, tokenizer, group, questions):
-    """The client deals only in text. A turn earns its share of the reward by ending within its budget."""
+async def rollout(client, http, group, questions):
+    """Any agent could stand here: it needs only a key. A turn earns its share of the reward by ending in time."""
     messages, reward = [{"role": "system", "content": "You are a quiz player."}], 0.0
-    async with client.session() as session:
-        for question in questions:
-            messages.append({"role": "user", "content": question})
-            prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-            reply = await session.generate(prompt, sampling_params=SAMPLING)
-            messages.append({"role": "assistant", "content": reply["text"]})
-            reward += (reply["meta_info"]["finish_reason"]["type"] == "stop" and bool(reply["text"])) / len(questions)
-        await session.reward(reward, group_id=group)
+    async with client.session(group_id=group, sampling_params=SAMPLING) as session:
+        try:
+            for question in questions:
+                messages.append({"role": "user", "content": question})
+                key = {"Authorization": f"Bearer {session.key}"}
+                reply = await http.post("/v1/chat/completions", json={"messages": messages}, headers=key)
+                [choice] = reply.raise_for_status().json()["choices"]
+                messages.append(choice["message"])
+                reward += (choice["finish_reason"] == "stop" and bool(choice["message"]["content"])) / len(questions)
+        except httpx.HTTPError as error:
+            print(f"an episode failed: {error}")
+            await session.fail()
+        else:
+            await session.reward(reward)
 
 
-def learn(model, optimizer, rows):
+async def keep_rolling(client, http, size, room):
+    """`room` keeps it from running so far ahead of the trainer that its groups would be stale."""
+    async with asyncio.TaskGroup() as running:
+        for task in itertools.cycle(TASKS):
+            await room.acquire()
+            group = uuid.uuid4().hex
+            for _ in range(size):
+                running.create_task(rollout(client, http, group, task))
+
+
+def learn(model, optimizer, groups):
     """One clipped policy-gradient step. Returns how far the importance ratio strayed from 1."""
-    tokens, furthest = sum(sum(row["loss_mask"]) for row in rows), 0.0
-    for group in {row["group_id"] for row in rows}:
-        batch = collate([row for row in rows if row["group_id"] == group])
-        advantages = ((batch["rewards"] - batch["rewards"].mean()) / (batch["rewards"].std() + 1e-4))[:, None]
-        logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits[:, :-1]
-        mask = batch["loss_mask"][:, 1:].bool()
-        logprobs = logits[mask].log_softmax(-1).gather(1, batch["input_ids"][:, 1:][mask, None])[:, 0]
-        ratio, advantages = (logprobs - batch["rollout_logp"][:, 1:][mask]).exp(), advantages.expand_as(mask)[mask]
+    batches = [collate(group["trajectories"], layout="tree") for group in groups]
+    tokens, furthest = sum(len(batch["labels"]) for batch in batches), 0.0
+    for batch in batches:
+        inputs = {name: batch[name][None] for name in ("input_ids", "position_ids")}
+        logits = model(**inputs, attention_mask=batch["attention_mask"], logits_to_keep=batch["sources"]).logits[0]
+        logprobs = logits.log_softmax(-1).gather(1, batch["labels"][:, None])[:, 0]
+        ratio, advantages = (logprobs - batch["rollout_logp"]).exp(), batch["advantages"][batch["rows"]]
         (-torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).sum() / tokens).backward()
         furthest = max(furthest, (ratio - 1).abs().max().item())
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -68,33 +77,74 @@ def learn(model, optimizer, rows):
     return furthest
 
 
+async def publish(http, model, version):
+    """The pause aborts what is running, and the router resumes it on the new weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        await asyncio.to_thread(model.save_pretrained, folder)
+        update = {"model_path": folder, "weight_version": str(version)}
+        for path, body in (
+            ("pause_generation", {"mode": "abort"}),
+            ("update_weights_from_disk", update),
+            ("continue_generation", {}),
+        ):
+            (await http.post(path, json=body)).raise_for_status()
+
+
+async def wait_for_a_worker(http):
+    for _ in range(600):
+        with contextlib.suppress(httpx.ConnectError):
+            if any(worker["is_healthy"] for worker in (await http.get("/workers")).json()["workers"]):
+                return
+        await asyncio.sleep(1)
+    raise SystemExit(f"found no router with a healthy worker at {http.base_url}")
+
+
 async def main(options):
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    optimizer, cursor = torch.optim.AdamW(model.parameters(), lr=1e-5), None
-    async with AsyncClient(options.url) as client, httpx.AsyncClient(timeout=600, trust_env=False) as http:
-        await wait_for_a_worker(http, client.url)
-        for step in range(1, options.steps + 1):
-            groups = [(f"{step}-{number}", task) for number, task in enumerate(TASKS)] * options.group_size
-            await asyncio.gather(*(rollout(client, tokenizer, group, task) for group, task in groups))
-
-            # The cursor hands out each finished rollout once.
-            page = await client.page(finished=True, cursor=cursor, status="completed,truncated", limit=1000)
-            rows, cursor = page["trajectories"], page["next_cursor"]
-            ratio_gap = learn(model, optimizer, rows)
-
-            with tempfile.TemporaryDirectory() as folder:
-                model.save_pretrained(folder)
-                update = {"model_path": folder, "weight_version": str(step)}
-                (await http.post(f"{client.url}/update_weights_from_disk", json=update)).raise_for_status()
-            reward = sum(row["reward"] for row in rows) / len(rows)
-            print(json.dumps({"step": step, "mean_reward": reward, "ratio_gap": ratio_gap}), flush=True)
+    optimizer, done, cursor = torch.optim.AdamW(model.parameters(), lr=1e-5), 0, None
+    async with (
+        AsyncClient(options.url) as client,
+        httpx.AsyncClient(base_url=client.url, timeout=600, trust_env=False) as http,
+    ):
+        await wait_for_a_worker(http)
+        if options.checkpoint and options.checkpoint.exists():
+            weights, moments, done, cursor = torch.load(options.checkpoint)
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(moments)
+            await publish(http, model, done)
+        room = asyncio.Semaphore(2 * len(TASKS))
+        async with asyncio.TaskGroup() as tasks:
+            rolling = tasks.create_task(keep_rolling(client, http, options.group_size, room))
+            for step in range(done + 1, options.steps + 1):
+                groups, skipped = [], 0
+                while len(groups) < len(TASKS):
+                    query = {"size": options.group_size, "max_staleness": 1, "layout": "tree"}
+                    page = await client.groups(len(TASKS) - len(groups), cursor=cursor, timeout=5, **query)
+                    groups, cursor = groups + page["groups"], page["next_cursor"]
+                    for _ in range(sum(page["skipped"].values())):
+                        skipped += 1
+                        room.release()
+                ratio_gap = await asyncio.to_thread(learn, model, optimizer, groups)
+                if options.checkpoint:  # The cursor is saved with the weights, so that no group trains twice.
+                    partial = options.checkpoint.with_suffix(".partial")
+                    await asyncio.to_thread(
+                        torch.save, (model.state_dict(), optimizer.state_dict(), step, cursor), partial
+                    )
+                    partial.replace(options.checkpoint)
+                await publish(http, model, step)
+                for _ in groups:
+                    room.release()
+                rewards = {row["rollout_id"]: row["reward"] for group in groups for row in group["trajectories"]}
+                report = {"step": step, "mean_reward": sum(rewards.values()) / len(rewards), "ratio_gap": ratio_gap}
+                print(json.dumps(report | {"skipped": skipped}), flush=True)
+            rolling.cancel()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--url", default="http://127.0.0.1:30000", help="a router with no rewarded rollouts yet")
+    parser.add_argument("--url", default="http://127.0.0.1:30000")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that the worker runs")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--checkpoint", type=Path, help="a file to save each step in, and to go on from")
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--group-size", type=int, default=8)
     asyncio.run(main(parser.parse_args()))

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from radix.trie import Node
-from radix.turn import Path, Reward, Rollout, Turn
+from radix.turn import NO_SETUP, Path, Reward, Rollout, Setup, Turn
 from radix.versions import Rank
 
 
@@ -19,7 +19,8 @@ class CachedTurn(Struct, gc=False, eq=False):
     turn: Turn
     rollout: "CachedRollout"
     depth: int
-    opening: bytes  # The first bytes of its root's text, which say what text lookups could need it.
+    as_text: bool  # Its prompt came as text.
+    opening: bytes = b""  # Of a root that came as ids: the first bytes of its text, which say what lookups need it.
     continuations: int = 0  # Turns and requests in flight that continue it.
     leaf: bool = True  # No turn has taken up its whole reply.
     in_ids: IndexEntry | None = None
@@ -48,14 +49,24 @@ class CachedRollout(Struct, gc=False, eq=False):
     turns: dict[int, CachedTurn] = field(default_factory=dict)
     rewards: dict[int, Reward] = field(default_factory=dict)
     finished: int = 0
+    setup: Setup = NO_SETUP
+    opened: bool = False  # By a trainer, so it is kept even without a turn.
+    replaced: bool = False
+    replaces: int = 0
     version: Rank = (0, 0, 0)  # Of its newest turn.
     pins: int = 0  # While it has any, it is not evicted.
     undecoded: int = 0  # Turns not yet in the text index.
     loading: bool = False  # Only some of its stored turns are here so far.
-    fetched: bool = False
+    idle_since: float = 0.0
+    fetched: bool = False  # Someone has been sent it, as it is now.
+    delivered: bool = False  # It is finished, and a reader has shown that it has it.
     dropped: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.turns or self.rewards or self.opened)
 
     def snapshot(self) -> Rollout:
         """A copy that another thread may read."""
         turns = {key: cached.turn for key, cached in self.turns.items()}
-        return Rollout(self.id, self.session, turns, dict(self.rewards), self.finished)
+        return Rollout(self.id, self.session, turns, dict(self.rewards), self.finished, self.setup, self.replaced)

@@ -15,6 +15,10 @@ def seconds(stamp: int) -> float:
     return stamp // MAX_SHARDS / 1e6
 
 
+def stamp_at(unix_seconds: float) -> int:
+    return int(unix_seconds * 1e6) * MAX_SHARDS
+
+
 class Clock:
     def __init__(self, shard: int = 0) -> None:
         self.shard = shard

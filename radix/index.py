@@ -140,6 +140,13 @@ class Index(ABC):
                 found.append(match)
         return found
 
+    def begun_by(self, key: bytes, session: str | None) -> Iterator[CachedTurn]:
+        """The turns whose prompt is a start of `key`."""
+        path, reach = self.trie.walk(key)
+        for node in path:
+            if node.prompts and node.depth <= reach:
+                yield from (entry.cached for entry in _newest_first(node.prompts, Search(session)))
+
     def with_prompt(self, key: bytes, search: Search) -> CachedTurn | None:
         """The latest turn whose prompt is exactly `key`."""
         path, reach = self.trie.walk(key)
@@ -201,6 +208,8 @@ def _of_session(entries: Entries, session: str | None) -> Iterator[IndexEntry]:
 def _newest_first(entries: Entries, search: Search) -> Iterator[IndexEntry]:
     for entry in islice(_of_session(entries, search.session), MAX_SCANNED):
         turn = entry.cached.turn
+        if search.session and entry.cached.rollout.replaced:
+            continue
         if search.adapter is None or (turn.adapter == search.adapter and _begins_with(search.media, turn.media)):
             yield entry
 

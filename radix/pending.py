@@ -64,7 +64,7 @@ class PendingTurn:
             link=self.link,
             fork=self.fork,
             start=self.length,
-            context=self.context,
+            own_context=self.context,
             **reply,
         )
 

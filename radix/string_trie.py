@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -138,7 +139,7 @@ class StringRadixTrie:
                 parent=parent_id,
                 kept=kept,
                 start=part.middle,
-                context=pack_ids(inserted.ids[part.start : part.middle]),
+                own_context=pack_ids(inserted.ids[part.start : part.middle]),
                 sampled=pack_ids(inserted.ids[part.middle : part.end]),
                 logprobs=pack_logprobs(logprobs[part.middle : part.end]),
                 spans=(Span(version, self._cache.versions.epoch, 0, length),),
@@ -157,8 +158,8 @@ class StringRadixTrie:
         With `return_logprob` false, `logp` is all zeros.
         """
         key = self._cache.vocabulary.key(text.encode())
-        with self._cache.decoding_for(key, None) as steps:
-            for _ in steps:
+        with ExitStack() as pins:
+            for _ in self._cache.decode_for(key, None, pins):
                 pass
             ids, mask, logprobs = self._tokens_of(text, key).lists()
         if not return_logprob:

@@ -1,43 +1,47 @@
 """Turns by their text. One that came as ids is decoded only when a text lookup could need it."""
 
 from collections.abc import Iterator
+from itertools import product
 
-from radix.cached import CachedRollout, CachedTurn
+from radix.cached import CachedTurn, IndexEntry
 from radix.index import Index
 from radix.spelling import Vocabulary
 from radix.turn import ID_BYTES, PromptText, Turn, unpack_ids
 
-# Undecoded turns are filed under this many first bytes of their rollout's text.
+# Undecoded roots are filed under this many first bytes of their text.
 OPENING_BYTES = 32
 TOO_SHORT = b""
+
+Drawer = tuple[bool, bytes]  # Whether its roots have a session, and their opening.
 
 
 class TextIndex(Index):
     def __init__(self) -> None:
         super().__init__()
         self.vocabulary = Vocabulary()
-        self._undecoded: dict[bytes, dict[CachedTurn, None]] = {}
+        self.undecoded = 0
+        self._undecoded_roots: dict[Drawer, dict[CachedTurn, None]] = {}
 
     def follow(self, turn: Turn, first: int, key: bytes, offset: int) -> tuple[int, int]:
         return self.vocabulary.follow(turn, first, key, offset)
 
-    def opening(self, root: Turn, prompt_text: PromptText | None) -> bytes:
-        if prompt_text:
-            text = prompt_text.text
-        else:
-            text = self.vocabulary.prompt_key(unpack_ids(root.context[: 2 * OPENING_BYTES * ID_BYTES]))
+    def add(self, cached: CachedTurn, prompt_text: PromptText | None, reply_text: bytes | None = None) -> None:
+        """`reply_text` spares decoding the turn's shown reply again."""
+        if prompt_text is not None:
+            self._add(cached, prompt_text, reply_text)
+            return
+        self.undecoded += 1
+        cached.rollout.undecoded += 1
+        if not cached.turn.parent:
+            cached.opening = self._opening(cached.turn)
+            self._undecoded_roots.setdefault(_drawer(cached), {})[cached] = None
+
+    def _opening(self, root: Turn) -> bytes:
+        first_ids = (root.unexpanded or root.context)[: 2 * OPENING_BYTES * ID_BYTES]
+        text = self.vocabulary.prompt_key(unpack_ids(first_ids))
         if len(text) < OPENING_BYTES:
             return TOO_SHORT
         return text[:OPENING_BYTES]
-
-    def add(self, cached: CachedTurn, prompt_text: PromptText | None, reply_text: bytes | None = None) -> None:
-        """`reply_text` spares decoding the turn's shown reply again."""
-        if prompt_text is None:
-            self._undecoded.setdefault(cached.opening, {})[cached] = None
-            cached.rollout.undecoded += 1
-            return
-        self._decode(cached.parent)
-        self._add(cached, prompt_text, reply_text)
 
     def remove(self, cached: CachedTurn) -> None:
         if cached.in_text is None:
@@ -46,41 +50,44 @@ class TextIndex(Index):
             self._erase(cached.in_text)
             cached.in_text = None
 
-    def undecoded_in(self, rollout: CachedRollout) -> list[CachedTurn]:
-        if not rollout.undecoded:
-            return []
-        return list(rollout.turns.values())
-
-    def undecoded_like(self, key: bytes) -> list[CachedTurn]:
-        """The undecoded turns whose text could be a start of `key`."""
-        return [*self._undecoded.get(key[:OPENING_BYTES], ()), *self._undecoded.get(TOO_SHORT, ())]
+    def undecoded_roots_like(self, key: bytes, with_sessions: bool) -> list[CachedTurn]:
+        """Those whose text could be a start of `key`."""
+        drawers = product({False, with_sessions}, {key[:OPENING_BYTES], TOO_SHORT})
+        return [root for drawer in drawers for root in self._undecoded_roots.get(drawer, ())]
 
     def decode_each(self, turns: list[CachedTurn]) -> Iterator[None]:
         """Pauses after each turn, so that an event loop can do other work."""
         for cached in turns:
             if cached.in_text is None and not cached.rollout.dropped:
-                self._decode(cached)
+                self.entry_of(cached)
                 yield
 
     def _add(self, cached: CachedTurn, prompt_text: PromptText, reply_text: bytes | None = None) -> None:
         if reply_text is None:
             reply_text = self.vocabulary.shown_text(cached.turn.sampled_ids(), cached.turn.shown)
         parent = cached.parent
-        anchor = self.trie.root
-        if parent is not None:
-            assert parent.in_text is not None
-            anchor = parent.in_text.reply_end if prompt_text.after_reply else parent.in_text.prompt_end
-        cached.in_text = self._enter(cached, anchor, prompt_text.text, reply_text)
+        anchor, text = self.trie.root, prompt_text.text
+        if prompt_text.borrowed:
+            lender = self.entry_of(cached.rollout.turns[cached.turn.lender_id])
+            anchor, rest = lender.prompt_end.back_to(prompt_text.borrowed)
+            text = rest + text
+        elif parent is not None:
+            entry = self.entry_of(parent)
+            anchor = entry.reply_end if prompt_text.after_reply else entry.prompt_end
+        cached.in_text = self._enter(cached, anchor, text, reply_text)
 
-    def _decode(self, last: CachedTurn | None) -> None:
-        """Index a turn and its ancestors by their text, as far as they are not yet."""
+    def entry_of(self, cached: CachedTurn) -> IndexEntry:
+        """It and its ancestors are decoded first, as far as they are not yet."""
         undecoded = []
+        last: CachedTurn | None = cached
         while last is not None and last.in_text is None:
             undecoded.append(last)
             last = last.parent
-        for cached in reversed(undecoded):
-            self._add(cached, self._decoded_prompt(cached))
-            self._forget_undecoded(cached)
+        for one in reversed(undecoded):
+            self._add(one, self._decoded_prompt(one))
+            self._forget_undecoded(one)
+        assert cached.in_text is not None
+        return cached.in_text
 
     def _decoded_prompt(self, cached: CachedTurn) -> PromptText:
         turn, parent = cached.turn, cached.parent
@@ -93,8 +100,15 @@ class TextIndex(Index):
         return PromptText(after_reply, self.vocabulary.spell(kept + context))
 
     def _forget_undecoded(self, cached: CachedTurn) -> None:
+        self.undecoded -= 1
         cached.rollout.undecoded -= 1
-        alike = self._undecoded[cached.opening]
+        if cached.turn.parent:
+            return
+        alike = self._undecoded_roots[_drawer(cached)]
         del alike[cached]
         if not alike:
-            del self._undecoded[cached.opening]
+            del self._undecoded_roots[_drawer(cached)]
+
+
+def _drawer(root: CachedTurn) -> Drawer:
+    return bool(root.rollout.session), root.opening

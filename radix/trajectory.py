@@ -1,7 +1,7 @@
 """From a rollout's turns to the tokens, masks and logprobs that a trainer reads."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from radix.clock import seconds
 from radix.turn import ID_BYTES, Path, Rollout, Span, Turn
 
 Status = Literal["completed", "truncated", "aborted", "trimmed", "abandoned"]
@@ -80,6 +81,12 @@ def describe_versions(path: Path) -> list[dict[str, Any]]:
     return described
 
 
+def flags_of(turn: Turn) -> tuple[str, ...]:
+    if turn.fork:
+        return (*turn.flags, "forked")
+    return turn.flags
+
+
 def describe_turn(turn: Turn, kept: int) -> dict[str, Any]:
     described = {
         "start": turn.start,
@@ -87,6 +94,10 @@ def describe_turn(turn: Turn, kept: int) -> dict[str, Any]:
         "finish_reason": turn.finish,
         "sampling_params": msgspec.json.decode(turn.params),
         "logprobs_mode": turn.logprobs_mode,
+        "model": turn.model or None,
+        "agent": turn.agent or None,
+        "time": seconds(turn.id),
+        "flags": flags_of(turn),
     }
     if turn.adapter:
         described["adapter"] = turn.adapter
@@ -126,16 +137,11 @@ def leaves(rollout: Rollout) -> dict[int, Status]:
     for turn in rollout.turns.values():
         links[turn.parent].add(turn.link)
 
-    last_replaced: dict[tuple[object, ...], int] = {}  # When each request last got a reply that replaces earlier ones.
-    if rollout.session:
-        for turn in sorted(rollout.turns.values(), key=lambda turn: turn.asked):
-            if turn.id in links or turn.retry:
-                last_replaced[_request_of(turn)] = turn.asked
+    resent = _resent(rollout, links)
 
     def status(turn: Turn) -> Status:
-        was_resent = last_replaced.get(_request_of(turn), 0) > turn.asked
         was_wanted = turn.id in links or turn.choice or turn.id in rollout.rewards
-        if was_resent and not was_wanted:
+        if (turn.id in resent and not was_wanted) or (rollout.replaced and not rollout.rewards):
             return "abandoned"
         if turn.finish == "abort":
             return "aborted"
@@ -146,6 +152,21 @@ def leaves(rollout: Rollout) -> dict[int, Status]:
         return "completed"
 
     return {turn.id: status(turn) for turn in rollout.turns.values() if "whole" not in links.get(turn.id, ())}
+
+
+def _resent(rollout: Rollout, continued: Container[int]) -> set[int]:
+    """The turns whose request was sent again, and then got a reply that replaces theirs."""
+    if not rollout.session:
+        return set()
+    places = Counter((turn.parent, turn.start) for turn in rollout.turns.values())
+    alike = [turn for turn in rollout.turns.values() if places[turn.parent, turn.start] > 1]
+    last_replaced = {}
+    for turn in sorted(alike, key=lambda turn: turn.asked):
+        if turn.id in continued or turn.retry:
+            last_replaced[_request_of(turn)] = turn.asked
+    if not last_replaced:
+        return set()
+    return {turn.id for turn in alike if last_replaced.get(_request_of(turn), 0) > turn.asked}
 
 
 def _request_of(turn: Turn) -> tuple[object, ...]:

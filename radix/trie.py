@@ -45,6 +45,14 @@ class Node(Struct, gc=False, eq=False):
             node = node.parent
         return labels[::-1]
 
+    def back_to(self, depth: int) -> "tuple[Node, bytes]":
+        """The start of its key that is `depth` bytes long, as an ancestor and what follows that."""
+        node, rest = self, b""
+        while node.depth > depth:
+            assert node.parent is not None
+            node, rest = node.parent, node.label
+        return node, rest[: depth - node.depth]
+
     def key(self) -> bytes:
         return b"".join(self.labels())
 

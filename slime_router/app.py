@@ -22,6 +22,7 @@ from slime_router.api.middleware import RadixTreeMiddleware
 from slime_router.api.monitor import MonitorRoutes
 from slime_router.api.retrieval import RetrievalRoutes
 from slime_router.api.rewards import RewardRoutes
+from slime_router.api.sessions import SessionRoutes
 from slime_router.api.trajectories import TrajectoryRoutes
 from slime_router.api.viewer import ViewerRoutes
 from slime_router.api.workers import WorkerRoutes
@@ -33,6 +34,7 @@ from slime_router.protocols import error_body
 from slime_router.rollout import aborts
 from slime_router.rollout.pipeline import Pipeline
 from slime_router.services import Services
+from slime_router.sessions import SessionKey
 from slime_router.web.exchange import JSON, json_response
 from slime_router.web.urls import base_url, is_loopback
 
@@ -58,6 +60,7 @@ class SlimeRouter:
         self._services = Services(config, Pipeline(config, _shard), Shards(_shard, _shard_urls, config.admin_key))
         self._workers = WorkerRoutes(self._services)
         self._monitor = MonitorRoutes(self._services)
+        self._sessions = SessionRoutes(self._services)
         self._starting: asyncio.Task[None] | None = None
         self.app = self._build(plug_ins)
 
@@ -89,6 +92,7 @@ class SlimeRouter:
         for routes in (
             GenerationRoutes(services),
             self._monitor,
+            self._sessions,
             RetrievalRoutes(services),
             RewardRoutes(services),
             TrajectoryRoutes(services),
@@ -102,7 +106,7 @@ class SlimeRouter:
         app.add_middleware(RadixTreeMiddleware, router=self)
         for plug_in in plug_ins:
             app.add_middleware(plug_in, router=self)
-        app.add_middleware(Gate, config=services.config, start=self._start)
+        app.add_middleware(Gate, config=services.config, router=self)
         return app
 
     async def _start(self) -> None:
@@ -111,6 +115,9 @@ class SlimeRouter:
             self._monitor.start()
         if not self._starting.done():
             await asyncio.shield(self._starting)
+
+    async def _is_current(self, key: SessionKey) -> bool:
+        return await self._sessions.is_current(key)
 
     @asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:

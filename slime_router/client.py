@@ -1,12 +1,16 @@
 """Python clients for a router."""
 
+import asyncio
+import math
+import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Self, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
 
 import httpx
+import msgspec
 
 from slime_router.config import key_header
 from slime_router.errors import RouterError, message_in
@@ -18,16 +22,50 @@ Json = dict[str, Any]
 R = TypeVar("R")  # A reply, or something to await for one.
 
 
+POLL_SECONDS = 0.1
+MAX_GROUPS_A_PAGE = 1000
+
+
+class Setup(TypedDict, total=False):
+    """The fields of `PUT /sessions/{id}`."""
+
+    group_id: str | int | None
+    metadata: Any
+    sampling_params: Mapping[str, Any]
+    history: Literal["template", "append"]
+    train: bool
+
+
 class _Call(NamedTuple):
     method: str
     path: str
     session: str | None
-    body: Json | None = None
+    body: Any = None
     query: Json | None = None
 
 
 def _given(**values: Any) -> Json:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    """Values as a trainer holds them: arrays and tensors, numpy's numbers, paths."""
+    if isinstance(value, Mapping):
+        return {str(_plain(key)): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not all(type(item) is int for item in value):
+        return list(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _encode(body: Any) -> bytes:
+    """NaN and Infinity become null."""
+    return msgspec.json.encode(_plain(body), enc_hook=str)
+
+
+def _query(query: Json) -> Json:
+    """`metadata={"task": 7}` is `metadata.task=7`."""
+    metadata = {f"metadata.{key}": value for key, value in (query.pop("metadata", None) or {}).items()}
+    return _given(**query, **metadata)
 
 
 def _result(response: httpx.Response) -> Any:
@@ -50,7 +88,7 @@ class _Api(Generic[R]):
         self.url = base_url(url)
         self._shards: list[str] | None = None
         self._options: Json = {
-            "headers": key_header(api_key),
+            "headers": key_header(api_key) | {"Content-Type": "application/json"},
             "timeout": httpx.Timeout(timeout, connect=30),
             "limits": httpx.Limits(max_connections=None),
             "trust_env": False,
@@ -63,7 +101,8 @@ class _Api(Generic[R]):
         url = self.url
         if self._shards and call.session:
             url = self._shards[shard_of(call.session, len(self._shards))]
-        return {"method": call.method, "url": url + call.path, "json": call.body, "params": call.query}
+        content = None if call.body is None else _encode(call.body)
+        return {"method": call.method, "url": url + call.path, "content": content, "params": call.query}
 
     def generate(
         self,
@@ -93,18 +132,37 @@ class _Api(Generic[R]):
         text: str | None = None,
         group_id: str | int | None = None,
         metadata: Any = None,
+        tokens: Sequence[int] | None = None,
+        train: bool | None = None,
     ) -> R:
-        """Reward a session, a trajectory or a text, which finishes its rollout."""
-        target = _given(session_id=session_id, trajectory_id=trajectory_id, text=text)
-        body = target | _given(reward=float(reward), group_id=group_id, metadata=metadata)
+        """Reward a session, a trajectory, a text or its tokens, which finishes its rollout."""
+        target = _given(session_id=session_id, trajectory_id=trajectory_id, text=text, tokens=tokens)
+        body = target | _given(reward=float(reward), group_id=group_id, metadata=metadata, train=train)
         return self._send(_Call("POST", "/rewards", session_id, body))
+
+    def rewards(self, rewards: Iterable[Mapping[str, Any]]) -> R:
+        """Many at once, each a body of `POST /rewards`."""
+        return self._send(_Call("POST", "/rewards", None, list(rewards)))
+
+    def fail(self, session_id: str, *, group_id: str | int | None = None, metadata: Any = None) -> R:
+        """Finish an episode that has no reward, so that its group does not wait for it."""
+        body = _given(session_id=session_id, failed=True, group_id=group_id, metadata=metadata)
+        return self._send(_Call("POST", "/rewards", session_id, body))
+
+    def open_session(self, session_id: str, **setup: Unpack[Setup]) -> R:
+        """Begin a rollout. The reply has a `base_url` and a `key` for its agent."""
+        return self._send(_Call("PUT", f"/sessions/{quote(session_id, safe='')}", session_id, setup))
+
+    def suspend(self, session_id: str, *, suspended: bool = True) -> R:
+        """Keep a session's generations off the workers, or let them go on."""
+        return self._send(_Call("POST", "/suspend", session_id, {"session_id": session_id, "suspended": suspended}))
 
     def delete_session(self, session_id: str) -> R:
         return self._send(_Call("DELETE", f"/sessions/{quote(session_id, safe='')}", session_id))
 
     def page(self, **query: Any) -> R:
         """One reply of `GET /trajectories`. With `finished=True`, keep its `next_cursor` to take each rollout once."""
-        return self._send(_Call("GET", "/trajectories", query.get("session_id"), query=_given(**query)))
+        return self._send(_Call("GET", "/trajectories", query.get("session_id"), query=_query(query)))
 
 
 class Session(Generic[R]):
@@ -114,6 +172,7 @@ class Session(Generic[R]):
         self._client = client
         self.id = session_id or uuid.uuid4().hex
         self.url = f"{client.url}/sessions/{quote(self.id, safe='')}"  # A base URL for an SDK.
+        self.key: str | None = None  # Its own, if it was opened.
 
     def generate(self, text: str | None = None, **options: Any) -> R:
         return self._client.generate(text, session_id=self.id, **options)
@@ -123,6 +182,52 @@ class Session(Generic[R]):
 
     def reward(self, reward: float, *, group_id: str | int | None = None, metadata: Any = None) -> R:
         return self._client.reward(reward, session_id=self.id, group_id=group_id, metadata=metadata)
+
+    def fail(self, *, group_id: str | int | None = None, metadata: Any = None) -> R:
+        return self._client.fail(self.id, group_id=group_id, metadata=metadata)
+
+
+class _Gathering:
+    """The pages of `GET /groups` that one call has had so far."""
+
+    def __init__(self, count: int, cursor: str | None, timeout: float | None, query: Json) -> None:
+        if count < 1:
+            raise RouterError("count must be at least 1")
+        self._count = count
+        self._query = _query(query)
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.result: Json = {"groups": [], "next_cursor": cursor, "more": True, "skipped": {}}
+
+    @property
+    def call(self) -> _Call:
+        limit = min(self._count - len(self.result["groups"]), MAX_GROUPS_A_PAGE)
+        return _Call("GET", "/groups", None, query=self._query | _given(limit=limit, cursor=self.result["next_cursor"]))
+
+    def add(self, page: Json) -> float | None:
+        """How long to wait before the next call, or None if there is to be none."""
+        result = self.result
+        skipped = {cause: count + result["skipped"].get(cause, 0) for cause, count in page["skipped"].items()}
+        result |= page | {"groups": result["groups"] + page["groups"], "skipped": skipped}
+        if len(result["groups"]) == self._count:
+            return None
+        if page["more"]:
+            return 0
+        return self._wait()
+
+    def after(self, error: RouterError | httpx.TransportError) -> float | None:
+        """A router that is restarting is waited for. Groups that have come are never lost to its error."""
+        if isinstance(error, RouterError) and error.status != 503:
+            if not self.result["groups"]:
+                raise error
+            return None
+        wait = self._wait()
+        if wait is None and not self.result["groups"]:
+            raise error
+        return wait
+
+    def _wait(self) -> float | None:
+        left = self._deadline - time.monotonic()
+        return min(POLL_SECONDS, left) if left > 0 else None
 
 
 def _next_cursor(page: Json) -> str | None:
@@ -159,10 +264,26 @@ class Client(_Api[Json]):
             if query["cursor"] is None:
                 return
 
+    def groups(self, count: int, *, cursor: str | None = None, timeout: float | None = None, **query: Any) -> Json:
+        """Wait for the next `count` groups of `GET /groups`. After `timeout` seconds, the reply has those so far."""
+        gathering = _Gathering(count, cursor, timeout, query)
+        while True:
+            try:
+                wait = gathering.add(self._send(gathering.call))
+            except (RouterError, httpx.TransportError) as error:
+                wait = gathering.after(error)
+            if wait is None:
+                return gathering.result
+            time.sleep(wait)
+
     @contextmanager
-    def session(self, session_id: str | None = None, *, delete: bool = False) -> Iterator[Session[Json]]:
-        """With `delete`, the router forgets the session when the block ends."""
+    def session(
+        self, session_id: str | None = None, *, delete: bool = False, open: bool = False, **setup: Unpack[Setup]
+    ) -> Iterator[Session[Json]]:
+        """With `open` or any `setup` it is opened first, and has a `key`. With `delete` it is forgotten at the end."""
         session = Session(self, session_id)
+        if open or setup:
+            session.key = self.open_session(session.id, **setup)["key"]
         try:
             yield session
         finally:
@@ -205,11 +326,26 @@ class AsyncClient(_Api[Awaitable[Json]]):
             if query["cursor"] is None:
                 return
 
+    async def groups(
+        self, count: int, *, cursor: str | None = None, timeout: float | None = None, **query: Any
+    ) -> Json:
+        gathering = _Gathering(count, cursor, timeout, query)
+        while True:
+            try:
+                wait = gathering.add(await self._send(gathering.call))
+            except (RouterError, httpx.TransportError) as error:
+                wait = gathering.after(error)
+            if wait is None:
+                return gathering.result
+            await asyncio.sleep(wait)
+
     @asynccontextmanager
     async def session(
-        self, session_id: str | None = None, *, delete: bool = False
+        self, session_id: str | None = None, *, delete: bool = False, open: bool = False, **setup: Unpack[Setup]
     ) -> AsyncIterator[Session[Awaitable[Json]]]:
         session = Session(self, session_id)
+        if open or setup:
+            session.key = (await self.open_session(session.id, **setup))["key"]
         try:
             yield session
         finally:

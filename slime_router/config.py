@@ -12,7 +12,9 @@ from slime_router.errors import RouterError
 OnAbort = Literal["auto", "resume", "update", "restart", "return"]
 ON_ABORT: tuple[OnAbort, ...] = get_args(OnAbort)
 Policy = Literal["cache_aware", "least_loaded", "round_robin", "consistent_hashing"]
-ReplyFormat = Literal["auto", "none", "hermes", "qwen_xml", "glm", "deepseek", "deepseek_v31", "llama3"]
+ReplyFormat = Literal["auto", "none", "hermes", "qwen_xml", "glm", "deepseek", "deepseek_v31", "deepseek_v4", "gemma4",
+                      "gpt_oss", "kimi", "lfm2", "llama3", "mistral", "mistral_list", "olmo3"]  # fmt: skip
+History = Literal["template", "append"]
 MB = 2**20
 MAY_BE_ZERO = ("port", "drain_timeout")
 
@@ -78,7 +80,7 @@ class Config:
     """Folder in which turns and rewards are stored before they are acknowledged."""
     max_disk_mb: float = 102_400
     """Size of the store, past which the oldest rollouts are dropped."""
-    history: Literal["template", "append"] = "template"
+    history: History = "template"
     """Chat history: as the template renders it, or as it was sampled."""
     chat_template: str | None = None
     """Jinja file to use instead of the model's chat template."""
@@ -94,6 +96,10 @@ class Config:
     """Key that the router sends to workers' control routes. Default: --worker-api-key."""
     max_body_mb: float = 256
     """Largest request body."""
+    max_prompt_mb: float = 16
+    """Longest text that is tokenized."""
+    max_json_values: int = 4_000_000
+    """Most values in a request's JSON, other than the ids of /generate. An eighth may be lists, objects or strings."""
     max_nesting: int = 64
     """Deepest JSON nesting in a request."""
     max_batch: int = 4096

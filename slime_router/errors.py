@@ -8,6 +8,7 @@ TYPES = {
     403: "permission_error",
     404: "not_found_error",
     405: "invalid_request_error",
+    409: "conflict_error",
     413: "request_too_large",
     429: "rate_limit_error",
     502: "worker_error",
@@ -40,6 +41,11 @@ class PromptTooLong(RouterError):
 
     def __init__(self, tokens: int, most: int) -> None:
         super().__init__(f"prompt is too long: {tokens} tokens > {most} maximum")
+
+
+class StaleKey(RouterError):
+    def __init__(self) -> None:
+        super().__init__("this session key is unknown: its session was opened again, deleted, or lost from memory", 401)
 
 
 class Unsupported(BadParameter):

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 Json = dict[str, Any]
 # `role`, `content` as a string, and perhaps `reasoning_content`, `tool_calls` (arguments decoded) and `tool_call_id`.
+# In a message with `images`, a list of URLs, each has its place in the content marked by `IMAGE`.
 Message = Json
 Tool = Json
 AbortMode = Literal["resume", "update", "restart", "return"]
@@ -20,6 +21,7 @@ LogprobsMode = Literal["raw", "tempered", "processed"]
 Alternatives = list[tuple[float | None, int | None]]  # The likeliest tokens at one position: logprob and id.
 Count = Annotated[int, Meta(ge=0)]
 
+IMAGE = "\ufdd0"  # Unicode keeps it for a program's own use.
 DEFAULT_BUDGET = 128
 GREEDY_BELOW = 1e-6
 MAX_STOPS = 256
@@ -120,6 +122,11 @@ class Sampling:
         """Unless the client has said otherwise."""
         self.values.setdefault("skip_special_tokens", False)
 
+    def default_to(self, values: Json) -> None:
+        for name, value in values.items():
+            if self.values.get(name) is None:
+                self.values[name] = value
+
     def within(self, room: int) -> "Sampling":
         if self.budget is None or self.budget <= room:
             return self
@@ -156,6 +163,24 @@ class ChatPrompt:
     one_call: bool = False
 
 
+@dataclass
+class Parsed:
+    """A reply to a chat."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: list[Json] = field(default_factory=list)  # Each a `name` and its decoded `arguments`.
+    malformed: bool = False  # It has a call, or an argument, that could not be read.
+
+
+class Caller(NamedTuple):
+    """Who asked."""
+
+    model: str = ""
+    agent: str = ""
+    key: bytes = b""  # The digest of the session's own key, if that is what let the request in.
+
+
 Prompt = TextPrompt | IdsPrompt | ChatPrompt
 
 
@@ -180,6 +205,9 @@ class GenerationRequest:
     joinable: bool = True  # False if `extras` ask for output that cannot be joined across attempts.
     fits_context: bool = False  # A budget that would pass the context is lowered, and not refused.
     is_retry: bool = False  # The client may have lost a reply to this same request.
+    caller: Caller = field(default_factory=Caller)
+    flags: tuple[str, ...] = ()  # For its turn.
+    reasons_first: bool = False  # The prompt opens the reasoning, so a grammar applies only once that is closed.
     as_text: bool = field(init=False)
 
     def __post_init__(self) -> None:

@@ -7,6 +7,7 @@ A group of routes makes each method that reads one shard's state into an `Operat
 """
 
 import asyncio
+import hmac
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, TypeVar, get_type_hints
 
@@ -22,6 +23,7 @@ from slime_router.web.relay import forwarded_headers, relay
 A = TypeVar("A")
 R = TypeVar("R")
 
+FINAL_SHARD = b"x-slime-router-shard"
 PEER_SECONDS = 120
 # For what is asked often, and can do without a shard that hangs.
 QUICK_SECONDS = 2
@@ -38,17 +40,29 @@ class Shards:
         self.urls = urls
         self.count = max(len(urls), 1)
         self.http = HttpClient()
+        self._secret = (admin_key or "").encode()
         self.headers = json_headers(admin_key)
         self._operations: dict[str, Operation[Any, Any]] = {}
+
+    @property
+    def name(self) -> str:
+        return self._name_of(self.index)
+
+    def _name_of(self, shard: int) -> str:
+        """Signed, so that a client without the admin key cannot put a turn on the wrong shard."""
+        return hmac.new(self._secret, b"%d" % shard, "sha256").hexdigest()
 
     def owner(self, session: str | None) -> int:
         return shard_of(session, self.count)
 
-    async def forward(self, shard: int, exchange: Exchange, body: bytes) -> None:
-        """Have another shard answer a client."""
+    async def forward(self, shard: int, exchange: Exchange, body: bytes, *, is_final: bool) -> None:
+        """Have another shard answer a client. Unless that `is_final`, it may pass the request on once more."""
         url = self.urls[shard] + exchange.scope[SENT_PATH]
+        headers = forwarded_headers(exchange, with_keys=True)
+        if is_final:
+            headers[FINAL_SHARD.decode()] = self._name_of(shard)
         try:
-            await relay(exchange, self.http, url, forwarded_headers(exchange, with_keys=True), body)
+            await relay(exchange, self.http, url, headers, body)
         except Unreachable as error:
             raise ShardDown(shard, error) from None
 

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from slime_router import process
 from slime_router.errors import RouterError
 from slime_router.tasks import Background
+from slime_router.web.head_limit import BoundedHead
 from slime_router.web.urls import url_of
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Server(uvicorn.Server):
             app,
             interface="asgi3",
             loop="asyncio",  # Under saturation, uvloop is far slower to accept new connections.
-            http="httptools",
+            http=BoundedHead,
             ws="none",
             lifespan="on",
             log_config=None,

@@ -1,10 +1,35 @@
-"""Which shard a session belongs to."""
+"""Which shard a session belongs to, and the keys of sessions that a trainer has opened."""
 
 import hashlib
+import re
+import secrets
+from typing import NamedTuple
+
+# The session's id in hexadecimal, and a secret.
+KEY = re.compile(rb"sk-slime-((?:[0-9a-f]{2})+)-([0-9a-f]{32})")
+
+
+class SessionKey(NamedTuple):
+    session: str
+    digest: bytes  # All that the router keeps of it.
+
+
+def new_key(session: str) -> tuple[str, bytes]:
+    """A key, and its digest."""
+    key = f"sk-slime-{session.encode().hex()}-{secrets.token_hex(16)}"
+    return key, hashlib.sha256(key.encode()).digest()
+
+
+def read_key(offered: bytes) -> SessionKey | None:
+    """None if it is not a session's key."""
+    found = KEY.fullmatch(offered)
+    if found is None:
+        return None
+    return SessionKey(bytes.fromhex(found[1].decode()).decode(errors="replace"), hashlib.sha256(offered).digest())
 
 
 def shard_of(session: str | None, shards: int) -> int:
-    """Turns without a session can continue any other such turn, so shard 0 has them all."""
+    """Without a session it is shard 0. `rollout/homes.py` finds those turns a better one."""
     if not session or shards == 1:
         return 0
     return int.from_bytes(hashlib.blake2b(session.encode(), digest_size=8).digest()) % shards

@@ -3,16 +3,17 @@
 import base64
 import binascii
 import hmac
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Protocol
 from urllib.parse import quote, unquote
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from slime_router.config import Config
-from slime_router.errors import RouterError
+from slime_router.errors import RouterError, StaleKey
 from slime_router.protocols import PROTOCOLS, error_body
-from slime_router.web.exchange import SENT_PATH, URL_SESSION, Disconnected, Exchange
+from slime_router.sessions import SessionKey, read_key
+from slime_router.web.exchange import KEY_DIGEST, SENT_PATH, URL_SESSION, Disconnected, Exchange
 
 # All that `--api-key` allows. Anything else needs the admin key, so an unforeseen path is closed, not open.
 GENERATION = {(method, kind.path) for kind in PROTOCOLS for method in kind.methods} | {("GET", "/v1/models")}
@@ -40,11 +41,18 @@ def split_path(raw: str) -> tuple[str, str]:
     return session, "/" + "/".join(segments)
 
 
+class Keeper(Protocol):
+    """The router behind a gate."""
+
+    async def _start(self) -> None: ...
+    async def _is_current(self, key: SessionKey) -> bool: ...
+
+
 class Gate:
-    def __init__(self, app: ASGIApp, config: Config, start: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, app: ASGIApp, config: Config, router: Keeper) -> None:
         self.app = app
         self._config = config
-        self._start = start
+        self._router = router
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or URL_SESSION in scope:
@@ -54,22 +62,37 @@ class Gate:
         sent = raw_path.decode("latin-1").partition("?")[0]
         session, path = split_path(sent)
         scope = {**scope, "path": path, URL_SESSION: session, SENT_PATH: sent}
-        if self._config.api_key or self._config.admin_key:
-            exchange = Exchange(scope, receive, send, self._config)
-            error = self._refusal(exchange)
-            if error:
-                await _refuse(exchange, error)
-                return
-        await self._start()  # For servers that run no lifespan.
+        exchange = Exchange(scope, receive, send, self._config)
+        try:
+            await self._admit(exchange)
+        except RouterError as error:
+            await _refuse(exchange, error)
+            return
         with suppress(Disconnected):
             await self.app(scope, receive, send)
 
-    def _refusal(self, exchange: Exchange) -> RouterError | None:
+    async def _admit(self, exchange: Exchange) -> None:
+        scope, offered = exchange.scope, _offered_keys(exchange)
+        route = scope["method"], scope["path"]
+        key = next(filter(None, map(read_key, offered)), None)
+        if key is None or route in OPEN:
+            error = self._refusal(exchange, offered)
+            if error:
+                raise error
+            await self._router._start()  # For servers that run no lifespan.
+            return
+        if route not in GENERATION or scope[URL_SESSION] not in ("", key.session):
+            raise RouterError("a session's key allows only generation, and only in that session", 403)
+        await self._router._start()
+        if not await self._router._is_current(key):
+            raise StaleKey
+        scope[URL_SESSION], scope[KEY_DIGEST] = key.session, key.digest
+
+    def _refusal(self, exchange: Exchange, offered: list[bytes]) -> RouterError | None:
         route, config = (exchange.scope["method"], exchange.scope["path"]), self._config
         generates = route in GENERATION
-        if route in OPEN or (generates and not config.api_key):
+        if route in OPEN or (generates and not config.api_key) or not (config.api_key or config.admin_key):
             return None
-        offered = _offered_keys(exchange)
 
         def has(key: str | None) -> bool:
             return key is not None and any(hmac.compare_digest(key.encode(), given) for given in offered)

@@ -44,6 +44,7 @@ class RouterMetrics(Collector):
             yield counter
         yield GaugeMetricFamily("slime_router_in_flight", "Generations in flight.", report["in_flight"])
         yield GaugeMetricFamily("slime_router_disk_bytes", "Size of the store.", report["disk_bytes"])
+        yield GaugeMetricFamily("slime_router_disk_room_bytes", "Room left on its disk.", report["disk_room_bytes"])
         for name, value in report["memory"].items():
             yield GaugeMetricFamily(f"slime_router_cache_{name}", f"The cache's {name.replace('_', ' ')}.", value)
         states = [worker.state for worker in self._fleet.workers.values()]

@@ -4,17 +4,15 @@ from typing import Protocol
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from slime_router.api.gate import Gate
+from slime_router.api.gate import Gate, Keeper
 from slime_router.protocols.driver import drive
 from slime_router.protocols.sglang import Generate
 from slime_router.services import Services
 from slime_router.web.exchange import Exchange
 
 
-class Router(Protocol):
+class Router(Keeper, Protocol):
     _services: Services
-
-    async def _start(self) -> None: ...
 
 
 class RadixTreeMiddleware:
@@ -28,7 +26,7 @@ class RadixTreeMiddleware:
         self._services = router._services
         self._protocol = Generate(self._services)
         # In someone else's app there is no gate in front of us.
-        self._gated = Gate(self._dispatch, self._services.config, router._start)
+        self._gated = Gate(self._dispatch, self._services.config, router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["method"] in Generate.methods and scope["path"].endswith(Generate.path):

@@ -12,6 +12,7 @@ from slime_router.api.routes import Routes
 from slime_router.errors import RouterError
 from slime_router.fleet.control import fan_out
 from slime_router.generation import Json
+from slime_router.ledger.store import FULL_ADVICE
 from slime_router.peers import QUICK_SECONDS
 from slime_router.services import Services
 from slime_router.stats import COUNTERS, with_ratios
@@ -78,13 +79,15 @@ class MonitorRoutes(Routes):
                 self.ledger.store.save_versions()
 
     async def health(self) -> Response:
-        """The router is alive, whatever the state of its workers. With shards, it is 503 until all have started."""
+        """The router is alive, whatever the state of its workers. It is 503 while the disk is full, or shards start."""
         shards = self.shards
         if not self._all_started:
             answers = await self._started.where_possible(None, QUICK_SECONDS)
             self._all_started = len(answers) == shards.count or any(answers.values())
             if not self._all_started:
                 raise RouterError(f"only {len(answers)} of {shards.count} shards have started", 503)
+        if self.ledger.store and await self.ledger.store.is_full():
+            raise RouterError(f"the store's disk is full, so turns are refused: {FULL_ADVICE}", 503)
         if shards.urls:
             return json_response({"status": "ok", "shards": shards.urls})
         return json_response({"status": "ok"})
@@ -120,6 +123,7 @@ class MonitorRoutes(Routes):
                 "rollouts": len(cache.rollouts),
             },
             "disk_bytes": store.used_bytes if store else 0,
+            "disk_room_bytes": store.disk.room if store else 0,
         }
 
     async def history(self) -> list[Json]:

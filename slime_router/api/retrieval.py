@@ -1,5 +1,6 @@
 """`POST /retrieve_from_text`."""
 
+from contextlib import AsyncExitStack
 from typing import Any
 
 from fastapi import Request, Response
@@ -74,7 +75,11 @@ class RetrievalRoutes(Routes):
         await self.pipeline.pacer.step(len(lookup.text))
         vocabulary = self.ledger.cache.vocabulary
         key = vocabulary.key(lookup.text.encode())
-        async with self.ledger.find_text(key, Search(str(lookup.session_id or "") or None, finished=True)) as matches:
+        search = Search(str(lookup.session_id or "") or None, finished=True)
+        async with AsyncExitStack() as stack:
+            if search.session:
+                await stack.enter_async_context(self.ledger.hold(search.session))
+            matches = await stack.enter_async_context(self.ledger.finder.find(self.ledger.cache.by_text, key, search))
             found = retrieve(vocabulary, key, matches)
         rest = b""
         if not matches:

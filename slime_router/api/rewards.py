@@ -1,5 +1,6 @@
 """`POST /rewards`."""
 
+import asyncio
 import re
 from typing import Annotated, Any
 
@@ -7,24 +8,48 @@ import msgspec
 from fastapi import Request, Response
 from msgspec import Meta, Struct
 
-from radix.turn import WHOLE_ROLLOUT, Reward
+from radix.spelling import spell_ids
+from radix.turn import WHOLE_ROLLOUT
 from slime_router.api.routes import Routes, documented
 from slime_router.errors import RouterError
+from slime_router.generation import Count, Json
 from slime_router.ledger import rewards
+from slime_router.ledger.rewards import Given, Spelling
 from slime_router.services import Services
-from slime_router.web.exchange import json_response
+from slime_router.web.exchange import Exchange, json_response
+from slime_router.web.json_body import convert
 
 # Two ids in hexadecimal, the first of which fits SQLite's integers.
 TRAJECTORY_ID = re.compile("[0-7]?[0-9a-f]{1,15}-0*[1-9a-f][0-9a-f]{0,15}")
+MAX_LISTED = 16_384
+GIVEN_AT_ONCE = 256
+# Sums of squares of larger ones would overflow.
+LARGEST_REWARD = 1e100
+
+GroupName = str | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class RewardBody(Struct, forbid_unknown_fields=True):
-    reward: float
+    reward: Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)] | None = None
+    failed: bool = False
     session_id: str | int | None = None
     trajectory_id: str | None = None
     text: str | None = None
-    group_id: str | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    tokens: list[Count] | None = None
+    group_id: GroupName | None = None
     metadata: Any = None
+    train: bool | None = None
+
+
+class Order(Struct):
+    given: Given
+    session: str
+    trajectory_id: str | None
+    spelling: Spelling | None
+
+    @property
+    def target(self) -> tuple[object, ...]:
+        return self.session, self.trajectory_id, self.spelling and self.spelling.key
 
 
 class RewardRoutes(Routes):
@@ -35,55 +60,111 @@ class RewardRoutes(Routes):
         self.router.post("/rewards", openapi_extra=documented(RewardBody))(self.rewards)
 
     async def rewards(self, request: Request) -> Response:
-        """Attach a reward, which finishes the rollout."""
+        """Attach a reward, or say that the episode failed. Either finishes the rollout. A list gives many at once."""
         exchange = self.exchange(request)
-        given = await exchange.read(RewardBody)
-        session = given.session_id = exchange.session(given.session_id)
-        if not (session or given.trajectory_id or given.text):
-            raise RouterError("name what is rewarded: session_id, trajectory_id or text")
-        if given.trajectory_id and not TRAJECTORY_ID.fullmatch(given.trajectory_id):
-            raise _not_found(given)
-        for shard in await self._likely_shards(given, session):
-            rollout = await self._reward.at(shard, given)
-            if rollout is not None:
-                return json_response({"status": "success", "rollout_id": f"{rollout:x}"})
-        raise _not_found(given)
+        content = exchange.parse_trainers(await exchange.body())
+        if not isinstance(content, list):
+            return json_response(await self._give(_order(exchange, convert(content, RewardBody))))
+        if len(content) > MAX_LISTED:
+            raise RouterError(f"a list can have at most {MAX_LISTED} rewards")
+        orders = []
+        for index, body in enumerate(convert(content, list[RewardBody])):
+            try:
+                orders.append(_order(exchange, body))
+            except RouterError as error:
+                raise RouterError(f"reward {index} of the list is not valid, so none was given: {error}") from None
+        return _summary(await self._give_all(orders))
 
-    async def _likely_shards(self, given: RewardBody, session: str) -> list[int]:
+    async def _give_all(self, orders: list[Order]) -> list[Json | RouterError]:
+        """Side by side, so that they share commits. Those for one target go in their order."""
+        by_target: dict[tuple[object, ...], list[int]] = {}
+        for index, order in enumerate(orders):
+            by_target.setdefault(order.target, []).append(index)
+        waiting = iter(by_target.values())
+        results: dict[int, Json | RouterError] = {}
+
+        async def give() -> None:
+            for index in (index for indexes in waiting for index in indexes):
+                await self.pipeline.pacer.step(0)
+                try:
+                    results[index] = await self._give(orders[index])
+                except RouterError as error:
+                    results[index] = error
+
+        await asyncio.gather(*(give() for _ in range(min(len(by_target), GIVEN_AT_ONCE))))
+        return [results[index] for index in range(len(orders))]
+
+    async def _give(self, order: Order) -> Json:
+        if not order.trajectory_id or TRAJECTORY_ID.fullmatch(order.trajectory_id):
+            for shard in await self._likely_shards(order):
+                rollout = await self._reward.at(shard, order)
+                if rollout is not None:
+                    return {"status": "success", "rollout_id": f"{rollout:x}"}
+        raise _not_found(order)
+
+    async def _likely_shards(self, order: Order) -> list[int]:
         """For a text, those whose matches reach furthest into it, the one with the latest match first."""
-        if session or self.shards.count == 1:
-            return [self.shards.owner(session)]
+        if order.session or self.shards.count == 1:
+            return [self.shards.owner(order.session)]
         shards = list(range(self.shards.count))
-        if given.trajectory_id:
+        if order.trajectory_id or order.spelling is None:
             return shards
-        found = await self._locate.everywhere(given.text or "")
+        found = await self._locate.everywhere(order.spelling)
         furthest = max(reach for reach, _ in found)
         return sorted((shard for shard in shards if found[shard][0] == furthest), key=found.__getitem__, reverse=True)
 
-    async def _locate_here(self, text: str) -> tuple[int, int]:
-        await self.pipeline.pacer.step(len(text))
-        async with rewards.target_of_text(self.ledger, text, None) as target:
+    async def _locate_here(self, spelling: Spelling) -> tuple[int, int]:
+        await self.pipeline.pacer.step(len(spelling.key))
+        async with rewards.target_of(self.ledger, spelling, None) as target:
             return target.reach, target.turn.turn.id if target.turn else 0
 
-    async def _reward_here(self, given: RewardBody) -> int | None:
-        reward = Reward(given.reward, given.group_id, msgspec.json.encode(given.metadata))
-        session = str(given.session_id or "")
-        if given.trajectory_id:
-            rollout, turn = (int(part, 16) for part in given.trajectory_id.split("-"))
-            return await rewards.reward_named(self.ledger, rollout, turn, reward)
-        if given.text:
-            await self.pipeline.pacer.step(len(given.text))
-            return await rewards.reward_text(self.ledger, given.text, session or None, reward)
-        return await rewards.reward_named(self.ledger, session, WHOLE_ROLLOUT, reward)
+    async def _reward_here(self, order: Order) -> int | None:
+        if order.trajectory_id:
+            rollout, turn = (int(part, 16) for part in order.trajectory_id.split("-"))
+            return await rewards.reward_named(self.ledger, rollout, turn, order.given)
+        if order.spelling:
+            await self.pipeline.pacer.step(len(order.spelling.key))
+            return await rewards.reward_spelled(self.ledger, order.spelling, order.session or None, order.given)
+        if order.given.value is None:
+            return await rewards.fail(self.ledger, order.session, order.given)
+        return await rewards.reward_named(self.ledger, order.session, WHOLE_ROLLOUT, order.given)
 
 
-def _not_found(given: RewardBody) -> RouterError:
-    if given.trajectory_id:
-        return RouterError(f"there is no trajectory {given.trajectory_id!r:.80}", 404)
-    if given.text:
+def _order(exchange: Exchange, body: RewardBody) -> Order:
+    if body.failed and body.reward is not None:
+        raise RouterError("give a reward, or failed: true, and not both")
+    if not body.failed and body.reward is None:
+        raise RouterError("reward must be a finite number; for an episode without one, send failed: true")
+    spelling = None
+    if body.tokens:
+        spelling = Spelling(spell_ids(body.tokens).decode(), is_text=False)
+    elif body.text:
+        spelling = Spelling(body.text, is_text=True)
+    session = exchange.session(body.session_id)
+    if not (session or body.trajectory_id or spelling):
+        raise RouterError("name what is rewarded: session_id, trajectory_id, text or tokens")
+    metadata = None if body.metadata is None else msgspec.json.encode(body.metadata)
+    return Order(Given(body.reward, body.group_id, metadata, body.train), session, body.trajectory_id, spelling)
+
+
+def _summary(results: list[Json | RouterError]) -> Response:
+    """With the status of the first failure, so that no client can overlook one."""
+    errors = {index: result for index, result in enumerate(results) if isinstance(result, RouterError)}
+    if not errors:
+        return json_response({"status": "success", "results": results})
+    listed = [{"status": "error", "message": str(one)} if isinstance(one, RouterError) else one for one in results]
+    index, first = next(iter(errors.items()))
+    message = f"{len(errors)} of {len(results)} rewards were not given, and the others were. Reward {index}: {first}"
+    return json_response({"error": {"message": message, "type": first.type}, "results": listed}, first.status)
+
+
+def _not_found(order: Order) -> RouterError:
+    if order.trajectory_id:
+        return RouterError(f"there is no trajectory {order.trajectory_id!r:.80}", 404)
+    if order.spelling:
         return RouterError(
             "no recorded reply that is still without a reward ends this text: it was never sampled, goes on past the "
-            "last reply, or has left memory. A session_id or trajectory_id leaves no doubt",
+            "last reply, or has been dropped for want of room. A session_id or trajectory_id leaves no doubt",
             404,
         )
-    return RouterError(f"session {given.session_id!r} has no recorded turn", 404)
+    return RouterError(f"session {order.session!r} has no recorded turn; if its episode failed, send failed: true", 404)

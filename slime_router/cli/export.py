@@ -9,10 +9,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from radix.trajectory import TRAINABLE
+from radix.turn import Flag
 from slime_router.errors import RouterError
 from slime_router.export import files, sources
+from slime_router.export.filters import Filter, Layout
 from slime_router.export.formats import Format
-from slime_router.export.rows import Filter
+from slime_router.export.groups import Grouping
 from slime_router.web.urls import base_url
 
 
@@ -24,12 +26,22 @@ def export(
     format: Format = "jsonl",
     session_id: str | None = None,
     group_id: str | None = None,
+    metadata: tuple[str, ...] = (),
+    evaluation: bool = False,
     rewarded: bool = False,
+    model: str | None = None,
+    agent: str | None = None,
+    flag: tuple[Flag, ...] = (),
+    without_flag: tuple[Flag, ...] = (),
     min_version: str | None = None,
     max_staleness: int | None = None,
     mask_stale: bool = False,
     include: tuple[Literal["aborted", "trimmed", "abandoned"], ...] = (),
     per_turn: bool = False,
+    layout: Layout = "flat",
+    group_size: int | None = None,
+    informative: bool = False,
+    no_normalize: bool = False,
     routed_experts: bool = False,
     experts_top_k: int | None = None,
     cursor_file: Path | None = None,
@@ -43,12 +55,22 @@ def export(
     out: The file to write.
     url: A running router to read from.
     data_dir: A router's data folder to read from, whether or not the router runs.
+    metadata: Only rollouts whose metadata has each KEY=VALUE.
+    evaluation: Only the rollouts with `train: false`, which are otherwise left out.
     rewarded: Only trajectories with a reward.
+    model: Train only the turns that asked for this model.
+    agent: Train only this agent's turns. An empty name is the main agent.
+    flag: Only trajectories with these flags.
+    without_flag: Only trajectories with none of these flags.
     min_version: Leave out trajectories with a token from before this weight version.
     max_staleness: Leave out trajectories with a token more than this many versions behind the fleet.
     mask_stale: Keep such trajectories, and mask only their old tokens.
     include: Statuses to export beside `completed` and `truncated`.
     per_turn: One row for each turn, not for each trajectory.
+    layout: `tree` writes each shared prefix once. It is for the jsonl format.
+    group_size: Only complete groups of this many rollouts, with an advantage in each row.
+    informative: Skip groups whose rewards are all equal.
+    no_normalize: Do not divide advantages by the standard deviation.
     routed_experts: Add the routed experts.
     experts_top_k: Experts per layer and token, to shape them for slime and verl.
     cursor_file: Take only the rollouts finished since the last export with this file, and update it.
@@ -60,7 +82,23 @@ def export(
         raise RouterError("--mask-stale needs --min-version or --max-staleness")
     if (max_staleness or 0) < 0:
         raise RouterError("--max-staleness cannot be negative")
+    if layout == "tree" and format != "jsonl":
+        raise RouterError("--layout tree needs --format jsonl")
+    if not all("=" in pair for pair in metadata):
+        raise RouterError("--metadata takes KEY=VALUE")
+    if (informative or no_normalize) and group_size is None:
+        raise RouterError("--informative and --no-normalize need --group-size")
+    if group_size is not None and (group_size < 1 or session_id):
+        raise RouterError("--group-size must be positive, and cannot go with --session-id")
+    grouping = Grouping(group_size, informative, not no_normalize) if group_size else None
     wanted = Filter(
+        metadata=dict(pair.split("=", 1) for pair in metadata),
+        train=False if evaluation else None,
+        model=model,
+        agent=agent,
+        flag=flag,
+        without_flag=without_flag,
+        layout=layout,
         session_id=session_id,
         group_id=group_id,
         status=(*TRAINABLE, *include),
@@ -74,11 +112,11 @@ def export(
         top_p=format == "slime",
     )
     if data_dir:
-        opened = sources.from_folder(data_dir.expanduser(), wanted)
+        opened = sources.from_folder(data_dir.expanduser(), wanted, grouping)
     else:
-        opened = sources.from_router(base_url(url or ""), admin_key, wanted)
+        opened = sources.from_router(base_url(url or ""), admin_key, wanted, grouping)
     out = out.expanduser()
-    target = files.Target(out, format, cursor_file and cursor_file.expanduser(), step, experts_top_k)
+    target = files.Target(out, format, cursor_file and cursor_file.expanduser(), step, experts_top_k, bool(grouping))
     console = Console(stderr=True)
     columns = ("exporting", BarColumn(), "{task.completed} rows", TimeElapsedColumn())
     with (

@@ -123,7 +123,8 @@ class WorkerServer:
         budget = room if sampling.max_new_tokens is None else sampling.max_new_tokens
         if room < max(budget, 1):
             limit = f"the model's maximum context length of {self.context_length} tokens"
-            raise RouterError(f"Requested token count exceeds {limit}.")
+            asked = f"{self.context_length - room} tokens from the input messages"
+            raise RouterError(f"Requested token count exceeds {limit}: there are {asked}.")
         rules = {
             "top_p must be in (0, 1].": 0 < sampling.top_p <= 1,
             "temperature must be at least 0.": sampling.temperature >= 0,

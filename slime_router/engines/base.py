@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from slime_router.config import Config
 from slime_router.errors import RouterError, WorkerError
-from slime_router.generation import Chunk, Json, LogprobsMode, WorkerRequest
+from slime_router.generation import Chunk, Json, LogprobsMode, Parsed, Tool, WorkerRequest
 from slime_router.pacing import Pacer
 from slime_router.tasks import Background
 from slime_router.web.client import Answer, HttpClient, json_headers
@@ -42,6 +42,8 @@ class RuntimeConfig(Struct, kw_only=True):
     attn_dp_size: int = 1
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    chat_template: str | None = None
+    preferred_sampling_params: dict[str, Any] | None = None
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: int | None = None
     incremental_streaming_output: bool = False
@@ -151,6 +153,7 @@ class Engine(ABC):
     # Which of the requests that the router passes on unread it can take. Only SGLang can take those that generate.
     forwards: ClassVar[Literal["everything", "its own routes", "nothing"]] = "its own routes"
     streams_versions: ClassVar[bool] = True  # False if only the last chunk of a stream has a version.
+    parses_replies: ClassVar[bool] = False
     is_router: ClassVar[bool] = False  # It stands before many workers, so its replies can go back to an older version.
 
     def __init__(self, address: str, network: Network) -> None:
@@ -205,6 +208,14 @@ class Engine(ABC):
         """None if the worker cannot."""
         return None
 
+    async def parse_reply(self, text: str, tools: list[Tool]) -> Parsed:
+        """With the worker's own parsers. The calls are as they come, and not yet checked."""
+        raise RouterError(f"a {self.title} worker cannot parse a reply")
+
+    def prompt_length_in(self, error: WorkerError) -> int | None:
+        """If it refused a request for passing the context: how long it says that the prompt is."""
+        return None
+
     async def detokenize(self, ids: Sequence[int]) -> str:
         raise RouterError(f"a {self.title} worker cannot be used for scoring: use --model")
 
@@ -250,8 +261,8 @@ class Engine(ABC):
         headers = self.network.admin_headers if admin else self.network.headers
         return await self.network.http.call("POST", self.address + path, headers, body, seconds)
 
-    async def ask(self, path: str, body: Any) -> Json:
-        answer = await self.post(path, body, SCORE_SECONDS)
+    async def ask(self, path: str, body: Any, seconds: float = SCORE_SECONDS) -> Json:
+        answer = await self.post(path, body, seconds)
         if answer.status != 200:
             raise WorkerError(*answer)
         return decode_reply(answer.body, Json)

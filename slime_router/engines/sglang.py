@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import re
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
 from urllib.parse import urlsplit
@@ -22,7 +23,7 @@ from slime_router.engines.base import (
 )
 from slime_router.engines.sglang_replies import EventReader, read_reply, with_prompt_scores
 from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, WorkerError
-from slime_router.generation import Chunk, Json, WorkerRequest
+from slime_router.generation import Chunk, Json, Parsed, Tool, WorkerRequest
 from slime_router.web.client import Answer
 from slime_router.web.connection import Connection, Endpoint
 from slime_router.web.exchange import Exchange
@@ -43,6 +44,8 @@ PAUSE_PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 0, "tempe
 LONGEST_PAUSE_SECONDS = 3600
 GENERATING_ROUTES = ("/generate", "/v1/chat/completions", "/v1/completions")
 
+PROMPT_LENGTH = re.compile(r"The input \((\d+) tokens\) is longer|(\d+) tokens from the input|=> (\d+) >=")
+
 
 class RankLoad(msgspec.Struct):
     num_running_reqs: int = 0
@@ -58,6 +61,7 @@ class SGLang(Engine):
     name = "sglang"
     title = "SGLang"
     forwards = "everything"
+    parses_replies = True
 
     def __init__(self, address: str, network: Network) -> None:
         super().__init__(address, network)
@@ -175,6 +179,25 @@ class SGLang(Engine):
             return None
         return decode_reply(answer.body, Json).get("tokens")
 
+    async def parse_reply(self, text: str, tools: list[Tool]) -> Parsed:
+        parsed = Parsed(content=text)
+        if self.config.reasoning_parser:
+            body = {"text": text, "reasoning_parser": self.config.reasoning_parser}
+            parts = await self.ask("/separate_reasoning", body, TOKENIZE_SECONDS)
+            parsed = Parsed(parts["reasoning_text"] or "", parts["text"] or "")
+        if tools:
+            order = {"text": parsed.content, "tools": tools, "tool_call_parser": self.config.tool_call_parser}
+            parts = await self.ask("/parse_function_call", order, TOKENIZE_SECONDS)
+            parsed.content = parts["normal_text"] or ""
+            parsed.calls = [{"name": call["name"], "arguments": call["parameters"]} for call in parts["calls"]]
+        return parsed
+
+    def prompt_length_in(self, error: WorkerError) -> int | None:
+        found = PROMPT_LENGTH.search(str(error))
+        if found is None:
+            return None
+        return int(next(filter(None, found.groups())))
+
     async def detokenize(self, ids: Sequence[int]) -> str:
         reply = await self.ask("/detokenize", {"tokens": ids, "skip_special_tokens": False})
         return str(reply["text"])
@@ -235,6 +258,8 @@ def _fields(request: WorkerRequest) -> Json:
     if request.experts_start is not None:
         fields["return_routed_experts"] = True
         fields["routed_experts_start_len"] = request.experts_start
+    if generation.reasons_first:
+        fields["require_reasoning"] = True
     if generation.media:
         fields["return_prompt_token_ids"] = True
     return fields
@@ -278,6 +303,8 @@ async def _send_prefill(prefill: Engine, path: str, headers: dict[str, str], bod
 
 
 def runtime_config(info: Json) -> RuntimeConfig:
+    if isinstance(info.get("preferred_sampling_params"), str):  # Some releases give the flag's own text.
+        info = info | {"preferred_sampling_params": decode_reply(info["preferred_sampling_params"].encode(), object)}
     config = RuntimeConfig(extras={key: info[key] for key in EXTRAS if key in info})
     for field in msgspec.structs.fields(config):
         if info.get(field.name) is None or field.name == "extras":

@@ -1,27 +1,70 @@
-"""From rows to a padded batch."""
+"""From rows to a batch: padded, or packed as a tree in which each distinct prefix is computed once."""
 
-from collections.abc import Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
+from slime_router.errors import RouterError
+from slime_router.export.filters import Layout
+from slime_router.export.trees import whole_rows
 from slime_router.extras import require
+
+Rows = Sequence[Mapping[str, Any]]
+Arrays = dict[str, NDArray[Any]]
 
 
 def collate(
-    rows: Sequence[Mapping[str, Any]], pad_token_id: int = 0, *, tensors: Literal["torch", "numpy"] = "torch"
-) -> dict[str, Any]:
-    """Rows as right-padded `input_ids`, `attention_mask`, `loss_mask` and `rollout_logp`, and `rewards` (NaN for none).
+    rows: Rows, pad_token_id: int = 0, *, tensors: Literal["torch", "numpy"] = "torch", layout: Layout = "flat"
+) -> Any:
+    """A dict of tensors, from rows of either layout. It has `rewards` (NaN for none), and any `advantages`, by row.
 
-    Position `i` of `loss_mask` and `rollout_logp` is about token `i`, which the logits at `i - 1` predict.
+    `flat` gives right-padded `input_ids`, `attention_mask`, `loss_mask` and `rollout_logp`. Position `i` of the last
+    two is about token `i`, which the logits at `i - 1` predict.
+
+    `tree` gives, for each node in depth-first order, `input_ids`, `position_ids`, `parents` and `subtree_ends`; for
+    each trained token, `sources`, `labels`, `rollout_logp` and `rows`; and an `attention_mask` over the nodes.
     """
+    if layout not in ("flat", "tree"):
+        raise RouterError(f"layout must be flat or tree, not {layout!r}")
+    arrays = _padded(list(whole_rows(rows)), pad_token_id) if layout == "flat" else _packed(rows)
+    arrays["rewards"] = _by_row(rows, "reward")
+    if any("advantage" in row for row in rows):
+        arrays["advantages"] = _by_row(rows, "advantage")
+    convert: Callable[[NDArray[Any]], Any] = np.asarray
+    if tensors != "numpy":
+        require("torch", "torch", 'collate without tensors="numpy"')
+        import torch
+
+        convert = torch.from_numpy
+    batch = {name: convert(array) for name, array in arrays.items()}
+    if layout == "flat":
+        return batch
+    return TreeBatch(batch | {"attention_mask": lambda: convert(_dense_mask(arrays["subtree_ends"]))})
+
+
+class TreeBatch(UserDict[str, Any]):
+    """Its `attention_mask` is quadratic in size, and so is made only when it is first read."""
+
+    def __getitem__(self, name: str) -> Any:
+        if callable(self.data[name]):
+            self.data[name] = self.data[name]()
+        return self.data[name]
+
+
+def _by_row(rows: Rows, name: str) -> NDArray[np.float32]:
+    return np.array([np.nan if row.get(name) is None else row[name] for row in rows], np.float32)
+
+
+def _padded(rows: Rows, pad_token_id: int) -> Arrays:
     shape = len(rows), max((len(row["tokens"]) for row in rows), default=0)
-    batch: dict[str, Any] = {
+    batch: Arrays = {
         "input_ids": np.full(shape, pad_token_id, np.int64),
         "attention_mask": np.zeros(shape, np.int64),
         "loss_mask": np.zeros(shape, np.int64),
         "rollout_logp": np.zeros(shape, np.float32),
-        "rewards": np.full(len(rows), np.nan, np.float32),
     }
     for index, row in enumerate(rows):
         length = len(row["tokens"])
@@ -29,11 +72,68 @@ def collate(
         batch["attention_mask"][index, :length] = 1
         batch["loss_mask"][index, :length] = row["loss_mask"]
         batch["rollout_logp"][index, :length] = row["rollout_logp"]
-        if row.get("reward") is not None:
-            batch["rewards"][index] = row["reward"]
-    if tensors == "numpy":
-        return batch
-    require("torch", "torch", 'collate without tensors="numpy"')
-    import torch
+    return batch
 
-    return {name: torch.from_numpy(array) for name, array in batch.items()}
+
+class _Branch:
+    """One row, on its way into the tree."""
+
+    def __init__(self, index: int, row: Mapping[str, Any]) -> None:
+        self.index = index
+        self.tokens = np.asarray(row["tokens"], np.int32)
+        self.trained = np.flatnonzero(np.asarray(row["loss_mask"])[1:]) + 1  # Nothing predicts the first token.
+        self.logprobs = np.asarray(row["rollout_logp"], np.float32)[self.trained]
+        # The same tokens give other activations under another adapter, or with other images behind them.
+        last_turn = (row.get("turns") or [{}])[-1]
+        self.setting = last_turn.get("adapter") or "", tuple(last_turn.get("images") or ())
+        self.sources = self.trained  # Until its nodes are known.
+
+    def shared_with(self, other: "_Branch | None") -> int:
+        if other is None or other.setting != self.setting:
+            return 0
+        length = min(len(self.tokens), len(other.tokens))
+        differing = np.flatnonzero(self.tokens[:length] != other.tokens[:length])
+        return int(differing[0]) if len(differing) else length
+
+
+def _packed(rows: Rows) -> Arrays:
+    """In sorted order, each row shares the most with the one before it, and what it adds is the next subtree."""
+    branches = [_Branch(index, row) for index, row in enumerate(whole_rows(rows))]
+    ids, positions, parents = [], [], []
+    closings = []  # Nodes, with the count of all nodes at the time when their subtrees ended.
+    path = np.empty(0, np.int64)  # The nodes of the row before.
+    before, count = None, 0
+    for branch in sorted(branches, key=lambda branch: (branch.setting, branch.tokens.tobytes())):
+        shared = branch.shared_with(before)
+        closings.append((path[shared:].copy(), count))
+        added = len(branch.tokens) - shared
+        path = np.concatenate((path[:shared], np.arange(count, count + added)))
+        ids.append(branch.tokens[shared:])
+        positions.append(np.arange(shared, len(path)))
+        parents.append(np.concatenate(([-1], path))[shared:-1].copy())
+        branch.sources = path[branch.trained - 1]
+        before, count = branch, count + added
+    subtree_ends = np.full(count, count, np.int64)
+    for nodes, end in closings:
+        subtree_ends[nodes] = end
+    return {
+        "input_ids": _joined(ids),
+        "position_ids": _joined(positions),
+        "parents": _joined(parents),
+        "subtree_ends": subtree_ends,
+        "sources": _joined([branch.sources for branch in branches]),
+        "labels": _joined([branch.tokens[branch.trained] for branch in branches]),
+        "rollout_logp": _joined([branch.logprobs for branch in branches], np.float32),
+        "rows": _joined([np.full(len(branch.trained), branch.index) for branch in branches]),
+    }
+
+
+def _joined(pieces: Sequence[NDArray[Any]], kind: type = np.int64) -> NDArray[Any]:
+    return np.concatenate([np.empty(0, kind), *pieces]).astype(kind)
+
+
+def _dense_mask(subtree_ends: NDArray[np.int64]) -> NDArray[np.float32]:
+    """To be added to the scores, which every attention of transformers takes. A node sees itself and its ancestors."""
+    nodes = np.arange(len(subtree_ends))
+    sees = (nodes[None, :] <= nodes[:, None]) & (nodes[:, None] < subtree_ends[None, :])
+    return np.where(sees, np.float32(0), np.float32(-np.inf))[None, None]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
@@ -13,9 +13,10 @@ from msgspec import Raw
 
 from slime_router.errors import RouterError
 from slime_router.export import formats
-from slime_router.export.groups import grouped
-from slime_router.export.rows import Filter, Row
-from slime_router.export.shapes import Shaper
+from slime_router.export.adjacent import grouped
+from slime_router.export.filters import Filter
+from slime_router.export.rows import Row
+from slime_router.export.shapes import TRL_COLUMNS, Shaper
 from slime_router.export.sources import AllRows, Source
 
 
@@ -26,6 +27,7 @@ class Target:
     cursor_file: Path | None = None
     step: int = 0
     experts_top_k: int | None = None
+    in_groups: bool = False
 
 
 class Exported(NamedTuple):
@@ -46,6 +48,11 @@ def export(source: Source, wanted: Filter, target: Target, advance: Callable[[in
             _write(rows, file, wanted, target, shaper)
         if cursor_file:
             cursor_file.write(f"{rows.cursor}\n".encode())
+    if target.cursor_file:
+        with suppress(RouterError):  # The export has succeeded all the same.
+            source(rows.cursor, True)  # Shows a router that we have the last page.
+    if +rows.skipped:
+        shaper.warn("skipped: " + ", ".join(f"{count} {cause}" for cause, count in (+rows.skipped).items()))
     return Exported(rows.count, shaper.warnings)
 
 
@@ -55,7 +62,7 @@ def _write(raw_rows: Iterable[Raw], file: IO[bytes], wanted: Filter, target: Tar
         case "jsonl":
             formats.write_lines(raw_rows, file)
         case "parquet":
-            formats.write_parquet(rows, file, with_experts=wanted.routed_experts)
+            formats.write_parquet(rows, file, with_experts=wanted.routed_experts, with_advantages=target.in_groups)
         case "verl" if target.path.suffix == ".pt":
             formats.write_torch(map(shaper.verl, rows), file, target.step)
         case "verl":
@@ -67,7 +74,8 @@ def _write(raw_rows: Iterable[Raw], file: IO[bytes], wanted: Filter, target: Tar
         case "trl":
             with grouped(raw_rows, target.path.parent) as groups:
                 shaper.warn(groups.warning("trl"))
-                formats.write_trl((shaper.trl(row) for row, _ in groups), file, target.path.parent)
+                columns = (*TRL_COLUMNS, "advantage") if target.in_groups else TRL_COLUMNS
+                formats.write_trl((shaper.trl(row) for row, _ in groups), file, target.path.parent, columns)
 
 
 @contextmanager

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 import msgspec
+import numpy as np
 
 from slime_router.errors import RouterError
 from slime_router.export.rows import Row
-from slime_router.export.shapes import TRL_COLUMNS
+from slime_router.export.trees import whole_rows
 from slime_router.extras import require
 
 Format = Literal["jsonl", "parquet", "slime", "verl", "trl"]
@@ -29,10 +30,10 @@ def write_lines(rows: Iterable[Any], file: IO[bytes]) -> None:
         file.write(msgspec.json.encode(row) + b"\n")
 
 
-def write_trl(rows: Iterable[Row], file: IO[bytes], scratch: Path) -> None:
+def write_trl(rows: Iterable[Row], file: IO[bytes], scratch: Path, names: Iterable[str]) -> None:
     """One JSON object of lists. Each list is gathered in a file of its own."""
     with ExitStack() as stack:
-        columns = {name: stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in TRL_COLUMNS}
+        columns = {name: stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in names}
         for index, row in enumerate(rows):
             for name, column in columns.items():
                 column.write(b"," * bool(index) + msgspec.json.encode(row[name]))
@@ -63,12 +64,14 @@ def write_torch(samples: Iterable[Row], file: IO[bytes], step: int) -> None:
         archive.writestr("rollout/version", "3\n")
 
 
-def write_parquet(rows: Iterable[Row], file: IO[bytes], with_experts: bool) -> None:
+def write_parquet(rows: Iterable[Row], file: IO[bytes], with_experts: bool, with_advantages: bool) -> None:
     require("pyarrow", "parquet", "Parquet")
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     schema = _parquet_schema(with_experts)
+    if with_advantages:
+        schema = schema.append(pa.field("advantage", pa.float64()))
     with pq.ParquetWriter(file, schema) as writer:
         group = []
         size = 0
@@ -89,7 +92,13 @@ def _parquet_schema(with_experts: bool) -> Any:
     text, extent = pa.string(), [("start", pa.int32()), ("end", pa.int32())]
     span = [("version", text), *extent, ("through", text), ("epoch", pa.int32())]
     turn = [*extent, ("finish_reason", text), ("sampling_params", text), ("adapter", text), ("images", pa.list_(text))]
-    turn.append(("logprobs_mode", text))
+    turn += [
+        ("logprobs_mode", text),
+        ("model", text),
+        ("agent", text),
+        ("time", pa.float64()),
+        ("flags", pa.list_(text)),
+    ]
     columns = [
         *((name, text) for name in ("id", "rollout_id", "session_id", "group_id")),
         ("tokens", pa.list_(pa.int32())),
@@ -118,7 +127,12 @@ def _for_parquet(row: Row) -> Row:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """The rows of a JSONL or Parquet export."""
+    """The rows of a JSONL or Parquet export, flat whatever its layout."""
+    for row in whole_rows(_read_rows(path)):
+        yield {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in row.items()}
+
+
+def _read_rows(path: Path) -> Iterator[Row]:
     try:
         with path.open("rb") as file:
             if file.peek(4).startswith(b"PAR1"):

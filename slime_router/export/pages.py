@@ -1,160 +1,177 @@
-"""Rows a page at a time, from one shard or many. Each shard fills a `Part`, and `merge` makes them a `Page`."""
+"""A page of rows, from one shard or many. It is only planned here: its rows are made one by one, as they are sent."""
 
 import heapq
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import msgspec
-from msgspec import Raw, Struct
-
-from radix.clock import origin
-from radix.turn import Rollout
-from slime_router.errors import RouterError
-from slime_router.export.rows import Filter, RowMaker
-from slime_router.ledger.reader import Selection
+from radix.spelling import Vocabulary
+from radix.turn import ID_BYTES, GroupId, Rollout
+from radix.versions import Versions
+from slime_router.export.cursors import FinishCursor, ListCursor
+from slime_router.export.filters import Filter
+from slime_router.export.rows import PlannedRow, RowMaker
+from slime_router.export.trees import TreeWriter
+from slime_router.generation import Json
+from slime_router.ledger.finishes import Finish
+from slime_router.ledger.reader import NEVER, CurrentVersions, Finished, Found, Listing, OfSession, Query
+from slime_router.pacing import Pacer
 
 # A page ends early at either bound, so it can be short, or empty, with more to come.
 MAX_ROLLOUTS = 1000
-MAX_BYTES = 2**22
+MAX_TOKENS = 250_000
+SKIP_CAUSES = ("uninformative", "stale", "failed", "lost")
+
+Ask = Callable[[Query], Awaitable[list[Found]]]  # Every shard that can have an answer.
 
 
-class ListCursor(Struct, tag=True):
-    """A listing, in order of rollout ids. It stands at a row of a rollout."""
+class Planned(NamedTuple):
+    """Some rows of one rollout."""
 
-    rollout: int = 0
-    row: int = 0
+    maker: RowMaker
+    rollout: Rollout
+    rows: list[PlannedRow]
 
-    def __str__(self) -> str:
-        return f"L{self.rollout:x}.{self.row:x}"
-
-    def key(self, rollout: Rollout) -> int:
-        return rollout.id
-
-    def has_passed(self, key: int) -> bool:
-        return key < self.rollout
-
-    def rows_to_take(self, key: int, limit: int) -> slice:
-        first = self.row if key == self.rollout else 0
-        return slice(first, first + limit)
-
-    def after(self, key: int) -> "ListCursor":
-        return ListCursor(key + 1)
+    @property
+    def tokens(self) -> int:
+        turns = self.rollout.turns
+        if self.maker.filter.layout == "tree":
+            return sum(turn.length + len(turn.own_context) // ID_BYTES for turn in turns.values())
+        return sum(turns[row.turn].start + row.kept for row in self.rows)
 
 
-class FinishCursor(Struct, tag=True):
-    """A trainer's cursor, over whole rollouts in order of finishing. It holds the last finish from each shard."""
-
-    marks: dict[int, int]
-
-    def __str__(self) -> str:
-        return "F" + ".".join(f"{stamp:x}" for _, stamp in sorted(self.marks.items()))
-
-    def key(self, rollout: Rollout) -> int:
-        return rollout.finished
-
-    def has_passed(self, key: int) -> bool:
-        return key <= self.marks.get(origin(key), 0)
-
-    def rows_to_take(self, key: int, limit: int) -> slice:
-        return slice(0, None)
-
-    def after(self, key: int) -> "FinishCursor":
-        return FinishCursor(self.marks | {origin(key): key})
+class Group(NamedTuple):
+    id: GroupId
+    members: list[Planned]
 
 
-Cursor = ListCursor | FinishCursor
+@dataclass
+class Page:
+    cursor: ListCursor | FinishCursor
+    more: bool = False
+    planned: list[Planned] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)  # On a page of groups, instead.
+    skipped: Counter[str] = field(default_factory=Counter)
+    done_with: list[int] = field(default_factory=list)  # The rollouts that a reader of this page no longer needs.
+    rows: int = 0
+    tokens: int = 0
+
+    def count(self, planned: Planned) -> None:
+        self.rows += len(planned.rows)
+        self.tokens += planned.tokens
+
+    def end(self) -> Json:
+        """The fields that follow its rows or groups."""
+        skipped = {cause: self.skipped[cause] for cause in SKIP_CAUSES}
+        if isinstance(self.cursor, FinishCursor):
+            return {"next_cursor": str(self.cursor), "more": self.more, "skipped": skipped}
+        return {"next_cursor": str(self.cursor) if self.more else None, "skipped": skipped}
 
 
-def parse_cursor(text: str | None, finished: bool) -> Cursor:
-    if not text:
-        return FinishCursor({}) if finished else ListCursor()
-    with suppress(ValueError):
-        numbers = [int(part, 16) for part in text[1:].split(".") if part]
-        in_range = all(0 <= number < 2**63 for number in numbers)
-        if in_range and finished and text[0] == "F":
-            return FinishCursor({origin(stamp): stamp for stamp in numbers})
-        if in_range and not finished and text[0] == "L" and len(numbers) == 2:
-            return ListCursor(*numbers)
-    raise RouterError(f"{text!r:.80} is not a cursor that was given for finished={str(finished).lower()}")
+def encoded_rows(planned: Iterable[Planned]) -> Iterator[bytes]:
+    with TreeWriter() as tree:
+        for maker, rollout, rows in planned:
+            for row in rows:
+                yield maker.encoded(rollout, row, tree)
 
 
-class Item(Struct, array_like=True):
-    """Rows of one rollout, from row `first`. `key` is its place in the order being read."""
+class Planner:
+    def __init__(self, ask: Ask, wanted: Filter, vocabulary: Vocabulary, pacer: Pacer) -> None:
+        self.ask = ask
+        self.wanted = wanted
+        self.pacer = pacer
+        self._vocabulary = vocabulary
+        self._makers: dict[int, RowMaker] = {}  # By shard, since each numbers its own epochs.
 
-    key: int
-    rollout: int
-    first: int
-    rows: list[Raw]
-    complete: bool
+    async def read_versions(self) -> None:
+        if self.wanted.judges_age:
+            for found in await self.ask(CurrentVersions()):
+                self._makers[found.shard] = RowMaker(self.wanted, Versions(found.versions), self._vocabulary)
 
+    def with_makers(self, answers: list[Found]) -> dict[int, tuple[RowMaker, Rollout]]:
+        """By rollout id."""
+        rollouts: dict[int, tuple[RowMaker, Rollout]] = {}
+        for found in answers:
+            maker = self._makers.get(found.shard) or RowMaker(self.wanted, Versions(), self._vocabulary)
+            rollouts |= {rollout.id: (maker, rollout) for rollout in found.rollouts}
+        return rollouts
 
-class Part(Struct):
-    """One shard's share of a page."""
-
-    items: list[Item]
-    more: bool
-
-
-class Page(NamedTuple):
-    rows: list[Raw]
-    cursor: Cursor
-    more: bool
-    delivered: list[int]
-
-
-def selection(wanted: Filter, cursor: Cursor, limit: int) -> Selection:
-    """The rollouts to read for a page. There are more than its rows, since some give none."""
-    count = min(2 * limit + 1, MAX_ROLLOUTS)
-    if isinstance(cursor, FinishCursor):
-        return Selection(count, wanted.session_id, finished_after=cursor.marks)
-    return Selection(count, wanted.session_id, first_id=cursor.rollout)
-
-
-def fill(part: Part, rollouts: list[Rollout], maker: RowMaker, cursor: Cursor, limit: int) -> Iterator[None]:
-    """Put the rows of `rollouts` into `part`, pausing after each so that an event loop can do other work."""
-    size = 0
-    for rollout in rollouts:
-        key = cursor.key(rollout)
-        if cursor.has_passed(key):
-            continue
-        plan = maker.plan(rollout)
-        if plan and (limit <= 0 or size > MAX_BYTES):
-            part.more = True
-            return
-        taken = cursor.rows_to_take(key, limit)
-        rows = []
-        for planned in plan[taken]:
-            row = maker.row(rollout, planned)
-            yield
-            rows.append(Raw(msgspec.json.encode(row)))
-            yield
-        complete = taken.start + len(rows) >= len(plan)
-        part.items.append(Item(key, rollout.id, taken.start, rows, complete))
-        if not complete:
-            part.more = True
-            return
-        limit -= len(rows)
-        size += sum(map(len, rows))
-        yield
-
-
-def merge(parts: Sequence[Part], cursor: Cursor, limit: int) -> Page:
-    """Interleave the shards' parts, up to the point that all of them have been read to."""
-    read_to = [max((item.key for item in part.items), default=0) for part in parts if part.more]
-    horizon = min(read_to, default=2**63)
-    rows: list[Raw] = []
-    delivered: list[int] = []
-    for item in heapq.merge(*(part.items for part in parts), key=lambda item: item.key):
-        if item.key > horizon or (item.rows and len(rows) >= limit):
-            return Page(rows, cursor, True, delivered)
-        taken = item.rows
+    async def page(self, cursor: ListCursor | FinishCursor, limit: int) -> Page:
+        await self.read_versions()
+        page, session = Page(cursor), self.wanted.session_id
+        count = min(2 * limit + 1, MAX_ROLLOUTS)  # More than its rows, since some rollouts give none.
         if isinstance(cursor, ListCursor):
-            taken = taken[: limit - len(rows)]
-        rows += taken
-        if not item.complete or len(taken) < len(item.rows):
-            return Page(rows, ListCursor(item.key, item.first + len(taken)), True, delivered)
-        cursor = cursor.after(item.key)
-        if taken:
-            delivered.append(item.rollout)
-    return Page(rows, cursor, bool(read_to), delivered)
+            query = OfSession(session, cursor.rollout) if session else Listing(cursor.rollout, count)
+            await self.pacer.run(self._list(page, cursor, await self.ask(query), limit))
+        else:
+            log = OfSession(session, 0, cursor.marks) if session else Finished(cursor.marks, count, True)
+            await self.pacer.run(self._take(page, cursor, await self.ask(log), limit))
+        return page
+
+    def _list(self, page: Page, cursor: ListCursor, answers: list[Found], limit: int) -> Iterator[None]:
+        unfinished = [found for found in answers if not found.is_last]
+        horizon = min((max((one.id for one in found.rollouts), default=0) for found in unfinished), default=NEVER)
+        page.more = bool(unfinished)
+        for rollout_id, (maker, rollout) in sorted(self.with_makers(answers).items()):
+            if rollout_id > horizon:
+                return
+            plan = maker.plan(rollout)
+            if plan.rows and (page.rows >= limit or page.tokens > MAX_TOKENS):
+                page.more = True
+                return
+            first = cursor.row if rollout_id == cursor.rollout else 0
+            # A tree that went over two pages would be sent twice.
+            end = len(plan.rows) if self.wanted.layout == "tree" else first + limit - page.rows
+            _add(page, Planned(maker, rollout, plan.rows[first:end]))
+            page.skipped["stale"] += plan.has_stale and not first
+            if end < len(plan.rows):
+                page.cursor, page.more = ListCursor(rollout_id, end), True
+                return
+            if plan.rows and rollout.finished:
+                page.done_with.append(rollout_id)
+            page.cursor = ListCursor(rollout_id + 1)
+            yield
+
+    def _take(self, page: Page, cursor: FinishCursor, answers: list[Found], limit: int) -> Iterator[None]:
+        rollouts = self.with_makers(answers)
+        entries, page.more = in_order(answers)
+        for entry in entries:
+            if page.rows >= limit or page.tokens > MAX_TOKENS:
+                page.more = True
+                return
+            page.cursor = cursor = cursor.after(entry.stamp)
+            if not entry.is_first:
+                continue
+            if entry.rollout in rollouts:
+                self._take_one(page, *rollouts[entry.rollout])
+            elif self.wanted.wants_kind(entry.train) and self.wanted.group_id in (None, entry.group):
+                page.skipped["lost"] += 1
+            yield
+
+    def _take_one(self, page: Page, maker: RowMaker, rollout: Rollout) -> None:
+        if rollout.failed:
+            if self.wanted.wants_kind(rollout.labels.train) and self.wanted.wants_labels(rollout.labels):
+                page.skipped["failed"] += 1
+                page.done_with.append(rollout.id)
+            return
+        plan = maker.plan(rollout)
+        _add(page, Planned(maker, rollout, plan.rows))
+        page.skipped["stale"] += plan.has_stale
+        if plan.rows or plan.has_stale:
+            page.done_with.append(rollout.id)
+
+
+def _add(page: Page, planned: Planned) -> None:
+    if planned.rows:
+        page.planned.append(planned)
+        page.count(planned)
+
+
+def in_order(answers: list[Found]) -> tuple[list[Finish], bool]:
+    """The shards' finishes as far as all have been read, and as none can still come before. And whether more wait."""
+    unfinished = [found for found in answers if not found.is_last]
+    horizon = min([NEVER, *(found.finishes[-1].stamp for found in unfinished)])
+    settled = min(found.settled for found in answers) if len(answers) > 1 else NEVER
+    merged = heapq.merge(*(found.finishes for found in answers), key=lambda entry: entry.stamp)
+    return [entry for entry in merged if entry.stamp <= min(horizon, settled)], bool(unfinished) and horizon <= settled

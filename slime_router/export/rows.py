@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from msgspec import Raw, Struct
+import msgspec
+from msgspec import Raw
 
 from radix import experts
 from radix.spelling import Vocabulary, array_json
@@ -21,26 +22,11 @@ from radix.trajectory import (
 )
 from radix.turn import Path, Reward, Rollout, Span
 from radix.versions import Versions
+from slime_router.export.filters import Filter
+from slime_router.export.trees import TreeWriter
 
 Row = dict[str, Any]
-
-
-class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    session_id: str | None = None
-    group_id: str | None = None
-    status: tuple[Status, ...] = ()  # Empty for all.
-    rewarded: bool = False
-    min_version: str | None = None
-    max_staleness: int | None = None
-    mask_stale: bool = False  # Mask the tokens that are too old, instead of dropping their trajectory.
-    per_turn: bool = False
-    routed_experts: bool = False
-    text: bool = False
-    top_p: bool = False
-
-    @property
-    def judges_age(self) -> bool:
-        return self.min_version is not None or self.max_staleness is not None
+COLUMNS = ("tokens", "loss_mask", "rollout_logp")
 
 
 class PlannedRow(NamedTuple):
@@ -51,6 +37,17 @@ class PlannedRow(NamedTuple):
     trained_elsewhere: dict[int, int] | None  # By turn, as for `flatten`. None if only the last turn trains.
     status: Status
     reward: Reward | None
+    is_stale: bool = False
+    advantage: float | None = None
+
+    def path(self, rollout: Rollout) -> Path:
+        *ancestors, (last, _) = rollout.path_to(rollout.turns[self.turn])
+        return [*ancestors, (last, self.kept)]
+
+
+class Plan(NamedTuple):
+    rows: list[PlannedRow]
+    has_stale: bool = False  # A trajectory that is otherwise wanted is too old.
 
 
 def raw_columns(tokens: Tokens) -> dict[str, Raw]:
@@ -65,25 +62,30 @@ class RowMaker:
     versions: Versions
     vocabulary: Vocabulary
 
-    def plan(self, rollout: Rollout) -> list[PlannedRow]:
+    def plan(self, rollout: Rollout, *, keep_stale: bool = False) -> Plan:
         """The rows, oldest first. A sampled token trains in only one: the latest trainable one that has it."""
-        if self.filter.session_id not in (None, rollout.session):
-            return []
+        if not self.filter.wants_rollout(rollout):
+            return Plan([])
         statuses = leaves(rollout)
         trained: dict[int, int] = {}  # How many of each turn's first tokens a row trains already.
         rows = {}
+        has_stale = False
         for leaf in sorted(statuses, key=lambda leaf: (statuses[leaf] in TRAINABLE, leaf), reverse=True):
             path, status, reward = rollout.path_to(rollout.turns[leaf]), statuses[leaf], rollout.reward_of(leaf)
-            if not self._passes(path, status, reward):
+            if not self._passes(path, status, reward) or not self.filter.wants_labels(reward or rollout.labels):
                 continue
-            taken = {turn.id: trained.get(turn.id, 0) for turn, _ in path}
+            is_stale = self._is_stale(path)
+            has_stale |= is_stale
+            if is_stale and not keep_stale:
+                continue
+            taken = {turn.id: trained[turn.id] for turn, _ in path if turn.id in trained}
             for turn, kept in path:
-                trained[turn.id] = max(taken[turn.id], kept)
-                if self.filter.per_turn and kept > taken[turn.id]:
-                    rows[turn.id] = PlannedRow(turn.id, kept, None, status, reward)
+                if self.filter.per_turn and kept > trained.get(turn.id, 0) and self.filter.wants_turn(turn):
+                    rows[turn.id] = PlannedRow(turn.id, kept, None, status, reward, is_stale)
+                trained[turn.id] = max(trained.get(turn.id, 0), kept)
             if not self.filter.per_turn:
-                rows[leaf] = PlannedRow(leaf, rollout.turns[leaf].length, taken, status, reward)
-        return [rows[turn] for turn in sorted(rows)]
+                rows[leaf] = PlannedRow(leaf, rollout.turns[leaf].length, taken, status, reward, is_stale)
+        return Plan([rows[turn] for turn in sorted(rows)], has_stale)
 
     def _passes(self, path: Path, status: Status, reward: Reward | None) -> bool:
         wanted = self.filter
@@ -91,14 +93,15 @@ class RowMaker:
             return False
         if wanted.rewarded and reward is None:
             return False
-        if wanted.group_id is not None and (reward is None or str(reward.group_id) != wanted.group_id):
+        return wanted.wants_path(path)
+
+    def _is_stale(self, path: Path) -> bool:
+        if not self.filter.judges_age:
             return False
-        if not wanted.judges_age:
-            return True
         too_old = map(self._too_old, spans_of(path))
-        if wanted.mask_stale:
-            return not all(too_old)
-        return not any(too_old)
+        if self.filter.mask_stale:
+            return all(too_old)
+        return any(too_old)
 
     def _too_old(self, span: Span) -> bool:
         least, most, versions = self.filter.min_version, self.filter.max_staleness, self.versions
@@ -106,29 +109,37 @@ class RowMaker:
             return True
         return most is not None and versions.staleness(span.version, span.epoch) > most
 
-    def row(self, rollout: Rollout, planned: PlannedRow) -> Row:
-        *ancestors, (last, _) = rollout.path_to(rollout.turns[planned.turn])
-        path = [*ancestors, (last, planned.kept)]
-        tokens = flatten(path, planned.trained_elsewhere or {turn.id: kept for turn, kept in ancestors})
+    def tokens(self, path: Path, planned: PlannedRow) -> Tokens:
+        elsewhere = planned.trained_elsewhere
+        if elsewhere is None:
+            elsewhere = {turn.id: kept for turn, kept in path[:-1]}
+        tokens = flatten(path, elsewhere | {turn.id: kept for turn, kept in path if not self.filter.wants_turn(turn)})
         if self.filter.mask_stale:
             for span in filter(self._too_old, spans_of(path)):
                 tokens.mask(span.start, span.end)
+        return tokens
+
+    def encoded(self, rollout: Rollout, planned: PlannedRow, tree: TreeWriter) -> bytes:
+        """As JSON. `tree` has the rows before it."""
+        path = planned.path(rollout)
+        tokens, labels = self.tokens(path, planned), planned.reward or rollout.labels
         row: Row = {
-            "id": trajectory_id(rollout.id, last.id),
+            "id": trajectory_id(rollout.id, planned.turn),
             "rollout_id": f"{rollout.id:x}",
             "session_id": rollout.session or None,
-            "group_id": None,
-            **raw_columns(tokens),
-            "weight_versions": describe_versions(path),
-            "turns": [describe_turn(turn, kept) for turn, kept in path],
+            "group_id": labels.group_id,
+            **tokens.columns(),
+            **_lists(path),
             "status": planned.status,
-            "reward": None,
-            "metadata": None,
+            "reward": planned.reward.value if planned.reward else None,
+            "metadata": Raw(labels.metadata),
+            **self._optional_fields(path, tokens),
         }
-        reward = planned.reward
-        if reward is not None:
-            row |= {"group_id": reward.group_id, "reward": reward.value, "metadata": Raw(reward.metadata)}
-        return row | self._optional_fields(path, tokens)
+        if planned.advantage is not None:
+            row["advantage"] = planned.advantage
+        if self.filter.layout == "tree":
+            tree.shorten(row, lambda: _lists(planned.path(rollout)))
+        return msgspec.json.encode(row | {name: Raw(array_json(row[name])) for name in COLUMNS})
 
     def _optional_fields(self, path: Path, tokens: Tokens) -> Row:
         first, last = path[0][0], path[-1][0]
@@ -148,3 +159,7 @@ class RowMaker:
             fields["prompt"] = self.vocabulary.decode(tokens.ids[:prompt_length].tolist())
             fields["response"] = self.vocabulary.decode(tokens.ids[prompt_length:].tolist())
         return fields
+
+
+def _lists(path: Path) -> Row:
+    return {"weight_versions": describe_versions(path), "turns": [describe_turn(turn, kept) for turn, kept in path]}

@@ -116,7 +116,11 @@ class Shaper:
             "routed_experts": self._experts(row),
             "metrics": {},
             "extra_fields": {"min_global_steps": min(steps, default=None), "max_global_steps": max(steps, default=None)}
-            | {name: row[name] for name in ("rollout_id", "session_id", "group_id", "metadata")},
+            | {
+                name: row[name]
+                for name in ("rollout_id", "session_id", "group_id", "metadata", "advantage")
+                if name in row
+            },
         }
 
     def trl(self, row: Row) -> Row:
@@ -126,7 +130,7 @@ class Shaper:
             "completion_ids": row["tokens"][first:],
             "logprobs": row["rollout_logp"][first:],
             "env_mask": row["loss_mask"][first:],
-        } | {name: row[name] for name in TRL_EXTRAS}
+        } | {name: row[name] for name in (*TRL_EXTRAS, "advantage") if name in row}
 
 
 TRL_EXTRAS = ("reward", "rollout_id", "group_id")

@@ -1,31 +1,50 @@
 """Where an export's rows come from: a live router, or a data folder."""
 
-from collections.abc import Callable, Iterator
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 import msgspec
 from msgspec import Raw, Struct
 
 from radix.spelling import Vocabulary
-from radix.versions import SavedVersions, Versions
+from radix.versions import SavedVersions
 from slime_router.config import key_header
 from slime_router.errors import RouterError
-from slime_router.export import pages
-from slime_router.export.rows import Filter, RowMaker
+from slime_router.export.cursors import parse_cursor, parse_group_cursor
+from slime_router.export.filters import Filter
+from slime_router.export.groups import Grouping, page_of_groups
+from slime_router.export.pages import Planner, encoded_rows
 from slime_router.ledger.database import Database
 from slime_router.ledger.folder import MOVING, stores
-from slime_router.ledger.reader import batch_from
+from slime_router.ledger.reader import CurrentVersions, Found, Query, answer
 from slime_router.ledger.records import SavedModel
+from slime_router.pacing import Pacer
 
 PAGE_ROWS = 100
 
 
-class Page(Struct):
-    trajectories: list[Raw]
+class Page(NamedTuple):
+    rows: Iterable[Raw]
     next_cursor: str | None
+    more: bool
+    skipped: dict[str, int]
+
+
+class _Group(Struct):
+    trajectories: list[Raw]
+
+
+class _Reply(Struct):
+    next_cursor: str | None
+    trajectories: list[Raw] = []
+    groups: list[_Group] = []
     more: bool = True
+    skipped: dict[str, int] = {}
 
 
 # Takes a cursor, and whether it is a trainer's.
@@ -33,45 +52,59 @@ Source = Callable[[str | None, bool], Page]
 
 
 @contextmanager
-def from_router(url: str, key: str | None, wanted: Filter) -> Iterator[Source]:
+def from_router(url: str, key: str | None, wanted: Filter, grouping: Grouping | None = None) -> Iterator[Source]:
     def read(cursor: str | None, finished: bool) -> Page:
-        query = msgspec.to_builtins(wanted) | {"limit": PAGE_ROWS, "finished": finished, "cursor": cursor or ""}
+        query = wanted.as_query() | {"limit": PAGE_ROWS, "cursor": cursor or ""}
+        query |= grouping._asdict() if grouping else {"finished": finished}
+        path = "groups" if grouping else "trajectories"
         try:
-            response = http.get(f"{url}/trajectories", params=query)
+            response = http.get(f"{url}/{path}", params=query)
             if response.is_error:
                 raise RouterError(f"{url} answered {response.status_code}: {response.text[:300]}")
-            return msgspec.json.decode(response.content, type=Page)
+            reply = msgspec.json.decode(response.content, type=_Reply)
         except (httpx.HTTPError, msgspec.DecodeError) as error:
             raise RouterError(f"cannot read trajectories from {url}: {error}") from None
+        rows = reply.trajectories + [row for group in reply.groups for row in group.trajectories]
+        return Page(rows, reply.next_cursor, reply.more, reply.skipped)
 
     with httpx.Client(headers=key_header(key), timeout=600, trust_env=False) as http:
         yield read
 
 
-@contextmanager
-def from_folder(folder: Path, wanted: Filter) -> Iterator[Source]:
-    def read(text: str | None, finished: bool) -> Page:
-        cursor = pages.parse_cursor(text, finished)
-        parts = [_part(database, maker, cursor) for database, maker in zip(databases, makers, strict=True)]
-        page = pages.merge(parts, cursor, PAGE_ROWS)
-        return Page(page.rows, str(page.cursor), page.more)
+class Folder:
+    """A data folder's files, open for reading, and asked as shards would be."""
 
-    with ExitStack() as stack:
-        databases = [stack.enter_context(closing(Database(path, write=False))) for path in stores(folder)]
-        if databases[0].get("shards", int) == MOVING:
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self.databases = [stack.enter_context(closing(Database(path, write=False))) for path in stores(folder)]
+        if self.databases[0].get("shards", int) == MOVING:
             raise RouterError(f"{folder} is being moved to another shard count: start the router on it to finish that")
-        model = databases[0].get("model", SavedModel)
-        vocabulary = model.vocabulary() if model else Vocabulary()
-        makers = [RowMaker(wanted, Versions(one.get("versions", SavedVersions)), vocabulary) for one in databases]
+        model = self.databases[0].get("model", SavedModel)
+        self.vocabulary = model.vocabulary() if model else Vocabulary()
+
+    async def ask(self, query: Query) -> list[Found]:
+        answers = [answer(database, query) for database in self.databases]
+        for shard, found in enumerate(answers):
+            found.shard = shard
+            if isinstance(query, CurrentVersions):
+                found.versions = self.databases[shard].get("versions", SavedVersions)
+        return answers
+
+
+@contextmanager
+def from_folder(path: Path, wanted: Filter, grouping: Grouping | None = None) -> Iterator[Source]:
+    def read(text: str | None, finished: bool) -> Page:
+        if grouping:
+            page = runner.run(page_of_groups(planner, grouping, parse_group_cursor(text, grouping.size), PAGE_ROWS))
+        else:
+            page = runner.run(planner.page(parse_cursor(text, finished), PAGE_ROWS))
+        parts = [page.planned, *(group.members for group in page.groups)]
+        rows = (Raw(row) for planned in parts for row in encoded_rows(planned))
+        return Page(rows, str(page.cursor), page.more, page.end()["skipped"])
+
+    with ExitStack() as stack, asyncio.Runner() as runner:
+        folder = Folder(path, stack)
+        planner = Planner(folder.ask, wanted, folder.vocabulary, Pacer())
         yield read
-
-
-def _part(database: Database, maker: RowMaker, cursor: pages.Cursor) -> pages.Part:
-    batch = batch_from(database, pages.selection(maker.filter, cursor, PAGE_ROWS))
-    part = pages.Part([], more=not batch.is_last)
-    for _ in pages.fill(part, batch.rollouts, maker, cursor, PAGE_ROWS):
-        pass
-    return part
 
 
 class AllRows:
@@ -80,6 +113,7 @@ class AllRows:
     def __init__(self, source: Source, cursor: str | None, finished: bool, advance: Callable[[int], object]) -> None:
         self.cursor = cursor
         self.count = 0
+        self.skipped: Counter[str] = Counter()
         self._source = source
         self._finished = finished
         self._advance = advance
@@ -87,9 +121,11 @@ class AllRows:
     def __iter__(self) -> Iterator[Raw]:
         while True:
             page = self._source(self.cursor, self._finished)
-            yield from page.trajectories
+            for row in page.rows:
+                yield row
+                self.count += 1
+                self._advance(1)
             self.cursor = page.next_cursor
-            self.count += len(page.trajectories)
-            self._advance(len(page.trajectories))
+            self.skipped.update(page.skipped)
             if not page.more or page.next_cursor is None:
                 return

@@ -86,6 +86,7 @@ class Worker:
     version_at: float = -math.inf  # When we heard of that version.
     reported_version: str | None = None  # In its last check, which can lag behind replies.
     caught_up: bool = False  # It has had the fleet's version since it last joined or went back.
+    wants_media_as_text: bool = False
     gives_spans: bool = False  # Its last reply said which tokens had which version.
 
     attempts: dict[str, InFlight] = field(default_factory=dict)  # By rid.

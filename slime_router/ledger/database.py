@@ -1,39 +1,20 @@
-"""The store's tables, and every query on them."""
+"""The queries on a store's rollouts and records. `schema` has the tables."""
 
-import heapq
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from radix.clock import MAX_SHARDS
+from radix.fingerprints import Landmark
 from radix.turn import Rollout
-from slime_router.ledger.records import EncodedRecord, RewardRecord, StoredRollout, decode_record
+from slime_router.ledger import schema
+from slime_router.ledger.finishes import Finish, Finishes
+from slime_router.ledger.records import EncodedPrompt, EncodedRecord, StoredRollout, decode_record, digest_of
 from slime_router.ledger.sqlite import SqliteFile, StoreError
 
-FORMAT_VERSION = 2
-APPLICATION_ID = 0x534C4D52
-PAGE_BYTES = 16_384  # Of a new store. A turn is a few KB, and every page is a system call.
 WAL_BYTES = 2**24
-FINISHED_BY = f"finished % {MAX_SHARDS}"  # The shard that finished a rollout.
-
-SCHEMA = f"""
-PRAGMA page_size = {PAGE_BYTES};
-BEGIN;
-CREATE TABLE meta (key TEXT PRIMARY KEY, value BLOB NOT NULL);
-CREATE TABLE rollouts (id INTEGER PRIMARY KEY, session TEXT, finished INTEGER, delivered INTEGER NOT NULL DEFAULT 0);
-CREATE UNIQUE INDEX by_session ON rollouts (session) WHERE session IS NOT NULL;
-CREATE INDEX by_finish ON rollouts ({FINISHED_BY}, finished) WHERE finished IS NOT NULL;
-CREATE INDEX by_delivery ON rollouts (id) WHERE delivered;
-CREATE TABLE records (id INTEGER PRIMARY KEY, rollout INTEGER NOT NULL, crc INTEGER NOT NULL, data BLOB NOT NULL);
-CREATE INDEX by_rollout ON records (rollout);
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
 
 T = TypeVar("T")
 
@@ -55,62 +36,78 @@ class Database:
     def __init__(self, path: Path, *, write: bool, wal_bytes: int = WAL_BYTES) -> None:
         self.path = path
         self.file = SqliteFile(path, write=write)
+        self.finishes = Finishes(self.file)
         self.transaction = self.file.transaction
         try:
             self._open(write, wal_bytes)
-        except StoreError:
+        except BaseException:
             self.close()
             raise
 
     def _open(self, write: bool, wal_bytes: int) -> None:
         file = self.file
         if write and not file.value("SELECT count(*) FROM sqlite_master"):
-            file.script(SCHEMA)
-        if file.value("PRAGMA application_id") != APPLICATION_ID:
+            file.script(schema.FORMAT_1)
+        if file.value("PRAGMA application_id") != schema.APPLICATION_ID:
             raise StoreError(f"{self.path} is not a slime-router store")
         version = file.value("PRAGMA user_version")
-        if version > FORMAT_VERSION:
-            advice = f"upgrade slime-router, which reads {FORMAT_VERSION}"
+        if version > schema.FORMAT_VERSION:
+            advice = f"upgrade slime-router, which reads {schema.FORMAT_VERSION}"
             raise StoreError(f"{self.path} has format version {version}; {advice}")
         self._page_bytes = int(file.value("PRAGMA page_size"))
+        if not schema.is_current(file):
+            schema.migrate(file, self._finishes_in_records(), write=write)
         if write:
             file.script(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF;"
-                f"PRAGMA wal_autocheckpoint = {wal_bytes // self._page_bytes};"
+                f"PRAGMA wal_autocheckpoint = {max(wal_bytes // self._page_bytes, 1)};"
                 f"PRAGMA journal_size_limit = {2 * wal_bytes}"
             )
 
-    def upgrade(self) -> None:
-        """Format 1's records are valid in format 2. The number keeps an older release from misreading newer ones."""
-        if self.file.value("PRAGMA user_version") < FORMAT_VERSION:
-            self.file.rows(f"PRAGMA user_version = {FORMAT_VERSION}")
+    def _finishes_in_records(self) -> Iterator[Finish]:
+        for (rollout_id,) in self.file.rows("SELECT id FROM rollouts WHERE finished IS NOT NULL ORDER BY finished"):
+            stored = self.load(rollout_id)
+            if stored and stored.rollout.rewards:
+                *_, reward = stored.rollout.rewards.values()
+                yield Finish.of(stored.rollout.finished, rollout_id, reward, is_first=True)
 
     def close(self) -> None:
         self.file.close()
 
     def append(self, records: Sequence[EncodedRecord]) -> None:
         self.file.for_rows(
-            "INSERT INTO rollouts (id, session, finished) VALUES {} ON CONFLICT (id) DO UPDATE"
-            " SET finished = coalesce(finished, excluded.finished), delivered = 0"
-            " WHERE delivered OR (finished IS NULL AND excluded.finished IS NOT NULL)",
-            [(record.rollout, record.session, record.finished) for record in records],
+            "INSERT INTO rollouts (id, session, finished, changed) VALUES {} ON CONFLICT (id) DO UPDATE"
+            " SET finished = coalesce(finished, excluded.finished), changed = max(changed, excluded.changed),"
+            " delivered = 0, findable = 0",
+            [(record.rollout, record.session, record.finished, record.id) for record in records],
         )
+        prompts = {record.prompt.digest: record.prompt for record in records if record.prompt}
+        self.file.for_rows("INSERT OR IGNORE INTO prompts VALUES {}", list(prompts.values()))
         self.file.for_rows(
             "INSERT OR IGNORE INTO records VALUES {}",
-            [(record.id, record.rollout, record.crc, record.data) for record in records],
+            [(one.id, one.rollout, one.crc, one.data, one.prompt and one.prompt.digest) for one in records],
         )
+        self.finishes.add(record.finish for record in records if record.finish)
 
     def delete(self, rollouts: Iterable[int]) -> None:
+        """Their entries in the log of finishes stay."""
+        unused = "DELETE FROM prompts WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM records WHERE prompt = ?1)"
         for rollout in rollouts:
-            self.file.rows("DELETE FROM records WHERE rollout = ?", rollout)
+            prompts = self.file.rows("DELETE FROM records WHERE rollout = ? RETURNING prompt", rollout)
+            for digest in {digest for (digest,) in prompts if digest}:
+                self.file.rows(unused, digest)
+            self.file.rows("DELETE FROM landmarks WHERE rollout = ?", rollout)
             self.file.rows("DELETE FROM rollouts WHERE id = ?", rollout)
 
     def mark_delivered(self, rollouts: Sequence[int]) -> None:
-        rows = [(rollout,) for rollout in rollouts]
-        self.file.for_rows("UPDATE rollouts SET delivered = 1 WHERE id IN (VALUES {})", rows)
+        sql = "UPDATE rollouts SET delivered = 1 WHERE finished IS NOT NULL AND id IN (VALUES {})"
+        self.file.for_rows(sql, [(rollout,) for rollout in rollouts])
 
-    def was_delivered(self, rollout: int) -> bool:
-        return bool(self.file.value("SELECT delivered FROM rollouts WHERE id = ?", rollout))
+    def copy_state(self, source: "Database", rollout: int) -> None:
+        """What a rollout's records do not say of it."""
+        [state] = source.file.rows("SELECT delivered, replaced FROM rollouts WHERE id = ?", rollout)
+        self.file.rows("UPDATE rollouts SET delivered = ?, replaced = ? WHERE id = ?", *state, rollout)
+        self.finishes.add(source.finishes.of_rollout(rollout))
 
     def get(self, key: str, kind: type[T]) -> T | None:
         data = self.file.value("SELECT value FROM meta WHERE key = ?", key)
@@ -123,93 +120,109 @@ class Database:
         self.file.rows("REPLACE INTO meta VALUES (?, ?)", key, msgspec.msgpack.encode(value))
 
     def last_id(self) -> int:
-        return int(self.file.value("SELECT coalesce(max(id), 0) FROM records"))
+        last_finish = "SELECT coalesce(max(stamp), 0) FROM finishes"
+        return int(self.file.value(f"SELECT max(coalesce(max(id), 0), ({last_finish})) FROM records"))
 
-    def count(self) -> int:
-        return int(self.file.value("SELECT count(*) FROM rollouts"))
+    def count(self, condition: str = "1") -> int:
+        return int(self.file.value(f"SELECT count(*) FROM rollouts WHERE {condition}"))
 
-    def used_bytes(self) -> int:
-        pages = self.file.value("PRAGMA page_count") - self.file.value("PRAGMA freelist_count")
-        return self._page_bytes * int(pages)
+    def sizes(self) -> tuple[int, int]:
+        """The bytes that are in use, and those of freed pages."""
+        [(pages, freed)] = self.file.rows("SELECT * FROM pragma_page_count, pragma_freelist_count")
+        return self._page_bytes * (pages - freed), self._page_bytes * freed
+
+    def _ids(self, sql: str, *values: Any) -> list[int]:
+        return [row[0] for row in self.file.rows(sql, *values)]
 
     def find_session(self, session: str) -> int | None:
-        found: int | None = self.file.value("SELECT id FROM rollouts WHERE session = ?", session)
+        found: int | None = self.file.value("SELECT id FROM rollouts WHERE session = ? AND NOT replaced", session)
         return found
+
+    def rollouts_of(self, session: str) -> list[int]:
+        return self._ids("SELECT id FROM rollouts WHERE session = ? ORDER BY id", session)
 
     def records(self, rollout: int) -> list[EncodedRecord]:
         """Checked, but not decoded."""
+        return self._read(rollout)[0]
+
+    def _read(self, rollout: int) -> tuple[list[EncodedRecord], bool, bool]:
+        """Its records, and whether it is replaced and delivered, all as of one moment."""
         rows = self.file.rows(
-            "SELECT records.id, rollout, session, finished, crc, data FROM rollouts"
-            " JOIN records ON rollout = rollouts.id WHERE rollouts.id = ? ORDER BY records.id",
+            "SELECT records.id, rollout, session, finished, crc, records.data, prompt, prompts.data, replaced,"
+            " delivered FROM rollouts JOIN records ON rollout = rollouts.id LEFT JOIN prompts ON digest = prompt"
+            " WHERE rollouts.id = ? ORDER BY records.id",
             rollout,
         )
-        records = list(map(EncodedRecord._make, rows))
-        for record in records:
-            if not isinstance(record.data, bytes) or zlib.crc32(record.data) != record.crc:
+        records = []
+        for *fields, digest, prompt, _, _ in rows:
+            record = EncodedRecord(*fields)._replace(prompt=EncodedPrompt(digest, prompt) if digest else None)
+            is_sound = isinstance(record.data, bytes) and zlib.crc32(record.data) == record.crc
+            if not is_sound or (digest and not (isinstance(prompt, bytes) and digest_of(prompt) == digest)):
                 raise self.file.damaged(f"a record of rollout {rollout:x} fails its checksum")
-        return records
+            records.append(record)
+        return records, bool(rows and rows[0][-2]), bool(rows and rows[0][-1])
 
     def load(self, rollout_id: int) -> StoredRollout | None:
-        encoded = self.records(rollout_id)
-        if not encoded:
+        records, replaced, delivered = self._read(rollout_id)
+        if not records:
             return None
-        with self.file.explaining_errors():
-            records = [decode_record(record.data) for record in encoded]
-        rollout = Rollout(rollout_id, encoded[0].session or "", {}, {}, encoded[0].finished or 0)
-        prompt_texts = {}
-        for record in records:
-            if isinstance(record, RewardRecord):
-                rollout.rewards.pop(record.turn, None)  # So that the latest comes last.
-                rollout.rewards[record.turn] = record.reward
-                continue
-            turn = record.turn
-            if turn.parent and turn.parent not in rollout.turns:
-                raise self.file.damaged(f"rollout {rollout_id:x} lacks a turn")
-            rollout.turns[turn.id] = turn
-            prompt_texts[turn.id] = record.prompt_text
-        return StoredRollout(rollout, prompt_texts)
+        rollout = Rollout(rollout_id, records[0].session or "", {}, {}, records[0].finished or 0, replaced=replaced)
+        stored = StoredRollout(rollout, {}, delivered)
+        try:
+            with self.file.explaining_errors():
+                for record in records:
+                    stored.apply(decode_record(record))
+        except KeyError:
+            raise self.file.damaged(f"rollout {rollout_id:x} lacks a turn") from None
+        return stored
+
+    def rollout(self, rollout_id: int) -> Rollout | None:
+        stored = self.load(rollout_id)
+        return stored.rollout if stored else None
 
     def ids_from(self, first: int, limit: int) -> list[int]:
-        return [
-            row[0] for row in self.file.rows("SELECT id FROM rollouts WHERE id >= ? ORDER BY id LIMIT ?", first, limit)
-        ]
+        return self._ids("SELECT id FROM rollouts WHERE id >= ? ORDER BY id LIMIT ?", first, limit)
 
     def ids_back_from(self, last: int, limit: int) -> list[int]:
-        sql = "SELECT id FROM rollouts WHERE id <= ? ORDER BY id DESC LIMIT ?"
-        return [row[0] for row in self.file.rows(sql, last, limit)]
+        return self._ids("SELECT id FROM rollouts WHERE id <= ? ORDER BY id DESC LIMIT ?", last, limit)
 
-    def finished_after(self, marks: Mapping[int, int], limit: int) -> list[int]:
-        """Rollouts in order of finishing, after the mark of the shard that finished each."""
-        sql = f"SELECT finished, id FROM rollouts WHERE {FINISHED_BY} = ? AND finished > ? ORDER BY finished LIMIT ?"
-        with self.transaction():
-            lists = [self.file.rows(sql, shard, marks.get(shard, 0), limit) for shard in self._finishing_shards()]
-        return [rollout for _, rollout in islice(heapq.merge(*lists), limit)]
-
-    def _finishing_shards(self) -> list[int]:
-        """One step of the index for each, where `DISTINCT` would read all of it."""
-        sql = f"SELECT {FINISHED_BY} FROM rollouts WHERE finished IS NOT NULL AND {FINISHED_BY} > ? ORDER BY 1 LIMIT 1"
-        shards = []
-        shard = self.file.value(sql, -1)
-        while shard is not None:
-            shards.append(shard)
-            shard = self.file.value(sql, shard)
-        return shards
-
-    def oldest(self, limit: int) -> list[Listed]:
-        """Delivered ones first."""
-        size = "(SELECT sum(length(data)) FROM records WHERE rollout = rollouts.id)"
-        found: list[Listed] = []
-        for condition in ("delivered", "NOT delivered"):
-            sql = f"SELECT id, session, delivered, {size} FROM rollouts WHERE {condition} ORDER BY id LIMIT ?"
-            found += map(Listed._make, self.file.rows(sql, limit - len(found)))
-        return found
+    def listed(self, condition: str, order: str, limit: int) -> list[Listed]:
+        size = "(SELECT sum(length(records.data) + coalesce(length(prompts.data), 0)) FROM records"
+        size += " LEFT JOIN prompts ON digest = prompt WHERE rollout = rollouts.id)"
+        sql = f"SELECT id, session, delivered, {size} FROM rollouts WHERE {condition} ORDER BY {order} LIMIT ?"
+        return list(map(Listed._make, self.file.rows(sql, limit)))
 
     def newest(self, size: float) -> list[int]:
-        """About `size` bytes of rollouts, the unfinished and then the latest, in the order to load them."""
-        found = []
-        for (rollout,) in self.file.rows("SELECT id FROM rollouts ORDER BY finished IS NOT NULL, id DESC"):
-            if size <= 0:
-                break
-            size -= self.file.value("SELECT total(length(data)) FROM records WHERE rollout = ?", rollout)
-            found.append(rollout)
+        """About `size` bytes of the rollouts that were changed last, the open ones first, in the order to load them."""
+        found: list[int] = []
+        for condition, order in (("finished IS NULL", "changed"), ("finished IS NOT NULL", "id")):
+            sql = f"SELECT id FROM rollouts WHERE {condition} ORDER BY {order} DESC"
+            for (rollout,) in self.file.rows(sql):
+                if size <= 0:
+                    return found[::-1]
+                size -= self.listed(f"id = {rollout}", "id", 1)[0].size or 0
+                found.append(rollout)
         return found[::-1]
+
+    def unfindable(self) -> list[int]:
+        return self._ids("SELECT id FROM rollouts WHERE NOT findable")
+
+    def set_landmarks(self, rollout: int, landmarks: Iterable[Landmark]) -> None:
+        if not self.file.rows("UPDATE rollouts SET findable = 1 WHERE id = ? AND NOT findable RETURNING id", rollout):
+            return
+        self.file.rows("DELETE FROM landmarks WHERE rollout = ?", rollout)
+        rows = [(fingerprint, rollout, is_end) for fingerprint, is_end in sorted(landmarks)]
+        self.file.for_rows("REPLACE INTO landmarks VALUES {}", rows)
+
+    def fingerprints_after(self, last: int, limit: int) -> list[int]:
+        return self._ids("SELECT fingerprint FROM landmarks WHERE fingerprint > ? ORDER BY 1 LIMIT ?", last, limit)
+
+    def at_landmark(self, fingerprint: int, with_sessions: bool, limit: int) -> list[int]:
+        """First those that end there and have no reward, and among them the newest."""
+        return self._ids(
+            "SELECT id FROM landmarks JOIN rollouts ON id = rollout WHERE fingerprint = ? AND (? OR session IS NULL)"
+            " ORDER BY is_end DESC, finished IS NOT NULL, id DESC LIMIT ?",
+            fingerprint,
+            with_sessions,
+            limit,
+        )

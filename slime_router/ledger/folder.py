@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import math
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import BinaryIO
@@ -59,13 +60,12 @@ def arrange(folder: Path, shards: int) -> None:
             return
         files = max(len(stores(folder)), shards)
         databases = [first, *map(open_store, range(1, files))]
-        for database in databases:
-            database.upgrade()
         with first.transaction():
             first.put("files", files)
             first.put("shards", MOVING)
         _share_settings(databases)
         moved = sum(_move_out(shard, databases, shards) for shard in range(files))
+        _tidy_finishes(databases, shards)
         with first.transaction():
             first.put("files", shards)
             first.put("shards", shards)
@@ -87,6 +87,18 @@ def _share_settings(databases: list[Database]) -> None:
                 database.put(key, value)
 
 
+def _tidy_finishes(databases: list[Database], shards: int) -> None:
+    """What the files that go away know of lost rollouts is kept in the first."""
+    first = databases[0]
+    with first.transaction():
+        for database in databases[shards:]:
+            gone = database.finishes.of_gone_rollouts()
+            first.finishes.add(gone)
+            first.finishes.mark_gone([entry.rollout for entry in gone], math.inf)
+    for database in databases[:shards]:
+        database.finishes.renumber()
+
+
 def _move_out(shard: int, databases: list[Database], shards: int) -> int:
     source = databases[shard]
     first = moved = 0
@@ -94,6 +106,7 @@ def _move_out(shard: int, databases: list[Database], shards: int) -> int:
         copied = _copy_to_owners(source, ids, databases[:shards])
         with source.transaction():  # Only now that the copies are committed.
             source.delete(copied)
+            source.finishes.remove(copied)
         first = ids[-1] + 1
         moved += len(copied)
     return moved
@@ -113,7 +126,6 @@ def _copy_to_owners(source: Database, ids: list[int], owners: list[Database]) ->
             if owner is source:
                 continue
             owner.append(records)
-            if source.was_delivered(rollout):
-                owner.mark_delivered([rollout])
+            owner.copy_state(source, rollout)
             copied.append(rollout)
     return copied

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 
 from radix.cache import TurnCache
 from radix.cached import CachedRollout
@@ -27,12 +27,30 @@ class Loader:
     def restore(self, database: Database) -> None:
         """It blocks, so it is for before serving."""
         for rollout_id in database.newest(self._cache.max_bytes / MEMORY_PER_DISK_BYTE):
-            stored = database.load(rollout_id)
-            if stored is None:
-                continue
-            with self._cache.new_rollout(stored.rollout.session, rollout_id) as rollout:
-                for _ in self._fill(rollout, stored):
-                    pass
+            with self._loaded_now(database, rollout_id):
+                pass
+
+    @contextmanager
+    def visit(self, database: Database, rollout_id: int) -> Iterator[CachedRollout]:
+        """A rollout that is in memory only for the block. It blocks too."""
+        with self._loaded_now(database, rollout_id) as rollout:
+            yield rollout
+            self._cache.drop(rollout)
+
+    @contextmanager
+    def _loaded_now(self, database: Database, rollout_id: int) -> Iterator[CachedRollout]:
+        stored = database.load(rollout_id)
+        if stored is None:
+            raise database.file.damaged(f"rollout {rollout_id:x} has no records")
+        with self._begin(stored) as rollout:
+            for _ in self._fill(rollout, stored):
+                pass
+            yield rollout
+
+    def _begin(self, stored: StoredRollout) -> AbstractContextManager[CachedRollout]:
+        rollout = stored.rollout
+        replaced = rollout.replaced or rollout.session in self._cache.sessions  # By one that has no record yet.
+        return self._cache.new_rollout(rollout.session, rollout.id, replaced=replaced)
 
     def is_loading(self, name: Name | None) -> bool:
         return name in self._loading
@@ -62,12 +80,21 @@ class Loader:
             stored = await self._store.read(lambda database: _read(database, name))
             if stored is None:
                 return None
-            if isinstance(name, str) or not stored.rollout.session:
+            if stored.rollout.id in cache.rollouts:  # It was replaced by a rollout that has since been deleted.
+                return None
+            if isinstance(name, str) or not stored.rollout.session or stored.rollout.replaced:
                 return await self._load(stored, pins)
-        return await self._pin(stored.rollout.session, pins)  # By its session, so that there is only one way in.
+        # By its session, so that there is only one way in.
+        latest = await self._pin(stored.rollout.session, pins)
+        if latest is None or latest.id == name:
+            return latest
+        await self.until_loaded(name)
+        if name in cache.rollouts:
+            return pins.enter_context(cache.pinned(cache.rollouts[stored.rollout.id]))
+        return await self._load(stored, pins)  # The session has just begun again.
 
     async def _load(self, stored: StoredRollout, pins: ExitStack) -> CachedRollout:
-        rollout = pins.enter_context(self._cache.new_rollout(stored.rollout.session, stored.rollout.id))
+        rollout = pins.enter_context(self._begin(stored))
         rollout.loading = True
         try:
             with self._marked_as_loading(rollout.id):
@@ -90,8 +117,11 @@ class Loader:
 
     def _fill(self, rollout: CachedRollout, stored: StoredRollout) -> Iterator[object]:
         self._cache.set_rewards(rollout, stored.rollout.rewards, stored.rollout.finished)
+        self._cache.set_setup(rollout, stored.rollout.setup)
+        rollout.opened = True
         for turn in stored.rollout.turns.values():
             yield self._cache.add(rollout, turn, stored.prompt_texts[turn.id])
+        rollout.delivered = stored.delivered
 
 
 def _read(database: Database, name: Name) -> StoredRollout | None:

@@ -1,11 +1,17 @@
-"""Keeping the store under `--max-disk-mb`, by dropping its oldest rollouts: the delivered ones first."""
+"""Making room in the store, by dropping the rollouts whose loss costs least.
 
+At `--max-disk-mb` any rollout can go. When it is the disk that is short of room, only delivered ones do.
+"""
+
+import asyncio
 import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
+from radix.clock import stamp_at
+from radix.eviction import FORGOTTEN_SECONDS, OPEN_SHARE
 from slime_router.ledger.database import Database, Listed
 from slime_router.ledger.store import Store
 from slime_router.stats import Stats
@@ -17,6 +23,7 @@ logger = logging.getLogger(__name__)
 TRIM_TO = 0.9
 TRIMMED_AT_ONCE = 64
 WARN_EVERY_SECONDS = 10
+OPEN = "finished IS NULL"
 
 
 class Retention:
@@ -38,44 +45,70 @@ class Retention:
         self._warned_at = -math.inf
 
     def after_write(self) -> None:
-        if self._store.used_bytes > self._max_bytes and not self._trims.busy:
+        store = self._store
+        if (store.used_bytes > self._max_bytes or store.disk.room < store.disk.reserve) and not self._trims.busy:
             self._trims.request()
+
+    async def make_room(self) -> None:
+        await asyncio.wait([self._trims.request()])
 
     async def close(self) -> None:
         await self._background.close()
 
-    @property
-    def _excess(self) -> float:
+    def _over_bound(self) -> float:
         return self._store.used_bytes - TRIM_TO * self._max_bytes
 
-    async def _trim(self) -> None:
-        passed_over = 0
-        while self._excess > 0:
-            wanted = TRIMMED_AT_ONCE + passed_over
-            oldest = await self._store.read(partial(Database.oldest, limit=wanted))
-            unused = [rollout for rollout in oldest if not self._in_use(rollout)]
-            if not unused and len(oldest) < wanted:
-                break
-            passed_over = len(oldest) - len(unused)
-            await self._forget(self._enough_of(unused))
-        self._warn()
+    def _over_disk(self) -> float:
+        return 2 * self._store.disk.reserve - self._store.disk.room
 
-    def _enough_of(self, rollouts: list[Listed]) -> list[int]:
-        chosen, excess = [], self._excess
-        for rollout in rollouts:
-            if excess <= 0:
-                break
-            chosen.append(rollout.id)
-            excess -= rollout.size
+    async def _trim(self) -> None:
+        store = self._store
+        await self._drop("delivered", "id", self._over_disk)
+        if store.used_bytes <= self._max_bytes:
+            return
+        await self._drop("delivered", "id", self._over_bound)
+        forgotten = f"{OPEN} AND changed < {stamp_at(time.time() - FORGOTTEN_SECONDS)}"
+        await self._drop(forgotten, "changed", self._over_bound)
+        if self._over_bound() > 0:
+            # As in memory: open rollouts give way to rewarded ones, but never all of them.
+            still_open, total = await store.read(lambda database: (database.count(OPEN), database.count()))
+            await self._drop(OPEN, "changed", self._over_bound, most=still_open - max(OPEN_SHARE * total, 1))
+        await self._drop("finished IS NOT NULL AND NOT delivered", "finished", self._over_bound)
+        await self._drop(OPEN, "changed", self._over_bound)
+
+    async def _drop(self, condition: str, order: str, excess: Callable[[], float], most: float = math.inf) -> None:
+        passed_over = 0
+        while excess() > 0 and most >= 1:
+            wanted = int(min(TRIMMED_AT_ONCE, most)) + passed_over
+            listed = await self._store.read(partial(Database.listed, condition=condition, order=order, limit=wanted))
+            unused = [rollout for rollout in listed if not self._in_use(rollout)]
+            if not unused and len(listed) < wanted:
+                return
+            passed_over = len(listed) - len(unused)
+            chosen = _enough_of(unused, excess())
+            await self._forget([rollout.id for rollout in chosen])
+            most -= len(chosen)
+            self._report(chosen)
+
+    def _report(self, dropped: list[Listed]) -> None:
+        for rollout in dropped:
             cause = "delivered" if rollout.delivered else "undelivered"
             self._stats[f"dropped_from_disk.{cause}"] += 1
-        return chosen
-
-    def _warn(self) -> None:
-        if time.monotonic() - self._warned_at > WARN_EVERY_SECONDS:
+        if dropped and time.monotonic() - self._warned_at > WARN_EVERY_SECONDS:
             self._warned_at = time.monotonic()
             logger.warning(
-                "the store is at --max-disk-mb and drops its oldest rollouts: %d delivered, %d undelivered so far",
+                "the store is at --max-disk-mb, or its disk is nearly full, and drops rollouts: "
+                "%d delivered, %d undelivered so far",
                 self._stats["dropped_from_disk.delivered"],
                 self._stats["dropped_from_disk.undelivered"],
             )
+
+
+def _enough_of(rollouts: list[Listed], excess: float) -> list[Listed]:
+    chosen = []
+    for rollout in rollouts:
+        if excess <= 0:
+            break
+        chosen.append(rollout)
+        excess -= rollout.size
+    return chosen

@@ -19,15 +19,20 @@ class StoreError(RouterError):
         super().__init__(message, 507)
 
 
+class DiskFull(StoreError):
+    pass
+
+
 class SqliteFile:
-    def __init__(self, path: Path, *, write: bool) -> None:
+    def __init__(self, path: Path | None, *, write: bool) -> None:
+        """Without a `path` it is in memory."""
         self.path = path
-        if not write and not path.is_file():
+        if path and not write and not path.is_file():
             raise StoreError(f"there is no store at {path}")
         mode = "rwc" if write else "ro"
         with self.explaining_errors():
             self.connection = sqlite3.connect(
-                f"{path.resolve().as_uri()}?mode={mode}",
+                f"{path.resolve().as_uri()}?mode={mode}" if path else ":memory:",
                 uri=True,
                 isolation_level=None,
                 check_same_thread=False,
@@ -45,8 +50,9 @@ class SqliteFile:
         try:
             yield
         except sqlite3.OperationalError as error:
-            hint = "; is the disk full?" if "disk" in str(error) else ""
-            raise StoreError(f"the store {self.path} cannot be used: {error}{hint}") from None
+            if "disk" in str(error):
+                raise DiskFull(f"the store {self.path} cannot be used: {error}; is the disk full?") from None
+            raise StoreError(f"the store {self.path} cannot be used: {error}") from None
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
             raise self.damaged(error) from None
 

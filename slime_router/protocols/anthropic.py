@@ -11,13 +11,19 @@ from slime_router.errors import BadParameter, RouterError
 from slime_router.generation import ChatPrompt, GenerationRequest, Json, Message, Sampling
 from slime_router.protocols.anthropic_reply import MessageWriter
 from slime_router.protocols.base import Call, Protocol, Reply, checked_sampling, new_id
-from slime_router.protocols.chat import ToolOptions, abort_mode, adapter_in, chat_prompt, read_json
-from slime_router.rollout.conversation import Conversation
+from slime_router.protocols.chat import Image, ToolOptions, abort_mode, adapter_in, chat_prompt, message_of, read_json
 from slime_router.web.exchange import Event, Exchange
 from slime_router.web.json_body import convert
 
 # They tell a provider how to bill, cache or compact a call.
 IGNORED = ("metadata", "service_tier", "cache_control", "context_management", "betas")
+
+
+class Source(Struct):
+    type: str
+    media_type: str = ""
+    data: object = ""
+    url: str = ""
 
 
 class Block(Struct):
@@ -29,6 +35,7 @@ class Block(Struct):
     input: Json = {}
     tool_use_id: str = ""
     tool_name: str = ""
+    source: Source | str | None = None
     content: "str | list[Block] | None" = None
 
 
@@ -97,7 +104,7 @@ class AnthropicProtocol(Protocol):
         sampling = _sampling(given)
         messages = [message for turn in given.messages for message in _messages(turn)]
         if given.system:
-            messages.insert(0, {"role": "system", "content": _text(given.system)})
+            messages.insert(0, _message("system", given.system))
         continues = bool(given.messages) and given.messages[-1].role == "assistant"
         return GenerationRequest(
             chat_prompt(messages, _tool_options(given), _template_arguments(given), sampling, continues=continues),
@@ -110,6 +117,7 @@ class AnthropicProtocol(Protocol):
             routing_key=exchange.routing_key(),
             fits_context=True,
             is_retry=exchange.is_retry(),
+            caller=exchange.caller(given.model),
         )
 
 
@@ -131,7 +139,7 @@ class CountTokens(AnthropicProtocol):
     async def read(self, exchange: Exchange, body: bytes) -> Reply:
         request, served = self.request(exchange, self.body(exchange, body)), self.pipeline.served
         assert isinstance(request.prompt, ChatPrompt)
-        conversation = Conversation(request.prompt, request, await served.chat_model(), self.pipeline.ledger.cache)
+        conversation = await self.pipeline.preparer.conversation(request)
         ids, _ = await served.tokenizer.prompt(conversation.rendered + request.prompt.prefill)
         return Reply(msgspec.json.encode({"input_tokens": len(ids) // ID_BYTES}))
 
@@ -148,36 +156,40 @@ def _sampling(given: Body) -> Sampling:
     return checked_sampling(values, "a sampling parameter")
 
 
-def _text(content: str | list[Block] | None, joint: str = "\n") -> str:
-    if not isinstance(content, list):
-        return content or ""
-    return joint.join(map(_block_text, content))
+def _message(role: str, content: str | list[Block] | None, joint: str = "\n") -> Message:
+    parts = map(_part, content) if isinstance(content, list) else [content or ""]
+    return message_of(role, parts, joint)
 
 
-def _block_text(block: Block) -> str:
-    if block.type == "tool_reference":  # What a search among tools has found.
-        return block.tool_name
-    if block.type != "text":
-        raise BadParameter("messages", f"has a block of type {block.type!r:.40}, which is not supported there")
-    return block.text
+def _part(block: Block) -> str | Image:
+    match block:
+        case Block(type="text"):
+            return block.text
+        case Block(type="tool_reference"):  # What a search among tools has found.
+            return block.tool_name
+        case Block(type="image", source=Source(type="base64", media_type=media_type, data=str(data))):
+            return Image(f"data:{media_type};base64,{data}")
+        case Block(type="image", source=Source(url=url)):
+            return Image(url)
+    raise BadParameter("messages", f"has a block of type {block.type!r:.40}, which is not supported there")
 
 
 def _messages(turn: Turn) -> list[Message]:
     if isinstance(turn.content, str):
-        return [{"role": turn.role, "content": turn.content}]
+        return [_message(turn.role, turn.content)]
     if turn.role == "assistant":
         return [_assistant_message(turn.content)]
     results = [block for block in turn.content if block.type == "tool_result"]
     rest = [block for block in turn.content if block.type != "tool_result"]
-    messages = [{"role": "tool", "tool_call_id": one.tool_use_id, "content": _text(one.content)} for one in results]
+    messages = [_message("tool", result.content) | {"tool_call_id": result.tool_use_id} for result in results]
     if rest or not results:
-        messages.append({"role": turn.role, "content": _text(rest)})
+        messages.append(_message(turn.role, rest))
     return messages
 
 
 def _assistant_message(blocks: list[Block]) -> Message:
     said = [block for block in blocks if block.type not in ("thinking", "redacted_thinking", "tool_use")]
-    message: Message = {"role": "assistant", "content": _text(said, joint="")}
+    message = _message("assistant", said, joint="")
     reasoning = "".join(block.thinking for block in blocks if block.type == "thinking")
     if reasoning:
         message["reasoning_content"] = reasoning

@@ -43,6 +43,8 @@ class Call(NamedTuple):
     requests: list[GenerationRequest]
     n: int
     writer: Writer
+    is_batch: bool = False  # Its prompts came as a list, even if of one.
+    has_home: bool = True  # If not, and without a session, it is served by shard 0.
 
 
 class PassThrough(NamedTuple):

@@ -2,20 +2,27 @@
 
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from slime_router.errors import BadParameter
-from slime_router.generation import AbortMode, ChatPrompt, Json, Message, Sampling, Tool
+from slime_router.generation import IMAGE, AbortMode, ChatPrompt, Json, Message, Sampling, Tool
 from slime_router.protocols.base import with_whole_numbers
 from slime_router.rollout.output import Output
 from slime_router.rollout.served_model import ServedModel
-from slime_router.text.parser import LiveReply, Texts
+from slime_router.text.live import LiveReply
+from slime_router.text.parser import MAX_ARGUMENT_NESTING, Texts
 from slime_router.text.template import RESERVED_KWARGS
 from slime_router.web.exchange import Exchange
+from slime_router.web.json_body import is_nested_beyond
 
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 2048
+MAX_ARGUMENT_VALUES = 100_000
 SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 # An escaped backslash, a whole surrogate pair, or half of one.
 ESCAPES = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f]\w\w))", re.IGNORECASE)
@@ -44,11 +51,44 @@ def effort_arguments(effort: str | None) -> Json:
 def written_call(identifier: str | None, name: str, arguments: str | Json) -> Json:
     """A call in a client's history. Arguments that are not a JSON object are kept as text, so the episode goes on."""
     if isinstance(arguments, str):
-        try:
-            arguments = msgspec.json.decode(arguments.strip() or "{}", type=Json)
-        except (ValueError, RecursionError):
-            arguments = {"malformed_arguments": arguments}
+        arguments = _decoded_arguments(arguments)
     return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _decoded_arguments(text: str) -> Json:
+    if text.count("[") + text.count("{") + text.count(",") <= MAX_ARGUMENT_VALUES:
+        with suppress(ValueError, RecursionError):
+            arguments = msgspec.json.decode(text.strip() or "{}", type=Json)
+            if not is_nested_beyond(arguments, MAX_ARGUMENT_NESTING):
+                return arguments
+    return {"malformed_arguments": text}
+
+
+class Image(NamedTuple):
+    url: str
+
+
+def message_of(role: str, parts: Iterable[str | Image], joint: str = "") -> Message:
+    """`joint` goes between two texts."""
+    pieces: list[str] = []
+    images = []
+    for part in parts:
+        if isinstance(part, Image):
+            images.append(part.url)
+            pieces.append(IMAGE)
+            continue
+        if pieces and pieces[-1] != IMAGE:
+            pieces.append(joint)
+        pieces.append(part.replace(IMAGE, "\ufffd"))
+    message: Message = {"role": role, "content": "".join(pieces)}
+    if not images:
+        return message
+    if role not in ("user", "tool"):
+        raise BadParameter("messages", "can have images only from the user and from tools")
+    # A worker would take anything else for a path on its own machine.
+    if not all(url.startswith(("data:", "http://", "https://")) for url in images):
+        raise BadParameter("messages", "has an image that is neither a data: URL nor an http(s) one")
+    return message | {"images": images}
 
 
 def call_id(prefix: str, output: Output) -> str:
@@ -91,6 +131,8 @@ def chat_prompt(
         prompt.prefill = messages.pop()["content"]
     if not messages:
         raise BadParameter("messages", "is empty")
+    if len(messages) > MAX_MESSAGES or len(options.tools) > MAX_TOOLS:
+        raise BadParameter("messages", f"can be at most {MAX_MESSAGES}, with at most {MAX_TOOLS} tools")
     _sort_results(messages)
     reserved = template_arguments.keys() & RESERVED_KWARGS
     if reserved:

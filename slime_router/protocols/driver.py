@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from slime_router.errors import RouterError
+from slime_router.peers import FINAL_SHARD
 from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, Writer, check_batch
 from slime_router.protocols.passthrough import pass_through
 from slime_router.rollout.output import Output
@@ -45,12 +46,13 @@ async def _read(protocol: Protocol, services: Services, exchange: Exchange) -> C
         return None
 
     check_batch(len(asked.requests) * asked.n, services.config)
-    owners = {services.shards.owner(request.session) for request in asked.requests}
-    if len(owners) > 1:
-        raise RouterError("the sessions of this batch belong to different shards: send them as separate requests")
-    if services.shards.index not in owners:
-        await services.shards.forward(owners.pop(), exchange, body)
-        return None
+    if services.shards.count > 1 and exchange.header(FINAL_SHARD) != services.shards.name:
+        shard, is_final = services.shards.owner(asked.requests[0].session), True
+        if asked.has_home:
+            shard, is_final = await services.homes.next_shard(asked.requests, asked.is_batch)
+        if shard != services.shards.index:
+            await services.shards.forward(shard, exchange, body, is_final=is_final)
+            return None
     return asked
 
 

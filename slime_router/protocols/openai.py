@@ -72,6 +72,7 @@ class OpenAIProtocol(Protocol):
             joinable="custom_logit_processor" not in extras,
             fits_context=True,
             is_retry=exchange.is_retry(),
+            caller=exchange.caller(body.model),
         )
 
     def head(self, body: Body, id_prefix: str, kind: str) -> Json:

@@ -10,11 +10,13 @@ from slime_router.errors import BadParameter
 from slime_router.generation import Count, IdsPrompt, Json, Message
 from slime_router.protocols.base import Call, PassThrough
 from slime_router.protocols.chat import (
+    Image,
     LiveChoices,
     ToolOptions,
     call_id,
     chat_prompt,
     effort_arguments,
+    message_of,
     read_json,
     written_call,
 )
@@ -24,9 +26,14 @@ from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import convert
 
 
+class ImageUrl(Struct):
+    url: str
+
+
 class Part(Struct):
     type: str
     text: str = ""
+    image_url: ImageUrl | str = ""
 
 
 class Function(Struct):
@@ -90,9 +97,9 @@ def _own_ids(ids: Any) -> IdsPrompt:
 
 
 def _message(given: ChatMessage) -> Message:
-    message: Message = {"role": given.role, "content": _text(given.content)}
-    if given.role == "developer":
-        message["role"] = "system"
+    role = "system" if given.role == "developer" else given.role
+    parts = map(_part, given.content) if isinstance(given.content, list) else [given.content or ""]
+    message = message_of(role, parts)
     if given.reasoning_content or given.reasoning:
         message["reasoning_content"] = given.reasoning_content or given.reasoning
     if given.tool_calls:
@@ -104,13 +111,13 @@ def _message(given: ChatMessage) -> Message:
     return message
 
 
-def _text(content: str | list[Part] | None) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    for part in content:
-        if part.type != "text":
-            raise BadParameter("messages", f"has a content part of type {part.type!r:.40}; only text is supported")
-    return "".join(part.text for part in content)
+def _part(part: Part) -> str | Image:
+    match part:
+        case Part(type="text"):
+            return part.text
+        case Part(type="image_url", image_url=ImageUrl(url) | str(url)):
+            return Image(url)
+    raise BadParameter("messages", f"has a content part of type {part.type!r:.40}; only text and images are supported")
 
 
 def _call(call: ToolCall) -> Json:

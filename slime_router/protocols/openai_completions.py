@@ -40,7 +40,8 @@ class Completions(OpenAIProtocol):
         sampling = read_sampling(content, given, given.max_tokens if "max_tokens" in content else DEFAULT_MAX_TOKENS)
         top_logprobs = given.logprobs or 0
         requests = [self.request(exchange, content, given, _prompt(one), sampling, top_logprobs) for one in prompts]
-        return Call(requests, given.n or 1, CompletionWriter(self.head(given, "cmpl-", "text_completion"), given))
+        writer = CompletionWriter(self.head(given, "cmpl-", "text_completion"), given)
+        return Call(requests, given.n or 1, writer, is_batch=prompts is given.prompt)
 
 
 def _listed(prompt: str | list[Any]) -> list[Any]:

@@ -11,7 +11,15 @@ from slime_router.config import MB
 from slime_router.errors import BadParameter
 from slime_router.generation import GenerationRequest, Json, Message, Sampling
 from slime_router.protocols.base import Call, checked_sampling, new_id
-from slime_router.protocols.chat import ToolOptions, abort_mode, adapter_in, chat_prompt, effort_arguments, read_json
+from slime_router.protocols.chat import (
+    ToolOptions,
+    abort_mode,
+    adapter_in,
+    chat_prompt,
+    effort_arguments,
+    message_of,
+    read_json,
+)
 from slime_router.protocols.openai import OpenAIProtocol
 from slime_router.protocols.responses_items import Item, Toolbox, ToolSpec, flat_name, messages_of
 from slime_router.protocols.responses_reply import ResponseWriter
@@ -122,6 +130,7 @@ class Responses(OpenAIProtocol):
             routing_key=exchange.routing_key(),
             fits_context=True,
             is_retry=exchange.is_retry(),
+            caller=exchange.caller(given.model),
         )
         kept = None if given.store is False else Conversation(items, size)
 
@@ -131,7 +140,9 @@ class Responses(OpenAIProtocol):
                 whole = Conversation(kept.items + convert(output, list[Item]), kept.size + added)
                 self._conversations.keep(session, response_id, whole)
 
-        return Call([request], 1, ResponseWriter(self._head(response_id, given, content), toolbox.targets, keep))
+        writer = ResponseWriter(self._head(response_id, given, content), toolbox.targets, keep)
+        # Without a session, what a `previous_response_id` refers to must be on a shard that needs no prompt to find.
+        return Call([request], 1, writer, has_home=kept is None and given.previous_response_id is None)
 
     def _conversation(self, given: Body, session: str, size: int) -> Conversation:
         items = [Item(role="user", content=given.input)] if isinstance(given.input, str) else given.input
@@ -165,7 +176,7 @@ def _messages(given: Body, items: list[Item]) -> list[Message]:
     while messages and messages[0]["role"] == "system":
         opening.append(messages.pop(0)["content"])
     if opening:
-        messages.insert(0, {"role": "system", "content": "\n\n".join(opening)})
+        messages.insert(0, message_of("system", opening, "\n\n"))
     return messages
 
 

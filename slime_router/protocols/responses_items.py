@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from slime_router.errors import BadParameter
 from slime_router.generation import Json, Message, Tool
-from slime_router.protocols.chat import written_call
+from slime_router.protocols.chat import Image, message_of, written_call
 
 # Clients send `encrypted_content` back as they got it. Ours is only the reasoning, marked and encoded.
 ENCODED = "slime-router:"
@@ -20,6 +20,7 @@ FREE_TEXT = "input"
 class Part(Struct):
     type: str
     text: str = ""
+    image_url: str | None = None
 
 
 class Item(Struct):
@@ -106,11 +107,11 @@ def messages_of(items: Iterable[Item]) -> list[Message]:
     for item in items:
         match item.type:
             case "message" if item.role == "assistant":
-                assistant()["content"] += _text(item.content, joint="")
+                assistant()["content"] += _said(item.content)
             case "message" if item.role in ("system", "developer"):
-                messages.append({"role": "system", "content": _text(item.content)})
+                messages.append(_message("system", item.content))
             case "message" if item.role == "user":
-                messages.append({"role": "user", "content": _text(item.content)})
+                messages.append(_message("user", item.content))
             case "reasoning":
                 reasoning = _reasoning(item)
                 if reasoning:
@@ -120,7 +121,7 @@ def messages_of(items: Iterable[Item]) -> list[Message]:
                 call = written_call(item.call_id, flat_name(item.name, item.namespace), arguments)
                 assistant().setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+                messages.append(_message("tool", item.output) | {"tool_call_id": item.call_id})
             case "additional_tools":
                 pass
             case _:
@@ -128,13 +129,22 @@ def messages_of(items: Iterable[Item]) -> list[Message]:
     return messages
 
 
-def _text(content: str | list[Part] | None, joint: str = "\n") -> str:
-    if not isinstance(content, list):
-        return content or ""
-    for part in content:
-        if part.type not in TEXT_PARTS:
-            raise BadParameter("input", f"has a part of type {part.type!r:.40}; only text is supported")
-    return joint.join(part.text for part in content)
+def _message(role: str, content: str | list[Part] | None, joint: str = "\n") -> Message:
+    parts = map(_part, content) if isinstance(content, list) else [content or ""]
+    return message_of(role, parts, joint)
+
+
+def _said(content: str | list[Part] | None) -> str:
+    text: str = _message("assistant", content, joint="")["content"]
+    return text
+
+
+def _part(part: Part) -> str | Image:
+    if part.type in TEXT_PARTS:
+        return part.text
+    if part.type == "input_image":
+        return Image(part.image_url or "")
+    raise BadParameter("input", f"has a part of type {part.type!r:.40}; only text and images are supported")
 
 
 def encode_reasoning(reasoning: str) -> str:
@@ -144,7 +154,7 @@ def encode_reasoning(reasoning: str) -> str:
 def _reasoning(item: Item) -> str:
     """Another provider's encrypted reasoning counts as dropped."""
     if item.content:
-        return _text(item.content, joint="")
+        return _said(item.content)
     if not (item.encrypted_content or "").startswith(ENCODED):
         return ""
     try:

@@ -52,7 +52,7 @@ class Generate(Protocol):
         if len(counts) > 1:
             raise RouterError("sampling_params.n must be the same for every prompt of a batch")
         n = counts.pop()
-        return Call(requests, n, GenerateWriter(as_list=batch is not None or n > 1))
+        return Call(requests, n, GenerateWriter(as_list=batch is not None or n > 1), is_batch=batch is not None)
 
     def error_reply(self, error: RouterError) -> Reply:
         """A worker's own error is returned as it came."""
@@ -107,6 +107,7 @@ def _request(exchange: Exchange, fields: Fields, prompt: TextPrompt | IdsPrompt)
         top_logprobs=_take(fields, "top_logprobs_num", int) or 0,
         routing_key=exchange.routing_key(),
         dialect=DIALECT,
+        caller=exchange.caller(),
     )
     if _is_set(fields.get("return_routed_experts")):
         del fields["return_routed_experts"]

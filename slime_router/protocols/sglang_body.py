@@ -17,12 +17,14 @@ from slime_router.config import Config
 from slime_router.errors import RouterError
 from slime_router.protocols.base import check_batch
 from slime_router.web.json_body import check_nesting, decode_json
+from slime_router.web.json_size import check_values
 
 Fields = dict[str, Raw]
 
 # A shorter body is just decoded. In a longer one, the ids are looked for this far.
 LONG_BODY = 4096
 IDS_OPEN = re.compile(rb'"input_ids": ?\[(?=\d)')
+NOT_A_LIST = re.compile(rb"\]\s*,\s*[^\[\s]")
 PLACEHOLDER = b'"%b"' % os.urandom(12).hex().encode()
 WHITESPACE = b" \t\r\n"
 ABSENT = Raw()
@@ -60,6 +62,8 @@ def read_body(data: bytes, config: Config) -> Body:
     """Without its nulls, and within the limit on nesting."""
     fields, text = _split(data)
     for name, raw in fields.items():
+        if len(raw) > config.max_json_values and name != "input_ids":
+            check_values(bytes(raw), config.max_json_values)
         if len(raw) > config.max_nesting and name not in ("text", "input_ids") and _opening(raw)[:1] in b"[{":
             check_nesting([decode_json(raw, object, name)], config.max_nesting)
     return Body(_without_nulls(fields), text)
@@ -115,6 +119,8 @@ def split_batch(fields: Fields, config: Config) -> list[Fields] | None:
     prompt = "input_ids" if "input_ids" in fields else "text"
     if prompt not in fields or not _is_per_prompt(prompt, fields[prompt]):
         return None
+    if prompt == "input_ids" and NOT_A_LIST.search(memoryview(fields[prompt])):
+        raise RouterError("input_ids must be a list of integers, or a list of such lists")
     count = len(decode_json(fields[prompt], list[Raw], prompt))
     check_batch(count, config)
     if not count:

@@ -7,6 +7,7 @@ from slime_router.fleet.control import fan_out, require_all
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.worker import Worker
 from slime_router.rollout.execute import Job
+from slime_router.rollout.suspensions import Suspensions
 
 # An abort can overtake its request, so one that has not taken effect is repeated.
 REPEATS = 6
@@ -21,7 +22,7 @@ async def abort(fleet: Fleet, in_flight: Collection[Job], rid: str | None, *, te
     if tell_all_workers and (rid is None or not jobs):
         orders.update((worker, rid) for worker in fleet.live())
     for job in jobs:
-        job.stopped = True
+        job.stop()
         if job.attempt:
             workers_rid = None if rid is None else job.attempt.rid
             orders.update((worker, workers_rid) for worker in job.attempt.route.workers)
@@ -43,10 +44,24 @@ async def _repeat(fleet: Fleet, jobs: list[Job]) -> None:
                 job.attempt.abort_soon()
 
 
+async def suspend(in_flight: Collection[Job], session: str, suspensions: Suspensions) -> None:
+    """Take a session's generations off their workers. They keep their tokens, and go on when its suspension ends."""
+    suspensions.begin(session)
+    jobs = [job for job in in_flight if job.request.session == session]
+    for _ in range(REPEATS):
+        attempts = [job.attempt for job in jobs if job.attempt]
+        if not attempts or session not in suspensions:
+            return
+        await fan_out((worker, worker.engine.abort(one.rid)) for one in attempts for worker in one.route.workers)
+        for _ in range(10):
+            if any(job.attempt for job in jobs):
+                await asyncio.sleep(REPEAT_SECONDS / 10)
+
+
 def stop_all(jobs: Collection[Job]) -> None:
     """End every generation as an abort, with the tokens that its worker hands back in time."""
     for job in jobs:
-        job.stopped = True
+        job.stop()
         if job.attempt:
             job.attempt.abort_soon()
         asyncio.get_running_loop().call_later(LAST_TOKENS_SECONDS, job.cut)

@@ -13,6 +13,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from radix.spelling import spell_ids
 from slime_router.errors import PromptTooLong, RouterError, Unreachable, Unsupported, WorkerError
@@ -24,6 +25,7 @@ from slime_router.rollout.attempt import Attempt
 from slime_router.rollout.gather import Gatherer
 from slime_router.rollout.output import Output
 from slime_router.rollout.prepare import Prepared
+from slime_router.rollout.suspensions import Suspensions
 from slime_router.stats import Stats
 
 logger = logging.getLogger(__name__)
@@ -46,12 +48,20 @@ class Next(Enum):
     TRY_AGAIN = auto()
 
 
+class Shared(NamedTuple):
+    """What all jobs work with."""
+
+    fleet: Fleet
+    placement: Placement
+    stats: Stats
+    suspensions: Suspensions
+
+
 class Job:
     """One generation in flight."""
 
-    def __init__(
-        self, request: GenerationRequest, fleet: Fleet, placement: Placement, stats: Stats, on_output: OnOutput | None
-    ) -> None:
+    def __init__(self, request: GenerationRequest, shared: Shared, on_output: OnOutput | None) -> None:
+        fleet, placement, stats, self._suspensions = shared
         self.request = request
         self.epoch = fleet.versions.epoch
         self.attempt: Attempt | None = None  # While one is running.
@@ -61,8 +71,10 @@ class Job:
         self._fleet = fleet
         self._placement = placement
         self._stats = stats
-        # Bytes that were streamed cannot be taken back, so a stream that might restart is sent when it is complete.
-        self._on_output = None if request.might_restart else on_output
+        self._on_output = on_output
+        self._stop: asyncio.Future[None] | None = None  # While it waits in the router.
+        self._media_as_text = False
+        self._expansion = 0  # The tokens that the worker makes of its media, if a refusal has told us.
         self._used: set[Worker] = set()
         self._failed_on: set[Worker] = set()
         self._unable: set[str] = set()  # The engines that cannot honour the request.
@@ -74,9 +86,21 @@ class Job:
     def streams(self) -> bool:
         return self._on_output is not None
 
+    def stop(self) -> None:
+        """Begin no further attempt."""
+        self.stopped = True
+        if self._stop and not self._stop.done():
+            self._stop.set_result(None)
+
+    async def _wait(self, event: asyncio.Future[Any]) -> None:
+        """Until the event, or until it is stopped."""
+        self._stop = asyncio.get_running_loop().create_future()
+        await asyncio.wait([event, self._stop], return_when=asyncio.FIRST_COMPLETED)
+        self._stop = None
+
     def cut(self) -> None:
         """Stop now, with what has arrived."""
-        self.stopped = True
+        self.stop()
         if self.attempt:
             self.attempt.end("it was cut off")
 
@@ -86,6 +110,8 @@ class Job:
 
     async def run(self, prepared: Prepared) -> Output:
         self._prepared = prepared
+        if self.request.might_restart:
+            self._on_output = None  # Bytes that were streamed cannot be taken back, so it is sent when it is complete.
         self._output = prepared.new_output(self.request)
         try:
             while await self._try() is Next.TRY_AGAIN:
@@ -101,14 +127,22 @@ class Job:
     async def _try(self) -> Next:
         if self._must_change_mode():
             self._restart()
+        while self.request.session in self._suspensions and not self.stopped:
+            await self._wait(self._suspensions.end_of(self.request.session))
+        if self.stopped:
+            return self._give_up()
         route = await self._place()
         if self.stopped:
             return self._give_up()
+        if self.request.session in self._suspensions:
+            return Next.TRY_AGAIN
         if self.route and not self._output.ids:  # An earlier attempt left nothing to keep.
             self._output = self._prepared.new_output(self.request)
         had = len(self._output.ids)
         if not had:
             self._output.logprobs_mode = route.worker.config.logprobs_mode
+            # The worker would add these by itself, and the turn must say how it was sampled.
+            self.request.sampling.default_to(route.worker.config.preferred_sampling_params or {})
         attempt = self.attempt = Attempt(self._fleet, route, self.request, self._used)
         self.route = route
         self._used.update(route.workers)
@@ -124,6 +158,7 @@ class Job:
             return Next.TRY_AGAIN
         finally:
             self.attempt = None
+        route.worker.wants_media_as_text |= self._media_as_text
         self._fleet.advice.on_sample(route.worker, self.request.sampling)
         if had and not (self.streams or self.stopped or self._output.joinable):
             return self._restart()  # This attempt has a per-token field that the earlier ones lacked.
@@ -211,11 +246,13 @@ class Job:
         )
         if output.ids:
             request.sampling = self.request.sampling.after(len(output.ids))
-        most = attempt.route.worker.config.most_tokens
+        if self.request.media and (self._media_as_text or attempt.route.worker.wants_media_as_text):
+            request.text = prepared.text or prepared.as_text()
+        most, length = attempt.route.worker.config.most_tokens, request.length + self._expansion
         if self.request.fits_context and most:
-            if request.length >= most:
-                raise PromptTooLong(request.length, most - 1)
-            request.sampling = request.sampling.within(most - request.length)
+            if length >= most:
+                raise PromptTooLong(length, most - 1)
+            request.sampling = request.sampling.within(most - length)
         if self.request.experts_start is not None:
             request.experts_start = output.experts_end or prepared.known_experts
         return request
@@ -238,6 +275,8 @@ class Job:
     async def _after_abort(self, attempt: Attempt, had: int) -> Next:
         mode, output = self.request.on_abort, self._output
         self._stats["aborts"] += 1
+        if self.request.session in self._suspensions and not self.stopped:
+            return Next.ANSWER if output.end_if_complete() else self._resume_or_restart()
         self._aborts += 1
         if self.stopped or mode == "return":
             return Next.ANSWER
@@ -266,6 +305,8 @@ class Job:
 
     async def _after_failure(self, attempt: Attempt, error: Unreachable | WorkerError, had: int) -> Next:
         worker, request = attempt.blamed, self.request
+        if isinstance(error, WorkerError) and request.media and self._learns_from(worker, error):
+            return Next.TRY_AGAIN
         if isinstance(error, WorkerError) and not await self._is_workers_fault(worker, error):
             raise error
         if self.stopped:
@@ -287,6 +328,18 @@ class Job:
         if self._failures >= self._fleet.config.max_attempts + len(self._fleet.workers):
             raise RouterError(f"{self._failures} attempts failed; the last on worker {worker.url}: {error}", 502)
         return Next.TRY_AGAIN
+
+    def _learns_from(self, worker: Worker, error: WorkerError) -> bool:
+        """What a worker makes of media, only its refusal tells. Each thing is learnt once."""
+        sent_ids = self._prepared.text is None and not (self._media_as_text or worker.wants_media_as_text)
+        if error.status == 500 and sent_ids:
+            self._media_as_text = True  # Some processors take only text.
+            return True
+        length = worker.engine.prompt_length_in(error) or 0
+        if self.request.fits_context and not self._expansion and length > self._output.prompt_length:
+            self._expansion = length - self._output.prompt_length
+            return True
+        return False
 
     async def _is_workers_fault(self, worker: Worker, error: WorkerError) -> bool:
         if error.status in STRANGERS_STATUSES:

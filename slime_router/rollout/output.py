@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from slime_router.generation import Column, Finish, GenerationRequest, LogprobsMode, Original, VersionSpan
+from slime_router.generation import Column, Finish, GenerationRequest, LogprobsMode, Original, Parsed, VersionSpan
 from slime_router.text.model import Model
-from slime_router.text.parser import Parsed, ReplyParser
+from slime_router.text.parser import ReplyParser
 from slime_router.text.reply_text import FoundStop, ReplyText
 
 # The columns that every engine has in one form. Any other has the name that its engine gave it.

@@ -17,11 +17,13 @@ from slime_router.fleet.placement import Placement
 from slime_router.generation import GenerationRequest
 from slime_router.ledger.ledger import Ledger
 from slime_router.pacing import Pacer
-from slime_router.rollout.execute import Job
+from slime_router.rollout.execute import Job, Shared
 from slime_router.rollout.output import Output
 from slime_router.rollout.prepare import Prepared, Preparer
 from slime_router.rollout.record import Recorder
 from slime_router.rollout.served_model import ServedModel
+from slime_router.rollout.suspensions import Suspensions
+from slime_router.rollout.workers_parser import parse_on_worker
 from slime_router.stats import Stats
 
 logger = logging.getLogger(__name__)
@@ -40,8 +42,10 @@ class Pipeline:
         self.fleet = Fleet(config, Network(config, self.pacer), self.ledger.cache.versions, self.served.meet)
         self.served.attach(self.ledger, self.fleet)
         self.placement = Placement(self.fleet)
-        self.preparer = Preparer(self.ledger, self.served, self.pacer)
+        self.preparer = Preparer(config, self.ledger, self.served, self.pacer)
         self.jobs: set[Job] = set()
+        self.suspensions = Suspensions(config.max_in_flight)
+        self._shared = Shared(self.fleet, self.placement, self.stats, self.suspensions)
         self._recorder = Recorder(self.ledger)
         self._connections: AbstractAsyncContextManager[Any] = nullcontext()
         if config.max_connections:
@@ -62,7 +66,7 @@ class Pipeline:
         jobs = []
         for index, request in enumerate(requests):
             emit = partial(on_output, index) if on_output else None
-            jobs.append(Job(request, self.fleet, self.placement, self.stats, emit))
+            jobs.append(Job(request, self._shared, emit))
         self.jobs.update(jobs)
         try:
             yield jobs
@@ -99,6 +103,8 @@ class Pipeline:
         """The choices share one prompt."""
         request = choices[0].request
         first = await held.enter_async_context(self.preparer.prepare(request))
+        for job in choices[1:]:
+            job.request = replace(request, rid=job.request.rid)  # With what preparing has added to it.
         for job in choices:
             job.request.prompt = None
         prompts = [first]
@@ -139,6 +145,8 @@ class Pipeline:
                 return
         elif output.finish_type == "abort":
             self.stats["aborts_returned"] += 1
+        if output.parser and output.parser.needs_worker:
+            await parse_on_worker(self.fleet, output)
         await self.pacer.go_on(len(prepared.pending.context))
         await self._recorder.record(job, prepared, output, is_choice=is_choice)
 

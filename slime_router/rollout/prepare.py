@@ -5,17 +5,20 @@ The known start of a prompt gets the ids that were recorded for it. Only the res
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import msgspec
 
 from radix import experts
-from radix.cached import CachedRollout
-from radix.index import Match, Search, not_continued
+from radix.cached import CachedRollout, CachedTurn
+from radix.index import Index, Match, Search, not_continued
 from radix.pending import PendingTurn
 from radix.spelling import spell_ids, spell_packed
-from radix.turn import ID_BYTES, Path, PromptText
-from slime_router.errors import RouterError
+from radix.turn import ID_BYTES, NO_SETUP, Path, PromptText, unpack_ids
+from slime_router.config import Config
+from slime_router.errors import PromptTooLong, RouterError, StaleKey, WorkerError
 from slime_router.fleet.placement import Affinity, Place
-from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, TextPrompt
+from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, Sampling, TextPrompt
 from slime_router.ledger.ledger import Ledger
 from slime_router.pacing import Pacer
 from slime_router.rollout.conversation import Composed, Conversation
@@ -24,6 +27,7 @@ from slime_router.rollout.served_model import ServedModel
 from slime_router.text.ids import parse_ids, parse_many_ids
 from slime_router.text.model import Model
 
+LONG_PROMPT = 2**16  # In bytes. A shorter one is not worth checking for size before it is tokenized.
 EMPTY_PROMPT = "the prompt is empty: its text has no tokens"
 
 
@@ -49,77 +53,154 @@ class Prepared:
             return Affinity(rollout, first_prompt=hash(pending.context), as_text=as_text)
         return Affinity(rollout, Place(pending.parent.turn.worker, pending.parent.turn.rank), as_text=as_text)
 
+    def as_text(self) -> str:
+        return self.model.encoder.vocabulary.decode(unpack_ids(parse_ids(b"".join(self.ids), 2**32)))
+
     def new_output(self, request: GenerationRequest) -> Output:
         parser = self.conversation.parser if self.conversation else None
         return Output(request, self.model, self.pending.length, parser)
 
 
 class Preparer:
-    def __init__(self, ledger: Ledger, served: ServedModel, pacer: Pacer) -> None:
-        self._ledger = ledger
-        self._cache = ledger.cache
-        self._served = served
-        self._pacer = pacer
+    def __init__(self, config: Config, ledger: Ledger, served: ServedModel, pacer: Pacer) -> None:
+        self.config = config
+        self.ledger = ledger
+        self.served = served
+        self.pacer = pacer
 
     @asynccontextmanager
     async def prepare(self, request: GenerationRequest) -> AsyncIterator[Prepared]:
         """The prompt's rollout stays in memory until the block ends."""
-        async with AsyncExitStack() as stack:
-            rollout = None
-            if request.session:
-                rollout = await stack.enter_async_context(self._ledger.hold(request.session, create=True))
-            prepared = await self._prepare(request, rollout, stack)
-            prepared.ids.append(prepared.pending.spelled_context)
-            prepared.pending.judge_link(self._cache.vocabulary)
-            yield prepared
+        async with AsyncExitStack() as held:
+            preparation = _Preparation(self, request, held)
+            try:
+                yield await preparation.run()
+            except (PromptTooLong, WorkerError) as error:
+                if preparation.continued and error.status == 400:
+                    self.ledger.flag(preparation.continued, "continuation_refused")
+                raise
 
-    async def _prepare(
-        self, request: GenerationRequest, rollout: CachedRollout | None, stack: AsyncExitStack
-    ) -> Prepared:
+    async def conversation(self, request: GenerationRequest, history: str = "") -> Conversation:
+        assert isinstance(request.prompt, ChatPrompt)
+        model = await self.served.chat_model(with_tools=bool(request.prompt.tools))
+        append = (history or self.config.history) == "append"
+        return Conversation(request.prompt, request, model, self.ledger.cache, append=append)
+
+    async def possible_tags(self, request: GenerationRequest) -> list[bytes]:
+        return (await self.conversation(replace(request))).possible_tags
+
+    async def check(self, prompt: TextPrompt | IdsPrompt) -> None:
+        """For a prompt that is passed on as it is. An empty one, or an unknown id, would kill the worker."""
+        if isinstance(prompt, IdsPrompt):
+            await parse_many_ids(prompt.spelled, self.served.model.vocab_size, self.pacer)
+            return
+        ids, _ = await self.served.tokenizer.prompt(prompt.text)
+        if not ids:
+            raise RouterError(EMPTY_PROMPT)
+
+
+class _Preparation:
+    """Of one request. All that it pins goes into `held`."""
+
+    def __init__(self, preparer: Preparer, request: GenerationRequest, held: AsyncExitStack) -> None:
+        self._preparer = preparer
+        self._ledger = preparer.ledger
+        self._cache = preparer.ledger.cache
+        self._served = preparer.served
+        self._pacer = preparer.pacer
+        self._request = request
+        self._held = held
+        self._rollout: CachedRollout | None = None  # The session's.
+        self.continued: CachedTurn | None = None  # The turn that the prompt goes on from, even if as a fork.
+
+    async def run(self) -> Prepared:
+        request, setup = self._request, NO_SETUP
+        if request.prompt_size > LONG_PROMPT:
+            self._served.tokenizer.check_size(request.prompt_size, self._served.most_tokens)
+        if request.session:
+            self._rollout = await self._held.enter_async_context(self._ledger.hold(request.session, create=True))
+            assert self._rollout is not None
+            setup = self._rollout.setup
+        if setup.key:
+            request.sampling = Sampling(request.sampling.values | msgspec.json.decode(setup.sampling))
         match request.prompt:
             case IdsPrompt(spelled):
-                return await self._from_ids(request, spelled, rollout, stack)
+                prepared = await self._from_ids(spelled)
             case TextPrompt(text):
-                return await self._from_text(request, Composed(text), rollout, stack)
-            case ChatPrompt() as chat:
-                conversation = Conversation(chat, request, await self._served.chat_model(), self._cache)
-                prepared = await self._from_text(request, conversation.compose(), rollout, stack)
-                prepared.conversation = conversation
-                return prepared
-        raise AssertionError("the request has been prepared already")
+                prepared = await self._from_text(Composed(text))
+            case _:
+                prepared = await self._from_chat(await self._preparer.conversation(request, setup.history))
+        prepared.ids.append(prepared.pending.spelled_context)
+        prepared.pending.judge_link(self._cache.vocabulary)
+        return prepared
 
-    async def _from_ids(
-        self, request: GenerationRequest, spelled: bytes, rollout: CachedRollout | None, stack: AsyncExitStack
-    ) -> Prepared:
-        model = self._served.model
-        match = self._cache.by_ids.find_one(spelled, search_for(request))
-        pending = stack.enter_context(self._cache.begin_turn(request.session, match, rollout))
-        prepared = self._begin(request, pending, pending.spell_reused())
+    def _begin_turn(self, match: Match | None, expected: CachedRollout | None = None) -> PendingTurn:
+        request, rollout = self._request, self._rollout
+        if rollout is not None and rollout.replaced:  # While we waited.
+            rollout = self._cache.sessions.get(request.session)
+        if request.caller.key and (rollout is None or rollout.setup.key != request.caller.key):
+            raise StaleKey
+        if rollout is not None and rollout.finished and not rollout.dropped and not (match or expected):
+            rollout = self._held.enter_context(self._ledger.begin_again(rollout))
+        if match and not self.continued:
+            self.continued = match.cached
+        return self._held.enter_context(self._cache.begin_turn(request.session, match, rollout or expected))
+
+    async def _from_ids(self, spelled: bytes) -> Prepared:
+        model, index = self._served.model, self._cache.by_ids
+        async with self._ledger.finder.find(index, spelled, search_for(self._request)) as matches:
+            match = next(iter(matches), None)
+            pending = self._begin_turn(match)
+        prepared = self._prepared(pending, pending.spell_reused())
         rest = spelled
         if match:
             rest = spelled[match.end :]
             # The ids before these were checked when they were recorded, all but a reply's hidden tail.
             turn = match.cached.turn
             parse_ids(spell_ids(turn.sampled_ids(turn.shown.tokens, match.kept)), model.embedding_rows)
-        pending.context = await parse_many_ids(rest, model.vocab_size, self._pacer)
+        if not self._repeat_context(index, spelled, prepared):
+            pending.context = await parse_many_ids(rest, model.vocab_size, self._pacer)
         pending.spelled_context = rest.replace(b"-", b"")  # JSON allows `-0`.
         return prepared
 
-    async def _from_text(
-        self, request: GenerationRequest, prompt: Composed, rollout: CachedRollout | None, stack: AsyncExitStack
-    ) -> Prepared:
-        pending, rest = await self._link_text(request, prompt, rollout, stack)
-        if request.media:
-            prepared = self._begin(request, pending, [spell_packed(unexpanded_ids(pending.path()))])
-        else:
-            prepared = self._begin(request, pending, pending.spell_reused())
-        tokenizer = self._served.tokenizer
-        if pending.parent:
-            pending.context = await tokenizer.after(rest)
-        else:
+    def _repeat_context(self, index: Index, key: bytes, prepared: Prepared) -> bool:
+        """Take the context of an earlier turn that went on from the same parent with the very same prompt."""
+        pending = prepared.pending
+        if pending.parent is None or pending.parent.continuations == 1 or self._request.media:
+            return False
+        twin = index.with_prompt(key, search_for(self._request))
+        if twin is None or twin.parent is not pending.parent or twin.turn.kept != pending.kept:
+            return False
+        if self._request.as_text and not twin.as_text:  # Its ids need not be those that the text would get.
+            return False
+        pending.context = twin.turn.context
+        prepared.cached_tokens = len(pending.context) // ID_BYTES
+        return True
+
+    async def _from_chat(self, conversation: Conversation) -> Prepared:
+        if not self._request.session:
+            await self._ledger.finder.recall(conversation.possible_tags, self._held)
+        prompt = conversation.compose()
+        if prompt.expected_rollout:
+            self._held.enter_context(self._cache.pinned(prompt.expected_rollout))
+            self.continued = prompt.expected
+        prepared = await self._from_text(prompt)
+        prepared.conversation = conversation
+        return prepared
+
+    async def _from_text(self, prompt: Composed) -> Prepared:
+        request, tokenizer = self._request, self._served.tokenizer
+        pending, key, rest = await self._link_text(prompt)
+        reused = [spell_packed(unexpanded_ids(pending.path()))] if request.media else pending.spell_reused()
+        prepared = self._prepared(pending, reused)
+        if len(rest) > LONG_PROMPT:
+            await tokenizer.check_fit(rest, pending.reused, self._served.most_tokens)
+        if pending.parent is None:
             pending.context, prepared.cached_tokens = await tokenizer.prompt(rest.decode())
             if request.media:
                 prepared.text = rest.decode()
+        elif not (key and self._repeat_context(self._cache.by_text, key, prepared)):
+            pending.context = await tokenizer.after(rest)
         if not pending.length:
             raise RouterError(EMPTY_PROMPT)
         await self._pacer.go_on(len(pending.context))
@@ -129,43 +210,28 @@ class Preparer:
             await parse_many_ids(pending.spelled_context, vocab_size, self._pacer)
         return prepared
 
-    async def _link_text(
-        self, request: GenerationRequest, prompt: Composed, rollout: CachedRollout | None, stack: AsyncExitStack
-    ) -> tuple[PendingTurn, bytes]:
-        """A turn that holds the known start of the text, and the rest of it."""
+    async def _link_text(self, prompt: Composed) -> tuple[PendingTurn, bytes, bytes]:
+        """A turn that holds the known start of the text; the whole text as a key, if that is at hand; and the rest."""
         cache, text = self._cache, prompt.text.encode()
         if prompt.match:
-            pending = stack.enter_context(cache.begin_turn(request.session, prompt.match))
+            pending = self._begin_turn(prompt.match)
             pending.prompt_text = PromptText(after_reply=True, text=text)
-            return pending, text[prompt.match.end :]
+            return pending, b"", text[prompt.match.end :]
 
         key = cache.vocabulary.key(text)
-        with cache.decoding_for(key, request.session) as steps:
-            await self._pacer.run(steps)
-            match = cache.by_text.find_one(key, search_for(request))
-            pending = stack.enter_context(cache.begin_turn(request.session, match, rollout or prompt.expected_rollout))
+        async with self._ledger.finder.find(cache.by_text, key, search_for(self._request)) as matches:
+            match = next(iter(matches), None)
+            pending = self._begin_turn(match, prompt.expected_rollout)
+            pending.prompt_text = _text_after(match, key) if match else PromptText(after_reply=False, text=key)
         pending.fork = prompt.fork_after(match)
-        if match is None:
-            pending.prompt_text = PromptText(after_reply=False, text=key)
-            return pending, text
-        pending.prompt_text = _text_after(match, key)
-        return pending, key[match.end :]
+        return pending, key, key[match.end :] if match else text
 
-    def _begin(self, request: GenerationRequest, pending: PendingTurn, reused: list[bytes]) -> Prepared:
+    def _prepared(self, pending: PendingTurn, reused: list[bytes]) -> Prepared:
         prepared = Prepared(pending, self._served.model, reused)
-        if pending.parent and request.experts_start is not None and not request.media:
+        if pending.parent and self._request.experts_start is not None and not self._request.media:
             prepared.known_experts = experts.known_rows(pending.parent.turn, pending.kept)
             prepared.ancestors = pending.path()
         return prepared
-
-    async def check(self, prompt: TextPrompt | IdsPrompt) -> None:
-        """For a prompt that is passed on as it is. An empty one, or an unknown id, would kill the worker."""
-        if isinstance(prompt, IdsPrompt):
-            await parse_many_ids(prompt.spelled, self._served.model.vocab_size, self._pacer)
-            return
-        ids, _ = await self._served.tokenizer.prompt(prompt.text)
-        if not ids:
-            raise RouterError(EMPTY_PROMPT)
 
 
 def search_for(request: GenerationRequest) -> Search:

@@ -71,10 +71,12 @@ class Recorder:
         logprobs = self._masked(request, output, _doubts(output, sound, pending.length))
         alignment = self._align(output, sound)
         extras: dict[str, Any] = {}
+        flags = request.flags
         if prepared.conversation:
+            flags += ("malformed_call",) * output.parsed().malformed
             extras["tag"], extras["note"] = prepared.conversation.name_reply(output, alignment.text)
         if request.media:
-            extras["unexpanded"] = self._unexpanded(prepared, pending)
+            extras["own_unexpanded"] = self._unexpanded(prepared, pending)
         top_p = output.whole_column(TOP_P)
         if top_p:
             extras["top_p_ids"] = pack_ids(list(chain.from_iterable(top_p)))
@@ -97,6 +99,9 @@ class Recorder:
             media=request.media,
             choice=choice,
             retry=request.is_retry,
+            model=request.caller.model,
+            agent=request.caller.agent,
+            flags=tuple(dict.fromkeys(flags)),
             **extras,
         )
         if await self._ledger.record(pending, turn, alignment.text):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from pathlib import Path
 
 from radix.encoder import PROBE
 from radix.turn import unpack_ids
@@ -14,7 +15,7 @@ from slime_router.ledger.ledger import Ledger
 from slime_router.pacing import Pacer
 from slime_router.rollout.conversation import ChatModel
 from slime_router.text.model import Model, load_model
-from slime_router.text.parser import ReplyParsers
+from slime_router.text.parser import ReplyParsers, WorkersParsers
 from slime_router.text.template import ChatTemplate, read_template
 from slime_router.text.tokenizer import Tokenizer
 
@@ -32,7 +33,8 @@ class ServedModel:
         self._pacer = pacer
         self._template = read_template(config.chat_template) if config.chat_template else None
         self._loaded: tuple[Model, Tokenizer] | None = None
-        self._chat_model: ChatModel | None = None
+        self._chat_models: dict[bool, ChatModel] = {}  # Without tools, and with.
+        self._reply_marker: str | None = None
         self._loading = asyncio.Lock()
         self._why_none = "no worker has answered so far: GET /workers shows their states"
         if config.hf_checkpoint:
@@ -46,7 +48,7 @@ class ServedModel:
 
     def _use(self, model: Model) -> None:
         cache_bytes = min(PROMPT_CACHE_BYTES, self._config.max_cache_mb * MB / 16)
-        self._loaded = model, Tokenizer(model.encoder, cache_bytes, self._pacer)
+        self._loaded = model, Tokenizer(model.encoder, cache_bytes, self._pacer, self._config.max_prompt_mb)
 
     @property
     def is_loaded(self) -> bool:
@@ -74,24 +76,49 @@ class ServedModel:
             served.append(self.model.name)
         return [name for name in served if name]
 
-    async def chat_model(self) -> ChatModel:
-        """Made at the first chat request, since that imports transformers."""
-        if self._chat_model is None:
-            async with self._loading:
-                if self._chat_model is None:
-                    workers = list(self._fleet.workers.values())
-                    self._chat_model = await asyncio.to_thread(self._load_chat_model, workers)
-        return self._chat_model
+    @property
+    def most_tokens(self) -> int | None:
+        """The longest context of any worker, if they all name theirs."""
+        lengths = [worker.config.most_tokens or 0 for worker in self._fleet.live()]
+        if not lengths or not all(lengths):
+            return None
+        return max(lengths)
 
-    def _load_chat_model(self, workers: list[Worker]) -> ChatModel:
-        model, config = self.model, self._config
-        source = self._template or model.chat_template
+    async def chat_model(self, *, with_tools: bool) -> ChatModel:
+        """Made at the first chat request, since that imports transformers."""
+        if with_tools not in self._chat_models:
+            async with self._loading:
+                if with_tools not in self._chat_models:
+                    workers = list(self._fleet.workers.values())
+                    self._chat_models[with_tools] = await asyncio.to_thread(self._load_chat_model, workers, with_tools)
+        return self._chat_models[with_tools]
+
+    async def reply_marker(self) -> str:
+        """What opens the assistant's reply in a prompt. Empty without a usable chat template."""
+        if self._reply_marker is None:
+            self._require()
+            try:
+                self._reply_marker = (await self.chat_model(with_tools=False)).template.reply_marker
+            except RouterError as error:
+                logger.warning("shard 0 will serve all prompts without a session: %s", error)
+                self._reply_marker = ""
+        return self._reply_marker
+
+    def _load_chat_model(self, workers: list[Worker], with_tools: bool) -> ChatModel:
+        model = self.model
+        own = (model.tool_template if with_tools else None) or model.chat_template or model.tool_template
+        source = self._template or _workers_template(workers) or own
         if source is None:
             raise RouterError(f"{model.name} has no chat template: pass --chat-template")
-        call_parser = next(filter(None, (worker.config.tool_call_parser for worker in workers)), None)
-        parses_reasoning = any(worker.config.reasoning_parser for worker in workers)
-        parsers = ReplyParsers(model, source, config.reply_format, call_parser, parses_reasoning)
-        return ChatModel(ChatTemplate(source, model.special_tokens), parsers, append=config.history == "append")
+        template = ChatTemplate(source, model.special_tokens)
+        theirs = WorkersParsers(
+            calls=next(filter(None, (worker.config.tool_call_parser for worker in workers)), None),
+            thinks=any(worker.config.reasoning_parser for worker in workers),
+            can_be_asked=any(map(parses_replies, workers)),
+        )
+        end_tokens = tuple(filter(None, (model.encoder.vocabulary.decode([token]) for token in model.stop_ids)))
+        parsers = ReplyParsers(model, template, self._config.reply_format, theirs)
+        return ChatModel(template, parsers, end_tokens, sees_images=model.sees_images and template.shows_images)
 
     async def meet(self, worker: Worker) -> None:
         """For a worker that is joining."""
@@ -142,3 +169,18 @@ class ServedModel:
         """That does no harm if the worker is never sent text. vLLM does not follow every `tokenizer.json` exactly."""
         vocabulary = self.model.encoder.vocabulary
         return worker.engine.forwards != "everything" and vocabulary.spell(ours) == vocabulary.spell(theirs)
+
+
+def parses_replies(worker: Worker) -> bool:
+    return worker.engine.parses_replies and worker.config.tool_call_parser is not None
+
+
+def _workers_template(workers: list[Worker]) -> str | None:
+    """The file that a worker was started with, if this machine has it too."""
+    name = next(filter(None, (worker.config.chat_template for worker in workers)), None)
+    if name is None:
+        return None
+    if name.endswith(".jinja") and Path(name).is_file():
+        return read_template(name)
+    logger.warning("a worker has the chat template %r, which the router cannot read: pass it as --chat-template", name)
+    return None

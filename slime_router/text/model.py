@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from radix.encoder import Encoder
+from radix.encoder import PROBE, Encoder
 from slime_router.errors import RouterError, one_line
 
 FILES = [
@@ -37,6 +37,8 @@ class Model:
     chat_template: str | None
     special_tokens: dict[str, str]
     response_template: dict[str, Any] | None
+    tool_template: str | None = None  # For chats with tools, if the model has one of its own for those.
+    sees_images: bool = False
 
 
 def _served_commit(name: str) -> str | None:
@@ -77,7 +79,7 @@ def _tokenizer(folder: Path, settings: dict[str, Any], trust_remote_code: bool) 
 
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if not hasattr(loaded, "backend_tokenizer"):
-            raise ValueError(f"transformers cannot turn its {type(loaded).__name__} into a tokenizer.json")
+            return _from_tiktoken(loaded)
         converted: tokenizers.Tokenizer = loaded.backend_tokenizer
         return converted
     # SGLang follows the file to the letter. AutoTokenizer rebuilds parts of it, and then splits some texts differently.
@@ -88,16 +90,37 @@ def _tokenizer(folder: Path, settings: dict[str, Any], trust_remote_code: bool) 
     return tokenizer
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    file = folder / "chat_template.jinja"
-    if file.is_file():
-        return file.read_text(encoding="utf-8-sig")
-    template = settings.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if not isinstance(template, str):
-        return None
-    return template
+def _from_tiktoken(loaded: Any) -> tokenizers.Tokenizer:
+    """Kimi's and Moonlight's tokenizers are Python classes around a tiktoken encoding."""
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    encoding = next((value for value in vars(loaded).values() if hasattr(value, "_mergeable_ranks")), None)
+    if encoding is None:
+        raise ValueError(f"transformers cannot turn its {type(loaded).__name__} into a tokenizer.json")
+    converter = TikTokenConverter(pattern=encoding._pat_str, extra_special_tokens=[])
+    converter.load_tiktoken_bpe = lambda file: encoding._mergeable_ranks
+    tokenizer: tokenizers.Tokenizer = converter.converted()
+    names = {token: name for name, token in encoding._special_tokens.items()}
+    for token in range(tokenizer.get_vocab_size(), max(names, default=0) + 1):
+        tokenizer.add_special_tokens([names.get(token, f"<|unused {token}|>")])
+    probe = PROBE + "".join(list(names.values())[-1:])
+    if tokenizer.encode(probe).ids != encoding.encode(probe, allowed_special="all"):
+        raise ValueError(f"its {type(loaded).__name__} splits text in a way that a tokenizer.json cannot")
+    return tokenizer
+
+
+def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """By name. A model with only one calls it `default`."""
+    given = settings.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
+    templates = {}
+    if isinstance(given, list):
+        templates = {entry["name"]: entry["template"] for entry in given}
+    elif isinstance(given, str):
+        templates = {"default": given}
+    for name, file in (("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja")):
+        if (folder / file).is_file():
+            templates[name] = (folder / file).read_text(encoding="utf-8-sig")
+    return templates
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -141,13 +164,16 @@ def load_model(name: str, trust_remote_code: bool = False) -> Model:
     stop_ids = {tokenizer.token_to_id(special.get("eos_token", "")), tokenizer.token_to_id("<|eom_id|>")}
     for value in (config.get("eos_token_id"), generation.get("eos_token_id")):
         stop_ids.update(value if isinstance(value, list) else [value])
+    templates = _chat_templates(folder, settings)
     return Model(
         name=name,
         encoder=encoder,
         vocab_size=config.get("vocab_size") or len(encoder.vocabulary.pieces),
         embedding_rows=config.get("vocab_size") or len(encoder.vocabulary.pieces) + MOST_PADDING,
         stop_ids=frozenset(token for token in stop_ids if token is not None),
-        chat_template=_chat_template(folder, settings),
+        chat_template=templates.get("default"),
         special_tokens=special,
         response_template=settings.get("response_template"),
+        tool_template=templates.get("tool_use"),
+        sees_images="vision_config" in config,
     )

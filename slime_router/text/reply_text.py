@@ -1,7 +1,9 @@
 """A reply's text, decoded from its ids as SGLang would, so that characters and stop strings can span attempts."""
 
 import codecs
+from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from radix.spelling import CONTINUATION_BYTES, Vocabulary
@@ -47,6 +49,8 @@ class ReplyText:
         self._vocabulary = vocabulary
         self._strips_space = False
         self._decoder: _Decoder | None = None
+        self._settled = 0
+        self._searched: dict[int | None, int] = {}
         self._final: tuple[Finish, int, str] | None = None  # The last answer of `final`, after what it depends on.
 
     def begins_as(self, workers_text: str) -> None:
@@ -67,18 +71,18 @@ class ReplyText:
 
     def first_stop(self, across: int | None = None) -> FoundStop | None:
         """The first stop string to be completed. With `across`, of those that have that position inside them."""
-        if not self._sampling.stops:
+        if not self._stops:
             return None
         text = self._caught_up().text
+        searched = self._searched.get(across, across or 0)  # No such stop ends before here.
         found = []
-        for stop in self._sampling.stops:
-            if across is None:
-                at = text.find(stop)
-            else:
-                at = text.find(stop, max(across - len(stop) + 1, 0), across + len(stop) - 1)
+        for stop in self._stops:
+            start = max(searched - len(stop) + 1, 0)
+            at = text.find(stop, start, len(text) if across is None else across + len(stop) - 1)
             if at >= 0:
                 found.append((at + len(stop), stop))
         if not found:
+            self._searched[across] = max(len(text), searched)
             return None
         end, stop = min(found)
         decoder = self._new_decoder()
@@ -86,10 +90,23 @@ class ReplyText:
             decoder.feed([self._ids[decoder.tokens]])
         return FoundStop(stop, decoder.tokens)
 
+    @cached_property
+    def _stops(self) -> list[str]:
+        return sorted(self._sampling.stops)
+
     def settled(self) -> str:
-        """The text that no later token can turn into a stop string."""
+        """The text that no later token can turn into a stop string. Each character is settled once."""
         text = self._caught_up().text
-        return text[: min((_begun_at(text, stop) for stop in self._sampling.stops), default=len(text))]
+        if not self._stops:
+            return text
+        self._settled = max(self._settled, len(text) - max(map(len, self._stops)) + 1)
+        while self._settled < len(text) and not self._begins_a_stop(text[self._settled :]):
+            self._settled += 1
+        return text[: self._settled]
+
+    def _begins_a_stop(self, text: str) -> bool:
+        at = bisect_right(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)
 
     def final(self, finish: Finish) -> str:
         if self._final is None or self._final[:2] != (finish, len(self._ids)):
@@ -108,13 +125,3 @@ class ReplyText:
                 end += len(matched)
             return decoder.text[:end]
         return decoder.text + decoder.unfinished
-
-
-def _begun_at(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that is a start of `stop`."""
-    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while at >= 0:
-        if stop.startswith(text[at:]):
-            return at
-        at = text.find(stop[0], at + 1)
-    return len(text)

@@ -1,13 +1,19 @@
-"""Rendering messages with a model's chat template."""
+"""Rendering messages with a model's chat template.
 
-import json
+Templates drop or refuse much of what agents send. So each is first tried on small conversations, and gets the steps
+from `messages.py` that it turns out to need.
+"""
+
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
+from radix.trie import common_length
 from slime_router.errors import RouterError, one_line
-from slime_router.generation import Message, Tool
+from slime_router.generation import IMAGE, Json, Message, Tool
+from slime_router.text import messages as steps
+from slime_router.text.messages import Step
 
 RESERVED_KWARGS = (
     "conversations",
@@ -21,34 +27,33 @@ RESERVED_KWARGS = (
 )
 
 
-def _tools_as_text(messages: list[Message], tools: list[Tool]) -> list[Message]:
-    """For a template that knows nothing of tools, write them, their calls and their results into the messages."""
-    written = []
-    for message in messages:
-        if message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        elif message.get("tool_calls"):
-            calls = message["tool_calls"]
-            parts = [f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in calls]
-            message = {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *parts]))}
-        written.append(message)
-    if tools:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        guide = f'Tools:\n{listing}\nTo use one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>.'
-        if written[0]["role"] == "system":
-            guide = written.pop(0)["content"] + "\n\n" + guide
-        written.insert(0, {"role": "system", "content": guide})
-    return written
+# What a trial looks for in the rendered text.
+SHOWN = "zq7shown"
+USER: Message = {"role": "user", "content": "Hello"}
+REPLY: Message = {"role": "assistant", "content": "Yes"}
+HERMES_EXAMPLE = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
 
-def _arguments_as_text(message: Message) -> Message:
-    if "tool_calls" not in message:
-        return message
-    calls = []
-    for call in message["tool_calls"]:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return message | {"tool_calls": calls}
+def _common_start(first: str, second: str) -> str:
+    return first[: common_length(first.encode("utf-32-le"), second.encode("utf-32-le"), 0) // 4]
+
+
+def _said(role: str, content: str = SHOWN) -> Message:
+    return {"role": role, "content": content}
+
+
+def _tool(**fields: object) -> Tool:
+    return {"type": "function", "function": {"name": "tool_name", **fields}}
+
+
+def _exchange(*values: str, result: str = "Done", **fields: str) -> list[Message]:
+    """A reply with one call for each value, and their results."""
+    calls, results = [], []
+    for index, value in enumerate(values):
+        function = {"name": "tool_name", "arguments": {"parameter": value}}
+        calls.append({"id": f"call_{index:020}", "type": "function", "function": function})
+        results.append({"role": "tool", "tool_call_id": calls[-1]["id"], "content": result})
+    return [{"role": "assistant", "content": "", "tool_calls": calls, **fields}, *results]
 
 
 def read_template(path: str) -> str:
@@ -78,26 +83,40 @@ class ChatTemplate:
 
         self.source = source
         self._special_tokens = special_tokens
-        self._render = render_jinja_template
-        self._knows_tools = "tool" in source
-        self._wants_text_arguments = False
-        self.render([{"role": "user", "content": "a"}], [], {})
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
-        try:
-            self.render(
-                [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}], [], {}
-            )
-        except RouterError:
-            self._wants_text_arguments = True
+        self._jinja = render_jinja_template
+        self._wants_parts = False
+        self._wants_descriptions = False
+        self._tool_steps: list[Step] = []
+        self._role_steps: list[Step] = []
+        self._call_example = ""  # If the template does not show the tools, we do, with this.
 
-    def render(self, messages: list[Message], tools: list[Tool], kwargs: dict[str, Any]) -> str:
+        self._wants_parts = not self._shows([_said("user")])
+        self.render([USER], [], {})  # One that cannot even render this says why.
+        self._learn_roles()
+        self.shows_images = self._try([_said("user", IMAGE + "Hello")]) not in ("", self._try([USER]))
+        self.shows_images &= "'type'" not in self._try([_said("user", IMAGE)])  # It printed the list of parts.
+        self.shows_parallel_calls = True
+        self.shows_calls = self._learn_calls()
+        if self.shows_calls:
+            self._learn_results()
+            self._learn_reasoning()
+        else:
+            self._tool_steps = [steps.calls_as_text, steps.results_as_user]
+            self._call_example = HERMES_EXAMPLE
+        self._learn_tools()
+
+    def render(self, messages: list[Message], tools: list[Tool], kwargs: Json) -> str:
         """The prompt for the assistant's next message."""
-        if not self._knows_tools:
-            messages, tools = _tools_as_text(messages, tools), []
-        elif self._wants_text_arguments:
-            messages = list(map(_arguments_as_text, messages))
+        if tools and self._call_example:
+            guide = f"{steps.tool_listing(tools)}\nTo use one, write {self._call_example}."
+            messages, tools = steps.with_system_text(messages, guide), []
+        if self._wants_descriptions:
+            tools = list(map(steps.described, tools))
+        for step in (*self._tool_steps, *self._role_steps):
+            messages = step(messages)
+        messages = [steps.with_parts(one) if self._wants_parts or IMAGE in one["content"] else one for one in messages]
         try:
-            rendered, _ = self._render(
+            rendered, _ = self._jinja(
                 [messages],
                 tools=tools or None,
                 chat_template=self.source,
@@ -107,3 +126,86 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise RouterError(f"the chat template cannot render these messages: {one_line(error)}") from None
         return str(rendered[0])
+
+    @property
+    def sample_call(self) -> str:
+        """What the template writes from a user's message up to the result of a call."""
+        text = self._try([_said("user", SHOWN), *_exchange("the value", result=SHOWN)])
+        return text.partition(SHOWN)[2].partition(SHOWN)[0]
+
+    @cached_property
+    def call_ending(self) -> str:
+        """What it writes from a call's last argument up to the result."""
+        return self.sample_call.rpartition("the value")[2]
+
+    @property
+    def reply_marker(self) -> str:
+        """What stands between a user's message and the reply, both in a prompt and in later history."""
+        prompt = self._try([_said("user")]).partition(SHOWN)[2]
+        history = self._try([_said("user"), REPLY, USER]).partition(SHOWN)[2]
+        return _common_start(prompt, history).strip()
+
+    def _try(self, messages: list[Message], tools: list[Tool] | None = None) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self.render(messages, tools or [], {})
+        except RouterError:
+            return ""
+
+    def _shows(self, messages: list[Message], tools: list[Tool] | None = None) -> bool:
+        return SHOWN in self._try(messages, tools)
+
+    def _learn_roles(self) -> None:
+        if not self._shows([USER, _said("user")]):
+            self._role_steps.append(steps.joining("user", "user"))
+        if not self._shows([_said("system"), USER]):
+            self._role_steps.insert(0, steps.system_as_user)
+        elif self._try([_said("system"), USER, _said("system", SHOWN * 2), USER, REPLY, USER]).count(SHOWN) != 3:
+            self._role_steps.insert(0, steps.late_system_as_user)
+
+    def _learn_calls(self) -> bool:
+        for id_steps in ([], [steps.short_ids]):
+            for argument_steps in ([], [steps.arguments_as_text]):
+                self._tool_steps = [*id_steps, *argument_steps]
+                text = self._try([USER, *_exchange(SHOWN)])
+                if SHOWN not in text:
+                    continue
+                if "tool_name" not in text:
+                    self._tool_steps.append(steps.numbered_ids)
+                if not self._shows([USER, *_exchange("value", SHOWN)]):
+                    self._tool_steps.insert(0, steps.one_call_each)
+                    self.shows_parallel_calls = False
+                return True
+        return False
+
+    def _learn_results(self) -> None:
+        if not self._shows([USER, *_exchange("value", result=SHOWN)]):
+            self._tool_steps.append(steps.results_as_user)
+            return
+        with_image = self._try([USER, *_exchange("value", result=IMAGE + "Done")])
+        if with_image in ("", self._try([USER, *_exchange("value")])) or "'type'" in with_image:
+            self._tool_steps.append(steps.result_images_as_user)
+        if not self._shows([USER, *_exchange("value"), _said("user")]):
+            self._role_steps.append(steps.joining("tool", "user"))
+
+    def _learn_reasoning(self) -> None:
+        if self._shows([USER, *_exchange("value", reasoning_content=SHOWN)]):
+            return
+        for key in ("thinking", "reasoning"):
+            if self._shows([USER, *_exchange("value", **{key: SHOWN})]):
+                self._tool_steps.append(steps.reasoning_as(key))
+                if not self._shows([USER, *_exchange("value", content="Wait", reasoning_content=SHOWN)]):
+                    self._tool_steps.append(steps.preamble_as_reasoning(key))
+                return
+
+    def _learn_tools(self) -> None:
+        if self._call_example:
+            return
+        if self._shows([USER], [steps.described(_tool(description=SHOWN))]):
+            self._wants_descriptions = not self._try([USER], [_tool()])
+            return
+        # The first DeepSeek V3 templates write calls, and have no place for the tools.
+        with_call = self.sample_call
+        without = self._try([_said("user"), _said("assistant", ""), _said("user")]).split(SHOWN)[1]
+        call = with_call[len(_common_start(with_call, without).rpartition("<")[0]) :]
+        self._call_example = call.partition(self._special_tokens.get("eos_token", "\0"))[0].strip()

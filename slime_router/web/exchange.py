@@ -11,7 +11,9 @@ from starlette.types import Receive, Scope, Send
 
 from slime_router.config import MB, ON_ABORT, Config, OnAbort
 from slime_router.errors import RouterError
-from slime_router.web.json_body import check_nesting, convert, decode_json
+from slime_router.generation import Caller
+from slime_router.web.json_body import check_nesting, convert, decode_json, decode_pythons_json
+from slime_router.web.json_size import VALUES_PER_STRUCTURE, check_structure, check_values
 
 T = TypeVar("T")
 Header = tuple[bytes, bytes]
@@ -19,10 +21,13 @@ Header = tuple[bytes, bytes]
 # Set in the scope by the gate: the session in the URL, or "", and the path as the client sent it.
 URL_SESSION = "slime_router.session"
 SENT_PATH = "slime_router.path"
+KEY_DIGEST = "slime_router.key"  # Only if the request came with a session's own key.
 # A sub-agent belongs to its parent's rollout.
 SESSION_HEADERS = (b"x-parent-session-id", b"x-session-id")
 # Those of slime's gateway, Claude Code and Codex.
 OTHERS_SESSION_HEADERS = (b"x-smg-routing-key", b"x-claude-code-session-id", b"session-id")
+AGENT_HEADERS = (b"x-agent-id", b"x-claude-code-agent-id", b"x-openai-subagent")
+MAX_NAME_LENGTH = 256
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream; charset=utf-8"
 
@@ -71,7 +76,13 @@ class Exchange:
             size += len(chunks[-1])
             self._check_size(size)
             if not message.get("more_body"):
-                return b"".join(chunks)
+                return await self._checked(b"".join(chunks))
+
+    async def _checked(self, body: bytes) -> bytes:
+        most = self.config.max_json_values // VALUES_PER_STRUCTURE
+        if len(body) > 2 * most:  # Else it cannot have too many.
+            await asyncio.to_thread(check_structure, body, most)
+        return body
 
     def _check_size(self, size: int) -> None:
         if size > self.config.max_body_mb * MB:
@@ -79,9 +90,17 @@ class Exchange:
 
     def parse(self, body: bytes, kind: type[T]) -> T:
         """An empty body counts as `{}`."""
+        check_values(body, self.config.max_json_values)
         content = decode_json(body or b"{}", dict[str, Any])
         check_nesting(content, self.config.max_nesting)
         return convert(content, kind)
+
+    def parse_trainers(self, body: bytes) -> Any:
+        """Any JSON, in which NaN and Infinity count as null: trainers' metrics hold them."""
+        check_values(body, self.config.max_json_values)
+        content = decode_pythons_json(body or b"{}")
+        check_nesting(content, self.config.max_nesting)
+        return content
 
     async def read(self, kind: type[T]) -> T:
         return self.parse(await self.body(), kind)
@@ -94,10 +113,19 @@ class Exchange:
         named_in_body = "" if in_body is None else str(in_body)
         in_url: str = self.scope[URL_SESSION]
         session = in_url or self._first_of(SESSION_HEADERS) or named_in_body or self._first_of(OTHERS_SESSION_HEADERS)
+        self.check_session(session)
+        return session
+
+    def check_session(self, session: str) -> None:
         limit = self.config.max_session_id_length
         if len(session) > limit:
             raise RouterError(f"the session id is longer than {limit} characters (--max-session-id-length)")
-        return session
+
+    def caller(self, model: str | None = None) -> Caller:
+        agent = self._first_of(AGENT_HEADERS)
+        if not agent and self.header(b"x-parent-session-id"):  # opencode's sub-agents have sessions of their own.
+            agent = self.header(b"x-session-id")
+        return Caller((model or "")[:MAX_NAME_LENGTH], agent[:MAX_NAME_LENGTH], self.scope.get(KEY_DIGEST, b""))
 
     def _first_of(self, names: Sequence[bytes]) -> str:
         return next(filter(None, map(self.header, names)), "")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, TypeVar, overload
 
 import msgspec
@@ -22,6 +23,16 @@ def decode_json(data: bytes | msgspec.Raw, kind: type[T], name: str = "the body"
         raise RouterError(f"{name} is not valid JSON: {error}") from None
 
 
+def decode_pythons_json(data: bytes) -> Any:
+    """Python's `json` writes NaN and Infinity, which JSON lacks. They become None."""
+    try:
+        return decode_json(data, object)
+    except RouterError:
+        with suppress(ValueError, RecursionError):
+            data = msgspec.json.encode(json.loads(data, parse_constant=lambda _: None))
+        return decode_json(data, object)
+
+
 def convert(content: Any, kind: type[T], name: str = "the body") -> T:
     try:
         return msgspec.convert(content, kind)
@@ -30,12 +41,17 @@ def convert(content: Any, kind: type[T], name: str = "the body") -> T:
 
 
 def check_nesting(value: Any, limit: int) -> None:
+    if is_nested_beyond(value, limit):
+        raise RouterError(f"the body is nested more than {limit} deep (--max-nesting)")
+
+
+def is_nested_beyond(value: Any, limit: int) -> bool:
     level = [value]
     for _ in range(limit):
         level = [child for parent in level for child in _children(parent) if type(child) in (dict, list)]
         if not level:
-            return
-    raise RouterError(f"the body is nested more than {limit} deep (--max-nesting)")
+            return False
+    return True
 
 
 def _children(value: Any) -> Iterable[Any]:

@@ -14,12 +14,18 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from radix.turn import unpack_ids
-from slime_router import launch
+from slime_router import engines, launch
 from slime_router.cli import app
 from slime_router.cli.serve import SMALL_MODEL
+from slime_router.config import Config
+from slime_router.engines.base import Network
+from slime_router.pacing import Pacer
 from slime_router.text.model import model_folder
+from slime_router.text.parser import checked_call
 from tests.harness import ROOT, models
+from tests.harness.agents import TOOLS
 from tests.harness.rig import finish, joined, pairs
+from tests.text.test_templates import ARGUMENTS, own_call, template_of
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(1200)]
 SAMPLING = {"temperature": 1.0, "max_new_tokens": 24}
@@ -292,3 +298,14 @@ async def test_no_rollout_fails_when_a_server_is_killed(rig, servers):
     assert [len(row["turns"]) for row in rows] == [3] * 8
     hidden = sum(hidden_tail(reply) for replies in rollouts for reply in replies[:-1])
     assert await rescored(rig, servers[0], rows) == sampled(rollouts) - hidden
+
+
+@pytest.mark.parametrize(("name", "parser"), [("muse_glimmer", "muse"), ("inkling", "inkling")])
+async def test_it_parses_the_calls_whose_format_the_router_lacks(servers, name, parser):
+    network = Network(Config(), Pacer())
+    engine = await engines.detect(servers[0].url, network)
+    engine.config.tool_call_parser = parser
+    parsed = await engine.parse_reply("".join(own_call(template_of(name))), TOOLS)
+    await engine.close()
+    await network.close()
+    assert list(map(checked_call, parsed.calls)) == [{"name": "weather", "arguments": ARGUMENTS}]

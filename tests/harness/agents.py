@@ -26,3 +26,18 @@ def sdk(rig, router, session=None):
 
 def said(completion):
     return completion.choices[0].message.model_dump(exclude_none=True)
+
+
+async def reasoning_chat(router, worker, session, turns, words=20, messages=None):
+    """A template that drops old reasoning makes every turn of it a fork. Returns its messages."""
+    messages = messages or []
+    for _ in range(turns):
+        number = len(messages)
+        messages.append({"role": "user", "content": f"Question {number}?" + " Why" * words})
+        worker.say(
+            "\n" * ("glm" in worker.model.name),
+            f"<think>\nThought {session}{' hmm' * words}\n</think>\n\nAnswer {number}.",
+        )
+        answer = await router.post("/v1/chat/completions", {"messages": messages, "session_id": session})
+        messages.append(answer.ok["choices"][0]["message"])
+    return messages

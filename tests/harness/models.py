@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 import tempfile
+import uuid
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -118,4 +119,14 @@ def family(name):
     if name == "glm4moe":
         stops = [tokenizer.token_to_id(token) for token in ("<|user|>", "<|observation|>")]
         (Path(folder) / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    return folder
+
+
+def with_template(source, end_tokens=("<end>",), **config):
+    """Any template, on the tokenizer of `letters`."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(Path(letters()) / "tokenizer.json"))
+    tokenizer.add_special_tokens([*end_tokens, "<empty_output>"])
+    folder = _save(uuid.uuid4().hex, tokenizer, chat_template=source, bos_token="<begin>", eos_token=end_tokens[0])
+    ends = {"eos_token_id": [tokenizer.token_to_id(token) for token in end_tokens]}
+    (Path(folder) / "config.json").write_text(json.dumps(config | ends))
     return folder

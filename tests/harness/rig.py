@@ -3,6 +3,7 @@
 import json
 from contextlib import AsyncExitStack
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -10,6 +11,9 @@ from yarl import URL
 
 from slime_router import SlimeRouter
 from slime_router.config import Config
+from slime_router.export.trees import whole_rows
+from slime_router.launch import free_port
+from slime_router.ledger import folder
 from tests.harness import models, oracle
 from tests.harness.serving import ServedRouter
 from tests.harness.worker import Worker
@@ -94,6 +98,13 @@ class Http:
         query = {name: str(value) for name, value in query.items() if value is not None}
         return (await self.get(str(URL("/trajectories").with_query(query)))).ok
 
+    async def groups(self, **query):
+        query = {name: str(value) for name, value in query.items() if value is not None}
+        return (await self.get(str(URL("/groups").with_query(query)))).ok
+
+    async def open(self, session, **setup):
+        return (await self.request("PUT", f"/sessions/{session}", setup)).ok
+
     async def rows(self, **query):
         rows = []
         while True:
@@ -120,7 +131,7 @@ class Router(Http):
 
     async def page(self, **query):
         page = await super().page(**query)
-        for row in page["trajectories"]:
+        for row in whole_rows(page["trajectories"]):
             self._rig.check(row)
         return page
 
@@ -131,7 +142,7 @@ class Router(Http):
 
     async def rows(self, **query):
         rows = await super().rows(**query)
-        if not query.keys() & {"mask_stale", "per_turn", "cursor"}:
+        if not query.keys() & {"mask_stale", "per_turn", "cursor", "layout", "model", "agent"}:
             self._check_trainable(rows)
         return rows
 
@@ -179,3 +190,13 @@ class Rig(AsyncExitStack):
         settings = {"hf_checkpoint": model, "worker_urls": tuple(worker.url for worker in workers)} | settings
         router = SlimeRouter(args or Config(**settings))
         return Router(router, await self.serve(ServedRouter(router)), self)
+
+    async def shards(self, worker, count=2, **settings):
+        """In this process, as any other router here."""
+        config = Config(hf_checkpoint=worker.model.name, worker_urls=(worker.url,), shards=count, **settings)
+        if config.data_dir:
+            folder.arrange(Path(config.data_dir), count)
+        first = free_port(count)
+        urls = [f"http://127.0.0.1:{first + shard}" for shard in range(count)]
+        routers = [SlimeRouter(config, _shard=shard, _shard_urls=urls) for shard in range(count)]
+        return [Router(one, await self.serve(ServedRouter(one, first + at)), self) for at, one in enumerate(routers)]

@@ -22,8 +22,8 @@ async def until(condition, seconds=20):
 class Served:
     """A plain uvicorn, as workers run on."""
 
-    def __init__(self, app, host="127.0.0.1", keep_alive=5):
-        self.app, self.host, self.port, self._keep_alive = app, host, free_port(), keep_alive
+    def __init__(self, app, host="127.0.0.1", keep_alive=5, port=None):
+        self.app, self.host, self.port, self._keep_alive = app, host, port or free_port(), keep_alive
         self.url = url_of(host, self.port)
         self._server = None
 
@@ -60,8 +60,8 @@ class Served:
 class ServedRouter(Served):
     """The very server that `slime-router serve` runs, except that it leaves the tests' process untuned."""
 
-    def __init__(self, router):
-        super().__init__(router.app)
+    def __init__(self, router, port=None):
+        super().__init__(router.app, port=port)
         self._router = router
 
     def _new_server(self):

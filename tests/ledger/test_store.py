@@ -154,7 +154,9 @@ async def test_a_store_in_format_version_1_opens_whole(rig, tmp_path):
     worker = await rig.worker(models.letters(), version="2")
     router = rig.http((await rig.router(worker, data_dir=str(tmp_path))).url)
     rows = await router.rows(routed_experts=True)
-    assert {turn.pop("logprobs_mode") for row in rows for turn in row["turns"]} == {"tempered"}
+    for turn in (turn for row in rows for turn in row["turns"]):
+        assert (turn.pop("logprobs_mode"), turn.pop("model"), turn.pop("agent")) == ("tempered", None, None)
+        assert turn.pop("time") > 0 and set(turn.pop("flags")) <= {"forked"}
     assert rows == [json.loads(line) for line in (FIXTURE / "rows.jsonl").read_text().splitlines()]
     await router.generate("Q: one two<end>And? ok<end>More?", "text")
     assert [len(row["turns"]) for row in await router.rows(session_id="text")] == [3]

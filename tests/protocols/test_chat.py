@@ -63,7 +63,12 @@ async def test_five_turns_with_a_real_template(rig, family, history, session):
         worker.say(canonical(family, step, calls, messages[-1]["role"] == "tool"))
         reply = await client.chat.completions.create(model="m", messages=messages, tools=tools or openai.omit)
         if history == "template":
-            expected = full_render(worker.model, messages, tools)
+            shown = messages
+            if family == "deepseekv3":  # Its template has no place for tools, so the router writes them in.
+                system = worker.text(worker.last["input_ids"][1:]).partition("<｜User｜>")[0]
+                assert system.startswith("Be brief.\n\nTools:") and "Look up the weather" in system
+                shown = [{"role": "system", "content": system}, *messages[1:]]
+            expected = full_render(worker.model, shown, tools)
             assert worker.text(worker.last["input_ids"]) == worker.text(expected)
             assert worker.last["input_ids"] == expected
         sampled.append(reply.usage.completion_tokens)

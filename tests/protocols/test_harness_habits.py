@@ -142,3 +142,90 @@ async def test_a_rewritten_call_is_known_by_its_id(rig, worker, history, session
 async def test_a_workers_own_generating_route_is_counted(router):
     await router.post("/api/chat", {})
     assert (await router.stats())["unrecorded"]["passed_through"] == 1
+
+
+@pytest.mark.parametrize("reply", [CALL, "It rains."], ids=["call", "text"])
+@pytest.mark.parametrize("change", ["system", "tools", "thinking", "earlier message"])
+async def test_under_append_earlier_turns_stay_whatever_else_changes(rig, worker, reply, change):
+    router = await rig.router(worker, history="append")
+    opening = [{"role": "system", "content": "Be brief.\nIt is Monday."}, QUESTION, {"role": "user", "content": "Now!"}]
+    worker.say("<think>\nHmm.\n</think>\n\n", reply)
+    message = await chat(router, opening)
+    fields, news = {}, None
+    if change == "system":
+        opening[0], news = {"role": "system", "content": "Be brief.\nIt is Tuesday."}, "It is Tuesday."
+    elif change == "tools":
+        fields, news = {"tools": [*TOOLS, {"type": "function", "function": {"name": "tide"}}]}, '"tide"'
+    elif change == "thinking":
+        fields = {"reasoning_effort": "none"}
+    else:
+        opening[2] = {"role": "user", "content": "[cleared]"}
+    following = result(message["tool_calls"][0], "Rain") if reply == CALL else {"role": "user", "content": "Rain"}
+    await chat(router, [*opening, message, following], **fields)
+    [row] = await router.rows()
+    before, _, after = worker.text(row["tokens"]).partition("Hmm.")
+    assert ("Now!" in before, "Rain" in after, "Be brief." in after) == (True, True, False)
+    assert (news or "") in after
+    assert row["turns"][1]["flags"] == ["instructions_changed"] * bool(news)
+
+
+async def test_the_shapes_that_claude_code_sends(rig, worker):
+    router, cached = await rig.router(worker, history="append"), {"cache_control": {"type": "ephemeral"}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Context"}, {"type": "text", "text": "Go", **cached}]},
+        {"role": "system", "content": "A reminder"},
+    ]
+    request = {
+        "messages": messages,
+        "system": [{"type": "text", "text": "x-anthropic-billing-header: a;"}, {"type": "text", "text": "Code."}],
+        "tools": [{"name": "weather", "input_schema": {"type": "object"}, "defer_loading": True}],
+        "max_tokens": 10**6,
+        "thinking": {"type": "adaptive"},
+        "context_management": {"edits": []},
+        "output_config": {"effort": "high"},
+    }
+    headers = {"X-Claude-Code-Session-Id": "s"}
+    worker.say("<think>\nHmm.\n</think>\n\n", CALL)
+    *thinking, use = (await router.post(MESSAGES + "?beta=true", request, headers)).ok["content"]
+    found = {"type": "tool_result", "tool_use_id": use["id"], "content": [{"type": "tool_reference", "tool_name": "x"}]}
+    messages.append({"role": "assistant", "content": [*thinking, use | {"input": {"city": "Oslo", "all": False}}]})
+    messages.append({"role": "user", "content": [found, {"type": "text", "text": "Go on"}]})
+    (await router.post(MESSAGES, request, headers)).ok
+    (await router.post(MESSAGES, body(MESSAGES), headers | {"x-claude-code-agent-id": "helper"})).ok
+    assert [[turn["agent"] for turn in row["turns"]] for row in await router.rows()] == [[None, None], ["helper"]]
+
+
+async def test_the_shapes_that_opencode_sends(router):
+    streamed = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 32_000}
+    for model, headers in (
+        ("small", {"x-session-id": "s"}),
+        ("policy", {"x-session-id": "s"}),
+        ("policy", {"x-session-id": "child", "x-parent-session-id": "s"}),
+    ):
+        assert (await router.post(CHAT, body(CHAT, str(headers)) | streamed | {"model": model}, headers)).events
+    rows = await router.rows(session_id="s", model="policy")
+    assert [row["turns"][0]["agent"] for row in rows] == [None, "child"]
+
+
+async def test_the_shapes_that_codex_sends(rig, worker):
+    router = await rig.router(worker, history="append")
+    namespace = {"type": "namespace", "name": "files", "tools": [{"type": "custom", "name": "patch"}]}
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": [namespace, {"type": "web_search"}]},
+        {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Rules"}]},
+        {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Go"}]},
+    ]
+    request = {"input": items, "instructions": "Code.", "store": False, "include": ["reasoning.encrypted_content"]}
+    request |= {"reasoning": {"summary": "auto"}, "text": {"verbosity": "low"}, "client_metadata": {"a": "b"}}
+    worker.say(
+        '<think>\nHmm.\n</think>\n\n<tool_call>\n{"name": "files__patch", "arguments": {"input": "+a"}}</tool_call>'
+    )
+    thought, made = (await router.post(RESPONSES, request, {"session-id": "s"})).ok["output"]
+    assert (made["type"], made["namespace"], made["input"]) == ("custom_tool_call", "files", "+a")
+    items += [
+        thought | {"content": None},
+        made,
+        {"type": "custom_tool_call_output", "call_id": made["call_id"], "output": "Ok"},
+    ]
+    (await router.post(RESPONSES, request, {"session-id": "s"})).ok
+    assert [(row["session_id"], len(row["turns"])) for row in await router.rows()] == [("s", 2)]

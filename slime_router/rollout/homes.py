@@ -1,0 +1,145 @@
+"""Which shard has a rollout without a session.
+
+Every turn of such a rollout begins with its first prompt, so its home is a hash of the prompt up to where the chat
+template opens the first reply. Shard 0 has the rest: prompts without that mark, those that came in a batch, and those
+from before the shards were changed. So a prompt that holds a reply which its home does not know is looked for there.
+"""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from radix.index import Search, not_continued
+from radix.spelling import spell_ids
+from radix.turn import unpack_ids
+from slime_router.errors import RouterError
+from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, TextPrompt
+from slime_router.peers import Shards
+from slime_router.rollout.pipeline import Pipeline
+from slime_router.sessions import shard_of
+from slime_router.text.ids import parse_ids
+
+FIRST_PIECE_BYTES = 8192
+# The mark is looked for in this much of a text, or of spelled ids.
+SEARCHED_BYTES = 2**21
+# What a first prompt may have after the mark, without whitespace. Anything else may be a reply.
+OPENINGS = ("", "<think>", "<think></think>", "</think>", "<|channel>thought<channel|>")
+
+
+class Handle(NamedTuple):
+    home: int
+    has_reply: bool
+
+
+class Sought(Struct):
+    """A prompt's text or spelled ids, or the tags of a chat's replies."""
+
+    text: str | None = None
+    ids: bytes | None = None
+    tags: list[bytes] = []
+    adapter: str = ""
+    media: tuple[str, ...] = ()
+
+
+class Homes:
+    def __init__(self, pipeline: Pipeline, shards: Shards) -> None:
+        self._pipeline = pipeline
+        self._shards = shards
+        self._reach = shards.operation(self._reach_here)
+
+    async def next_shard(self, requests: Sequence[GenerationRequest], is_batch: bool) -> tuple[int, bool]:
+        """Where a call goes from here, and whether that is final. If not, the home still has to look."""
+        shards = self._shards
+        owners = {shards.owner(request.session) for request in requests if request.session}
+        unbegun = set()  # The homes of a batch's first prompts.
+        for request in requests:
+            if request.session:
+                continue
+            handle = await self._handle(request)
+            if not is_batch and not (handle.has_reply and handle.home == shards.index):
+                return handle.home, not handle.has_reply
+            owner = await self._owner(request, handle) if handle.has_reply else None
+            if owner is not None or not is_batch:
+                owners.add(handle.home if owner is None else owner)
+            elif handle.home != 0:
+                unbegun.add(handle.home)
+            else:
+                owners.add(0)
+        if owners - {0} and unbegun - owners:  # Later, they would be looked for only at home and on shard 0.
+            owners |= unbegun
+        if len(owners) > 1:
+            raise RouterError("the prompts of this batch belong to different shards: send them as separate requests")
+        return next(iter(owners), 0), True
+
+    async def _owner(self, request: GenerationRequest, handle: Handle) -> int | None:
+        if handle.home == 0:
+            return 0
+        sought = Sought(adapter=request.adapter, media=request.media)
+        match request.prompt:
+            case TextPrompt(text):
+                sought.text = text
+            case IdsPrompt(spelled):
+                sought.ids = spelled
+            case ChatPrompt():
+                sought.tags = await self._pipeline.preparer.possible_tags(request)
+        at_home, is_sure = await self._reach.at(handle.home, sought)
+        if is_sure:
+            return handle.home
+        elsewhere, _ = await self._reach.at(0, sought)
+        if elsewhere > at_home:
+            return 0
+        return handle.home if at_home else None
+
+    async def _reach_here(self, sought: Sought) -> tuple[int, bool]:
+        """How far this shard knows a prompt, and whether that ends in a whole reply which nobody has continued."""
+        ledger = self._pipeline.ledger
+        cache = ledger.cache
+        if sought.text is None and sought.ids is None:
+            async with AsyncExitStack() as held:
+                await ledger.finder.recall(sought.tags, held)
+                known = max((place for place, tag in enumerate(sought.tags, 1) if cache.tagged(tag)), default=0)
+                return known, known == len(sought.tags)
+        index = cache.by_text if sought.ids is None else cache.by_ids
+        key = sought.ids or cache.vocabulary.key((sought.text or "").encode())
+        async with ledger.finder.find(index, key, Search("", sought.adapter, sought.media, not_continued)) as matches:
+            if not matches:
+                return 0, False
+            return matches[0].end, matches[0].whole and matches[0].cached.leaf
+
+    async def _handle(self, request: GenerationRequest) -> Handle:
+        if isinstance(request.prompt, ChatPrompt):
+            messages = request.prompt.messages
+            task = next((message["content"] for message in messages if message["role"] == "user"), "")
+            has_reply = any(message["role"] == "assistant" for message in messages)
+            return Handle(shard_of(task, self._shards.count), has_reply)
+        mark = await self._pipeline.served.reply_marker()
+        if not mark:
+            return Handle(0, has_reply=False)
+        if isinstance(request.prompt, TextPrompt):
+            text = request.prompt.text[:SEARCHED_BYTES]
+        else:
+            assert request.prompt is not None
+            text = await self._decoded_up_to(mark, request.prompt.spelled)
+        task, found, rest = text.partition(mark)
+        if not found:
+            return Handle(0, has_reply=False)
+        task = self._pipeline.ledger.cache.vocabulary.key(task.encode()).decode().strip()
+        return Handle(shard_of(task, self._shards.count), "".join(rest[:200].split()) not in OPENINGS)
+
+    async def _decoded_up_to(self, mark: str, spelled: bytes) -> str:
+        """The text of some ids, at least until a little after `mark`. Empty if they cannot have it."""
+        model = self._pipeline.served.model
+        vocabulary = model.encoder.vocabulary
+        specials = [token for token in unpack_ids(model.encoder.encode(mark)) if token in vocabulary.specials]
+        if specials and spell_ids(specials[-1:]) not in spelled:
+            return ""
+        text = b""
+        start, size = 0, FIRST_PIECE_BYTES
+        while start < min(len(spelled), SEARCHED_BYTES) and text.find(mark.encode(), 0, max(len(text) - 200, 0)) < 0:
+            end = spelled.find(b",", start + size) + 1 or len(spelled)
+            await self._pipeline.pacer.go_on(end - start)
+            text += vocabulary.spell(unpack_ids(parse_ids(spelled[start:end], model.embedding_rows)))
+            start, size = end, min(2 * size, self._pipeline.pacer.HEAVY_BYTES + 1)
+        return text.decode(errors="replace")

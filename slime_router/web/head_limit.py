@@ -1,0 +1,33 @@
+"""uvicorn's HTTP protocol, with a bound on a request's head. httptools has none, and a huge one takes seconds."""
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_HEAD_BYTES = 2**17
+_BODY = b'{"error":{"message":"the URL and headers are over %d bytes","type":"request_too_large"}}' % MAX_HEAD_BYTES
+_HEAD = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/json\r\nconnection: close\r\n"
+REFUSAL = b"%bcontent-length: %d\r\n\r\n%b" % (_HEAD, len(_BODY), _BODY)
+# A client that is still sending reads our reply only if we do not reset its connection at once.
+LINGER_SECONDS = 2
+
+
+class BoundedHead(HttpToolsProtocol):
+    _outside_body = 0  # Bytes since the last that belonged to a body. Trailers count too.
+    _refused = False
+
+    def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
+        self._outside_body += len(data)
+        super().data_received(data)
+        if self._outside_body > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self._refused = True
+            self.transport.write(REFUSAL)
+            self.loop.call_later(LINGER_SECONDS, self.transport.close)
+
+    def on_body(self, body: bytes) -> None:
+        self._outside_body = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._outside_body = 0
+        super().on_message_complete()

@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+import itertools
 import json
 import logging
 import random
+import re
 import sys
 import tempfile
 import time
@@ -17,12 +19,15 @@ import psutil
 
 from slime_router import launch
 from tests.harness import models
+from tests.harness.oracle import trained
 from tests.harness.rig import Rig
 from tests.harness.worker import ABORT
 
+TEMPLATE = str(models.packaged("trl", "chat_templates/qwen3.jinja"))  # It drops old reasoning.
 WORKERS, CLIENTS, TURNS_PER_ROLLOUT = 4, 32, 5
 HANGING_SECONDS = 90
-FLAGS = {"max_cache_mb": 8, "health_check_interval": 0.2, "health_check_failure_threshold": 1}
+# The cache holds fewer rollouts than are open, and the disk about two thousand turns.
+FLAGS = {"max_cache_mb": 0.1, "max_disk_mb": 3, "health_check_interval": 0.2, "health_check_failure_threshold": 1}
 # The router is left alive for this last share of the run. Memory is judged there, if the run is long enough.
 CALM_SHARE, CALM_TURNS, MAX_GROWTH = 0.4, 20_000, 1.05
 GARBAGE = [
@@ -33,6 +38,8 @@ GARBAGE = [
     b"data: {]\n\n",
     b"\xff\xfe",
 ]
+TASK = re.compile(r"Task (\d+):")
+THINK_FIRST = " Think first."
 WORDS = [" di", "agrams", " cat", "egory", " 🦩", " red", " blue", " one", " two", " 1", "0", " é", " sun", " moon"]
 
 
@@ -41,8 +48,14 @@ class Result:
     turns: int = 0
     checked_tokens: int = 0
     wrong_rows: int = 0
-    lost_turns: int = 0
-    lost_rewards: int = 0
+    rollouts: int = 0
+    given_up: int = 0
+    lost_rollouts: int = 0
+    repeated_rollouts: int = 0
+    split_rollouts: int = 0
+    wrong_rewards: int = 0
+    evicted: int = 0  # Since the router's last start, as is the next.
+    dropped_from_disk: dict = field(default_factory=dict)
     hung_requests: int = 0
     failed_requests: Counter = field(default_factory=Counter)  # Each was sent again.
     faults: Counter = field(default_factory=Counter)
@@ -52,7 +65,8 @@ class Result:
     def passed(self):
         half = self.calm_rss_mb[len(self.calm_rss_mb) // 2 :]
         grew = self.turns * CALM_SHARE >= CALM_TURNS and half[-1] > MAX_GROWTH * half[0]
-        broken = self.wrong_rows or self.lost_turns or self.lost_rewards or self.hung_requests
+        not_whole_and_once = self.lost_rollouts or self.repeated_rollouts or self.split_rollouts
+        broken = self.wrong_rows or self.wrong_rewards or not_whole_and_once or self.hung_requests
         return not (broken or grew or set(self.failed_requests) - {"connection", "stream", 502, 503})
 
 
@@ -62,16 +76,23 @@ class Chaos:
     def __init__(self, rig, workers, urls, kill, rss, seed):
         self.rig, self.workers, self.routers, self._kill, self._rss = rig, workers, list(map(rig.http, urls)), kill, rss
         self.chance, self.result, self.version = random.Random(seed), Result(), 0
-        self.acknowledged, self.rewarded, self._busy = Counter(), set(), set()
+        self.unread, self._last_prompts, self._replies, self._busy = {}, {}, itertools.count(), set()
+        self._cursor, self._playing = "", True
         for worker in workers:
             worker.improvise = self._improvise
 
     def _improvise(self, generation):
-        return [*self.chance.choices(WORDS, k=self.chance.randint(1, 8)), *[ABORT] * (self.chance.random() < 0.05)]
+        """A reply begins with a number that no other has, so that a retried turn cannot be taken for its twin."""
+        prompt = self.workers[0].text(generation.prompt)
+        words = [*self.chance.choices(WORDS, k=self.chance.randint(1, 8)), *[ABORT] * (self.chance.random() < 0.05)]
+        if prompt.endswith("assistant\n"):
+            self._last_prompts[int(TASK.search(prompt)[1])] = prompt
+            return ["<think>Hmm</think>" * (THINK_FIRST in prompt) + f"#{next(self._replies)}", *words]
+        return [f" #{next(self._replies)}", *words]
 
-    async def _post(self, path, body):
+    async def _post(self, path, body, may_have_arrived=False):
         """Until it succeeds, to any router."""
-        deadline = time.monotonic() + HANGING_SECONDS
+        deadline, was_cut_off = time.monotonic() + HANGING_SECONDS, False
         while time.monotonic() < deadline:
             try:
                 answer = await asyncio.wait_for(self.chance.choice(self.routers).post(path, body), HANGING_SECONDS)
@@ -79,21 +100,28 @@ class Chaos:
                     reply := answer.events[-1] if body.get("stream") else answer.json
                 ):
                     return reply
+                if answer.status == 404 and may_have_arrived and was_cut_off:
+                    return None  # A reward by text counts once. The reader checks that it did.
+                was_cut_off |= answer.status == 503
                 self.result.failed_requests["stream" if answer.status == 200 else answer.status] += 1
             except TimeoutError:
                 break
             except aiohttp.ClientError:
                 self.result.failed_requests["connection"] += 1
+                was_cut_off = True
             await asyncio.sleep(0.2)
         self.result.hung_requests += 1
         raise TimeoutError
 
     async def _rollout(self, number):
-        kind, session = self.chance.choice(["text", "stream", "ids", "chat"]), f"s{number}" if number % 4 else None
-        text, ids, messages = f"Task {number // 4}:", [500 + number % 40_000], []
+        """Each has its own number as its reward, and says it in each prompt."""
+        kind = self.chance.choice(["text", "stream", "ids", "chat", "reasoning chat"])
+        session = f"s{number}" if number % 2 else None
+        text, messages, replies = f"Task {number}:", [], []
+        ids = self.workers[0].ids(text)
         for _ in range(TURNS_PER_ROLLOUT):
-            if kind == "chat":
-                messages.append({"role": "user", "content": text})
+            if kind.endswith("chat"):
+                messages.append({"role": "user", "content": text + THINK_FIRST * (kind != "chat")})
                 reply = await self._post("/v1/chat/completions", {"messages": messages, "session_id": session})
                 messages.append(message := reply["choices"][0]["message"])
                 said = message["content"]
@@ -101,12 +129,27 @@ class Chaos:
                 prompt = {"input_ids": ids} if kind == "ids" else {"text": text, "stream": kind == "stream"}
                 reply = await self._post("/generate", prompt | {"session_id": session})
                 said = reply["text"]
+                target = {"tokens": ids + reply["output_ids"]} if kind == "ids" else {"text": text + said}
                 text, ids = f"{text}{said}<|im_end|>\nGo on:", [*ids, *reply["output_ids"], 198]
-            self.acknowledged[session, said] += bool(said)
+            replies.append(said.strip())
             self.result.turns += 1
+            if not replies[-1]:
+                break  # An abort without a token. Nothing can continue that.
+        last_prompt = self._last_prompts.pop(number, None)
+        if not all(replies):
+            self.result.given_up += 1
+            return
         if session:
-            await self._post("/rewards", {"session_id": session, "reward": 1})
-            self.rewarded.add(session)
+            target = {"session_id": session}
+        elif kind.endswith("chat"):
+            target = {"text": last_prompt + self._raw(message)}
+        self.unread[number] = replies
+        await self._post("/rewards", target | {"reward": number}, may_have_arrived=True)
+
+    @staticmethod
+    def _raw(message):
+        reasoning = message.get("reasoning_content")
+        return (f"<think>{reasoning}</think>" if reasoning else "") + message["content"]
 
     async def _client(self, numbers, turns):
         while self.result.turns < turns and not self.result.hung_requests:
@@ -183,35 +226,59 @@ class Chaos:
 
     async def run(self, turns, kills):
         numbers = iter(range(10**9))
+        reading = asyncio.ensure_future(self._keep_reading())
         await asyncio.gather(
             *(self._client(numbers, turns) for _ in range(CLIENTS)),
             *(self._trouble(turns) for _ in range(len(self.workers) // 2)),
             self._kills_then_calm(turns, kills),
         )
-        await self._audit()
+        self._playing = False
+        await reading
+        stats = await self.routers[0].stats()
+        self.result.lost_rollouts = len(self.unread)
+        self.result.hung_requests += stats["in_flight"]
+        self.result.evicted, self.result.dropped_from_disk = stats["evicted"]["rollouts"], stats["dropped_from_disk"]
         return self.result
 
-    async def _audit(self):
-        decode, cursor, result = self.workers[0].model.encoder.vocabulary.decode, "", self.result
-        while cursor is not None:
-            page = await self.chance.choice(self.routers).page(limit=1000, per_turn=True, cursor=cursor)
-            cursor = page["next_cursor"]
-            for row in page["trajectories"]:
-                try:
-                    result.checked_tokens += self.rig.check(row)
-                except AssertionError:
-                    result.wrong_rows += 1
-                self.acknowledged[row["session_id"], decode(row["tokens"][row["turns"][-1]["start"] :], True)] -= 1
-                self.rewarded.discard(row["reward"] and row["session_id"])
-        result.lost_turns, result.lost_rewards = (+self.acknowledged).total(), len(self.rewarded)
-        result.hung_requests += (await self.routers[0].stats())["in_flight"]
+    async def _keep_reading(self):
+        """As a trainer does, so that the small disk has something to drop."""
+        while True:
+            is_last = not self._playing
+            try:
+                page = await self.chance.choice(self.routers).page(finished=True, limit=200, cursor=self._cursor)
+            except (aiohttp.ClientError, AssertionError):
+                await asyncio.sleep(0.2)
+                continue
+            self._cursor = page["next_cursor"]
+            for _, rows in itertools.groupby(page["trajectories"], lambda row: row["rollout_id"]):
+                self._audit(list(rows))
+            if not page["more"]:
+                if is_last:
+                    return
+                await asyncio.sleep(0.2)
+
+    def _audit(self, rows):
+        """A rollout comes once, with its own reward, and trains every reply that its client was given."""
+        result, worker = self.result, self.workers[0]
+        try:
+            result.checked_tokens += sum(map(self.rig.check, rows))
+        except AssertionError:
+            result.wrong_rows += 1
+        [number] = {int(found) for row in rows for found in TASK.findall(worker.text(row["tokens"]))}
+        replies = self.unread.pop(number, None)
+        result.rollouts += 1
+        result.repeated_rollouts += replies is None
+        result.wrong_rewards += any(row["reward"] != number for row in rows)
+        texts = [worker.text(trained(row)) for row in rows]
+        result.split_rollouts += not all(any(reply in text for text in texts) for reply in replies or ())
 
 
 async def run(turns, kills, seed):
     async with Rig() as rig:
-        workers = [await rig.worker(version="0") for _ in range(WORKERS)]
+        workers = [await rig.worker(version="0", old=number == 0) for number in range(WORKERS)]
         flags = [part for name, value in FLAGS.items() for part in (f"--{name.replace('_', '-')}", value)]
         flags += ["--hf-checkpoint", models.smol(), "--data-dir", rig.enter_context(tempfile.TemporaryDirectory())]
+        flags += ["--chat-template", TEMPLATE]
         router = rig.enter_context(launch.slime_router("serve", *flags, "--worker-urls", *(w.url for w in workers)))
         await asyncio.to_thread(router.wait)
 

@@ -19,8 +19,9 @@ from slime_router.tasks import Background
 logger = logging.getLogger(__name__)
 
 MAX_HITS = 256
-MAX_LISTED = 64
+# Where many rollouts say the same, they are loaded a few at a time until one is free to take.
 MAX_LOADED = 8
+MAX_ROUNDS = 32
 # A lookup that takes more fingerprints than this may give way to other work, and so looks in memory again.
 QUICK_BYTES = 32_768
 READ_AT_ONCE = 20_000
@@ -97,8 +98,13 @@ class Finder:
                 await self._pacer.run(self._probe(key, shortest, hits))
                 if hits or len(key) - shortest > QUICK_BYTES:
                     async with AsyncExitStack() as held:
-                        await self._bring_back(hits, search.session is None, held)
-                        yield await self._in_memory(index, key, search, pins)
+                        tried: set[int] = set()
+                        for _ in range(MAX_ROUNDS):
+                            has_more = await self._bring_back(hits, search.session is None, tried, held)
+                            matches = await self._in_memory(index, key, search, pins)
+                            if not has_more or (matches and search.prefer(matches[0].cached)):
+                                break
+                        yield matches
                     return
                 if matches and any(match.cached.rollout.dropped for match in matches):
                     matches = index.find(key, search)
@@ -112,7 +118,7 @@ class Finder:
             if not_continued(cached) and not cached.rollout.loading:
                 return
         hits = self._filter.passing(np.fromiter(map(tag_fingerprint, tags), np.int64))
-        await self._bring_back(hits, False, held)
+        await self._bring_back(hits, False, set(), held)
 
     async def _in_memory(self, index: Index, key: bytes, search: Search, pins: ExitStack) -> list[Match]:
         while True:
@@ -130,20 +136,22 @@ class Finder:
             del hits[:-MAX_HITS]
             yield
 
-    async def _bring_back(self, hits: list[int], with_sessions: bool, held: AsyncExitStack) -> None:
-        """The rollouts at the last of the `hits` that is a real landmark."""
+    async def _bring_back(self, hits: list[int], with_sessions: bool, tried: set[int], held: AsyncExitStack) -> bool:
+        """A few of the rollouts at the last of the `hits` that is a real landmark. Returns whether there are more."""
         if not hits or self._store is None:
-            return
+            return False
+
+        limit = len(tried) + MAX_LOADED + 1
 
         def at_last_hit(database: Database) -> list[int]:
-            listings = (database.at_landmark(hit, with_sessions, MAX_LISTED) for hit in reversed(hits))
+            listings = (database.at_landmark(hit, with_sessions, limit) for hit in reversed(hits))
             return next(filter(None, listings), [])
 
-        listed = await self._store.read(at_last_hit)
-        in_memory = [rollout for rollout in listed if rollout in self._cache.rollouts]
-        absent = [rollout for rollout in listed if rollout not in self._cache.rollouts]
-        for rollout in (*in_memory[:MAX_LOADED], *absent[:MAX_LOADED]):
+        untried = [rollout for rollout in await self._store.read(at_last_hit) if rollout not in tried]
+        for rollout in untried[:MAX_LOADED]:
+            tried.add(rollout)
             await held.enter_async_context(self._loader.hold(rollout))
+        return len(untried) > MAX_LOADED
 
 
 def _shortest_better(matches: list[Match], search: Search) -> int:

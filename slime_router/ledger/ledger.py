@@ -52,6 +52,7 @@ class Ledger:
         self.finder = Finder(self.cache, self.store, self._loader, pacer)
         self.hold = self._loader.hold
         self._saved_model: SavedModel | None = None
+        self.restored_any_without_session = False
         self._rewards_being_stored: set[int] = set()
         self._lenders_being_stored: dict[tuple[int, int, int], asyncio.Event] = {}
         if self.store:
@@ -69,6 +70,7 @@ class Ledger:
                 cache.use_vocabulary(self._saved_model.vocabulary())
             self._loader.restore(database)
             self.finder.restore(database)
+            self.restored_any_without_session = database.count("session IS NULL") > 0
         except StoreError:
             store.abandon()
             self._memory.close()
@@ -86,6 +88,7 @@ class Ledger:
         """It blocks, so it is for before serving."""
         if self._is_new_to_store(name, vocabulary) and self.store:
             self.store.database.put("model", SavedModel.of(name, vocabulary))
+            self.store.measure()
         self.cache.use_vocabulary(vocabulary)
 
     async def use_vocabulary_while_serving(self, name: str, vocabulary: Vocabulary) -> None:

@@ -37,7 +37,7 @@ class Store:
             self.disk = Disk(store_path(folder, shard), reserve=2 * wal_bytes)
             self.database = Database(store_path(folder, shard), write=True, wal_bytes=wal_bytes)
             self.versions = Versions(self.database.get("versions", SavedVersions))
-            self._measure()
+            self.measure()
         except StoreError:
             self._lock.close()
             raise
@@ -106,7 +106,7 @@ class Store:
         needed = sum(len(turn.data) for turn in turns) + sum(len(one.data) for one in {t.prompt for t in turns} if one)
         try:
             if needed > self.disk.room:
-                self._measure()
+                self.measure()
             if needed <= self.disk.room:
                 with suppress(DiskFull):
                     self._apply(changes)
@@ -119,7 +119,7 @@ class Store:
             self._apply([change for change in changes if not _is_turn(change)])
             return DiskFull(f"the disk of the store {self.database.path} is full: {FULL_ADVICE}")
         finally:
-            self._measure()
+            self.measure()
 
     def _apply(self, changes: list[Any]) -> None:
         with self.database.transaction():
@@ -130,14 +130,14 @@ class Store:
                     for change in run:
                         change(self.database)
 
-    def _measure(self) -> None:
+    def measure(self) -> None:
         self.used_bytes, freed = self.database.sizes()
         self.disk.measure(freed)
 
     async def is_full(self) -> bool:
         """Whether a turn was refused, and there has been no room to speak of since."""
         if self._refusing:
-            await self._in_thread(self._measure)
+            await self._in_thread(self.measure)
         return self._refusing and self.disk.room < self.disk.reserve
 
     async def close(self) -> None:

@@ -30,7 +30,7 @@ OPENINGS = ("", "<think>", "<think></think>", "</think>", "<|channel>thought<cha
 
 class Handle(NamedTuple):
     home: int
-    has_reply: bool
+    has_reply: bool | None  # None if the prompt has no mark.
 
 
 class Sought(Struct):
@@ -48,6 +48,28 @@ class Homes:
         self._pipeline = pipeline
         self._shards = shards
         self._reach = shards.operation(self._reach_here)
+        self._strays = shards.operation(self._strays_here)
+        # Whether shard 0 may have rollouts that began without the mark. None until it has said.
+        self._has_strays: bool | None = None
+        if shards.index == 0:
+            self._has_strays = pipeline.ledger.restored_any_without_session
+
+    async def _strays_here(self, now_has_one: bool) -> bool:
+        if now_has_one:
+            self._has_strays = True
+        return bool(self._has_strays)
+
+    async def _may_continue(self, request: GenerationRequest, handle: Handle) -> bool:
+        """When a stray gets its mark, that prompt looks like a first one. So once there is a stray, any might go on."""
+        if handle.has_reply is None:
+            if self._shards.index == 0 and not self._has_strays:
+                await self._strays.where_possible(True)
+            return False
+        if handle.has_reply or isinstance(request.prompt, ChatPrompt):
+            return handle.has_reply
+        if self._has_strays is None:
+            self._has_strays = await self._strays.at(0, False) or bool(self._has_strays)
+        return self._has_strays
 
     async def next_shard(self, requests: Sequence[GenerationRequest], is_batch: bool) -> tuple[int, bool]:
         """Where a call goes from here, and whether that is final. If not, the home still has to look."""
@@ -58,9 +80,11 @@ class Homes:
             if request.session:
                 continue
             handle = await self._handle(request)
-            if not is_batch and not (handle.has_reply and handle.home == shards.index):
-                return handle.home, not handle.has_reply
-            owner = await self._owner(request, handle) if handle.has_reply else None
+            if not is_batch and handle.home != shards.index:
+                return handle.home, False
+            if handle.has_reply is None and shards.index != 0:
+                return 0, False
+            owner = await self._owner(request, handle) if await self._may_continue(request, handle) else None
             if owner is not None or not is_batch:
                 owners.add(handle.home if owner is None else owner)
             elif handle.home != 0:
@@ -116,7 +140,7 @@ class Homes:
             return Handle(shard_of(task, self._shards.count), has_reply)
         mark = await self._pipeline.served.reply_marker()
         if not mark:
-            return Handle(0, has_reply=False)
+            return Handle(0, has_reply=None)
         if isinstance(request.prompt, TextPrompt):
             text = request.prompt.text[:SEARCHED_BYTES]
         else:
@@ -124,7 +148,7 @@ class Homes:
             text = await self._decoded_up_to(mark, request.prompt.spelled)
         task, found, rest = text.partition(mark)
         if not found:
-            return Handle(0, has_reply=False)
+            return Handle(0, has_reply=None)
         task = self._pipeline.ledger.cache.vocabulary.key(task.encode()).decode().strip()
         return Handle(shard_of(task, self._shards.count), "".join(rest[:200].split()) not in OPENINGS)
 

@@ -185,6 +185,8 @@ class ChatTemplate:
         with_image = self._try([USER, *_exchange("value", result=IMAGE + "Done")])
         if with_image in ("", self._try([USER, *_exchange("value")])) or "'type'" in with_image:
             self._tool_steps.append(steps.result_images_as_user)
+        if not self._shows([USER, *_exchange("value"), _said("system")]):
+            self._role_steps.insert(0, steps.late_system_as_user)
         if not self._shows([USER, *_exchange("value"), _said("user")]):
             self._role_steps.append(steps.joining("tool", "user"))
 

@@ -51,7 +51,8 @@ async def test_groups_come_whole_once_and_in_order_of_completing(router):
     page = await router.groups(size=2, cursor=page["next_cursor"])
     assert advantages(page) == [("a", [1, 1, 1, -1])]
     await finish(router, "a2", 5, "a")  # The id is used again.
-    assert (page := await router.groups(size=2, cursor=page["next_cursor"]))["groups"] == []
+    page = await router.groups(size=2, cursor=page["next_cursor"])
+    assert page["groups"] == []
     await finish(router, "a3", 5, "a")
     [group] = (await router.groups(size=2, cursor=page["next_cursor"]))["groups"]
     assert [(row["session_id"], row["advantage"]) for row in group["trajectories"]] == [("a2", 0), ("a3", 0)]

@@ -112,7 +112,7 @@ async def test_delivered_rollouts_leave_memory_before_an_open_one(router):
     assert {"open0", "new0", "done49"} <= router.cache.sessions.keys() and "done0" not in router.cache.sessions
 
 
-async def test_forgotten_open_rollouts_never_push_out_a_rewarded_one(router, monkeypatch):
+async def test_forgotten_open_rollouts_never_push_out_a_rewarded_one(router):
     await fill(router, "rewarded", 10, reward=1)
     await fill(router, "forgotten", 10)
     router.cache.max_bytes = router.cache.bytes_used
@@ -120,7 +120,8 @@ async def test_forgotten_open_rollouts_never_push_out_a_rewarded_one(router, mon
     assert len(await router.rows(rewarded=True)) == 10
     await fill(router, "unread", 50, reward=1)
     assert "later49" in router.cache.sessions, "nor can rewarded ones take every place"
-    monkeypatch.setattr(eviction, "FORGOTTEN_SECONDS", 0)
+    for rollout in router.cache.rollouts.values():
+        rollout.idle_since -= eviction.FORGOTTEN_SECONDS
     await fill(router, "last", 6, reward=1)
     assert "later49" not in router.cache.sessions
 
@@ -227,7 +228,8 @@ async def test_on_a_full_disk_delivered_rollouts_make_room_and_deletes_work(stor
     assert (await router.request("DELETE", "/sessions/s0")).ok["deleted"]
     await router.reward(1, session_id="s1")
     await take_all(router)
-    (await add("after")).ok
+    for name in ("after", "another"):
+        (await add(name)).ok
     assert (await router.stats())["dropped_from_disk"] == {"delivered": 1, "undelivered": 0}
     room = 2**30
     assert (await router.get("/health")).ok and (tmp_path / "rollouts.reserve").exists()

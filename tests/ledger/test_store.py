@@ -1,6 +1,7 @@
 """--data-dir."""
 
 import asyncio
+import itertools
 import json
 import random
 import shutil
@@ -70,16 +71,19 @@ async def test_what_was_evicted_is_exported_and_loads_back(stored, worker):
 
 
 async def test_at_the_disk_bound_delivered_rollouts_go_first(stored, worker, tmp_path, caplog):
-    router = await stored(max_disk_mb=1.5)
+    router = await stored(max_disk_mb=2)
     worker.improvise = lambda generation: [[300] * 100]
 
+    firsts = itertools.count()
+
     async def add(name):
-        await router.generate(list(range(3000)), name)
+        await router.generate([next(firsts), *range(3000)], name)
 
     await add("undelivered")
     for number in range(30):
         await add(f"delivered{number}")
-        await router.rows(session_id=f"delivered{number}")
+        await router.reward(1, session_id=f"delivered{number}")
+    await router.page(finished=True, cursor=(await router.page(finished=True))["next_cursor"])
     number = 0
     while not (dropped := (await router.stats())["dropped_from_disk"])["delivered"]:
         await add(f"s{(number := number + 1)}")
@@ -89,8 +93,9 @@ async def test_at_the_disk_bound_delivered_rollouts_go_first(stored, worker, tmp
         await add(f"later{number}")
     assert (await router.stats())["dropped_from_disk"]["undelivered"] > 200
     assert "--max-disk-mb" in caplog.text
-    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 2 * 2**20
-    assert (await router.rows())[-1]["session_id"] == "later299"
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 2.75 * 2**20
+    rows = await router.rows()
+    assert (rows[0]["session_id"], rows[-1]["session_id"]) == ("undelivered", "later299")
 
 
 async def test_a_full_disk_is_an_error_and_acknowledges_nothing(stored):

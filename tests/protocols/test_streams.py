@@ -23,6 +23,7 @@ async def test_plain_cumulative_and_incremental_give_identical_records(rig):
         worker.say(worker.ids(" naïve 🦩 café") * 20)
         assert (await router.send("Q", params={"max_new_tokens": 120}, stream=stream)).status == 200
         [row] = await router.rows()
+        del row["turns"][0]["time"]
         records.append({key: value for key, value in row.items() if key not in ("id", "rollout_id")})
     assert records[0] == records[1] == records[2]
     assert sum(records[0]["loss_mask"]) == 120

@@ -1,4 +1,4 @@
-"""Unmodified harnesses, each in a process of its own, set up as the manual says. `openai-agents` is in test_responses."""
+"""Unmodified harnesses, each in a process of its own, set up as the manual says."""
 
 import asyncio
 import json

@@ -15,6 +15,7 @@ from slime_router.errors import RouterError
 
 from .corpus import Corpus
 from .load import Workload, play
+from .qwen import qwen_folder
 
 Row = dict[str, Any]
 
@@ -65,6 +66,10 @@ class Bench:
     def __post_init__(self) -> None:
         self.seeds = itertools.count()
 
+    def in_several_scripts(self) -> "Bench":
+        """With the same place for results, on a Qwen tokenizer and text that is not all ASCII."""
+        return replace(self, corpus=Corpus(qwen_folder().name, has_scripts=True))
+
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full
 
@@ -74,8 +79,9 @@ class Bench:
     def module(self, name: str, *arguments: object) -> launch.Process:
         return launch.Process(launch.python(f"{__package__}.{name}", *arguments))
 
-    def worker(self, cache_tokens: int = 0) -> launch.Process:
-        return self.module("worker", self.corpus.model.name, cache_tokens)
+    def worker(self, cache_tokens: int = 0, *flags: object) -> launch.Process:
+        scripts = ["--scripts"] * self.corpus.has_scripts
+        return self.module("worker", self.corpus.model.name, cache_tokens, *scripts, *flags)
 
     def router(self, workers: Sequence[launch.Process], *flags: object, ports: int = 1) -> launch.Process:
         urls = [worker.wait().url for worker in workers]

@@ -145,6 +145,10 @@ def hit_rate(bench: Bench) -> None:
                         "ideal tokens": ideal["reused_tokens"] / ideal["prompt_tokens"],
                     }
                 )
+            if name == "branching":
+                bench.target(
+                    "Token hit rate, branching, short of the ideal", rows[-1]["ideal tokens"] - rows[-1]["tokens"], 0.02
+                )
             if name == "multi-turn tool use":
                 share = rows[-1]["tokens"] / rows[-1]["ideal tokens"]
                 bench.target("Token hit rate, multi-turn, over the ideal", share, 0.99, at_least=True)

@@ -54,7 +54,8 @@ def requests(corpus: Corpus, workload: Workload, chance: random.Random) -> Itera
         said, head = column.of(reply, size - 1), b'{"rid": "%b", %b' % (order(reply, size, delay), workload.fields)
         if workload.kind == "chat":
             history += b'{"role": "user", "content": "%b"}' % new
-            yield b'%b"model": "m", "max_tokens": %d, "messages": [%b]}' % (head, size, history), delay
+            model = corpus.model.name.encode()  # The gateways go by it.
+            yield b'%b"model": "%b", "max_tokens": %d, "messages": [%b]}' % (head, model, size, history), delay
             history += b', {"role": "assistant", "content": "%b"}, ' % said
             continue
         params = b'"temperature": 1.0, "max_new_tokens": %d' % size

@@ -1,4 +1,4 @@
-"""The proxy's CPU, latency and memory, beside sglang-router and a direct connection; and the cost of shards."""
+"""The proxy's CPU, latency and memory, beside the gateways and a direct connection; and the cost of shards."""
 
 import tempfile
 import time
@@ -13,18 +13,13 @@ from slime_router.errors import RouterError
 from slime_router.sessions import shard_of
 
 from .bench import Bench, get, require_recorded, rss
+from .gateways import COMMANDS, gateway
 from .load import Kind, Workload
 
-GATEWAY, OURS, STORED = "sglang-router", "slime-router", "slime-router --data-dir"
+OURS, STORED = "slime-router", "slime-router --data-dir"
 KINDS: tuple[Kind, ...] = ("ids", "text", "chat")
 # With 64 clients, about 130 turns a second: latency means little once requests queue for the CPU.
 UNHURRIED_SECONDS = 0.5
-
-
-def gateway(worker: launch.Process) -> launch.Process:
-    flags = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--prometheus-port", str(launch.free_port())]
-    flags += ["--policy", "cache_aware", "--log-level", "warn", "--worker-urls", worker.wait().url]
-    return launch.Process(launch.python("sglang_router.launch_router", *flags), probe="/readiness")
 
 
 def _latency(bench: Bench, workload: Workload, url: str) -> tuple[float, float]:
@@ -41,12 +36,13 @@ def _ratio(ours: list[float], others: list[float]) -> float:
 
 def overhead(bench: Bench) -> None:
     """Every proxy takes its turn in each round, so that a slow spell of the machine falls on all alike."""
+    bench = bench.in_several_scripts()
     rows, cpu, rounds = [], dict[tuple[str, str], list[float]](), bench.size(15, 1)
     for kind in KINDS:
         workload = Workload(kind, clients=bench.size(64, 16))
         with ExitStack() as stack:
             worker = stack.enter_context(bench.worker())
-            proxies = {GATEWAY: stack.enter_context(gateway(worker))} if kind != "chat" else {}
+            proxies = {name: stack.enter_context(gateway(name, [worker])) for name in COMMANDS if kind != "chat"}
             proxies[OURS] = stack.enter_context(bench.router([worker]))
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             proxies[STORED] = stack.enter_context(bench.router([worker], "--data-dir", folder))
@@ -55,7 +51,7 @@ def overhead(bench: Bench) -> None:
             # The worker has no chat route, so chat is set against the same text sent directly.
             direct = _latency(bench, replace(workload, kind="text") if kind == "chat" else workload, worker.url)
             for name, proxy in proxies.items():
-                if name != GATEWAY:
+                if name not in COMMANDS:
                     stats = require_recorded(proxy, played + rounds * workload.total)
                     if stats["trajectories"] * workload.turns != stats["turns"]:
                         raise RouterError(f"{kind} rollouts forked, so their cost is not that of the workload: {stats}")
@@ -74,8 +70,9 @@ def overhead(bench: Bench) -> None:
                     }
                 )
     bench.tables["Overhead"] = rows
-    bench.target("CPU a turn, input_ids, over sglang-router's", _ratio(cpu["ids", OURS], cpu["ids", GATEWAY]), 0.6)
-    bench.target("CPU a turn, text, over sglang-router's", _ratio(cpu["text", OURS], cpu["text", GATEWAY]), 3)
+    for kind, limit in (("ids", 1), ("text", 2)):
+        ratio = max(_ratio(cpu[kind, OURS], cpu[kind, name]) for name in COMMANDS)
+        bench.target(f"CPU a turn, {kind}, over the faster gateway's", ratio, limit)
     bench.target("CPU a turn, chat, over text", _ratio(cpu["chat", OURS], cpu["text", OURS]), 2)
     for kind in KINDS:
         bench.target(

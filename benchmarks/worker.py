@@ -6,6 +6,7 @@ import base64
 import json
 import re
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from typing import Any, cast
 
 import httptools
@@ -15,6 +16,7 @@ from slime_router.process import raise_file_limit
 from slime_router.server import BACKLOG
 
 from .corpus import Corpus
+from .gpu import Gpu
 
 ORDER = re.compile(rb'"rid": ?"((\d+)\.(\d+)\.(\d+)\.(\d)[^"]*)')
 BUDGET, EXPERTS_START = (
@@ -27,6 +29,17 @@ REPLY = (
     b'"input_token_logprobs":[],"output_token_logprobs":[%b],"completion_tokens":%d,"cached_tokens":%d,'
     b'"weight_versions":[{"version":"%b","start":0,"end":%d}],"e2e_latency":1.0%b}}'
 )
+INTERVAL, STREAM = re.compile(rb'"stream_interval": ?(\d+)'), re.compile(rb'"stream": ?true')
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+EVENT = (
+    b'data: {"text":"%b","output_ids":[%b],"meta_info":{"id":"%b","finish_reason":%b,"prompt_tokens":%d,'
+    b'"weight_version":"%b","input_token_logprobs":[],"output_token_logprobs":[%b],"completion_tokens":%d,'
+    b'"cached_tokens":0}}\n\n'
+)
+CHAT_EVENT = (
+    b'data: {"id":"%b","object":"chat.completion.chunk","created":0,"model":"m",'
+    b'"choices":[{"index":0,"delta":{"content":"%b"},"logprobs":null,"finish_reason":%b}]}\n\n'
+)
 
 
 def order(start: int, length: int, delay: float = 0, abort: bool = False) -> bytes:
@@ -35,8 +48,9 @@ def order(start: int, length: int, delay: float = 0, abort: bool = False) -> byt
 
 
 class Worker:
-    def __init__(self, corpus: Corpus, cache_blocks: int) -> None:
+    def __init__(self, corpus: Corpus, cache_blocks: int, gpu: Gpu | None = None, incremental: bool = False) -> None:
         self.corpus, self.version, self._cache_blocks = corpus, b"0", cache_blocks
+        self.gpu, self.incremental = gpu, incremental
         self.counts: Counter[str] = Counter()
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
@@ -85,6 +99,41 @@ class Worker:
         values = (text, ids[:-1], asked[1], finish, size, version, logprobs[:-1], length, cached, version, length, more)
         return REPLY % values, delay / 1000
 
+    async def simulate(self, gpu: Gpu, body: bytes) -> bytes:
+        """The reply is the request's `stop_token_ids`, and takes as long as the simulated engine does."""
+        request = json.loads(body)
+        prompt, reply = request["input_ids"], request["sampling_params"]["stop_token_ids"]
+        cached = await gpu.generate(prompt, reply)
+        self.counts.update(prompt_tokens=len(prompt), cached_tokens=cached)
+        text = json.dumps(self.corpus.model.encoder.vocabulary.decode(reply, True))[1:-1].encode()
+        ids, logprobs = (b",".join(form % token for token in reply) for form in (b"%d", b"[-0.5,%d,null]"))
+        finish, version, count = b'{"type":"length"}', self.version, len(reply)
+        rid = request.get("rid", "").encode()
+        return REPLY % (text, ids, rid, finish, len(prompt), version, logprobs, count, cached, version, count, b"")
+
+    def events(self, body: bytes, is_chat: bool) -> Iterator[tuple[bytes, float]]:
+        """Each with the time from the request until it is due."""
+        corpus, asked = self.corpus, ORDER.match(body, body.find(b'"rid"'))
+        assert asked, "the request has no order"
+        start, length, delay, _ = map(int, asked.groups()[1:])
+        given = INTERVAL.search(body)
+        first = body.find(b'"input_ids"')
+        size, sent = body.count(b",", first, body.find(b"]", first)) + 1, 0
+        for end in (*range(1, length, int(given[1]) if given else 1), length):
+            begin, is_last = sent if self.incremental or is_chat else 0, end == length
+            text, ids, logprobs = (
+                one.of(start + begin, end - is_last - begin) for one in (corpus.text, corpus.ids, corpus.logprobs)
+            )
+            finish = b"null"
+            if is_last:
+                ids, logprobs = ids + b"%d," % corpus.end_id, logprobs + b"[-0.5,%d,null]," % corpus.end_id
+                finish = b'{"type":"stop","matched":%d}' % corpus.end_id
+            event = EVENT % (text, ids[:-1], asked[1], finish, size, self.version, logprobs[:-1], end)
+            if is_chat:  # Only a gateway asks a worker for a chat.
+                event = CHAT_EVENT % (asked[1], text, b'"stop"' if is_last else b"null")
+            yield event + b"data: [DONE]\n\n" * is_last, delay / 1000 * end / length
+            sent = end
+
     def other(self, path: str, body: bytes) -> Any:
         name = self.corpus.model.name
         if path == "/counts":
@@ -96,7 +145,9 @@ class Worker:
             self.version = json.loads(body)["new_version"].encode()
         elif path == "/tokenize":
             return {"tokens": unpack_ids(self.corpus.model.encoder.encode_prompt(json.loads(body)["prompt"]))}
-        return {"model_path": name, "served_model_name": name, "weight_version": self.version.decode(), "dp_size": 1}
+        info = {"model_path": name, "served_model_name": name, "weight_version": self.version.decode(), "dp_size": 1}
+        sizes = {"max_total_num_tokens": self.gpu.capacity} if self.gpu else {}
+        return info | sizes | {"incremental_streaming_output": self.incremental}
 
 
 class Connection(asyncio.Protocol):
@@ -124,6 +175,12 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         body, worker = b"".join(self._chunks), self._worker
         self._chunks.clear()
+        if self._path in (b"/generate", b"/v1/chat/completions") and STREAM.search(body):
+            self._transport.write(STREAM_HEAD)
+            return self._stream(worker.events(body, self._path != b"/generate"), asyncio.get_running_loop().time(), b"")
+        if self._path == b"/generate" and worker.gpu:
+            self._simulating = asyncio.ensure_future(worker.simulate(worker.gpu, body))
+            return self._simulating.add_done_callback(lambda done: self._send(done.result(), 0))
         if self._path != b"/generate":
             return self._send(json.dumps(worker.other(self._path.decode(), body)).encode(), 0)
         reply, delay = worker.generate(body)
@@ -133,6 +190,15 @@ class Connection(asyncio.Protocol):
             asyncio.get_running_loop().call_later(delay, self._send, reply, 1)
         else:
             self._send(reply, 1)
+
+    def _stream(self, events: Iterator[tuple[bytes, float]], began: float, due: bytes) -> None:
+        if due:
+            self._transport.write(b"%x\r\n%b\r\n" % (len(due), due))
+        event, at = next(events, (b"", 0))
+        if event:
+            asyncio.get_running_loop().call_at(began + at, self._stream, events, began, event)
+        else:
+            self._transport.write(b"0\r\n\r\n")
 
     def _send(self, body: bytes, ended: int) -> None:
         self._worker.counts["running"] -= ended
@@ -145,11 +211,17 @@ async def main() -> None:
     parser.add_argument("model")
     parser.add_argument("cache_tokens", type=int)
     parser.add_argument("--port", type=int)
+    parser.add_argument("--scripts", action="store_true")
+    parser.add_argument("--events", choices=("cumulative", "incremental"))
+    parser.add_argument("--kv-tokens", type=int, help="simulate an engine")
+    parser.add_argument("--scale", type=float, default=1)
     options = parser.parse_args()
     raise_file_limit()
-    worker, loop = Worker(Corpus(options.model), options.cache_tokens // 16), asyncio.get_running_loop()
+    gpu, loop = Gpu(options.kv_tokens, options.scale) if options.kv_tokens else None, asyncio.get_running_loop()
+    corpus = Corpus(options.model, options.scripts)
+    worker = Worker(corpus, options.cache_tokens // 16, gpu, options.events == "incremental")
     server = await loop.create_server(lambda: Connection(worker), "127.0.0.1", options.port, backlog=BACKLOG)
-    await server.serve_forever()
+    await (gpu.run() if gpu else server.serve_forever())
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from slime_router.errors import RouterError
 
 OnAbort = Literal["auto", "resume", "update", "restart", "return"]
 ON_ABORT: tuple[OnAbort, ...] = get_args(OnAbort)
-Policy = Literal["cache_aware", "least_loaded", "round_robin", "consistent_hashing"]
+Policy = Literal["cache_aware", "rollout_aware", "least_loaded", "round_robin", "consistent_hashing"]
 ReplyFormat = Literal["auto", "none", "hermes", "qwen_xml", "glm", "deepseek", "deepseek_v31", "deepseek_v4", "gemma4",
                       "gpt_oss", "kimi", "lfm2", "llama3", "mistral", "mistral_list", "olmo3"]  # fmt: skip
 History = Literal["template", "append"]
@@ -68,6 +68,8 @@ class Config:
     """Most generations sent to workers at once; the rest wait in the router. Default: no limit."""
     policy: Policy = "cache_aware"
     """How a worker is chosen."""
+    stream_interval: int = 64
+    """Tokens in each streamed event, unless the request says otherwise."""
     health_check_interval: float = 30.0
     """Seconds between checks of a healthy worker."""
     health_check_failure_threshold: int = 3

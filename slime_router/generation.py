@@ -256,6 +256,7 @@ class WorkerRequest:
     resumed: bool  # The prompt ends in an earlier attempt's output.
     rank: int | None  # Of the worker that reads the prompt.
     experts_start: int | None
+    stream_interval: int = 1  # Unless `sampling` has its own.
 
 
 class Finish(Struct, frozen=True, gc=False):

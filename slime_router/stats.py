@@ -14,6 +14,10 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
     "turns": ("Turns recorded.", ()),
     "rollouts": ("Rollouts begun.", ()),
     "trajectories": ("Trajectories begun.", ()),
+    "worker_prompt_tokens": ("Prompt tokens of the turns whose worker said how many it had cached.", ()),
+    "worker_cached_tokens": ("Those of them that it had.", ()),
+    "admission_waits": ("Attempts that waited in the router for room in a KV cache.", ()),
+    "admission_wait_ms": ("The time that they waited.", ()),
     "aborts": ("Attempts that a worker aborted.", ()),
     "resumes": ("Generations continued from their partial output.", ()),
     "restarts": ("Generations begun again after an abort.", ()),
@@ -73,5 +77,7 @@ def with_ratios(report: dict[str, Any]) -> dict[str, Any]:
     return {
         "hit_rate": {"requests": ratio("request_hits", "requests"), "tokens": ratio("reused_tokens", "prompt_tokens")},
         "trajectories_per_rollout": ratio("trajectories", "rollouts"),
+        "worker_cached_share": ratio("worker_cached_tokens", "worker_prompt_tokens"),
+        "mean_admission_wait_seconds": ratio("admission_wait_ms", "admission_waits") / 1000,
         **report,
     }

@@ -43,6 +43,7 @@ class RouterMetrics(Collector):
                 counter.add_metric([cause], report[name][cause])
             yield counter
         yield GaugeMetricFamily("slime_router_in_flight", "Generations in flight.", report["in_flight"])
+        yield GaugeMetricFamily("slime_router_waiting", "Those that wait for room in a KV cache.", report["waiting"])
         yield GaugeMetricFamily("slime_router_disk_bytes", "Size of the store.", report["disk_bytes"])
         yield GaugeMetricFamily("slime_router_disk_room_bytes", "Room left on its disk.", report["disk_room_bytes"])
         for name, value in report["memory"].items():

@@ -115,6 +115,7 @@ class MonitorRoutes(Routes):
         return self.pipeline.stats.report() | {
             "evicted": {cause: cache.counts[cause] for cause in COUNTERS["evicted"][1]},
             "in_flight": len(self.pipeline.jobs),
+            "waiting": len(self.pipeline.admission.waiting),
             "memory": {
                 "bytes": cache.bytes_used,
                 "max_bytes": int(cache.max_bytes),

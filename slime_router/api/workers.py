@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from slime_router.api.routes import Routes, documented
 from slime_router.engines.base import Role
 from slime_router.errors import RouterError
+from slime_router.fleet.placement import Place
 from slime_router.fleet.worker import Registration
 from slime_router.ledger.sqlite import StoreError
 from slime_router.peers import QUICK_SECONDS
@@ -30,6 +31,11 @@ class WorkerBody(Struct):
     engine: str | None = None
     worker_type: Role | None = None
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+
+
+class ShardLoad(Struct):
+    requests: dict[str, int]  # By worker.
+    kv_tokens: list[tuple[Place, int]]
 
 
 class WorkerRoutes(Routes):
@@ -126,8 +132,9 @@ class WorkerRoutes(Routes):
             await self.ledger.store.write(lambda database: database.put("workers", remembered))
             self._stored = remembered
 
-    async def _loads_here(self, _: None) -> dict[str, int]:
-        return {address: worker.load - worker.elsewhere for address, worker in self.fleet.workers.items()}
+    async def _loads_here(self, _: None) -> ShardLoad:
+        requests = {address: worker.load - worker.elsewhere for address, worker in self.fleet.workers.items()}
+        return ShardLoad(requests, self.pipeline.admission.usage())
 
     async def _share_load(self) -> None:
         while True:
@@ -139,4 +146,5 @@ class WorkerRoutes(Routes):
                 continue
             del loads[self.shards.index]
             for address, worker in self.fleet.workers.items():
-                worker.elsewhere = sum(load.get(address, 0) for load in loads.values())
+                worker.elsewhere = sum(load.requests.get(address, 0) for load in loads.values())
+            self.pipeline.admission.note_elsewhere(use for load in loads.values() for use in load.kv_tokens)

@@ -19,6 +19,10 @@ Suite = Literal[
     "long-context",
     "experts",
     "stalls",
+    "step",
+    "streams",
+    "storage",
+    "trees",
 ]
 
 

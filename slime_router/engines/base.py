@@ -188,6 +188,11 @@ class Engine(ABC):
     async def close(self) -> None:
         """Let go of its connections."""
 
+    @property
+    def kv_tokens(self) -> int:
+        """How many tokens of past prompts each rank can keep. 0 if that is unknown."""
+        return self.config.max_total_num_tokens or 0
+
     def follow(self, control: Control) -> None:  # noqa: B027
         """Do the part of `control` that the router does in the worker's place. Every shard calls it afterwards."""
 

@@ -67,6 +67,8 @@ def full_sampling(
     _check(sampling, request.vocab_size)
     if sampling.temperature < GREEDY_BELOW:
         sampling.temperature = 0.0
+    if request.stream and sampling.stream_interval is None:
+        sampling.stream_interval = request.stream_interval
     if sampling.top_k == 0:
         sampling.top_k = -1
     if sampling.ignore_eos:

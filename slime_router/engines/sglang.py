@@ -21,6 +21,7 @@ from slime_router.engines.base import (
     Status,
     with_ids,
 )
+from slime_router.engines.sglang_batches import as_few_as_possible
 from slime_router.engines.sglang_replies import EventReader, read_reply, with_prompt_scores
 from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, WorkerError
 from slime_router.generation import Chunk, Json, Parsed, Tool, WorkerRequest
@@ -28,7 +29,7 @@ from slime_router.web.client import Answer
 from slime_router.web.connection import Connection, Endpoint
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import decode_json, decode_reply
-from slime_router.web.reading import read_body, read_events
+from slime_router.web.reading import read_body, read_event_batches
 from slime_router.web.relay import relay
 from slime_router.web.urls import bracketed
 
@@ -38,7 +39,8 @@ DEFAULT_BOOTSTRAP_PORT = 8998
 # Only an inference worker describes itself with one of these.
 PROOF = ("model_path", "tokenizer_path", "served_model_name", "weight_version")
 EXTRAS = ("version", "tp_size", "pp_size", "ep_size", "page_size", "max_req_input_len", "max_queued_requests", "dtype",
-          "enable_lora", "enable_return_routed_experts", "speculative_algorithm", "model_type")  # fmt: skip
+          "enable_lora", "enable_return_routed_experts", "speculative_algorithm", "model_type",
+          "disable_radix_cache", "enable_hierarchical_cache")  # fmt: skip
 # SGLang looks at a request only once a pause is over. This one it then refuses, so it never samples.
 PAUSE_PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 0, "temperature": -1}}
 LONGEST_PAUSE_SECONDS = 3600
@@ -67,6 +69,12 @@ class SGLang(Engine):
         super().__init__(address, network)
         self._endpoint = Endpoint(f"{address}/generate", network.headers)
 
+    @property
+    def kv_tokens(self) -> int:
+        """Without its radix cache it keeps none, and with a host cache behind that more than it says."""
+        extras = self.config.extras
+        return 0 if extras.get("disable_radix_cache") or extras.get("enable_hierarchical_cache") else super().kv_tokens
+
     async def close(self) -> None:
         self._endpoint.close()
 
@@ -79,10 +87,11 @@ class SGLang(Engine):
             await connection.head()
             if request.stream:
                 reader = EventReader(request, self.config.incremental_streaming_output)
-                async for event in read_events(connection.read):
-                    # After the last event we read on to the end, so that the connection can be used again.
-                    if not reader.finished:
-                        yield reader.read(event)
+                async for events in read_event_batches(connection.read):
+                    for event in as_few_as_possible(events, reader.mode):
+                        # After the last event we read on to the end, so that the connection can be used again.
+                        if not reader.finished:
+                            yield reader.read(event)
                 return
             body = await read_body(connection.read)
         await self.network.pacer.step(len(body))
@@ -249,6 +258,8 @@ def _fields(request: WorkerRequest) -> Json:
         "stream": request.stream,
         "rid": request.rid,
     }
+    if request.stream and request.sampling.values.get("stream_interval") is None:
+        fields["sampling_params"] = request.sampling.values | {"stream_interval": request.stream_interval}
     if request.resumed:
         fields.pop("logprob_start_len", None)  # The first attempt has scored the prompt.
     if generation.adapter:

@@ -3,7 +3,7 @@
 import base64
 import struct
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
@@ -18,6 +18,7 @@ DIALECT = "sglang"
 NAMED = ("output_token_logprobs", "output_top_logprobs")
 NOT_PER_TOKEN = ("input_", "spec_", "top_p_token_", "weight_versions", "cached_tokens")
 
+StreamMode = Literal["incremental", "cumulative"]
 Int32s = str | list[Count]  # As a list, or packed in base64.
 
 
@@ -117,6 +118,7 @@ class EventReader:
         self._ids: list[int] = []
         self._lists: dict[str, bytes] = {}  # Each field's list in the last event, without its closing bracket.
         self.finished = False
+        self.mode: StreamMode | None = None  # Once its events have shown it.
 
     def read(self, body: bytes) -> Chunk:
         event = decode_reply(body, Undecoded)
@@ -166,6 +168,7 @@ class EventReader:
         ids: list[int] = self._entries("ids", event.output_ids, list[Count], new)
         if had and ids:
             self._incremental = bytes(event.output_ids).count(b",") + 1 != had + new
+            self.mode = "incremental" if self._incremental else "cumulative"
         if len(ids) not in (new, had + new):
             ids = _tokens_in(entries)
         if len(ids) < new:

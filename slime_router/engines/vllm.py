@@ -56,6 +56,10 @@ class VLLM(Engine):
         self._was_paused = False
         self._finds_stops = True  # A `--tokens-only` server cannot.
 
+    @property
+    def kv_tokens(self) -> int:
+        return super().kv_tokens // self.config.ranks
+
     async def close(self) -> None:
         self._endpoint.close()
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 import msgspec
@@ -54,7 +54,7 @@ Source = Callable[[str | None, bool], Page]
 @contextmanager
 def from_router(url: str, key: str | None, wanted: Filter, grouping: Grouping | None = None) -> Iterator[Source]:
     def read(cursor: str | None, finished: bool) -> Page:
-        query = wanted.as_query() | {"limit": PAGE_ROWS, "cursor": cursor or ""}
+        query: dict[str, Any] = wanted.as_query() | {"limit": PAGE_ROWS, "cursor": cursor or ""}
         query |= grouping._asdict() if grouping else {"finished": finished}
         path = "groups" if grouping else "trajectories"
         try:

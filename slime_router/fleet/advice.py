@@ -17,10 +17,18 @@ RAW_AT_TEMPERATURE = (
     "logits by the temperature will get wrong importance ratios; vLLM has --logprobs-mode processed_logprobs"
 )
 
+THRASHING = (
+    "workers had cached only %.0f%% of the history that later turns sent them again, so more rollouts seem to be open "
+    "than their KV caches hold: --policy rollout_aware can make such a step much quicker"
+)
+TURNS_JUDGED = 500
+THRASHING_BELOW = 0.5
+
 
 class Advice:
     def __init__(self) -> None:
         self._given: set[str] = set()
+        self._turns = self._history = self._cached = 0
 
     def _warn(self, message: str, *values: object) -> None:
         if message not in self._given:
@@ -38,3 +46,14 @@ class Advice:
     def on_sample(self, worker: Worker, sampling: Sampling) -> None:
         if worker.config.logprobs_mode == "raw" and sampling.temperature != 1:
             self._warn(RAW_AT_TEMPERATURE, worker.url, sampling.temperature)
+
+    def on_later_turn(self, history: int, cached: int) -> None:
+        """For a turn on the worker that had its parent, under the same weights."""
+        self._turns += 1
+        self._history += history
+        self._cached += min(cached, history)
+        if self._turns < TURNS_JUDGED:
+            return
+        if self._cached < THRASHING_BELOW * self._history:
+            self._warn(THRASHING, 100 * self._cached / self._history)
+        self._turns = self._history = self._cached = 0

@@ -77,19 +77,39 @@ class Placement:
     def has(self, suits: Callable[[Worker], bool]) -> bool:
         return any(worker.usable and suits(worker) for worker in self._fleet.workers.values())
 
-    def _route(self, affinity: Affinity, avoid: Collection[Worker]) -> Route | None:
+    def places(self, affinity: Affinity, avoid: Collection[Worker]) -> set[Place]:
+        """All that `route` could choose."""
+        readers, _ = self._candidates(affinity, avoid)
+        return {Place(worker.address, rank) for worker in readers for rank in worker.ranks}
+
+    def route_to(self, place: Place, affinity: Affinity, avoid: Collection[Worker]) -> Route | None:
+        """None if that is no longer possible."""
+        readers, decoders = self._candidates(affinity, avoid)
+        worker = self._fleet.workers.get(place.address)
+        if worker is None or worker not in readers:
+            return None
+        return self._paired(Route(worker, place.rank), decoders, avoid)
+
+    def _candidates(self, affinity: Affinity, avoid: Collection[Worker]) -> tuple[list[Worker], list[Worker]]:
+        """The workers that may read the prompt, and the decode workers."""
         usable = [worker for worker in self._fleet.workers.values() if worker.usable and _can_read(worker, affinity)]
         if affinity.suits:
             usable = list(filter(affinity.suits, usable))
         decoders = [worker for worker in usable if worker.role == "decode"]
         readers = [worker for worker in usable if worker.role == "regular" or _partners(worker, decoders)]
+        return _best_of(readers, avoid), decoders
+
+    def _route(self, affinity: Affinity, avoid: Collection[Worker]) -> Route | None:
+        readers, decoders = self._candidates(affinity, avoid)
         if not readers:
             return None
-        route = self._choose(_best_of(readers, avoid), affinity)
-        if route.worker.role == "prefill":
-            decoder = self._least_loaded(_weights(_best_of(_partners(route.worker, decoders), avoid)))
-            return Route(decoder, route.rank, prefill=route.worker)
-        return route
+        return self._paired(self._choose(readers, affinity), decoders, avoid)
+
+    def _paired(self, route: Route, decoders: list[Worker], avoid: Collection[Worker]) -> Route:
+        if route.worker.role != "prefill":
+            return route
+        decoder = self._least_loaded(_weights(_best_of(_partners(route.worker, decoders), avoid)))
+        return Route(decoder, route.rank, prefill=route.worker)
 
     def _choose(self, workers: list[Worker], affinity: Affinity) -> Route:
         match self._fleet.config.policy:
@@ -99,7 +119,7 @@ class Placement:
                 return Route(self._least_loaded(_weights(workers)))
             case "consistent_hashing":
                 return _hashed(workers, affinity.rollout)
-            case "cache_aware":
+            case "cache_aware" | "rollout_aware":
                 return self._cache_aware(workers, affinity)
 
     def _cache_aware(self, workers: list[Worker], affinity: Affinity) -> Route:

@@ -4,7 +4,7 @@ import math
 import time
 import uuid
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -94,6 +94,8 @@ class Worker:
     elsewhere: int = 0  # In flight from other shards.
     reported_load: Load | None = None
     pace: Pace = field(default_factory=Pace)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # Of those, as it has reported.
     _other_requests: int = 0
     _spoiled_rids: OrderedDict[str, None] = field(default_factory=OrderedDict)
 
@@ -114,6 +116,10 @@ class Worker:
     @property
     def role(self) -> Role:
         return self.registration.role or self.config.role
+
+    @property
+    def ranks(self) -> Sequence[int | None]:
+        return range(self.config.ranks) if self.config.ranks > 1 else [None]
 
     @property
     def usable(self) -> bool:
@@ -172,6 +178,7 @@ class Worker:
             "is_healthy": self.usable,
             "load": self.load,
             "reported_load": self.reported_load,
+            "cached_share": self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None,
             "weight_version": self.version,
             "tokenizer_agrees": self.tokenizer_agrees,
             "config": self.config,

@@ -1,7 +1,7 @@
 """Everything recorded: the cache and the store behind it, kept in step. A turn is stored before it is answered."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
@@ -51,6 +51,7 @@ class Ledger:
         self._loader = Loader(self.cache, self.store, pacer)
         self.finder = Finder(self.cache, self.store, self._loader, pacer)
         self.hold = self._loader.hold
+        self.on_end: Callable[[int], None] = lambda rollout: None  # Told of each that is rewarded or deleted.
         self._saved_model: SavedModel | None = None
         self.restored_any_without_session = False
         self._rewards_being_stored: set[int] = set()
@@ -200,6 +201,7 @@ class Ledger:
         stamp = self.cache.clock.next()
         before = rollout.rewards.get(turn)
         finish = _new_finish(rollout, stamp, reward)
+        self.on_end(rollout.id)
         self._rewards_being_stored.add(stamp)
         with self.cache.pinned(rollout):
             self._set_reward(rollout, turn, reward, stamp)
@@ -259,6 +261,7 @@ class Ledger:
 
     async def _forget(self, rollouts: Sequence[int]) -> None:
         for rollout_id in rollouts:
+            self.on_end(rollout_id)
             rollout = self.cache.rollouts.get(rollout_id)
             if rollout is not None:
                 self._note_gone(rollout)

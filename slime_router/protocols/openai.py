@@ -19,7 +19,7 @@ from slime_router.web.exchange import DONE, Event, Exchange
 # These have the same names among our sampling parameters.
 SAMPLING = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "stop", "logit_bias", "top_k", "min_p",
             "repetition_penalty", "stop_token_ids", "stop_regex", "ignore_eos", "no_stop_trim", "skip_special_tokens",
-            "regex", "ebnf", "json_schema", "custom_params")  # fmt: skip
+            "regex", "ebnf", "json_schema", "custom_params", "stream_interval")  # fmt: skip
 RENAMED = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
 EXTRAS = ("extra_key", "cache_salt", "priority", "custom_logit_processor")
 # They tell a provider how to bill, store or cache a call, and do not change the reply.

@@ -13,12 +13,14 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 from radix.spelling import spell_ids
 from slime_router.errors import PromptTooLong, RouterError, Unreachable, Unsupported, WorkerError
+from slime_router.fleet.admission import Admission, Seat
 from slime_router.fleet.fleet import Fleet
-from slime_router.fleet.placement import Placement, Route
+from slime_router.fleet.placement import Affinity, Placement, Route
 from slime_router.fleet.worker import Worker
 from slime_router.generation import Chunk, Finish, GenerationRequest, WorkerRequest
 from slime_router.rollout.attempt import Attempt
@@ -55,13 +57,14 @@ class Shared(NamedTuple):
     placement: Placement
     stats: Stats
     suspensions: Suspensions
+    admission: Admission | None
 
 
 class Job:
     """One generation in flight."""
 
     def __init__(self, request: GenerationRequest, shared: Shared, on_output: OnOutput | None) -> None:
-        fleet, placement, stats, self._suspensions = shared
+        fleet, placement, stats, self._suspensions, self._admission = shared
         self.request = request
         self.epoch = fleet.versions.epoch
         self.attempt: Attempt | None = None  # While one is running.
@@ -131,8 +134,18 @@ class Job:
             await self._wait(self._suspensions.end_of(self.request.session))
         if self.stopped:
             return self._give_up()
-        route = await self._place()
-        if self.stopped:
+        if self._admission is None:
+            return await self._try_on(await self._place(None))
+        seat = self._prepared.seat(len(self._output.ids), drains=self.request.on_abort in ("return", "update"))
+        with self._admission.holding(seat):
+            route = await self._place(seat)
+            try:
+                return await self._try_on(route)
+            finally:
+                seat.length = self._output.prompt_length + len(self._output.ids)
+
+    async def _try_on(self, route: Route | None) -> Next:
+        if route is None or self.stopped:
             return self._give_up()
         if self.request.session in self._suspensions:
             return Next.TRY_AGAIN
@@ -182,12 +195,19 @@ class Job:
             return False
         return self._placement.has(lambda worker: worker.engine.name not in self._unable)
 
-    async def _place(self) -> Route:
+    async def _place(self, seat: Seat | None) -> Route | None:
+        """None if it was stopped or aborted while it waited."""
         affinity = self._prepared.affinity
         if self.route:
             affinity = affinity._replace(parent=self.route.place, suits=self._suits)
         while True:
-            route = await self._placement.route(affinity, self._failed_on)
+            route: Route | None = await self._placement.route(affinity, self._failed_on)
+            if seat and route:
+                route = await self._admitted(seat, route, affinity)
+                if self.stopped or (seat.drained_by and await self._ends_with_abort(seat)):
+                    return None
+            if route is None:
+                continue
             if self._must_ask_version(route.worker):
                 with route.worker.occupied():
                     await self._fleet.check([route.worker])
@@ -196,6 +216,27 @@ class Job:
         if self.request.picks_rank:
             return route._replace(rank=None)
         return route
+
+    async def _admitted(self, seat: Seat, route: Route, affinity: Affinity) -> Route | None:
+        assert self._admission is not None
+        self._admission.give_up(seat)  # What it had before its worker turned out to be unusable.
+        seat.places = partial(self._placement.places, affinity, self._failed_on)
+        self._admission.ask(seat, route.place)
+        if seat.news is None and seat.place == route.place:
+            return route
+        if seat.news and not seat.news.done() and not self.stopped:
+            await self._wait(seat.news)
+        return seat.place and self._placement.route_to(seat.place, affinity, self._failed_on)
+
+    async def _ends_with_abort(self, seat: Seat) -> bool:
+        """An `abort_all` reached the workers while it waited here. It fares as if it had been among their requests."""
+        worker, seat.drained_by = self._fleet.workers.get(seat.drained_by), ""
+        self._stats["aborts"] += 1
+        if self.request.on_abort == "return" or worker is None:
+            return True
+        aborted_at = time.monotonic()
+        await self._fleet.check_paused([worker])
+        return not (worker.paused or worker.version_at > max(aborted_at - UPDATE_EXPLAINS_SECONDS, seat.waiting_since))
 
     def _must_ask_version(self, worker: Worker) -> bool:
         """Trainers update workers behind our back."""
@@ -243,6 +284,7 @@ class Job:
             resumed=bool(output.ids),
             rank=attempt.route.rank,
             experts_start=None,
+            stream_interval=self._fleet.config.stream_interval,
         )
         if output.ids:
             request.sampling = self.request.sampling.after(len(output.ids))
@@ -278,6 +320,9 @@ class Job:
         if self.request.session in self._suspensions and not self.stopped:
             return Next.ANSWER if output.end_if_complete() else self._resume_or_restart()
         self._aborts += 1
+        if self._admission and not self.stopped:
+            worker = attempt.route.prefill or attempt.route.worker
+            self._admission.note_abort(worker.address, len(worker.attempts) + 1)
         if self.stopped or mode == "return":
             return Next.ANSWER
         if (mode != "restart" or output.has_one_version) and output.end_if_complete():

@@ -12,8 +12,9 @@ from typing import Any
 from slime_router.config import Config
 from slime_router.engines.base import Network
 from slime_router.errors import RouterError
+from slime_router.fleet.admission import Admission
 from slime_router.fleet.fleet import Fleet
-from slime_router.fleet.placement import Placement
+from slime_router.fleet.placement import Place, Placement
 from slime_router.generation import GenerationRequest
 from slime_router.ledger.ledger import Ledger
 from slime_router.pacing import Pacer
@@ -45,11 +46,19 @@ class Pipeline:
         self.preparer = Preparer(config, self.ledger, self.served, self.pacer)
         self.jobs: set[Job] = set()
         self.suspensions = Suspensions(config.max_in_flight)
-        self._shared = Shared(self.fleet, self.placement, self.stats, self.suspensions)
+        self.admission = Admission(self._kv_tokens, self.stats, config.shards)
+        self.ledger.on_end = self.admission.end
+        self._admits = config.policy == "rollout_aware"
+        admission = self.admission if self._admits else None
+        self._shared = Shared(self.fleet, self.placement, self.stats, self.suspensions, admission)
         self._recorder = Recorder(self.ledger)
         self._connections: AbstractAsyncContextManager[Any] = nullcontext()
         if config.max_connections:
             self._connections = asyncio.Semaphore(config.max_connections)
+
+    def _kv_tokens(self, place: Place) -> int:
+        worker = self.fleet.workers.get(place.address)
+        return worker.engine.kv_tokens if worker else 0
 
     async def close(self) -> None:
         await self.fleet.close()
@@ -123,8 +132,11 @@ class Pipeline:
 
     async def _execute(self, job: Job, prepared: Prepared) -> Output:
         began = time.monotonic()
+        if self._admits:
+            self.admission.habits.note_turn(prepared.gap)
         async with self._connections:
             output = await job.run(prepared)
+        self._note_cache_use(job, prepared, output)
         logger.debug(
             "rid=%s session=%r: %d prompt tokens (%d reused), %d sampled, %s, %.3f s",
             job.request.rid,
@@ -136,6 +148,20 @@ class Pipeline:
             time.monotonic() - began,
         )
         return output
+
+    def _note_cache_use(self, job: Job, prepared: Prepared, output: Output) -> None:
+        self.admission.habits.note_reply(len(output.ids))
+        if job.route is None or output.cached_tokens is None or not output.prompt_tokens:
+            return
+        worker, parent = job.route.prefill or job.route.worker, prepared.pending.parent
+        worker.prompt_tokens += output.prompt_tokens
+        worker.cached_tokens += output.cached_tokens
+        self.stats["worker_prompt_tokens"] += output.prompt_tokens
+        self.stats["worker_cached_tokens"] += output.cached_tokens
+        if self.config.policy != "cache_aware" or parent is None or not worker.engine.kv_tokens:
+            return
+        if parent.turn.worker == worker.address and all(span.newest == output.version for span in parent.turn.spans):
+            self.fleet.advice.on_later_turn(prepared.pending.reused, output.cached_tokens)
 
     async def _record(self, job: Job, prepared: Prepared, output: Output, *, is_choice: bool) -> None:
         if job.client_left:

@@ -3,6 +3,7 @@
 The known start of a prompt gets the ids that were recorded for it. Only the rest is tokenized, or parsed.
 """
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -11,12 +12,14 @@ import msgspec
 
 from radix import experts
 from radix.cached import CachedRollout, CachedTurn
+from radix.clock import seconds
 from radix.index import Index, Match, Search, not_continued
 from radix.pending import PendingTurn
 from radix.spelling import spell_ids, spell_packed
 from radix.turn import ID_BYTES, NO_SETUP, Path, PromptText, unpack_ids
 from slime_router.config import Config
 from slime_router.errors import PromptTooLong, RouterError, StaleKey, WorkerError
+from slime_router.fleet.admission import Seat
 from slime_router.fleet.placement import Affinity, Place
 from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, Sampling, TextPrompt
 from slime_router.ledger.ledger import Ledger
@@ -52,6 +55,24 @@ class Prepared:
         if pending.parent is None:
             return Affinity(rollout, first_prompt=hash(pending.context), as_text=as_text)
         return Affinity(rollout, Place(pending.parent.turn.worker, pending.parent.turn.rank), as_text=as_text)
+
+    def seat(self, sampled: int, *, drains: bool) -> Seat:
+        pending = self.pending
+
+        def first_prompt() -> bytes:
+            first = next(iter(pending.rollout.turns.values()), None)
+            return first.turn.context if first else pending.context
+
+        has_begun = bool(pending.rollout.turns or sampled)
+        return Seat(pending.rollout.id, pending.length + sampled, first_prompt, has_begun, drains)
+
+    @property
+    def gap(self) -> float | None:
+        """The time since its rollout's last reply. None for a first turn, and for one that resumes an aborted reply."""
+        last = next(reversed(self.pending.rollout.turns.values()), None)
+        if last is None or last.turn.finish == "abort":
+            return None
+        return time.time() - seconds(last.turn.id)
 
     def as_text(self) -> str:
         return self.model.encoder.vocabulary.decode(unpack_ids(parse_ids(b"".join(self.ids), 2**32)))

@@ -61,14 +61,12 @@ class _EventParser:
         return [data]
 
 
-async def read_events(read: Read) -> AsyncIterator[bytes]:
-    """The JSON of each event, on one line, and without `[DONE]`."""
+async def read_event_batches(read: Read) -> AsyncIterator[list[bytes]]:
+    """The JSON of as many events as have arrived, each on one line, and without `[DONE]`."""
     parser = _EventParser()
     while part := await read():
-        for event in parser.feed(part):
-            yield event
-    for event in parser.end_event():
-        yield event
+        yield parser.feed(part)
+    yield parser.end_event()
 
 
 async def read_data_lines(read: Read) -> AsyncIterator[list[bytes]]:

@@ -10,13 +10,11 @@ from pathlib import Path
 
 import tokenizers
 
+from slime_router.benchmarks.qwen import PATTERN as QWEN_PATTERN
 from slime_router.cli.serve import SMALL_MODEL
 from slime_router.text.model import load_model, model_folder
 
 _scratch = tempfile.TemporaryDirectory(prefix="slime-router-models-")
-QWEN_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 load = functools.cache(load_model)
 

@@ -116,3 +116,36 @@ async def test_an_event_may_span_lines(rig, router, worker, newline):
     rig.note([500], reply)
     assert (await router.send([500], stream=True)).events == [reply]
     assert [trained(row) for row in await router.rows()] == [[253]]
+
+
+async def test_the_worker_is_asked_for_an_interval_unless_the_client_has_one(rig, worker):
+    router = await rig.router(worker, stream_interval=7)
+    for params, stream in (({}, True), ({"stream_interval": 1}, True), ({}, False)):
+        await router.send("Q", params=params, stream=stream)
+    assert [body["sampling_params"].get("stream_interval") for body in worker.received()] == [7, 1, None]
+    assert (await router.rows())[0]["turns"][0]["sampling_params"] == {}
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize("versions", ["1111111111", "1111122222"])
+async def test_events_that_arrive_together_are_passed_on_as_one(rig, incremental, versions):
+    worker = await rig.worker(incremental=incremental, version="1")
+    router, ids, events = rig.http((await rig.router(worker)).url), worker.ids(" a b c d e f g h i j"), []
+    for end, version in enumerate(versions, 1):
+        shown = ids[end - 1 if incremental else 0 : end]
+        meta = {"finish_reason": {"type": "length"} if end == 10 else None, "weight_version": version}
+        meta |= {"completion_tokens": end, "output_token_logprobs": [[-0.5, token, None] for token in shown]}
+        event = {"text": worker.text(shown), "output_ids": shown, "meta_info": meta}
+        events.append(f"data: {json.dumps(event, separators=(',', ':'))}\n\n")
+
+    async def in_two_parts():
+        yield "".join(events[:2])
+        await asyncio.sleep(0.2)
+        yield "".join(events[2:])
+
+    worker.faults.append(StreamingResponse(in_two_parts()))
+    received = (await router.send("Q", stream=True)).events
+    assert (len(received), joined(received, incremental)[:2]) == (10 if "2" in versions else 4, (worker.text(ids), ids))
+    [row] = await router.rows()
+    assert (row["tokens"][1:], row["rollout_logp"][1:]) == (ids, [-0.5] * 10)
+    assert [span["end"] for span in row["weight_versions"]] == ([6, 7, 11] if "2" in versions else [11])

@@ -16,9 +16,9 @@ def test_every_suite_writes_its_results(tmp_path):
     app(["bench", "--quick", "--model", models.smol(), "--out", str(tmp_path)])
     results = json.loads((tmp_path / "results.json").read_text())
     assert {path.name for path in tmp_path.glob("*.png")} == {"overhead.png", "memory.png", "hit-rate.png"}
-    assert {row["proxy"] for row in results["Overhead"]} >= {"sglang-router", "slime-router"}
+    assert {row["proxy"] for row in results["Overhead"]} >= {"sglang-router", "smg", "slime-router"}
     counted = [row for row in results["Targets"] if "hit rate" in row["measure"] or "experts" in row["measure"]]
-    assert [row["met"] for row in counted] == [True] * 3
+    assert [row["met"] for row in counted] == [True] * 4
 
 
 async def test_an_export_can_be_replayed(router, tmp_path):

@@ -1,0 +1,111 @@
+"""A simulated engine: a prefix cache that evicts the least recently used, prefill, and batched decoding.
+
+Its figures are those of a 32B model on four H100s. A `scale` divides both tokens and time by that much.
+"""
+
+import asyncio
+from collections import Counter, OrderedDict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+KV_TOKENS = 850_000
+PREFILL_TOKENS_A_SECOND = 25_000
+STEP_SECONDS = 0.010
+STEP_SECONDS_A_TOKEN = 21e-9  # For each token in the batch's contexts.
+BLOCK_TOKENS = 128  # Before scaling.
+
+
+@dataclass(eq=False)
+class Request:
+    blocks: list[int]  # Of the prompt and the reply, each a hash of all up to its end.
+    prompt: int
+    reply: int
+    done: asyncio.Future[int]
+    cached: int = 0
+    sampled: float = 0
+
+
+class Gpu:
+    def __init__(self, kv_tokens: int, scale: float) -> None:
+        self.capacity = int(kv_tokens / scale)
+        self.counts: Counter[str] = Counter()
+        self._scale = scale
+        self._block = max(round(BLOCK_TOKENS / scale), 1)
+        self._pinned: Counter[int] = Counter()
+        self._unpinned: OrderedDict[int, None] = OrderedDict()
+        self._waiting: deque[Request] = deque()
+        self._running: list[Request] = []
+        self._arrival = asyncio.Event()
+
+    async def generate(self, prompt: Sequence[int], reply: Sequence[int]) -> int:
+        """Returns how many of the prompt's tokens were cached."""
+        tokens, key, blocks = (*prompt, *reply), 0, []
+        for start in range(0, len(tokens) - self._block + 1, self._block):
+            key = hash((key, tokens[start : start + self._block]))
+            blocks.append(key)
+        request = Request(blocks, len(prompt), len(reply), asyncio.get_running_loop().create_future())
+        self._waiting.append(request)
+        self._arrival.set()
+        return await request.done
+
+    async def run(self) -> None:
+        """It keeps its own clock, so that late timers do not add up."""
+        loop = asyncio.get_running_loop()
+        clock = loop.time()
+        while True:
+            self._arrival.clear()
+            if self._waiting and self._fits(self._waiting[0]):
+                clock += self._start(self._waiting.popleft())
+                await asyncio.sleep(clock - loop.time())
+            elif self._running:
+                clock = await self._decode(clock)
+            else:
+                await self._arrival.wait()
+                clock = loop.time()
+
+    def _fits(self, request: Request) -> bool:
+        new = sum(block not in self._pinned for block in request.blocks)
+        return not self._running or (len(self._pinned) + new) * self._block <= self.capacity
+
+    def _start(self, request: Request) -> float:
+        """Returns the time that its prefill takes, during which nothing is decoded."""
+        known = 0
+        while known < len(request.blocks) and (
+            request.blocks[known] in self._pinned or request.blocks[known] in self._unpinned
+        ):
+            known += 1
+        request.cached = min(known * self._block, request.prompt)
+        for block in request.blocks:
+            self._unpinned.pop(block, None)
+        self._pinned.update(request.blocks)
+        while self._unpinned and (len(self._pinned) + len(self._unpinned)) * self._block > self.capacity:
+            self._unpinned.popitem(last=False)
+        self._running.append(request)
+        self.counts.update(prompt_tokens=request.prompt, cached_tokens=request.cached)
+        return (request.prompt - request.cached) / PREFILL_TOKENS_A_SECOND
+
+    async def _decode(self, clock: float) -> float:
+        """Until the next request ends or arrives."""
+        loop = asyncio.get_running_loop()
+        context = sum(request.prompt + request.sampled for request in self._running) * self._scale
+        step = STEP_SECONDS + STEP_SECONDS_A_TOKEN * context
+        end = clock + step * min(request.reply - request.sampled for request in self._running)
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(end):
+                await self._arrival.wait()
+            end = max(min(end, loop.time()), clock)
+        for request in list(self._running):
+            request.sampled += (end - clock) / step
+            if request.sampled > request.reply - 1e-6:
+                self._finish(request)
+        return end
+
+    def _finish(self, request: Request) -> None:
+        self._running.remove(request)
+        for block in reversed(request.blocks):  # A prefix outlives what follows it.
+            self._pinned[block] -= 1
+            if not self._pinned[block]:
+                del self._pinned[block]
+                self._unpinned[block] = None
+        request.done.set_result(request.cached)

@@ -1,0 +1,96 @@
+"""The rollouts that one KV cache is meant to keep, counted in tokens. A prefix that several share counts once."""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from radix.turn import ID_BYTES
+
+FIRST_BLOCK_TOKENS = 16
+BLOCK_GROWTH = 8  # Each later block is this fraction of what comes before it.
+
+
+class Block(NamedTuple):
+    key: int  # A hash of it and all before it.
+    tokens: int
+
+
+def blocks_of(prompt: bytes) -> tuple[Block, ...]:
+    """A first prompt, cut at the same places as any other, so that a common start gives common blocks."""
+    blocks, key, start = [], 0, 0
+    while start * ID_BYTES < len(prompt):
+        end = start + max(start // BLOCK_GROWTH, FIRST_BLOCK_TOKENS)
+        piece = prompt[start * ID_BYTES : end * ID_BYTES]
+        key = hash((key, piece))
+        blocks.append(Block(key, len(piece) // ID_BYTES))
+        start = end
+    return tuple(blocks)
+
+
+@dataclass(eq=False, slots=True)
+class Resident:
+    rollout: int
+    blocks: tuple[Block, ...]
+    cache: "KvCache"
+    length: int = 0
+    running: int = 0
+    idle_since: float = 0.0
+    first_prompt: int = 0
+
+    @property
+    def own_tokens(self) -> int:
+        return max(self.length - self.first_prompt, 0)
+
+
+class KvCache:
+    """Of one worker, or one of its data-parallel ranks."""
+
+    def __init__(self) -> None:
+        self.idle: OrderedDict[Resident, None] = OrderedDict()  # The longest idle first.
+        self.running = 0
+        self.running_tokens = 0  # Whole lengths, which is what a decode step reads.
+        self.elsewhere = 0  # What other shards keep in it.
+        self._own = {True: 0, False: 0}  # The residents' own tokens, by whether they are running.
+        self._blocks: Counter[Block] = Counter()
+        self._block_tokens = 0
+
+    def tokens(self, returning: float = 1.0) -> float:
+        """`returning` is the share of idle rollouts that will have another turn."""
+        return self._block_tokens + self._own[True] + returning * self._own[False]
+
+    def cost(self, length: int, blocks: tuple[Block, ...]) -> int:
+        return max(length - sum(block.tokens for block in blocks if block in self._blocks), 0)
+
+    def add(self, rollout: int, blocks: tuple[Block, ...]) -> Resident:
+        for block in blocks:
+            self._block_tokens += block.tokens * (block not in self._blocks)
+            self._blocks[block] += 1
+        resident = Resident(rollout, blocks, self, first_prompt=sum(block.tokens for block in blocks))
+        self.idle[resident] = None
+        return resident
+
+    def update(self, resident: Resident, length: int, started: int, now: float) -> None:
+        """`started` is 1 for a turn that begins, and -1 for one that ends."""
+        self._count(resident, -1)
+        self.idle.pop(resident, None)
+        resident.length = length
+        resident.running += started
+        resident.idle_since = now
+        self.running += started
+        if not resident.running:
+            self.idle[resident] = None
+        self._count(resident, +1)
+
+    def remove(self, resident: Resident) -> None:
+        """It must be idle."""
+        self._count(resident, -1)
+        del self.idle[resident]
+        for block in resident.blocks:
+            self._blocks[block] -= 1
+            if not self._blocks[block]:
+                del self._blocks[block]
+                self._block_tokens -= block.tokens
+
+    def _count(self, resident: Resident, sign: int) -> None:
+        self._own[resident.running > 0] += sign * resident.own_tokens
+        self.running_tokens += sign * resident.length * resident.running

@@ -1,0 +1,190 @@
+"""`--policy rollout_aware`."""
+
+import asyncio
+from itertools import count
+
+import pytest
+
+from slime_router.fleet import admission, advice
+from slime_router.sessions import shard_of
+from tests.harness.rig import finish
+from tests.harness.serving import until
+from tests.harness.worker import HOLD
+
+CAPACITY = 1000
+_firsts = count(500)
+
+
+def task(length):
+    return [next(_firsts)] * length
+
+
+async def crowded(rig, workers=1, shards=1, **options):
+    """A router that has seen rollouts go on after a minute, on workers that hold every reply until it is released."""
+    settings = options.pop("settings", {}) | {"policy": "rollout_aware"}
+    info = {"max_total_num_tokens": CAPACITY} | options
+    fleet = [await rig.worker(info=info) for _ in range(workers)]
+    routers = await rig.shards(fleet[0], shards, **settings) if shards > 1 else [await rig.router(*fleet, **settings)]
+    for worker in fleet:
+        worker.improvise = lambda generation: [HOLD, " ok"]
+    for router in routers:
+        for _ in range(500):
+            router.pipeline.admission.habits.note_turn(60)
+    return routers[0], *fleet, *routers[1:]
+
+
+def waiting(router):
+    return len(router.pipeline.admission.waiting)
+
+
+async def start(router, *prompts, **options):
+    """One after another, each until it runs or waits."""
+    calls = []
+    for prompt in prompts:
+        before = len(router.pipeline.jobs)
+        calls.append(asyncio.ensure_future(router.generate(prompt, **options)))
+        await until(lambda: sum(bool(job.attempt) for job in router.pipeline.jobs) + waiting(router) > before)  # noqa: B023
+    return calls
+
+
+async def release(workers, calls):
+    for worker in workers:
+        worker.released = True
+    replies = await asyncio.gather(*calls)
+    for worker in workers:
+        worker.released = False
+    return replies
+
+
+async def test_a_rollout_waits_for_room_and_a_resident_does_not(rig):
+    router, worker = await crowded(rig)
+    resident = task(400)
+    [reply] = await release([worker], await start(router, resident))
+    calls = await start(router, task(300), task(300))
+    assert (waiting(router), (await router.stats())["waiting"]) == (1, 1)
+    calls += await start(router, [*resident, *reply["output_ids"], 198])
+    await until(lambda: worker.running == 2)
+    assert waiting(router) == 1
+    assert [finish(reply) for reply in await release([worker], calls)] == ["stop"] * 3, "no worker idles"
+    assert (await router.stats())["admission_waits"] == 1
+    assert b"slime_router_admission_wait_ms_total" in (await router.get("/metrics")).content
+
+
+@pytest.mark.parametrize("how", ["reward", "delete", "idle"])
+async def test_a_rollout_that_has_ended_makes_room(rig, how):
+    router, worker = await crowded(rig)
+    await release([worker], await start(router, task(400), session="s"))
+    calls = await start(router, task(300), task(300))
+    assert waiting(router) == 1
+    if how == "reward":
+        await router.reward(1, session_id="s")
+    elif how == "delete":
+        await router.request("DELETE", "/sessions/s")
+    else:
+        router.pipeline.admission.habits.longest_gap = 0.01
+    await until(lambda: worker.running == 2)
+    await release([worker], calls)
+
+
+async def test_a_shared_prefix_counts_once_and_each_rank_and_worker_has_its_own_room(rig):
+    router, worker = await crowded(rig)
+    system = task(600)
+    calls = await start(router, *(system + task(5) for _ in range(3)), system, system)
+    assert waiting(router) == 0
+    await release([worker], calls)
+
+    router, *workers = await crowded(rig, workers=2, dp_size=2)
+    calls = await start(router, *(task(500) for _ in range(5)))
+    assert waiting(router) == 1
+    await until(lambda: [worker.running for worker in workers] == [2, 2])
+    assert [sorted(body["routed_dp_rank"] for body in worker.received()) for worker in workers] == [[0, 1]] * 2
+    await release(workers, calls)
+
+
+async def test_shards_share_a_cache(rig):
+    first, worker, second = await crowded(rig, shards=2)
+    names = [[name for name in map(str, range(20)) if shard_of(name, 2) == shard] for shard in range(2)]
+    calls = await start(first, task(600), session=names[0][0])
+    await until(lambda: any(cache.elsewhere for cache in second.pipeline.admission.caches.values()))
+    for name in names[1][:2]:
+        calls += await start(second, task(300), session=name)
+    assert waiting(second) == 1
+    await release([worker], calls)
+
+
+@pytest.mark.parametrize("through_router", [False, True])
+@pytest.mark.parametrize("mode", ["return", "update"])
+async def test_abort_all_drains_what_waits_in_the_router(rig, mode, through_router):
+    router, *workers = await crowded(rig, workers=2, settings={"on_abort": mode})
+    calls = await start(router, *(task(300) for _ in range(10)))
+    await until(lambda: sum(worker.running for worker in workers) == 4)
+    for target in [router] if through_router else [worker.http for worker in workers]:
+        (await target.post("/abort_request", {"abort_all": True})).ok
+    assert [finish(reply) for reply in await asyncio.gather(*calls)] == ["abort"] * 10
+    assert (waiting(router), sum(len(worker.received()) for worker in workers)) == (0, 4)
+
+
+async def test_an_abort_of_one_request_or_for_an_update_drains_nothing(rig):
+    router, worker = await crowded(rig, settings={"on_abort": "update"})
+    [first] = await start(router, task(250), rid="first")
+    calls = await start(router, task(250), task(250), task(700))
+    await until(lambda: worker.running == 3)
+    await worker.http.post("/abort_request", {"rid": "first"})
+    assert (finish(await first), waiting(router)) == ("abort", 1)
+    await worker.scheduler.pause("abort")
+    await until(lambda: len(worker.scheduler.held))
+    worker.scheduler.carry_on()
+    assert [finish(reply) for reply in await release([worker], calls)] == ["stop"] * 3
+
+
+async def test_a_client_that_leaves_leaves_the_queue_and_nobody_waits_for_ever(rig, monkeypatch):
+    router, worker = await crowded(rig)
+    running, leaving, staying = await start(router, task(700), task(300), task(300))
+    leaving.cancel()
+    await until(lambda: waiting(router) == 1)
+    monkeypatch.setattr(admission, "LONGEST_WAIT_SECONDS", 0.05)
+    await until(lambda: worker.running == 2)
+    await release([worker], [running, staying])
+    assert len(worker.received()) == 2
+
+
+async def test_when_its_worker_dies_a_waiting_request_is_told(rig):
+    router, worker = await crowded(rig)
+    calls = [asyncio.ensure_future(router.send(task(700))) for _ in range(3)]
+    await until(lambda: waiting(router) == 2)
+    await worker.die()
+    assert [answer.status for answer in await asyncio.gather(*calls)] == [503] * 3
+
+
+async def test_single_turns_never_wait(rig):
+    worker = await rig.worker(info={"max_total_num_tokens": CAPACITY})
+    router = await rig.router(worker, policy="rollout_aware")
+    worker.improvise = lambda generation: [HOLD]
+    calls = await start(router, *(task(700) for _ in range(5)))
+    assert waiting(router) == 0
+    await release([worker], calls)
+
+
+async def test_with_room_to_spare_it_places_as_cache_aware_does(rig):
+    workers, placed = [await rig.worker() for _ in range(3)], []
+    for policy in ("cache_aware", "rollout_aware"):
+        router, prompts = await rig.router(*workers, policy=policy), [[500 + number // 2] * 9 for number in range(8)]
+        for _ in range(3):
+            for prompt in prompts:
+                prompt += [*(await router.generate(prompt))["output_ids"], 198]
+        placed.append(
+            [[one.turn.worker for one in rollout.turns.values()] for rollout in router.cache.rollouts.values()]
+        )
+    assert placed[0] == placed[1]
+
+
+async def test_cache_aware_hints_at_it_when_the_cache_thrashes(router, worker, caplog, monkeypatch):
+    monkeypatch.setattr(advice, "TURNS_JUDGED", 3)
+    ids = task(50)
+    for cached in (10**6, 0):
+        worker.edit = lambda reply, generation: reply["meta_info"].update(cached_tokens=min(cached, len(ids)))  # noqa: B023
+        assert "rollout_aware" not in caplog.text
+        for _ in range(5):
+            ids += [*(await router.generate(ids))["output_ids"], 198]
+    assert caplog.text.count("--policy rollout_aware") == 1
+    assert 0.4 < (await router.stats())["worker_cached_share"] < 0.5

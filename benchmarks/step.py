@@ -1,4 +1,4 @@
-"""One training step's rollouts, on simulated GPUs, through each proxy. No request has a session, and none is rewarded."""
+"""One training step's rollouts, on simulated GPUs, through each proxy. There are no sessions and no rewards."""
 
 import asyncio
 import json

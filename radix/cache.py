@@ -235,6 +235,7 @@ class TurnCache:
             cached.depth = parent.depth + 1
         rollout.turns[turn.id] = cached
         rollout.fetched = rollout.delivered = False
+        rollout.changes += 1
         if turn.spans:
             rollout.version = self.versions.rank(turn.spans[-1].newest, turn.spans[-1].epoch)
         if turn.tag:
@@ -249,6 +250,7 @@ class TurnCache:
         self._content_bytes += _rewards_size(rewards) - _rewards_size(rollout.rewards)
         rollout.rewards = rewards
         rollout.finished = finished
+        rollout.changes += 1
 
     def set_setup(self, rollout: CachedRollout, setup: Setup) -> None:
         self._content_bytes += _setup_size(setup) - _setup_size(rollout.setup)

@@ -57,6 +57,7 @@ class CachedRollout(Struct, gc=False, eq=False):
     pins: int = 0  # While it has any, it is not evicted.
     undecoded: int = 0  # Turns not yet in the text index.
     loading: bool = False  # Only some of its stored turns are here so far.
+    changes: int = 0
     idle_since: float = 0.0
     fetched: bool = False  # Someone has been sent it, as it is now.
     delivered: bool = False  # It is finished, and a reader has shown that it has it.

@@ -2,8 +2,10 @@
 
 from radix.cached import CachedTurn
 from radix.index import Index
-from radix.spelling import spell_ids, spell_packed
+from radix.spelling import Vocabulary, spell_ids, spell_packed
 from radix.turn import ID_BYTES, Turn
+
+MOST_ID_BYTES = 8
 
 
 class IdIndex(Index):
@@ -16,6 +18,11 @@ class IdIndex(Index):
             kept += 1
             offset += len(piece)
         return kept, offset
+
+    def text_of(self, key: bytes, offset: int, size: int, vocabulary: Vocabulary) -> bytes:
+        """These ids have not been checked yet."""
+        numbers = key[offset : offset + MOST_ID_BYTES * size].split(b",")[:-1][:size]
+        return vocabulary.spell([int(one) for one in numbers if one.isdigit() and len(one) <= MOST_ID_BYTES])[:size]
 
     def add(self, cached: CachedTurn, spelled_context: bytes = b"") -> None:
         """`spelled_context` spares spelling the turn's context again."""

@@ -15,6 +15,7 @@ from itertools import chain, islice
 from msgspec import Struct
 
 from radix.cached import CachedTurn, IndexEntry
+from radix.spelling import Vocabulary
 from radix.trie import Node, Trie
 from radix.turn import Turn
 
@@ -68,6 +69,10 @@ class Index(ABC):
     @abstractmethod
     def follow(self, turn: Turn, first: int, key: bytes, offset: int) -> tuple[int, int]:
         """How many of a turn's sampled tokens `key` spells, from token `first` at `offset`, and where they end."""
+
+    @abstractmethod
+    def text_of(self, key: bytes, offset: int, size: int, vocabulary: Vocabulary) -> bytes:
+        """About `size` bytes of the text that `key` spells from `offset`."""
 
     def _enter(self, cached: CachedTurn, anchor: Node, prompt: bytes, reply: bytes) -> IndexEntry:
         """Index a turn whose prompt is `anchor`'s key followed by `prompt`, and whose shown reply is `reply`."""
@@ -146,6 +151,19 @@ class Index(ABC):
         for node in path:
             if node.prompts and node.depth <= reach:
                 yield from (entry.cached for entry in _newest_first(node.prompts, Search(session)))
+
+    def unfollowed(self, key: bytes, search: Search, least_depth: int) -> Iterator[IndexEntry]:
+        """The turns with the longest prompt that `key` goes beyond, if that is at least so long."""
+        path, reach = self.trie.walk(key)
+        for node in reversed(path):
+            if node.depth < least_depth:
+                return
+            if node.prompts and node.depth <= reach and node.depth < len(key):
+                entries = _newest_first(node.prompts, search)
+                first = next(entries, None)
+                if first is not None:
+                    yield from chain((first,), entries)
+                    return
 
     def with_prompt(self, key: bytes, search: Search) -> CachedTurn | None:
         """The latest turn whose prompt is exactly `key`."""

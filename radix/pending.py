@@ -1,6 +1,8 @@
 """A turn between its request and its reply."""
 
 from dataclasses import dataclass
+from difflib import SequenceMatcher
+from itertools import takewhile
 from typing import Any
 
 from radix.cached import CachedRollout, CachedTurn
@@ -13,6 +15,7 @@ END_BYTES = 32
 PIECES = 16
 PIECE_BYTES = 8
 SHARE_OF_PIECES = 0.75
+COMPARED_BYTES = 100
 
 
 @dataclass(slots=True)
@@ -77,15 +80,25 @@ class PendingTurn:
             return
         turn = self.parent.turn
         dropped = vocabulary.spell(turn.sampled_ids(self.kept, turn.shown.tokens), hide_specials=True).strip()
-        nearby = self.context[: (len(dropped) + 2 * END_BYTES) * ID_BYTES]
-        rest = vocabulary.spell(unpack_ids(nearby), hide_specials=True).lstrip()
-        if _reappears(dropped, rest):
+        nearby = unpack_ids(self.context[: (len(dropped) + 2 * END_BYTES) * ID_BYTES])
+        rest = vocabulary.spell(nearby, hide_specials=True).lstrip()
+        if reappears(dropped, rest):
             self.link, self.fork = "branch", "edited"
-        else:
-            self.link, self.fork = "cut", "trimmed"
+            return
+        # An invented result that was replaced by the real one can look like an edit, so neither trains by default.
+        instead = vocabulary.spell(list(takewhile(lambda token: token not in vocabulary.specials, nearby))).strip()
+        is_replaced = 0 < len(instead) < len(rest) and max(len(instead), len(dropped)) < END_BYTES // 2
+        self.link, self.fork = "cut", "edited" if is_replaced or resembles(dropped, rest) else "trimmed"
 
 
-def _reappears(dropped: bytes, rest: bytes) -> bool:
+def resembles(dropped: bytes, rest: bytes) -> bool:
+    """Whether the `rest` of a prompt begins much as the `dropped` text did. This only names a fork."""
+    dropped = dropped[:COMPARED_BYTES]
+    blocks = SequenceMatcher(None, dropped, rest[: len(dropped) + PIECE_BYTES], autojunk=False).get_matching_blocks()
+    return sum(block.size for block in blocks if block.size > 2) > len(dropped) / 2
+
+
+def reappears(dropped: bytes, rest: bytes) -> bool:
     """Whether the `rest` of a prompt holds the `dropped` end of a reply: whole, or changed in places but not cut."""
     if dropped and rest.startswith(dropped):
         return True

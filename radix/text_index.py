@@ -25,6 +25,9 @@ class TextIndex(Index):
     def follow(self, turn: Turn, first: int, key: bytes, offset: int) -> tuple[int, int]:
         return self.vocabulary.follow(turn, first, key, offset)
 
+    def text_of(self, key: bytes, offset: int, size: int, vocabulary: Vocabulary) -> bytes:
+        return key[offset : offset + size]
+
     def add(self, cached: CachedTurn, prompt_text: PromptText | None, reply_text: bytes | None = None) -> None:
         """`reply_text` spares decoding the turn's shown reply again."""
         if prompt_text is not None:

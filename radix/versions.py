@@ -15,7 +15,7 @@ Rank = tuple[int, float, int]  # The epoch, the version as a number, and for a n
 OLDEST: Rank = (-1, 0, 0)
 
 
-def _number(version: str) -> float | None:
+def number_of(version: str) -> float | None:
     try:
         value = float(version)
     except ValueError:
@@ -26,7 +26,7 @@ def _number(version: str) -> float | None:
 
 
 def _same_or_later(version: str, other: str) -> bool:
-    number, other_number = _number(version), _number(other)
+    number, other_number = number_of(version), number_of(other)
     if number is None or other_number is None:
         return version == other
     return number >= other_number
@@ -123,7 +123,7 @@ class Versions:
     def _place(self, epoch: int, version: str) -> Rank:
         if version == DEFAULT:
             return epoch, -math.inf, 0
-        number = _number(version)
+        number = number_of(version)
         if number is not None:
             return epoch, number, 0
         # A name sorts just after everything seen so far in its epoch.
@@ -149,7 +149,7 @@ class Versions:
         then, now = self.rank(version, epoch), self.rank(self.current)
         if then >= now:
             return 0
-        number, current = _number(version), _number(self.current)
+        number, current = number_of(version), number_of(self.current)
         if current is not None and version == DEFAULT:
             return max(current, 1)
         if current is not None and number is not None:

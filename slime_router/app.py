@@ -24,7 +24,7 @@ from slime_router.api.retrieval import RetrievalRoutes
 from slime_router.api.rewards import RewardRoutes
 from slime_router.api.sessions import SessionRoutes
 from slime_router.api.trajectories import TrajectoryRoutes
-from slime_router.api.viewer import ViewerRoutes
+from slime_router.api.viewer import LiveViewer
 from slime_router.api.workers import WorkerRoutes
 from slime_router.config import Config
 from slime_router.errors import RouterError
@@ -60,6 +60,7 @@ class SlimeRouter:
         self._services = Services(config, Pipeline(config, _shard), Shards(_shard, _shard_urls, config.admin_key))
         self._workers = WorkerRoutes(self._services)
         self._monitor = MonitorRoutes(self._services)
+        self._viewer = LiveViewer(self._services, self._monitor)
         self._sessions = SessionRoutes(self._services)
         self._starting: asyncio.Task[None] | None = None
         self.app = self._build(plug_ins)
@@ -97,7 +98,7 @@ class SlimeRouter:
             RewardRoutes(services),
             TrajectoryRoutes(services),
             self._workers,
-            ViewerRoutes(services, self._monitor),
+            self._viewer,
             ControlRoutes(services),
         ):
             app.include_router(routes.router)
@@ -125,6 +126,7 @@ class SlimeRouter:
         try:
             yield
         finally:
+            await self._viewer.explorer.close()
             await self._services.pipeline.close()
             await self._services.shards.http.close()
 

@@ -50,7 +50,15 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
     ),
     "forks": (
         "Prompts that left the recorded history.",
-        ("trimmed", "edited", "retokenized", "reasoning_dropped", "history_rewritten", "message_changed"),
+        (
+            "trimmed",
+            "edited",
+            "reply_dropped",
+            "retokenized",
+            "reasoning_dropped",
+            "history_rewritten",
+            "message_changed",
+        ),
     ),
     "evicted": ("What left memory because the cache was full.", ("rollouts", "turns", "unfetched_rollouts")),
     "dropped_from_disk": ("Rollouts that left the store because it was full.", ("delivered", "undelivered")),

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import itertools
 import json
 import logging
@@ -24,10 +25,11 @@ from tests.harness.rig import Rig
 from tests.harness.worker import ABORT
 
 TEMPLATE = str(models.packaged("trl", "chat_templates/qwen3.jinja"))  # It drops old reasoning.
-WORKERS, CLIENTS, TURNS_PER_ROLLOUT = 4, 32, 5
+WORKERS, CLIENTS, TURNS_PER_ROLLOUT = 4, 64, 12
 HANGING_SECONDS = 90
-# The cache holds fewer rollouts than are open, and the disk about two thousand turns.
-FLAGS = {"max_cache_mb": 0.1, "max_disk_mb": 3, "health_check_interval": 0.2, "health_check_failure_threshold": 1}
+SLOW_EVERY, SLOW_TOOL_SECONDS = 7, 10
+# The cache has no room for the rollouts that wait for a slow tool, and the disk holds a few thousand turns.
+FLAGS = {"max_cache_mb": 1, "max_disk_mb": 8, "health_check_interval": 0.2, "health_check_failure_threshold": 1}
 # The router is left alive for this last share of the run. Memory is judged there, if the run is long enough.
 CALM_SHARE, CALM_TURNS, MAX_GROWTH = 0.4, 20_000, 1.05
 GARBAGE = [
@@ -82,13 +84,14 @@ class Chaos:
             worker.improvise = self._improvise
 
     def _improvise(self, generation):
-        """A reply begins with a number that no other has, so that a retried turn cannot be taken for its twin."""
-        prompt = self.workers[0].text(generation.prompt)
-        words = [*self.chance.choices(WORDS, k=self.chance.randint(1, 8)), *[ABORT] * (self.chance.random() < 0.05)]
-        if prompt.endswith("assistant\n"):
+        """A reply begins with a number that its neighbours lack, so that a retried turn is not taken for its twin."""
+        decode = self.workers[0].text
+        words = [*self.chance.choices(WORDS, k=self.chance.randint(1, 3)), *[ABORT] * (self.chance.random() < 0.05)]
+        if decode(generation.prompt[-4:]).endswith("assistant\n"):
+            prompt = decode(generation.prompt)
             self._last_prompts[int(TASK.search(prompt)[1])] = prompt
-            return ["<think>Hmm</think>" * (THINK_FIRST in prompt) + f"#{next(self._replies)}", *words]
-        return [f" #{next(self._replies)}", *words]
+            return ["<think>Hmm</think>" * (THINK_FIRST in prompt) + f"#{next(self._replies) % 1000}", *words]
+        return [f" #{next(self._replies) % 1000}", *words]
 
     async def _post(self, path, body, may_have_arrived=False):
         """Until it succeeds, to any router."""
@@ -115,11 +118,13 @@ class Chaos:
 
     async def _rollout(self, number):
         """Each has its own number as its reward, and says it in each prompt."""
-        kind = self.chance.choice(["text", "stream", "ids", "chat", "reasoning chat"])
+        kind = self.chance.choice(["text", "text", "stream", "ids", "ids", "ids", "chat", "reasoning chat"])
         session = f"s{number}" if number % 2 else None
         text, messages, replies = f"Task {number}:", [], []
         ids = self.workers[0].ids(text)
-        for _ in range(TURNS_PER_ROLLOUT):
+        for turn in range(TURNS_PER_ROLLOUT):
+            if turn == TURNS_PER_ROLLOUT - 2 and number % SLOW_EVERY == 0:
+                await asyncio.sleep(SLOW_TOOL_SECONDS)
             if kind.endswith("chat"):
                 messages.append({"role": "user", "content": text + THINK_FIRST * (kind != "chat")})
                 reply = await self._post("/v1/chat/completions", {"messages": messages, "session_id": session})
@@ -152,9 +157,16 @@ class Chaos:
         return (f"<think>{reasoning}</think>" if reasoning else "") + message["content"]
 
     async def _client(self, numbers, turns):
-        while self.result.turns < turns and not self.result.hung_requests:
+        async def play(number):
             with suppress(TimeoutError):
-                await self._rollout(next(numbers))
+                await self._rollout(number)
+
+        async with asyncio.TaskGroup() as slow:
+            while self.result.turns < turns and not self.result.hung_requests:
+                if (number := next(numbers)) % SLOW_EVERY:
+                    await play(number)
+                else:
+                    slow.create_task(play(number))
 
     async def die(self, worker):
         await worker.die()
@@ -301,6 +313,7 @@ def main():
     parser.add_argument("--kills", type=int, default=10, help="times that the router is killed")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    gc.set_threshold(20_000, 50, 10**6)  # A full collection would walk every token that the workers have noted.
     logging.disable()  # The workers run in this process, and complain of what is done to them.
     result = asyncio.run(run(options.turns, options.kills, options.seed))
     print(json.dumps(vars(result), indent=1), "PASS" if result.passed else "FAIL", sep="\n")

@@ -12,6 +12,7 @@ from slime_router.cli.demo import demo
 from slime_router.cli.export import export
 from slime_router.cli.serve import serve, worker
 from slime_router.cli.verify import verify
+from slime_router.cli.view import view
 from slime_router.errors import RouterError
 
 app = App(
@@ -22,7 +23,7 @@ app = App(
     result_action="return_value",
 )
 app.command(serve, config=Env("SLIME_ROUTER_", command=False))
-for command in (demo, worker, export, verify, bench):
+for command in (demo, worker, export, view, verify, bench):
     app.command(command, version_flags=())
 
 

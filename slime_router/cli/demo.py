@@ -1,6 +1,9 @@
 """`demo`: the main job, end to end."""
 
 import asyncio
+import shlex
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -114,15 +117,15 @@ def demo(
     out: Where to export the trajectories.
     """
     began, console = time.monotonic(), Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    out = out.expanduser()
+    out, store = out.expanduser(), tempfile.mkdtemp(prefix="slime-router-demo-")
     with ExitStack() as stack:
         if not worker_urls:
             require("torch", "torch", "the demo's embedded worker")
             model = model or SMALL_MODEL
             console.print(f"Starting a worker on {model}, and the router.")
             worker_urls = (stack.enter_context(launch.slime_router("worker", "--model", model)).wait().url,)
-        checkpoint = ["--hf-checkpoint", model] if model else []
-        router = stack.enter_context(launch.slime_router("serve", *checkpoint, "--worker-urls", *worker_urls)).wait()
+        flags = ["--data-dir", store, *(["--hf-checkpoint", model] if model else [])]
+        router = stack.enter_context(launch.slime_router("serve", *flags, "--worker-urls", *worker_urls)).wait()
         first = httpx.get(f"{router.url}/workers", trust_env=False).json()["workers"][0]
         name = model or first["config"]["tokenizer_path"]
         if not name or first["state"] == "down":
@@ -146,3 +149,5 @@ def demo(
     corrupted = sum(not _survives_retokenizing(row, loaded) for row in rows)
     console.print(f"Re-tokenizing the text would have corrupted {corrupted} of {len(rows)} rollouts.")
     console.print(f"Done in {time.monotonic() - began:.0f} s.")
+    command = [str(Path(sys.executable).with_name("slime-router")), "view", "--data-dir", store]
+    console.print(f"To open these rollouts in your browser, run: {shlex.join(command)}")

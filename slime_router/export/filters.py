@@ -57,7 +57,7 @@ class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if not self.metadata:
             return True
         metadata = msgspec.json.decode(labels.metadata)
-        return all(_is_spelled(_value_at(metadata, key), text) for key, text in self.metadata.items())
+        return all(metadata_has(metadata, key, text) for key, text in self.metadata.items())
 
     def wants_turn(self, turn: Turn) -> bool:
         return self.model in (None, turn.model) and self.agent in (None, turn.agent)
@@ -81,7 +81,8 @@ def _value_at(metadata: Any, key: str) -> Any:
     return _value_at(metadata.get(outer), inner)
 
 
-def _is_spelled(value: Any, text: str) -> bool:
+def metadata_has(metadata: Any, key: str, text: str) -> bool:
+    value = _value_at(metadata, key)
     if isinstance(value, str):
         return value == text
     try:

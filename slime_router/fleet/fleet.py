@@ -11,6 +11,7 @@ from slime_router.engines import candidates
 from slime_router.engines.base import Network
 from slime_router.errors import RouterError
 from slime_router.fleet.advice import Advice
+from slime_router.fleet.events import Events
 from slime_router.fleet.health import HealthCheck
 from slime_router.fleet.worker import Registration, Worker
 from slime_router.web.urls import base_url
@@ -32,6 +33,7 @@ class Fleet:
         self.versions = versions
         self.workers: dict[str, Worker] = {}  # By address.
         self.advice = Advice()
+        self.events = Events()
         self._on_join = on_join
         self._checks: dict[Worker, HealthCheck] = {}  # A removed worker's stays until its requests have ended.
         self._starting = False
@@ -122,13 +124,14 @@ class Fleet:
                 other.caught_up = False
         worker.alive = True
         worker.caught_up = False
+        self.events.add("up", f"Worker {worker.url} is up, at version {worker.version}.")
         self._settle_version(rejoined=kept_its_weights)
         logger.info("worker %s is up, at weight version %s", worker.url, worker.version)
         self._warn_if_stale(worker)
         self.advice.on_join(worker, self.live())
 
-    def left(self) -> None:
-        """A worker has gone down."""
+    def left(self, worker: Worker) -> None:
+        self.events.add("down", f"Worker {worker.url} is down: {worker.problem}")
         self._settle_version()
 
     def observe(self, worker: Worker, version: str, asked_at: float) -> None:
@@ -154,7 +157,7 @@ class Fleet:
         live, versions = self.live(), self.versions
         if self._starting or not live:
             return
-        before = versions.current
+        before, epoch = versions.current, versions.epoch
         newest = max((worker.version for worker in live), key=versions.rank)
         if versions.rank(newest) < versions.rank(before) and not any(worker.caught_up for worker in live):
             versions.begin_epoch(newest)
@@ -163,6 +166,12 @@ class Fleet:
             logger.warning("version %s is back, so that was an outage: epoch %d goes on", newest, versions.epoch)
             for worker in live:
                 worker.caught_up = False
+        if versions.epoch != epoch:
+            self.events.add(
+                "epoch", f"The fleet went from version {before} to {newest}, and is in epoch {versions.epoch}."
+            )
+        elif newest != before:
+            self.events.add("version", f"The fleet is at version {newest}.")
         for worker in live:
             if versions.rank(worker.version) == versions.rank(versions.current):
                 worker.caught_up = True

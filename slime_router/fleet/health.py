@@ -22,7 +22,7 @@ PAUSE_PROBE_SECONDS = 1.0
 
 class Listener(Protocol):
     async def joined(self, worker: Worker, version: str | None) -> None: ...
-    def left(self) -> None: ...
+    def left(self, worker: Worker) -> None: ...
     def observe(self, worker: Worker, version: str, asked_at: float) -> None: ...
 
 
@@ -115,7 +115,7 @@ class HealthCheck:
             logger.warning("worker %s failed %d health check(s): %s", worker.url, worker.failures, error)
         if worker.alive and (given_up or isinstance(error, Refused | NotAWorker)):
             worker.alive = False
-            self._fleet.left()
+            self._fleet.left(worker)
         if given_up:
             for attempt in list(worker.attempts.values()):
                 attempt.end("it stopped answering health checks")

@@ -183,8 +183,8 @@ class Database:
     def ids_from(self, first: int, limit: int) -> list[int]:
         return self._ids("SELECT id FROM rollouts WHERE id >= ? ORDER BY id LIMIT ?", first, limit)
 
-    def ids_back_from(self, last: int, limit: int) -> list[int]:
-        return self._ids("SELECT id FROM rollouts WHERE id <= ? ORDER BY id DESC LIMIT ?", last, limit)
+    def changes(self) -> list[tuple[int, int]]:
+        return self.file.rows("SELECT id, 2 * changed + replaced FROM rollouts")
 
     def listed(self, condition: str, order: str, limit: int) -> list[Listed]:
         size = "(SELECT sum(length(records.data) + coalesce(length(prompts.data), 0)) FROM records"

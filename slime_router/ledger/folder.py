@@ -70,7 +70,7 @@ def arrange(folder: Path, shards: int) -> None:
             first.put("files", shards)
             first.put("shards", shards)
     for shard in range(shards, files):
-        for suffix in (".db", ".lock"):
+        for suffix in (".db", ".lock", ".catalog"):
             store_path(folder, shard).with_suffix(suffix).unlink(missing_ok=True)
     if moved:
         logger.info("moved %d rollouts to fit %d shard(s)", moved, shards)

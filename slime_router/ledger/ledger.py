@@ -192,6 +192,7 @@ class Ledger:
         if cached.rollout.dropped or flag in cached.turn.flags:
             return
         cached.turn = cached.turn.flagged(flag)
+        cached.rollout.changes += 1
         if self.store:
             record = FlagRecord(cached.turn.id, flag)
             self.store.write_behind(encode_record(cached.rollout, self.cache.clock.next(), record))

@@ -5,9 +5,8 @@ Pages are put together by whoever was asked for them, from what each shard or fi
 
 import asyncio
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing
-from itertools import islice
 from typing import Protocol, TypeVar
 
 from msgspec import Struct
@@ -41,6 +40,11 @@ class OfSession(Struct, tag=True):
 
 class Named(Struct, tag=True):
     ids: list[int]
+    some: bool = False  # Only as many as make a batch.
+
+
+class Changes(Struct, tag=True):
+    """Every rollout's id, with a number that changes whenever it does."""
 
 
 class Finished(Struct, tag=True):
@@ -64,7 +68,7 @@ class CurrentVersions(Struct, tag=True):
     pass
 
 
-Query = Listing | OfSession | Named | Finished | Members | CurrentVersions
+Query = Listing | OfSession | Named | Finished | Members | CurrentVersions | Changes
 
 
 class Found(Struct):
@@ -74,6 +78,8 @@ class Found(Struct):
     settled: int = NEVER  # No finish up to this stamp is still to come.
     versions: SavedVersions | None = None
     shard: int = 0
+    taken: int = 0  # How many of the ids that were named it has dealt with.
+    changes: list[tuple[int, int]] = []
 
 
 class Shelf(Protocol):
@@ -84,6 +90,7 @@ class Shelf(Protocol):
     def rollout(self, rollout_id: int) -> Rollout | None: ...
     def ids_from(self, first: int, limit: int) -> list[int]: ...
     def rollouts_of(self, session: str) -> list[int]: ...
+    def changes(self) -> list[tuple[int, int]]: ...
 
 
 class InMemory:
@@ -103,6 +110,9 @@ class InMemory:
     def rollouts_of(self, session: str) -> list[int]:
         return [rollout.id for rollout in self._cache.rollouts_of(session)]
 
+    def changes(self) -> list[tuple[int, int]]:
+        return [(one.id, 2 * one.changes + one.replaced) for one in self._cache.rollouts.values() if not one.is_empty]
+
 
 def answer(shelf: Shelf, query: Query) -> Found:
     match query:
@@ -112,6 +122,11 @@ def answer(shelf: Shelf, query: Query) -> Found:
             return Found(rollouts, is_last=count == len(ids) < limit)
         case OfSession():
             return _of_session(shelf, query)
+        case Changes():
+            return Found(changes=shelf.changes())
+        case Named(ids, some=True):
+            rollouts, count = _batch(shelf, ids)
+            return Found(rollouts, taken=count)
         case Named(ids):
             return Found(list(filter(None, map(shelf.rollout, ids))))
         case Finished(marks, limit, with_rollouts):
@@ -161,10 +176,6 @@ class Reader:
         # Bulk reading competes with generations for the GIL, so there is one reader at a time.
         self._turn = asyncio.Semaphore(1)
 
-    async def in_thread(self, work: Callable[[], T]) -> T:
-        async with self._turn:
-            return await asyncio.to_thread(work)
-
     async def _from_disk(self, store: Store, work: Callable[[Database], T]) -> T:
         """On a connection of its own, so that commits do not wait."""
 
@@ -172,25 +183,10 @@ class Reader:
             with closing(Database(store.database.path, write=False)) as database:
                 return work(database)
 
-        return await self.in_thread(read)
+        async with self._turn:
+            return await asyncio.to_thread(read)
 
     async def read(self, query: Query) -> Found:
         if isinstance(self._kept, Store):
             return await self._from_disk(self._kept, lambda database: answer(database, query))
         return answer(InMemory(self._cache, self._kept), query)
-
-    async def newest(self, last: int, limit: int, work: Callable[[Iterable[Rollout], bool], T]) -> T:
-        """In a thread, give `work` the rollouts from id `last` backwards, and whether they are all that is left."""
-
-        def from_store(database: Database) -> T:
-            ids = database.ids_back_from(last, limit)
-            return work(filter(None, map(database.rollout, ids)), len(ids) < limit)
-
-        if isinstance(self._kept, Store):
-            return await self._from_disk(self._kept, from_store)
-        older = (rollout for rollout in reversed(self._cache.rollouts.values()) if rollout.id <= last)
-        rollouts = [rollout.snapshot() for rollout in islice(older, limit)]
-        return await self.in_thread(lambda: work(rollouts, len(rollouts) < limit))
-
-    async def one(self, rollout_id: int) -> Rollout | None:
-        return next(iter((await self.read(Named([rollout_id]))).rollouts), None)

@@ -13,10 +13,12 @@ from slime_router.config import Config
 from slime_router.engines.base import Network
 from slime_router.errors import RouterError
 from slime_router.fleet.admission import Admission
+from slime_router.fleet.events import Event, Events
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.placement import Place, Placement
 from slime_router.generation import GenerationRequest
 from slime_router.ledger.ledger import Ledger
+from slime_router.ledger.store import Store
 from slime_router.pacing import Pacer
 from slime_router.rollout.execute import Job, Shared
 from slime_router.rollout.output import Output
@@ -42,6 +44,8 @@ class Pipeline:
         self.ledger = Ledger(config, shard, self.stats, self.pacer)
         self.fleet = Fleet(config, Network(config, self.pacer), self.ledger.cache.versions, self.served.meet)
         self.served.attach(self.ledger, self.fleet)
+        if self.ledger.store:
+            _keep_in(self.ledger.store, self.fleet.events)
         self.placement = Placement(self.fleet)
         self.preparer = Preparer(config, self.ledger, self.served, self.pacer)
         self.jobs: set[Job] = set()
@@ -175,6 +179,11 @@ class Pipeline:
             await parse_on_worker(self.fleet, output)
         await self.pacer.go_on(len(prepared.pending.context))
         await self._recorder.record(job, prepared, output, is_choice=is_choice)
+
+
+def _keep_in(store: Store, events: Events) -> None:
+    events.latest.extend(store.database.get("events", list[Event]) or ())
+    events.on_change = lambda latest: store.write_behind(lambda database: database.put("events", latest))
 
 
 async def _all_or_none(jobs: list[Job], work: Sequence[Awaitable[Any]]) -> list[Any]:

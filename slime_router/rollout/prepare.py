@@ -14,6 +14,7 @@ from radix import experts
 from radix.cached import CachedRollout, CachedTurn
 from radix.clock import seconds
 from radix.index import Index, Match, Search, not_continued
+from radix.passed_over import passed_over
 from radix.pending import PendingTurn
 from radix.spelling import spell_ids, spell_packed
 from radix.turn import ID_BYTES, NO_SETUP, Path, PromptText, unpack_ids
@@ -167,11 +168,24 @@ class _Preparation:
             self.continued = match.cached
         return self._held.enter_context(self._cache.begin_turn(request.session, match, rollout or expected))
 
+    def _begin_after(self, index: Index, key: bytes, match: Match | None, prompt: Composed) -> PendingTurn:
+        fork, expected = prompt.fork_after(match), prompt.expected_rollout
+        if not fork and not prompt.is_chat:
+            passed = passed_over(index, key, search_for(self._request), match, self._cache.vocabulary)
+            if passed and not passed.cached.rollout.loading and (self._rollout or not passed.cached.rollout.finished):
+                fork = passed.fork
+                if fork == "edited":
+                    expected = passed.cached.rollout
+        pending = self._begin_turn(match, expected)
+        if pending.rollout.turns or prompt.is_chat:
+            pending.fork = fork
+        return pending
+
     async def _from_ids(self, spelled: bytes) -> Prepared:
         model, index = self._served.model, self._cache.by_ids
         async with self._ledger.finder.find(index, spelled, search_for(self._request)) as matches:
             match = next(iter(matches), None)
-            pending = self._begin_turn(match)
+            pending = self._begin_after(index, spelled, match, Composed(""))
         prepared = self._prepared(pending, pending.spell_reused())
         rest = spelled
         if match:
@@ -242,9 +256,8 @@ class _Preparation:
         key = cache.vocabulary.key(text)
         async with self._ledger.finder.find(cache.by_text, key, search_for(self._request)) as matches:
             match = next(iter(matches), None)
-            pending = self._begin_turn(match, prompt.expected_rollout)
+            pending = self._begin_after(cache.by_text, key, match, prompt)
             pending.prompt_text = _text_after(match, key) if match else PromptText(after_reply=False, text=key)
-        pending.fork = prompt.fork_after(match)
         return pending, key, key[match.end :] if match else text
 
     def _prepared(self, pending: PendingTurn, reused: list[bytes]) -> Prepared:

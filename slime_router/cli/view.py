@@ -1,0 +1,48 @@
+"""`view`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from slime_router import process, server
+from slime_router.api.gate import Gate
+from slime_router.config import Config
+from slime_router.sessions import SessionKey
+from slime_router.viewer.folder import FolderViewer
+from slime_router.web.urls import is_loopback, url_of
+
+logger = logging.getLogger(__name__)
+
+
+class NoRouter:
+    async def _start(self) -> None:
+        """There are no workers to meet."""
+
+    async def _is_current(self, key: SessionKey) -> bool:
+        return False
+
+
+def view(
+    *,
+    data_dir: Path,
+    host: str = "127.0.0.1",
+    port: int = 30100,
+    admin_key: Annotated[str | None, Parameter(env_var="SLIME_ROUTER_ADMIN_KEY")] = None,
+) -> None:
+    """Open a data folder in the viewer, read-only. It needs no worker and no model.
+
+    Parameters
+    ----------
+    data_dir: A router's data folder, whether or not the router runs.
+    admin_key: The password that the browser must give.
+    """
+    config = Config(host=host, port=port, admin_key=admin_key)
+    process.set_up_logging()
+    with server.bind(host, port) as socket:
+        app = Gate(FolderViewer(data_dir.expanduser()).app, config, NoRouter())
+        if not is_loopback(host) and not admin_key:
+            logger.warning("without --admin-key, anyone who can reach this port can read the rollouts")
+        print(f"Open {url_of(host, socket.getsockname()[1])}/ui", flush=True)
+        server.Server(app, 0, lambda: None, tune_process=False).run([socket])

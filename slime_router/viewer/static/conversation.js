@@ -1,0 +1,46 @@
+// A turn as messages, and what happened at a fork.
+
+import { count, h } from "./dom.js";
+
+const LONG_TEXT = 1500;
+
+export const FORKS = {
+  trimmed: "Cut off: the client dropped the end of a reply",
+  edited: "Edited: the client changed a reply",
+  reply_dropped: "Dropped: the prompt goes on without the reply",
+  retokenized: "Retokenized: the worker's media processor split a reply differently",
+  reasoning_dropped: "Reasoning dropped: the template or the agent left it out",
+  history_rewritten: "Rewritten: the template shows earlier messages differently now",
+  message_changed: "Message changed: the agent sent back something that was not sampled",
+};
+
+// The middle of a long text is folded away.
+export function folded(text, className) {
+  if (text.length < LONG_TEXT) return h("div", { className }, text);
+  const [head, middle, tail] = [text.slice(0, 400), text.slice(400, -400), text.slice(-400)];
+  const details = h("details", {}, h("summary", {}, `${count(middle.length)} more characters`));
+  details.addEventListener("toggle", () => details.append(middle), { once: true });
+  return h("div", { className }, head, details, tail);
+}
+
+export const message = ({ role, text, reasoning, calls = [] }, isSampled = false) =>
+  h(
+    "div",
+    { className: `message ${role}${isSampled ? " own" : ""}` },
+    h("h4", {}, role),
+    reasoning && h("div", { className: "reasoning" }, h("h4", {}, "reasoning"), folded(reasoning, "prose")),
+    text && folded(text, "prose"),
+    calls.map((call) => h("div", { className: "call" }, h("h4", {}, "calls ", h("code", {}, call.name)), folded(call.text, "text"))),
+  );
+
+export function fork({ cause, position, before, recorded, sent }) {
+  const side = (title, runs, tag) =>
+    h("div", {}, h("h4", {}, title), h("div", { className: "text" }, h("span", { className: "dim" }, before), runs.map(([text, differs]) => (differs ? h(tag, {}, text) : text))));
+  return h(
+    "div",
+    { className: "parting" },
+    h("p", { className: "fork" }, `${FORKS[cause] ?? cause}, at token ${count(position)}.`),
+    side("What was recorded", recorded, "del"),
+    side("What the next prompt had", sent, "ins"),
+  );
+}

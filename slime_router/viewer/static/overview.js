@@ -1,0 +1,69 @@
+import { keepDrawing } from "./data.js";
+import { badge, chart, clipped, clock, count, eventList, figure, h, percent, row, table, tiles, words } from "./dom.js";
+
+const REFRESH_MS = 2000;
+const LATEST_EVENTS = 5;
+const megabytes = (bytes) => `${count(bytes / 2 ** 20)} MB`;
+
+const CHARTS = [
+  ["Sampled tokens a second", (sample) => sample.sampled_tokens, count],
+  ["Token hit rate", (sample) => (sample.prompt_tokens ? sample.reused_tokens / sample.prompt_tokens : null), percent],
+  ["Resumes a second", (sample) => sample.resumes, count],
+  ["Memory", (sample) => sample.bytes, megabytes],
+];
+const CAUSES = ["tokens_masked", "tokens_left_out", "unrecorded", "forks", "evicted", "dropped_from_disk"];
+
+const workerRow = (worker) =>
+  row(
+    clipped(worker.url),
+    worker.engine,
+    worker.worker_type,
+    clipped(badge(worker.state), worker.tokenizer_agrees === false && badge("tokenizer differs", "down"), worker.problem),
+    `${worker.load} of ${worker.config.max_running_requests ?? "?"}`,
+    clipped(worker.weight_version),
+    percent(worker.cached_share),
+    count(worker.waiting),
+  );
+
+function live({ workers, stats, history }) {
+  const causes = CAUSES.flatMap((name) =>
+    Object.entries(stats[name])
+      .filter(([, value]) => value)
+      .map(([cause, value]) => row(words(name), words(cause), count(value))),
+  );
+  const headings = ["URL", "Engine", "Role", "State", "Load", "Version", "Cached", "Waiting"];
+  const points = (pick) => history.map((sample) => [sample.time, pick(sample), clock(sample.time)]);
+  return [
+    h("h2", {}, "Since this router started"),
+    tiles({
+      "Weight version": stats.weight_version,
+      "In flight": count(stats.in_flight),
+      Waiting: count(stats.waiting),
+      "Mean wait": `${figure(stats.mean_admission_wait_seconds)} s`,
+      "Workers' cached share": stats.worker_prompt_tokens ? percent(stats.worker_cached_share) : "–",
+      "Token hit rate": stats.prompt_tokens ? percent(stats.hit_rate.tokens) : "–",
+      "Resumes / aborts": `${count(stats.resumes)} / ${count(stats.aborts)}`,
+      "Shards up": `${stats.shards.up} of ${stats.shards.total}`,
+    }),
+    h("section", { className: "charts" }, CHARTS.map(([title, pick, format]) => chart(title, points(pick), format))),
+    h("h2", {}, "Workers"),
+    workers.length ? table("workers", headings, h("tbody", {}, workers.map(workerRow))) : h("p", {}, "None is registered."),
+    h("h2", {}, "Masked, left out or forked since the start"),
+    causes.length ? table("", ["What", "Why", "Count"], h("tbody", {}, causes)) : h("p", { className: "dim" }, "Nothing so far."),
+  ];
+}
+
+const overview = (data) => [
+  h("h2", {}, data.stats ? "Recorded and kept" : `The store ${data.folder}, read-only`),
+  tiles({
+    Rollouts: count(data.totals.rollouts),
+    Rewarded: count(data.totals.rewarded),
+    Turns: count(data.totals.turns),
+    "Sampled tokens": count(data.totals.sampled),
+  }),
+  data.stats && live(data),
+  h("h2", {}, "Latest events"),
+  eventList(data.events.slice(-LATEST_EVENTS)),
+];
+
+export const showOverview = ({ main, signal }) => keepDrawing(main, signal, "overview", {}, overview, REFRESH_MS);

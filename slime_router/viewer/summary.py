@@ -1,0 +1,143 @@
+"""A rollout as one line of the viewer's list, with what the health page adds up."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from radix.clock import seconds
+from radix.spelling import Vocabulary
+from radix.trajectory import TRAINABLE, flags_of
+from radix.turn import Rollout, Span
+from radix.versions import DEFAULT, Versions, number_of
+from slime_router.export.filters import Filter
+from slime_router.export.groups import rollout_reward
+from slime_router.export.rows import PlannedRow, RowMaker
+
+PREVIEW_TOKENS = 40
+# Why a sampled token is in no row of a default export, or has mask 0 there.
+UNTRAINED = ("masked", "left_out", "trimmed", "abandoned", "aborted", "failed", "evaluation")
+SEPARATOR = "\x1f"
+
+_NO_VERSIONS = Versions()
+
+
+class Summary(NamedTuple):
+    """Its fields are the catalog's columns. A set of names is one text, with `SEPARATOR` around each."""
+
+    id: int
+    session: str
+    group_id: str | None
+    train: bool
+    reward: float | None
+    least_reward: float | None
+    most_reward: float | None
+    statuses: str
+    flags: str
+    models: str
+    versions: str
+    version: str  # The newest.
+    epoch: int
+    version_order: float
+    staleness: float
+    turns: int
+    trajectories: int
+    length: int
+    sampled: int
+    truncated: bool
+    time: float
+    metadata: str
+    preview: str
+    masked: int
+    left_out: int
+    trimmed: int
+    abandoned: int
+    aborted: int
+    failed: int
+    evaluation: int
+
+
+def version_label(span: Span) -> str:
+    label = span.version
+    if span.through:
+        label += f" to {span.through}"
+    if span.epoch:
+        label += f" (epoch {span.epoch})"
+    return label
+
+
+def all_rows(rollout: Rollout, vocabulary: Vocabulary) -> tuple[RowMaker, list[PlannedRow]]:
+    """As `/trajectories` gives them, even for a rollout that it leaves out."""
+    maker = RowMaker(Filter(train=rollout.labels.train), _NO_VERSIONS, vocabulary)
+    if rollout.failed:
+        maker = RowMaker(Filter(session_id=rollout.session), _NO_VERSIONS, vocabulary)
+    return maker, maker.plan(rollout).rows
+
+
+def why_not_exported(rollout: Rollout, row: PlannedRow) -> str | None:
+    if rollout.failed:
+        return "failed"
+    if not rollout.labels.train:
+        return "evaluation"
+    return None if row.status in TRAINABLE else row.status
+
+
+def _untrained(rollout: Rollout, rows: list[PlannedRow]) -> Counter[str]:
+    causes = Counter({"left_out": sum(turn.length for turn in rollout.turns.values())})
+    for row in rows:
+        cause = why_not_exported(rollout, row)
+        for turn, kept in row.path(rollout):
+            own = turn.sampled_logprobs()[(row.trained_elsewhere or {}).get(turn.id, 0) : kept]
+            causes["left_out"] -= len(own)
+            causes[cause or "masked"] += len(own) if cause else int(np.isnan(own).sum())
+    return causes
+
+
+def joined(names: Iterable[str]) -> str:
+    return SEPARATOR + "".join(name + SEPARATOR for name in dict.fromkeys(names) if name)
+
+
+def _staleness(spans: list[Span]) -> float:
+    """The updates between its oldest token and its newest."""
+    names = {name for span in spans for name in (span.version, span.newest)}
+    numbers = [0 if name == DEFAULT else number_of(name) for name in names]
+    known = [number for number in numbers if number is not None]
+    if len(known) < len(numbers):
+        return len(names) - 1
+    return max(known, default=0) - min(known, default=0)
+
+
+def summarise(rollout: Rollout, vocabulary: Vocabulary) -> Summary:
+    turns, (_, rows), labels = list(rollout.turns.values()), all_rows(rollout, vocabulary), rollout.labels
+    rewards = [row.reward.value for row in rows if row.reward]
+    spans = [span for turn in turns for span in turn.spans]
+    newest = spans[-1] if spans else Span("", 0, 0, 0)
+    untrained = _untrained(rollout, rows)
+    return Summary(
+        id=rollout.id,
+        session=rollout.session,
+        group_id=None if labels.group_id is None else str(labels.group_id),
+        train=labels.train,
+        reward=rollout_reward(rollout),
+        least_reward=min(rewards, default=None),
+        most_reward=max(rewards, default=None),
+        statuses=joined(["failed"] if rollout.failed else sorted(row.status for row in rows)),
+        flags=joined(flag for turn in turns for flag in flags_of(turn)),
+        models=joined(turn.model for turn in turns),
+        versions=joined(name for span in spans for name in (span.version, span.through)),
+        version=version_label(replace(newest, version=newest.newest, through="")),
+        epoch=newest.epoch,
+        version_order=-1 if newest.newest == DEFAULT else number_of(newest.newest) or 0,
+        staleness=_staleness(spans),
+        turns=len(turns),
+        trajectories=len(rows),
+        length=max((turn.end for turn in turns), default=0),
+        sampled=sum(turn.length for turn in turns),
+        truncated=any(row.status == "truncated" for row in rows),
+        time=seconds(turns[-1].id if turns else rollout.id),
+        metadata=labels.metadata.decode(),
+        preview=vocabulary.decode(turns[-1].sampled_ids(0, PREVIEW_TOKENS), True) if turns else "",
+        **{cause: untrained[cause] for cause in UNTRAINED},
+    )

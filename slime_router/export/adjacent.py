@@ -15,7 +15,8 @@ from slime_router.export.rows import Row
 GroupId = str | int | None
 
 REMEDIES = {
-    "slime": "Give slime a --custom-reward-post-process-path that takes each baseline over a `group_index`",
+    "slime": "Give slime --custom-reward-post-process-path slime_router.integrations.slime.group_baseline, "
+    "which takes each baseline over a `group_index`",
     "trl": "Take each baseline over a `group_id`",
 }
 

@@ -52,7 +52,10 @@ _suspended: dict[str, Episode] = {}
 
 
 class Branches(list[Any]):
-    """The samples of a rollout that forked. slime's partial rollouts take them for one, so they answer as the first."""
+    """A rollout's samples, even if it has only one: the trainers flatten a step by the shape of its first rollout.
+
+    Their filters and partial rollouts take a rollout for one sample, so this answers as its first.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -67,6 +70,8 @@ class Branches(list[Any]):
 async def play(args: Any, sample: Any, sampling: Json, evaluation: bool, is_aborted: Callable[[], bool]) -> Any:
     """`is_aborted` says whether the trainer is ending its step."""
     client = _client(router_url(args), setting(args, "admin_key"), asyncio.get_running_loop())
+    if isinstance(sample, list):
+        sample = sample[0]  # One that failed, in a group that was kept for the next step.
     episode = _suspended.pop(sample.metadata.get(SESSION, ""), None)
     if episode is None:
         episode = await _begin(args, client, sample, sampling, evaluation)
@@ -96,7 +101,7 @@ async def _begin(args: Any, client: AsyncClient, sample: Any, sampling: Json, ev
         raise RouterError("name the agent as slime_router_agent in --custom-config-path, or in SLIME_ROUTER_AGENT")
     agent = pkgutil.resolve_name(path.strip())
     session = sample.metadata[SESSION] = uuid.uuid4().hex
-    sample.remove_sample = False
+    sample.reward, sample.remove_sample = None, False
     forced = {name: value for name, value in sampling.items() if name not in NOT_FORCED and value is not None}
     group = None if evaluation else sample.group_index
     opened = await client.open_session(session, group_id=group, sampling_params=forced, train=not evaluation)
@@ -114,7 +119,7 @@ async def _set_aside(args: Any, client: AsyncClient, episode: Episode) -> None:
     await client.delete_session(episode.session)  # Which ends its key, should the agent be a process that goes on.
 
 
-async def _samples(args: Any, client: AsyncClient, episode: Episode, sample: Any, reward: Any) -> Any:
+async def _samples(args: Any, client: AsyncClient, episode: Episode, sample: Any, reward: Any) -> Branches:
     with_experts = getattr(args, "use_rollout_routing_replay", False)
     query: Json = {"status": "completed,truncated", "text": True, "top_p": True, "routed_experts": with_experts}
     if episode.was_suspended and getattr(args, "mask_offpolicy_in_partial_rollout", False):
@@ -141,14 +146,14 @@ async def _samples(args: Any, client: AsyncClient, episode: Episode, sample: Any
         samples.append(branch)
     for warning in shaper.warnings:
         logger.warning("session %s: %s", episode.session, warning)
-    return samples if len(samples) > 1 else samples[0]
+    return samples
 
 
-def _failed(args: Any, sample: Any) -> Any:
+def _failed(args: Any, sample: Any) -> Branches:
     """A group must keep its size, so this stands in with one token that does not train."""
     sample.tokens, sample.response, sample.response_length = [0, 0], "", 1
     sample.loss_mask, sample.rollout_log_probs, sample.remove_sample = [0], [0.0], True
     sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets = [], [0, 0]
     sample.reward = dict.fromkeys(filter(None, (args.reward_key, getattr(args, "eval_reward_key", None))), 0.0) or 0.0
     sample.status, sample.rollout_id = type(sample.status)("failed"), sample.index
-    return sample
+    return Branches([sample])

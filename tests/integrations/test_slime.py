@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import itertools
 import statistics
 import subprocess
 import sys
@@ -45,7 +46,7 @@ async def agent(base_url, key, sample):
             await http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Help"}]})
     if sample.prompt == "Crash":
         raise ValueError("the tool broke")
-    return float(sample.index)
+    return None if sample.prompt == "Unjudged" else float(sample.index)
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ async def test_an_agent_gives_exact_samples_with_top_p_data(args, worker):
 
     worker.edit = add_top_p
     sampled = [*worker.say(" di", "agrams"), worker.eos, *worker.say("Yes"), worker.eos]
-    sample = await slime.generate(args, Sample(index=3), SAMPLING | {"top_p": 0.9})
+    [sample] = await slime.generate(args, Sample(index=3), SAMPLING | {"top_p": 0.9})
     assert (trained(sample), sample.reward, sample.status) == (sampled, 3, Status.completed)
     assert (sample.rollout_top_p_token_ids, len(sample.rollout_top_p_token_offsets)) == (
         sampled,
@@ -110,7 +111,7 @@ async def test_a_partial_rollout_waits_out_the_step_and_keeps_its_tokens(args, s
     state.aborted = False
     worker.set_version("2")
     new = [*worker.say(" and a half"), worker.eos]
-    sample = await slime.generate(args, sample, SAMPLING)
+    [sample] = await slime.generate(args, sample, SAMPLING)
     assert (trained(sample), sample.weight_versions) == (new if masks else old + new, ["1", "1", "2"])
 
 
@@ -132,14 +133,22 @@ async def test_forks_and_failures_leave_the_baseline_right(args, router, caplog)
         Status.completed,
         True,
     )
+    assert [len(samples) for samples in group] == [2, 1, 1, 1], "slime flattens all as it does the first"
     other_group = [Sample(8, 6, reward=7.0), Sample(9, 6, reward=7.0)]
-    _, advantages = slime.group_baseline(args, [*group[0], *group[1:], *other_group])
+    _, advantages = slime.group_baseline(args, [*itertools.chain(*group), *other_group])
     assert advantages == pytest.approx(
         [value / statistics.stdev([0, 1, 2]) for value in (-1, -1, 0, 1, 0, 0, 0)], abs=1e-5
     )
     await asyncio.to_thread(slime.report, args, [group], None)
     [reported] = (await router.groups(size=4, normalize=False))["groups"]
     assert (reported["group_id"], [row["advantage"] for row in reported["trajectories"]]) == (5, [-1, -1, 0, 1])
+
+
+async def test_a_failed_sample_that_is_run_again_starts_afresh(args):
+    failed = await slime.generate(args, Sample(prompt="Crash"), SAMPLING)
+    failed.prompt = "Unjudged"
+    [sample] = await slime.generate(args, failed, SAMPLING)
+    assert (sample.status, sample.reward, sample.remove_sample) == (Status.completed, None, False)
 
 
 async def test_stock_rollouts_get_their_rewards_groups_and_evaluation_flag(args, router, worker, caplog):

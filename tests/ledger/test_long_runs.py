@@ -232,6 +232,7 @@ async def test_on_a_full_disk_delivered_rollouts_make_room_and_deletes_work(stor
         (await add(name)).ok
     assert (await router.stats())["dropped_from_disk"] == {"delivered": 1, "undelivered": 0}
     room = 2**30
+    (await add("with room")).ok
     assert (await router.get("/health")).ok and (tmp_path / "rollouts.reserve").exists()
 
 

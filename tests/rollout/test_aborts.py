@@ -33,7 +33,8 @@ async def test_the_budget_shrinks_and_each_attempt_has_a_fresh_rid(router, worke
     reply = await final(router, "Q", stream, params={"max_new_tokens": 100, "min_new_tokens": 50}, rid="job")
     bodies = worker.received()
     assert [body["sampling_params"] for body in bodies] == [
-        {"max_new_tokens": most, "min_new_tokens": least} for most, least in ((100, 50), (60, 10), (25, 0))
+        {"max_new_tokens": most, "min_new_tokens": least} | ({"stream_interval": 64} if stream else {})
+        for most, least in ((100, 50), (60, 10), (25, 0))
     ]
     assert len({body["rid"] for body in bodies if body["rid"].startswith("job")}) == 3
     assert bodies[2]["input_ids"] == worker.ids("Q") + sampled[:75]

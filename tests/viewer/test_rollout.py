@@ -86,7 +86,7 @@ async def test_a_cut_reply_shows_its_fork_and_its_leaf_is_not_green(router, work
     await page.get_by_label("mask", exact=True).check()
     await page.get_by_role("link", name="Turn 1").click()
     await expect(page.locator(".verdict")).to_contain_text("Not exported by default")
-    await expect(page.locator(".sampled .trained")).to_have_text([" kept", " also", " invented", END])
+    await expect(page.locator(".sampled .trained")).to_have_text([" invented", END])
     assert await colour(first) != green
 
 
@@ -95,8 +95,8 @@ async def test_a_cut_reply_shows_its_fork_and_its_leaf_is_not_green(router, work
     ("echo", "recorded", "sent"),
     [
         (REPLY.lstrip(), " ", None),
-        (REPLY.replace("The", "One"), "The", "One"),
-        (REPLY.replace("chapter", "verse"), "chapter", "verse"),
+        (REPLY.replace("The", "One"), " The", "One"),
+        (REPLY.replace("chapter", "verse"), " chapter", "verse"),
     ],
     ids=["no leading space", "first word", "near the end"],
 )

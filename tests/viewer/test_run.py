@@ -6,6 +6,7 @@ import sys
 
 from playwright.async_api import expect
 
+from tests.harness.serving import until
 from tests.harness.worker import ABORT
 
 
@@ -37,7 +38,7 @@ async def test_totals_outlive_a_restart_and_a_stopped_router_is_shown(rig, worke
     await expect(page.get_by_role("alert")).to_contain_text("these figures are old")
     router = await rig.router(worker, data_dir=str(tmp_path))
     await page.goto(router.url + "/ui")
-    for name, total in {"Rollouts": "2", "Rewarded": "1", "Sampled tokens": "6"}.items():
+    for name, total in {"Rollouts": "2", "Rewarded": "1", "Sampled tokens": "4"}.items():
         await expect(tile(page, name)).to_have_text(total)
 
 
@@ -45,8 +46,7 @@ async def test_health_by_version_and_events(rig, page):
     worker, spare = await rig.worker(version="1"), await rig.worker(version="1")
     router = await rig.router(worker, spare, health_check_interval=0.1, health_check_failure_threshold=1)
     await spare.die()
-    while "down" not in await router.states():
-        await asyncio.sleep(0.05)
+    await until(lambda: len(router.pipeline.fleet.live()) == 1)
     for session, budget in (("a", 1), ("b", 9)):
         await router.generate("Q:", session, params={"max_new_tokens": budget})
         await router.reward(0.25, session_id=session, group_id="alike")
@@ -60,7 +60,8 @@ async def test_health_by_version_and_events(rig, page):
     await page.goto(router.url + "/ui#/health")
     second, first = (page.locator(".health tbody tr").nth(place).locator("td") for place in range(2))
     await expect(first).to_have_text(["1", "2", "0.25", "–", "4", "50.0%", "100.0%", "0", "none"])
-    await expect(second).to_contain_text(["2", "2", "0.5", "0.75", "5", "0.0%", "0.0%", "0.5", "3 evaluation"])
+    await expect(second).to_contain_text(["2", "2", "0.5", "0.75", "5", "0.0%", "0.0%", "0.5", "2 evaluation"])
+    await worker.die()
     await worker.restart("0")
     await router.generate("Q:")
     await page.reload()
@@ -75,7 +76,7 @@ async def test_view_opens_a_store_and_changes_nothing(rig, worker, page, tmp_pat
         await routers[0].generate("Q:", session)
     for router in routers:
         await router.stop()
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*.sqlite")}
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.db")}
     command = sys.executable, "-m", "slime_router", "view", "--data-dir", tmp_path, "--port", "0"
     view = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     try:

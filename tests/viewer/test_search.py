@@ -73,9 +73,11 @@ async def test_every_filter_and_order_covers_all_shards(rig, worker, page):
 
 
 async def test_branches_with_different_rewards_show_their_range(router, worker, page):
-    for reply, reward in ((" right", 1), (" wrong", -0.5)):
+    rewards = {" right": 1, " wrong": -0.5}
+    for reply in rewards:
         worker.say(reply)
         await router.generate("Q:", "s")
+    for reply, reward in rewards.items():
         await router.reward(reward, session_id="s", text="Q:" + reply)
     await page.goto(router.url + "/ui#/rollouts")
     await expect(page.locator("tbody tr")).to_contain_text(["-0.5 to 1"])

@@ -55,6 +55,7 @@ def requests(corpus: Corpus, workload: Workload, chance: random.Random) -> Itera
         if workload.kind == "chat":
             history += b'{"role": "user", "content": "%b"}' % new
             model = corpus.model.name.encode()  # The gateways go by it.
+            head += b'"safety_identifier": "%b", ' % order(reply, size, delay)  # sglang-router drops a chat's rid.
             yield b'%b"model": "%b", "max_tokens": %d, "messages": [%b]}' % (head, model, size, history), delay
             history += b', {"role": "assistant", "content": "%b"}, ' % said
             continue

@@ -11,12 +11,12 @@ from typing import Any
 import httpx
 
 from radix.turn import unpack_ids
-from slime_router import collate, launch
+from slime_router import Client, collate, launch
 from slime_router.config import MB
 from slime_router.export.filters import Layout
 from slime_router.extras import require
 
-from .bench import Bench, Row, get
+from .bench import Bench, Row, get, require_recorded
 from .worker import order
 
 # It drops the reasoning of earlier replies, as those of Qwen3, GLM and DeepSeek do.
@@ -75,6 +75,17 @@ def storage(bench: Bench) -> None:
     bench.tables["A reasoning chat"] = rows
     for name in ("memory MB", "disk MB", "tree page MB"):
         bench.target(f"Ten times the turns of a reasoning chat: {name}", rows[1][name] / max(rows[0][name], 1e-3), 15)
+    bench.tables["Many replies to one prompt"] = [_one_prompt(bench, bench.size(100_000, 1000), bench.size(640, 4))]
+
+
+def _one_prompt(bench: Bench, length: int, replies: int) -> Row:
+    prompt = random.Random(0).choices(range(1000, 40_000), k=length)
+    with _router(bench) as router, Client(router.url) as client:
+        empty = get(router, "/stats")["disk_bytes"]
+        client.generate(input_ids=prompt, sampling_params={"n": replies}, rid=order(1, 16).decode())
+        stats = require_recorded(router, replies)
+    sizes = {"memory MB": stats["memory"]["bytes"] / MB, "disk MB": (stats["disk_bytes"] - empty) / MB}
+    return {"prompt tokens": length, "n": replies} | sizes
 
 
 def _training_step(model: Any, rows: list[Row], layout: Layout) -> tuple[int, float]:

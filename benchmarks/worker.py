@@ -18,7 +18,7 @@ from slime_router.server import BACKLOG
 from .corpus import Corpus
 from .gpu import Gpu
 
-ORDER = re.compile(rb'"rid": ?"((\d+)\.(\d+)\.(\d+)\.(\d)[^"]*)')
+ORDER = re.compile(rb'"(?:rid|safety_identifier)": ?"((\d+)\.(\d+)\.(\d+)\.(\d)[^"]*)')
 BUDGET, EXPERTS_START = (
     re.compile(rb'"%b": ?(\d+)' % name) for name in (b"max_new_tokens", b"routed_experts_start_len")
 )
@@ -113,7 +113,7 @@ class Worker:
 
     def events(self, body: bytes, is_chat: bool) -> Iterator[tuple[bytes, float]]:
         """Each with the time from the request until it is due."""
-        corpus, asked = self.corpus, ORDER.match(body, body.find(b'"rid"'))
+        corpus, asked = self.corpus, ORDER.search(body)
         assert asked, "the request has no order"
         start, length, delay, _ = map(int, asked.groups()[1:])
         given = INTERVAL.search(body)
@@ -181,6 +181,8 @@ class Connection(asyncio.Protocol):
         if self._path == b"/generate" and worker.gpu:
             self._simulating = asyncio.ensure_future(worker.simulate(worker.gpu, body))
             return self._simulating.add_done_callback(lambda done: self._send(done.result(), 0))
+        if self._path == b"/version":  # Or smg would take this worker for vLLM.
+            return self._transport.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
         if self._path != b"/generate":
             return self._send(json.dumps(worker.other(self._path.decode(), body)).encode(), 0)
         reply, delay = worker.generate(body)

@@ -23,6 +23,7 @@ Suite = Literal[
     "streams",
     "storage",
     "trees",
+    "viewer",
 ]
 
 
@@ -37,13 +38,13 @@ def bench(
 
     Parameters
     ----------
-    suites: Which to run. Default: all, which takes about 45 minutes on two cores.
+    suites: Which to run. Default: all, which takes about an hour on two cores.
     model: Model name or folder. Only its tokenizer and chat template are read.
     out: Folder for the tables, JSON and plots.
     replay: An export to play in `hit-rate` and `routing`, instead of their own workloads.
     quick: Tiny workloads, which show that everything runs and measure nothing.
     """
-    for module in ("matplotlib", "psutil", "pygtrie", "sglang_router"):
+    for module in ("matplotlib", "psutil", "pygtrie", "sglang_router", "smg"):
         require(module, "bench", "the benchmark")
     from slime_router.benchmarks.run import run
 

@@ -21,7 +21,7 @@ from slime_router.viewer.summary import all_rows, version_label, why_not_exporte
 
 # A sampled token's state in a branch, one letter each.
 TRAINS, ELSEWHERE, MASKED, DROPPED = "t", "e", "m", "d"
-TOKENS_BEFORE_FORK, TOKENS_AFTER_FORK = 40, 120
+TOKENS_BEFORE_FORK, TOKENS_AFTER_FORK = 24, 120
 TOKENS_AFTER_PARTING = 400
 MAX_COMPARED = 16
 LEAST_LIKELY = 10

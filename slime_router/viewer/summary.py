@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from radix.clock import seconds
 from radix.spelling import Vocabulary
 from radix.trajectory import TRAINABLE, flags_of
-from radix.turn import Rollout, Span
+from radix.turn import Rollout, Span, Turn
 from radix.versions import DEFAULT, Versions, number_of
 from slime_router.export.filters import Filter
 from slime_router.export.groups import rollout_reward
 from slime_router.export.rows import PlannedRow, RowMaker
 
-PREVIEW_TOKENS = 40
+PREVIEW_TOKENS = 16
 # Why a sampled token is in no row of a default export, or has mask 0 there.
 UNTRAINED = ("masked", "left_out", "trimmed", "abandoned", "aborted", "failed", "evaluation")
 SEPARATOR = "\x1f"
@@ -138,6 +138,12 @@ def summarise(rollout: Rollout, vocabulary: Vocabulary) -> Summary:
         truncated=any(row.status == "truncated" for row in rows),
         time=seconds(turns[-1].id if turns else rollout.id),
         metadata=labels.metadata.decode(),
-        preview=vocabulary.decode(turns[-1].sampled_ids(0, PREVIEW_TOKENS), True) if turns else "",
+        preview=_ending(turns[-1], vocabulary) if turns else "",
         **{cause: untrained[cause] for cause in UNTRAINED},
     )
+
+
+def _ending(turn: Turn, vocabulary: Vocabulary) -> str:
+    """That is where the answer is."""
+    ids = turn.sampled_ids(max(turn.length - PREVIEW_TOKENS, 0))
+    return vocabulary.decode(ids, True).rpartition("</think>")[2].strip()

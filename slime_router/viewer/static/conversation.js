@@ -2,7 +2,9 @@
 
 import { count, h } from "./dom.js";
 
-const LONG_TEXT = 1500;
+// Characters that stay at each end of a folded text. Instructions are alike in every rollout, so they keep fewer.
+const EDGE = 500;
+export const SHORT_EDGE = 150;
 
 export const FORKS = {
   trimmed: "Cut off: the client dropped the end of a reply",
@@ -15,9 +17,9 @@ export const FORKS = {
 };
 
 // The middle of a long text is folded away.
-export function folded(text, className) {
-  if (text.length < LONG_TEXT) return h("div", { className }, text);
-  const [head, middle, tail] = [text.slice(0, 400), text.slice(400, -400), text.slice(-400)];
+export function folded(text, className, edge = EDGE) {
+  if (text.length < 3 * edge) return h("div", { className }, text);
+  const [head, middle, tail] = [text.slice(0, edge), text.slice(edge, -edge), text.slice(-edge)];
   const details = h("details", {}, h("summary", {}, `${count(middle.length)} more characters`));
   details.addEventListener("toggle", () => details.append(middle), { once: true });
   return h("div", { className }, head, details, tail);
@@ -29,7 +31,7 @@ export const message = ({ role, text, reasoning, calls = [] }, isSampled = false
     { className: `message ${role}${isSampled ? " own" : ""}` },
     h("h4", {}, role),
     reasoning && h("div", { className: "reasoning" }, h("h4", {}, "reasoning"), folded(reasoning, "prose")),
-    text && folded(text, "prose"),
+    text && folded(text, "prose", role === "system" ? SHORT_EDGE : EDGE),
     calls.map((call) => h("div", { className: "call" }, h("h4", {}, "calls ", h("code", {}, call.name)), folded(call.text, "text"))),
   );
 

@@ -28,6 +28,8 @@ export const clipped = (...children) => {
 
 export const count = (value) => value?.toLocaleString("en", { maximumFractionDigits: 1 });
 
+export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+
 export const figure = (value) => value?.toLocaleString("en", { maximumSignificantDigits: 3 });
 
 export const percent = (share) => (share === null || share === undefined ? null : `${(100 * share).toFixed(1)}%`);

@@ -1,5 +1,5 @@
 import { keepDrawing } from "./data.js";
-import { badge, clipped, count, figure, h, link } from "./dom.js";
+import { badge, clipped, count, counted, figure, h, link } from "./dom.js";
 
 const signed = (value) => (value > 0 ? "+" : "") + figure(value);
 
@@ -17,7 +17,7 @@ function member(one, place, { common }) {
       one.advantage !== null && [", advantage ", h("strong", { className: `advantage ${one.advantage < 0 ? "loses" : "wins"}` }, signed(one.advantage))],
     ),
     h("p", {}, one.statuses.map((name) => badge(name)), one.flags.map((name) => badge(name, "flag"))),
-    h("small", {}, `${count(one.turns)} turns, ${count(one.length)} tokens. `, one.length > 0 && `${parting}.`),
+    h("small", {}, `${counted(one.turns, "turn")}, ${counted(one.length, "token")}. `, one.length > 0 && `${parting}.`),
     h("div", { className: "text" }, one.parts_at > common && h("span", { className: "dim" }, one.as_the_best), h("mark", {}, one.own.slice(0, 12)), one.own.slice(12)),
   );
 }
@@ -29,7 +29,7 @@ const group = (name) => (data) => [
     h(
       "p",
       { className: "dim" },
-      data.count > data.members.length ? `The latest ${data.members.length} of ${count(data.count)} rollouts` : `${data.count} rollouts`,
+      data.count > data.members.length ? `The latest ${data.members.length} of ${count(data.count)} rollouts` : counted(data.count, "rollout"),
       data.mean !== null && `, with a mean reward of ${figure(data.mean)}`,
       ". ",
       link("rollouts", { group: name }, "As a list"),

@@ -1,6 +1,6 @@
-import { FORKS, folded, fork, message } from "./conversation.js";
+import { FORKS, SHORT_EDGE, folded, fork, message } from "./conversation.js";
 import { load } from "./data.js";
-import { address, badge, clipped, count, date, figure, h, link } from "./dom.js";
+import { address, badge, clipped, count, counted, date, figure, h, link } from "./dom.js";
 import { LOGPROB_STEPS, TokenDrawer, VERSION_COLOURS, versionAt } from "./tokens.js";
 
 const COLOURINGS = ["mask", "logprob", "version"];
@@ -32,7 +32,7 @@ function outlineItem(turn, depth, number, isShown) {
     "a",
     { className: isShown ? "shown" : "" },
     h("strong", {}, `Turn ${number}`),
-    h("small", {}, ` ${count(turn.sampled)} tokens`, turn.agent && `, ${turn.agent}`),
+    h("small", {}, ` ${counted(turn.sampled, "token")}`, turn.agent && `, ${turn.agent}`),
     turn.fork && h("span", { className: "fork" }, FORKS[turn.fork]?.split(":")[0] ?? turn.fork),
     h(
       "span",
@@ -68,7 +68,7 @@ function section(turn, number, drawer) {
     h("h3", {}, clipped(h("strong", {}, `Turn ${number}`), " ", turn.flags.map((flag) => badge(flag, "flag")), facts)),
     turn.fork && fork(turn.fork),
     h("div", { className: "conversation" }, turn.messages.map((one) => message(one)), message(turn.reply, true)),
-    h("div", { className: "tokens" }, folded(turn.context, "text context"), drawer.chunks(turn)),
+    h("div", { className: "tokens" }, folded(turn.context, "text context", SHORT_EDGE), drawer.chunks(turn)),
   );
 }
 

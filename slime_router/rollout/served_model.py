@@ -153,7 +153,9 @@ class ServedModel:
             worker.tokenizer_agrees = None
             logger.warning("worker %s did not tokenize a text for us, so its tokenizer is unchecked", worker.url)
             return
-        ours = list(unpack_ids(self.model.encoder.encode_prompt(PROBE)))
+        if self.model.sees_images:
+            await self._follow_image_processor(theirs)
+        ours = _probe_ids(self.model)
         worker.tokenizer_agrees = ours == theirs or self._only_splits_differently(worker, ours, theirs)
         if not worker.tokenizer_agrees:
             logger.error(
@@ -165,10 +167,29 @@ class ServedModel:
                 ours,
             )
 
+    async def _follow_image_processor(self, theirs: list[int]) -> None:
+        """SGLang tokenizes by a vision model's processor, which may not split text as the `tokenizer.json` does."""
+        async with self._loading:
+            if _probe_ids(self.model) == theirs or any(worker.tokenizer_agrees for worker in self._fleet.live()):
+                return
+            try:
+                name, trust = self.model.name, self._config.trust_remote_code
+                rebuilt = await asyncio.to_thread(load_model, name, trust, rebuilt=True)
+            except RouterError as error:
+                logger.warning("the tokenizer of the model's image processor could not be tried: %s", error)
+                return
+            same_tokens = rebuilt.encoder.vocabulary.pieces == self.model.encoder.vocabulary.pieces
+            if same_tokens and _probe_ids(rebuilt) == theirs:
+                self._use(rebuilt)
+
     def _only_splits_differently(self, worker: Worker, ours: list[int], theirs: list[int]) -> bool:
         """That does no harm if the worker is never sent text. vLLM does not follow every `tokenizer.json` exactly."""
         vocabulary = self.model.encoder.vocabulary
         return worker.engine.forwards != "everything" and vocabulary.spell(ours) == vocabulary.spell(theirs)
+
+
+def _probe_ids(model: Model) -> list[int]:
+    return list(unpack_ids(model.encoder.encode_prompt(PROBE)))
 
 
 def parses_replies(worker: Worker) -> bool:

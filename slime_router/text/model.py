@@ -73,8 +73,8 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _tokenizer(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> tokenizers.Tokenizer:
-    if not (folder / "tokenizer.json").is_file():
+def _tokenizer(folder: Path, settings: dict[str, Any], trust_remote_code: bool, rebuilt: bool) -> tokenizers.Tokenizer:
+    if rebuilt or not (folder / "tokenizer.json").is_file():
         from transformers import AutoTokenizer
 
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -147,13 +147,14 @@ def code_files(trust_remote_code: bool) -> list[str]:
     return []
 
 
-def load_model(name: str, trust_remote_code: bool = False) -> Model:
+def load_model(name: str, trust_remote_code: bool = False, *, rebuilt: bool = False) -> Model:
+    """A `rebuilt` tokenizer is the one that transformers makes of the files, and that an image processor has."""
     folder = model_folder(name, FILES + code_files(trust_remote_code))
     try:
         settings = _read_json(folder / "tokenizer_config.json")
         config = _read_json(folder / "config.json")
         generation = _read_json(folder / "generation_config.json")
-        tokenizer = _tokenizer(folder, settings, trust_remote_code)
+        tokenizer = _tokenizer(folder, settings, trust_remote_code, rebuilt)
         special = _special_tokens(settings)
         encoder = Encoder(tokenizer, _bos_override(settings, special))
     except Exception as error:  # `tokenizers` raises plain Exception.

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,6 +16,7 @@ from starlette.responses import JSONResponse
 from radix.turn import unpack_ids
 from slime_router import launch
 from slime_router.pacing import Pacer
+from slime_router.text.model import load_model
 from slime_router.text.tokenizer import Tokenizer
 from tests.harness import models
 
@@ -97,3 +99,15 @@ async def test_a_prompt_that_a_whole_group_sends_at_once_is_tokenized_once():
         *(tokenizer.prompt(f"{number // 8} " + "word " * 300) for number in [*range(0, 64, 8), *range(64, 128)])
     )
     assert sum(cached == 0 for _, cached in results) == 16
+
+
+async def test_a_vision_model_gets_the_ids_of_its_image_processor(rig, tmp_path):
+    """SmolVLM's does not keep digits apart, though its tokenizer.json says to."""
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(Path(models.smol()) / name, tmp_path)
+    (tmp_path / "config.json").write_text('{"vision_config": {}}')
+    worker = await rig.worker()
+    worker.model = load_model(str(tmp_path), rebuilt=True)
+    router = await rig.router(worker)
+    await router.generate("x =   1")
+    assert worker.last["input_ids"] == [104, 446, 256, 216, 33]

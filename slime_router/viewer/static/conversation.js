@@ -5,6 +5,7 @@ import { count, h } from "./dom.js";
 // Characters that stay at each end of a folded text. Instructions are alike in every rollout, so they keep fewer.
 const EDGE = 500;
 export const SHORT_EDGE = 150;
+const LONGEST_WORD = 40;
 
 export const FORKS = {
   trimmed: "Cut off: the client dropped the end of a reply",
@@ -19,7 +20,9 @@ export const FORKS = {
 // The middle of a long text is folded away.
 export function folded(text, className, edge = EDGE) {
   if (text.length < 3 * edge) return h("div", { className }, text);
-  const [head, middle, tail] = [text.slice(0, edge), text.slice(edge, -edge), text.slice(-edge)];
+  const nextSpace = (at) => at + Math.max(text.slice(at, at + LONGEST_WORD).search(/\s/), 0);
+  const [start, end] = [nextSpace(edge), nextSpace(text.length - edge)];
+  const [head, middle, tail] = [text.slice(0, start), text.slice(start, end), text.slice(end)];
   const details = h("details", {}, h("summary", {}, `${count(middle.length)} more characters`));
   details.addEventListener("toggle", () => details.append(middle), { once: true });
   return h("div", { className }, head, details, tail);

@@ -3,7 +3,9 @@
 import asyncio
 import re
 import subprocess
+from types import SimpleNamespace
 
+import openai
 import pytest
 
 from slime_router.api.control import FOR_ALL
@@ -27,11 +29,31 @@ async def test_every_route_has_an_example_that_works(router, worker):
     assert [path for path in paths if "$ROUTER" + path.partition("{")[0] not in script] == []
 
 
-async def test_getting_started_gives_a_batch(router):
-    [program] = blocks("getting-started.md", "python")
-    names = {}
-    await asyncio.to_thread(exec, program.replace("http://127.0.0.1:30000", router.url), names)
-    assert (len(names["batch"]["rewards"]), int(names["batch"]["loss_mask"].sum())) == (4, 12)
+async def run(router, page, **names):
+    program = blocks(page, "python")[0].replace("http://127.0.0.1:30000", router.url)
+    await asyncio.to_thread(exec, program, names)
+    return names
+
+
+async def test_getting_started_gives_a_batch_and_its_group_a_tree(router):
+    batch = (await run(router, "getting-started.md"))["batch"]
+    assert (len(batch["rewards"]), int(batch["loss_mask"].sum())) == (4, 12)
+    tree = (await run(router, "groups.md"))["batch"]
+    assert (len(tree["advantages"]), len(tree["labels"])) == (4, 12)
+
+
+async def test_an_agent_needs_only_the_key_of_its_session(router):
+    def run_agent(base_url, api_key):
+        with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
+            return bool(client.responses.create(model="policy", input="Hi").output_text)
+
+    await run(router, "sessions.md", run_agent=run_agent)
+    assert [(row["group_id"], row["reward"]) for row in await router.rows()] == [("task-7", 1)]
+
+
+async def test_the_agent_for_slime_gives_a_reward(router):
+    agent, opened = (await run(router, "slime.md"))["agent"], await router.open("s")
+    assert await agent(opened["base_url"], opened["key"], SimpleNamespace(prompt="Hi", label="ok")) == 1
 
 
 def anchors(page):

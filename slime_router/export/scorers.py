@@ -1,9 +1,10 @@
 """Two ways to score tokens again: with a model here, or on a worker."""
 
-import asyncio
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, TypeVar
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from slime_router import engines
 from slime_router.config import Config
@@ -37,9 +38,9 @@ class ModelScorer:
 class WorkerScorer:
     applies_temperature = False  # Workers score at temperature 1, whatever they are asked.
 
-    def __init__(self, address: str, network: Network, runner: asyncio.Runner) -> None:
+    def __init__(self, address: str, network: Network, portal: BlockingPortal) -> None:
         self._address = address
-        self._runner = runner
+        self._portal = portal
         self._engine = self._run(engines.detect(address, network))
         self._highest_known = -1
 
@@ -48,7 +49,7 @@ class WorkerScorer:
 
     def _run(self, call: Coroutine[Any, Any, T]) -> T:
         try:
-            return self._runner.run(call)
+            return self._portal.call(lambda: call)
         except (Unreachable, WorkerError) as error:
             raise RouterError(f"cannot score with {self._address}: {error}") from None
 
@@ -69,9 +70,9 @@ class WorkerScorer:
 @contextmanager
 def worker_scorer(address: str, key: str | None) -> Iterator[WorkerScorer]:
     network = Network(Config(worker_api_key=key), Pacer())
-    with asyncio.Runner() as runner:
+    with start_blocking_portal() as portal:
         try:
-            with closing(WorkerScorer(address, network, runner)) as scorer:
+            with closing(WorkerScorer(address, network, portal)) as scorer:
                 yield scorer
         finally:
-            runner.run(network.close())
+            portal.call(network.close)

@@ -1,6 +1,5 @@
 """Where an export's rows come from: a live router, or a data folder."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 import httpx
 import msgspec
+from anyio.from_thread import start_blocking_portal
 from msgspec import Raw, Struct
 
 from radix.spelling import Vocabulary
@@ -94,14 +94,15 @@ class Folder:
 def from_folder(path: Path, wanted: Filter, grouping: Grouping | None = None) -> Iterator[Source]:
     def read(text: str | None, finished: bool) -> Page:
         if grouping:
-            page = runner.run(page_of_groups(planner, grouping, parse_group_cursor(text, grouping.size), PAGE_ROWS))
+            page = portal.call(page_of_groups, planner, grouping, parse_group_cursor(text, grouping.size), PAGE_ROWS)
         else:
-            page = runner.run(planner.page(parse_cursor(text, finished), PAGE_ROWS))
+            page = portal.call(planner.page, parse_cursor(text, finished), PAGE_ROWS)
         parts = [page.planned, *(group.members for group in page.groups)]
         rows = (Raw(row) for planned in parts for row in encoded_rows(planned))
         return Page(rows, str(page.cursor), page.more, page.end()["skipped"])
 
-    with ExitStack() as stack, asyncio.Runner() as runner:
+    # Its loop has a thread of its own, since the caller's thread may be running one, as a notebook's is.
+    with ExitStack() as stack, start_blocking_portal() as portal:
         folder = Folder(path, stack)
         planner = Planner(folder.ask, wanted, folder.vocabulary, Pacer())
         yield read

@@ -20,7 +20,7 @@ import psutil
 
 from slime_router import launch
 from tests.harness import models
-from tests.harness.oracle import trained
+from tests.harness.oracle import extend, trained
 from tests.harness.rig import Rig
 from tests.harness.worker import ABORT
 
@@ -274,8 +274,9 @@ class Chaos:
         result, worker = self.result, self.workers[0]
         try:
             result.checked_tokens += sum(map(self.rig.check, rows))
-        except AssertionError:
+        except AssertionError as error:
             result.wrong_rows += 1
+            print(error, *map(self._explain, rows), sep="\n", file=sys.stderr, flush=True)
         [number] = {int(found) for row in rows for found in TASK.findall(worker.text(row["tokens"]))}
         replies = self.unread.pop(number, None)
         result.rollouts += 1
@@ -283,6 +284,17 @@ class Chaos:
         result.wrong_rewards += any(row["reward"] != number for row in rows)
         texts = [worker.text(trained(row)) for row in rows]
         result.split_rollouts += not all(any(reply in text for text in texts) for reply in replies or ())
+
+    def _explain(self, row):
+        """Each trained token's position, with the versions under which it really was sampled so."""
+        contexts = list(itertools.accumulate(row["tokens"], extend, initial=0))[1:]
+        versions = ["default", *map(str, range(self.version + 1))]
+        really = {
+            at: [version for version in versions if (contexts[at], logprob, version) in self.rig.notes]
+            for at, logprob in enumerate(row["rollout_logp"])
+            if row["loss_mask"][at]
+        }
+        return f"session {row['session_id']}: recorded as {row['weight_versions']}, sampled as {really}"
 
 
 async def run(turns, kills, seed):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable
 
@@ -22,6 +23,8 @@ MAX_WORKERS = 4096
 WATCH_SECONDS = 1.0
 # How long a request or a joining worker waits for checks of other workers, one of which may hang.
 CHECK_WAIT_SECONDS = 2.0
+# A connection may have been broken for this long when a busy router comes to see it.
+NOTICE_SECONDS = 2.0
 
 
 class Fleet:
@@ -99,7 +102,16 @@ class Fleet:
     async def suspect(self, worker: Worker) -> None:
         """A request failed on this worker. It may be dead, or have restarted with other weights."""
         worker.reported_version = None
-        await self.check([worker])
+        worker.suspicions += 1
+        try:
+            await self.check([worker])
+        finally:
+            worker.suspicions -= 1
+
+    async def lost(self, worker: Worker) -> None:
+        """A generation broke off. Had the worker restarted, the newest attempts could have reached its new process."""
+        _recall(worker, since=time.monotonic() - NOTICE_SECONDS)
+        await self.suspect(worker)
 
     async def _watch(self) -> None:
         while True:
@@ -117,6 +129,8 @@ class Fleet:
         await self._on_join(worker)
         await self.check(self.live())
         kept_its_weights = version == worker.version
+        if version and self.versions.rank(version) < self.versions.rank(worker.version):
+            _recall(worker)
         worker.version = version or worker.version
         worker.version_at = time.monotonic()
         for other in self.live():
@@ -145,6 +159,7 @@ class Fleet:
         worker.version_at = time.monotonic()
         if went_back:
             worker.caught_up = False
+            _recall(worker)
         self._settle_version()
         if went_back:
             self._warn_if_stale(worker)
@@ -184,3 +199,11 @@ class Fleet:
                 worker.version,
                 self.versions.current,
             )
+
+
+def _recall(worker: Worker, since: float = -math.inf) -> None:
+    """These attempts may have begun on older weights than we thought, which a reply without spans would hide."""
+    if not worker.gives_spans:
+        for attempt in list(worker.attempts.values()):
+            if attempt.began > since:
+                attempt.recall()

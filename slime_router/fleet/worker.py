@@ -34,6 +34,8 @@ class InFlight(NamedTuple):
     """An attempt that a worker is running."""
 
     end: Callable[[str], None]  # Stops waiting for it, for the given reason.
+    recall: Callable[[], None]  # Has it sent again, which is no failure of its own.
+    began: float
     watches_version: bool  # It must know soon when the worker's version changes.
 
 
@@ -78,6 +80,7 @@ class Worker:
     alive: bool = False
     failures: int = 0  # Failed checks in a row.
     problem: str | None = None  # Why the last one failed.
+    suspicions: int = 0  # Failed requests whose check of this worker is still under way.
     tokenizer_agrees: bool | None = None
     paused: bool = False
     resumed_at: float = -math.inf  # When it was last seen to end a pause.

@@ -23,6 +23,8 @@ class Attempt:
         self.began_paused = route.worker.paused
         self.blamed = route.worker  # If it fails.
         self.finished = False  # The worker has ended it, so there is nothing to abort.
+        self.may_be_recalled = True
+        self.recalled = False
         self._fleet = fleet
         may_end_unlabelled = request.stream and not route.worker.engine.streams_versions
         self._watches_version = request.on_abort == "update" or may_end_unlabelled
@@ -35,7 +37,7 @@ class Attempt:
 
         Any failure comes out as `Unreachable` or a `RouterError`.
         """
-        route, in_flight = self.route, InFlight(self.end, self._watches_version)
+        route, in_flight = self.route, InFlight(self.end, self.recall, self.began, self._watches_version)
         deadline = asyncio.timeout(self._fleet.config.timeout)
         try:
             with ExitStack() as load:
@@ -71,6 +73,11 @@ class Attempt:
         if self._deadline and not self._deadline.expired() and not self._why_ended:
             self._why_ended = why
             self._deadline.reschedule(0)
+
+    def recall(self) -> None:
+        if self.may_be_recalled:
+            self.recalled = True
+            self.end("the worker may have restarted")
 
     def abort_soon(self) -> None:
         self._fleet.network.background.spawn(self._abort())

@@ -83,6 +83,7 @@ class Job:
         self._unable: set[str] = set()  # The engines that cannot honour the request.
         self._aborts = 0
         self._failures = 0
+        self._recalls = 0
         self._fruitless = 0  # Attempts in a row that made no progress.
 
     @property
@@ -157,6 +158,7 @@ class Job:
             # The worker would add these by itself, and the turn must say how it was sampled.
             self.request.sampling.default_to(route.worker.config.preferred_sampling_params or {})
         attempt = self.attempt = Attempt(self._fleet, route, self.request, self._used)
+        attempt.may_be_recalled = self._recalls < self._fleet.config.max_attempts
         self.route = route
         self._used.update(route.workers)
         try:
@@ -243,7 +245,7 @@ class Job:
         if self.request.on_abort == "update" and not self._aborts:
             return True  # Only a change from now on explains an abort.
         # Without spans, a reply's version is exact only if the worker is known to have had it from the start.
-        return not worker.gives_spans and not worker.attempts
+        return not worker.gives_spans and (not worker.attempts or worker.suspicions > 0)
 
     async def _sample(self, attempt: Attempt) -> None:
         route, output = attempt.route, self._output
@@ -302,6 +304,9 @@ class Job:
     async def _check_version(self, attempt: Attempt) -> None:
         """A worker that restarted with old weights between two checks is caught by its reply."""
         worker, version = attempt.route.worker, self._output.version
+        if attempt.recalled and not self.streams:  # Its reply was quicker.
+            self._restart()
+            raise Unreachable("the worker may have restarted")
         if version is None:
             return
         if worker.engine.is_router and self._fleet.versions.rank(version) < self._fleet.versions.rank(worker.version):
@@ -349,22 +354,17 @@ class Job:
         return route.worker.version_at > aborted_at - UPDATE_EXPLAINS_SECONDS
 
     async def _after_failure(self, attempt: Attempt, error: Unreachable | WorkerError, had: int) -> Next:
-        worker, request = attempt.blamed, self.request
-        if isinstance(error, WorkerError) and request.media and self._learns_from(worker, error):
+        worker = attempt.blamed
+        if isinstance(error, WorkerError) and self.request.media and self._learns_from(worker, error):
             return Next.TRY_AGAIN
         if isinstance(error, WorkerError) and not await self._is_workers_fault(worker, error):
             raise error
         if self.stopped:
             return self._give_up()
-        logger.warning("rid=%s session=%r: worker %s failed: %s", request.rid, request.session, worker.url, error)
-        self._stats["worker_failures"] += 1
-        self._failures += 1
-        self._note_progress(worker not in self._failed_on)
-        self._failed_on.add(worker)
-        if isinstance(error, Unreachable):
-            await self._fleet.suspect(worker)
-        elif error.status == QUEUE_FULL and not had and self._failed_on_all_like(worker):
-            raise error  # A request that waited in the router would miss a trainer's abort.
+        if attempt.recalled:
+            self._recalls += 1
+        else:
+            await self._blame(worker, error, had)
         if len(self._output.ids) > had:
             if self._output.end_if_complete():
                 return Next.ANSWER
@@ -373,6 +373,18 @@ class Job:
         if self._failures >= self._fleet.config.max_attempts + len(self._fleet.workers):
             raise RouterError(f"{self._failures} attempts failed; the last on worker {worker.url}: {error}", 502)
         return Next.TRY_AGAIN
+
+    async def _blame(self, worker: Worker, error: Unreachable | WorkerError, had: int) -> None:
+        request = self.request
+        logger.warning("rid=%s session=%r: worker %s failed: %s", request.rid, request.session, worker.url, error)
+        self._stats["worker_failures"] += 1
+        self._failures += 1
+        self._note_progress(worker not in self._failed_on)
+        self._failed_on.add(worker)
+        if isinstance(error, Unreachable):
+            await self._fleet.lost(worker)
+        elif error.status == QUEUE_FULL and not had and self._failed_on_all_like(worker):
+            raise error  # A request that waited in the router would miss a trainer's abort.
 
     def _learns_from(self, worker: Worker, error: WorkerError) -> bool:
         """What a worker makes of media, only its refusal tells. Each thing is learnt once."""

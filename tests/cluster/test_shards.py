@@ -79,7 +79,7 @@ async def test_to_callers_it_is_one_router(cluster, rig, worker, tmp_path):
             rows = await shard.rows(limit=1)
             assert [(row["session_id"], rig.check(row), row["reward"]) for row in rows] == [(n, 12, 1) for n in names]
             assert ((stats := await shard.stats())["turns"], stats["shards"]) == (12, {"up": 2, "total": 2})
-            assert len(found := (await shard.get("/ui/data/rollouts")).ok["rollouts"]) == 3
+            found = (await shard.get("/ui/data/rollouts")).ok["rollouts"]
             shown = [(await shard.get(f"/ui/data/rollouts/{one['id']}")).ok for one in found]
             assert [len(one["branch"]["turns"]) for one in shown] == [4] * 3
             metrics = (await shard.get("/metrics")).content.decode()

@@ -116,3 +116,15 @@ async def test_an_abort_through_the_router_frees_a_request_that_a_pause_holds(ro
     await until(lambda: worker.scheduler.held)
     (await router.post("/abort_request", {"abort_all": True})).ok
     assert finish((await asyncio.wait_for(call, 20)).ok) == "abort"
+
+
+async def test_a_request_that_may_have_reached_a_restarted_worker_is_sent_again(router, worker):
+    """The worker has caught up by the time that it is asked, so only a neighbour's failure gives it away."""
+    worker.say(lambda: worker.set_version("default"), " stale", lambda: worker.set_version("1"), HOLD)
+    call = asyncio.ensure_future(router.generate("Q", "s"))
+    await until(lambda: any(generation.output for generation in worker.scheduler.running))
+    worker.answer(b"")
+    await router.generate("A neighbour")
+    worker.released = True
+    assert ((await call)["text"], (await router.stats())["worker_failures"]) == (" ok", 1)
+    assert [spans(row) for row in await router.rows(session_id="s")] == [[("1", None, 2)]]

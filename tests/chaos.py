@@ -89,9 +89,13 @@ class Chaos:
         words = [*self.chance.choices(WORDS, k=self.chance.randint(1, 3)), *[ABORT] * (self.chance.random() < 0.05)]
         if decode(generation.prompt[-4:]).endswith("assistant\n"):
             prompt = decode(generation.prompt)
-            self._last_prompts[int(TASK.search(prompt)[1])] = prompt
+            task = int(TASK.search(prompt)[1])
+            # A worker that hung can get to an earlier turn's request after a later one has been answered.
+            self._last_prompts[task] = max(prompt, self._last_prompts.get(task, ""), key=len)
             return ["<think>Hmm</think>" * (THINK_FIRST in prompt) + f"#{next(self._replies) % 1000}", *words]
-        return [f" #{next(self._replies) % 1000}", *words]
+        # A chat's client is not shown a space after the reasoning, and so could not reward by text.
+        space = "" if decode(generation.prompt[-4:]).endswith("</think>") else " "
+        return [f"{space}#{next(self._replies) % 1000}", *words]
 
     async def _post(self, path, body, may_have_arrived=False):
         """Until it succeeds, to any router."""
@@ -113,6 +117,7 @@ class Chaos:
                 self.result.failed_requests["connection"] += 1
                 was_cut_off = True
             await asyncio.sleep(0.2)
+        print(f"never succeeded: {path} {body}", file=sys.stderr, flush=True)
         self.result.hung_requests += 1
         raise TimeoutError
 

@@ -48,8 +48,11 @@ class WorkerScorer:
         self._run(self._engine.close())
 
     def _run(self, call: Coroutine[Any, Any, T]) -> T:
+        async def awaited() -> T:
+            return await call
+
         try:
-            return self._portal.call(lambda: call)
+            return self._portal.call(awaited)
         except (Unreachable, WorkerError) as error:
             raise RouterError(f"cannot score with {self._address}: {error}") from None
 

@@ -77,11 +77,11 @@ class Config:
     max_cache_mb: float = 4096
     """Memory for recorded turns."""
     keep_versions: int = 5
-    """When the cache is full, rollouts older than this many weight versions go first."""
+    """When the cache is full, rollouts older than this many weight versions go before newer ones."""
     data_dir: str | None = None
     """Folder in which turns and rewards are stored before they are acknowledged."""
     max_disk_mb: float = 102_400
-    """Size of the store, past which the oldest rollouts are dropped."""
+    """Size of the store, past which rollouts are dropped, delivered ones first."""
     history: History = "template"
     """Chat history: as the template renders it, or as it was sampled."""
     chat_template: str | None = None

@@ -7,6 +7,7 @@ import asyncio
 import ctypes
 import gc
 import logging
+import math
 import os
 import platform
 import resource
@@ -30,6 +31,8 @@ BURST_OBJECTS = 20_000
 YOUNG_SECONDS = 0.5
 # A full collection walks every request in flight, so the wait for the next grows with what this one cost.
 FULL_SHARE_OF_TIME = 1 / 500
+# Garbage adds to that cost, so a longer wait could lead to a longer one still. None may gather more objects than this.
+MAX_GARBAGE = 100_000
 
 
 def set_up_logging() -> None:
@@ -89,6 +92,7 @@ class Collector:
     """
 
     def __init__(self) -> None:
+        self._full_at = -math.inf
         self._full_due = 0.0
 
     def tick(self, now: float) -> None:
@@ -96,8 +100,11 @@ class Collector:
             gc.collect(1)
             return
         began = time.thread_time()
-        gc.collect()
-        self._full_due = now + (time.thread_time() - began) / FULL_SHARE_OF_TIME
+        garbage = gc.collect()
+        until_affordable = (time.thread_time() - began) / FULL_SHARE_OF_TIME
+        until_too_much = (now - self._full_at) * MAX_GARBAGE / max(garbage, 1)
+        self._full_at = now
+        self._full_due = now + min(until_affordable, until_too_much)
 
 
 async def collect_garbage() -> None:

@@ -144,6 +144,21 @@ def test_a_costly_full_collection_puts_off_the_next(no_automatic_collection, mon
     assert alive() is None
 
 
+def test_garbage_that_made_a_collection_costly_does_not_put_off_the_next(no_automatic_collection, monkeypatch):
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(thread_time=count(0, 0.4).__next__))
+    collector = tuning.Collector()
+    collector.tick(0)
+    cycles = [[] for _ in range(4 * tuning.MAX_GARBAGE)]
+    cycles[0].append(cycles)
+    del cycles
+    collector.tick(200)
+    alive = old_cycle()
+    collector.tick(240)
+    assert alive() is not None
+    collector.tick(251)
+    assert alive() is None
+
+
 def limit_files(soft, hard):
     return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 

@@ -42,7 +42,7 @@ class Connection(asyncio.Protocol):
         self._idle = idle
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(cast(Any, self))
         self._waiter: asyncio.Future[None] | None = None
-        self._failure: OSError | None = None
+        self._failure = ""  # Not the exception, whose traceback would hold the whole request in a cycle.
         self._begin()
 
     def _begin(self) -> None:
@@ -60,7 +60,7 @@ class Connection(asyncio.Protocol):
         if self.status and ends_with_connection and not error and not self._failure:
             self._complete = True
         self._parser = None
-        self._fail(str(error or "it closed the connection"))
+        self._fail(str(error or "") or "it closed the connection")
 
     def data_received(self, data: bytes) -> None:
         if self._parser is None or self._complete:
@@ -99,7 +99,7 @@ class Connection(asyncio.Protocol):
         self._complete = bool(self.status)
 
     def _fail(self, why: str) -> None:
-        self._failure = self._failure or ConnectionError(why)
+        self._failure = self._failure or why
         self.close()
         self._wake()
 
@@ -109,7 +109,7 @@ class Connection(asyncio.Protocol):
 
     def _news(self) -> asyncio.Future[None]:
         if self._failure:
-            raise self._failure
+            raise ConnectionError(self._failure)
         self._waiter = asyncio.get_running_loop().create_future()
         return self._waiter
 

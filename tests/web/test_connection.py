@@ -1,8 +1,10 @@
 """The connection that carries generations, against servers that write raw bytes."""
 
 import asyncio
+import gc
 import ssl
-from contextlib import asynccontextmanager
+import weakref
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
@@ -63,6 +65,21 @@ async def test_a_broken_reply_is_never_taken_for_whole(reply):
     async with serving(reply) as (endpoint, _):
         with pytest.raises(ConnectionError):
             await fetch(endpoint)
+
+
+async def test_a_broken_connection_does_not_hold_on_to_its_request():
+    async def fail_with(request):
+        with suppress(ConnectionError):
+            await fetch(endpoint)
+        return weakref.ref(request)
+
+    gc.disable()
+    try:
+        async with serving(WHOLE[:-1]) as (endpoint, _):
+            alive = await fail_with(asyncio.Event())
+            assert alive() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

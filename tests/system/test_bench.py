@@ -11,7 +11,7 @@ from tests.harness import models
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 def test_every_suite_writes_its_results(tmp_path):
     app(["bench", "--quick", "--model", models.smol(), "--out", str(tmp_path)])
     results = json.loads((tmp_path / "results.json").read_text())

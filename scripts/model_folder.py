@@ -1,7 +1,7 @@
 """Print the folder of a model, after fetching whatever an engine needs and the cache lacks.
 
-The engine scripts run this with their own Python. Given a name instead of a folder, an engine asks the hub for
-optional files at every start.
+An engine is given a folder because, given a name, it asks the hub for optional files at every start.
+This runs in the engine's own environment, so it cannot call `slime_router.text.model.model_folder`.
 """
 
 import sys
@@ -15,8 +15,8 @@ FILES = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
 def model_folder(name: str) -> str:
     if Path(name).is_dir():
         return name
-    # The cache cannot be trusted to name the commit: a program that loaded only the weights may have left `main` at
-    # a snapshot without a tokenizer. Nor can a mirror's listing, which may be ahead of the files that it serves.
+    # Take the commit from a file that the hub serves. The cache's `main` may name a snapshot that has only weights,
+    # and a mirror's listing may name a commit whose files it does not have yet.
     commit = Path(hf_hub_download(name, "config.json")).parent.name
     return snapshot_download(name, revision=commit, allow_patterns=FILES)
 

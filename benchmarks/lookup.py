@@ -1,6 +1,7 @@
 """The index alone: beside pygtrie, beside tokenizing the whole prompt, and as it fills."""
 
 import json
+import math
 import random
 import timeit
 import tracemalloc
@@ -11,9 +12,10 @@ from typing import Any
 
 import pygtrie
 
-from radix.cache import TurnCache
+from radix.bounded import BoundedForest
+from radix.forest import NewTurn
 from radix.index import Search
-from radix.turn import PromptText, Shown, Span, pack_ids
+from radix.turn import PromptText, Shown, Span, Turn, pack_ids
 from slime_router.config import MB
 
 from .bench import Bench
@@ -25,20 +27,21 @@ def _microseconds(work: Callable[[Any], object], keys: list[Any]) -> float:
     return 1e6 * min(timeit.repeat(lambda: list(map(work, keys)), number=1, repeat=5)) / len(keys)
 
 
-def _store(cache: TurnCache, prompt: bytes, reply: bytes) -> bytes:
+def _store(owner: BoundedForest, prompt: bytes, reply: bytes) -> bytes:
     """Returns the prompt that continues it. The ids do not matter to a lookup by text, only that there are some."""
-    sampled, spans = pack_ids([1] * REPLY_TOKENS), (Span("0", 0, 0, REPLY_TOKENS),)
-    with cache.begin_turn("", None) as pending:
-        pending.context = pack_ids([len(cache.rollouts)])
-        turn = pending.turn(
-            id=cache.clock.next(),
-            sampled=sampled,
-            logprobs=sampled,
-            spans=spans,
-            shown=Shown(REPLY_TOKENS),
-            finish="stop",
-        )
-        cache.add(pending.rollout, turn, PromptText(False, prompt), reply_text=reply)
+    sampled, stamp = pack_ids([1] * REPLY_TOKENS), owner.clock.next()
+    turn = Turn(
+        id=stamp,
+        asked=stamp,
+        start=1,
+        own_context=pack_ids([owner.forest.turns]),
+        sampled=sampled,
+        logprobs=sampled,
+        spans=(Span("0", 0, 0, REPLY_TOKENS),),
+        shown=Shown(REPLY_TOKENS),
+        finish="stop",
+    )
+    owner.insert(None, [NewTurn(turn, PromptText(False, prompt), reply_text=reply)])
     return prompt + reply + b" and then"
 
 
@@ -50,7 +53,7 @@ def lookup(bench: Bench) -> None:
         return str(json.loads(b'"%b"' % spelled)).encode()
 
     tracemalloc.start()
-    cache, theirs = TurnCache(), pygtrie.CharTrie()
+    cache, theirs = BoundedForest(math.inf), pygtrie.CharTrie()
     turns = [(passage(LONG_TOKENS), passage(REPLY_TOKENS)) for _ in range(bench.size(16, 2))]
     empty = tracemalloc.get_traced_memory()[0]
     keys = [_store(cache, *turn) for turn in turns]
@@ -59,20 +62,20 @@ def lookup(bench: Bench) -> None:
     both = tracemalloc.get_traced_memory()[0] - sum(map(len, keys))
     tracemalloc.stop()
     texts = [key.decode() for key in keys]
-    assert all(cache.by_text.find(key, search) for key in keys)
+    assert all(cache.forest.by_text.find(key, search) for key in keys)
     bench.tables[f"One lookup of {LONG_TOKENS} tokens, {len(keys)} stored"] = [
         {"way": way, "µs": _microseconds(work, given), "MB held": size / MB}
         for way, work, given, size in (
-            ("our index", lambda key: cache.by_text.find(key, search), keys, ours - empty),
+            ("our index", lambda key: cache.forest.by_text.find(key, search), keys, ours - empty),
             ("pygtrie", theirs.longest_prefix, texts, both - ours),
             ("tokenizing it all", corpus.model.encoder.encode_prompt, texts, 0),
         )
     ]
 
     def filled(count: int) -> Callable[[], float]:
-        cache, system = TurnCache(), passage(SYSTEM_TOKENS, 0)
+        cache, system = BoundedForest(math.inf), passage(SYSTEM_TOKENS, 0)
         keys = [_store(cache, system + passage(TASK_TOKENS), passage(REPLY_TOKENS)) for _ in range(count)]
-        return partial(_microseconds, lambda key: cache.by_text.find(key, search), chance.choices(keys, k=2000))
+        return partial(_microseconds, lambda key: cache.forest.by_text.find(key, search), chance.choices(keys, k=2000))
 
     # The two sizes take turns, so that a slow spell of the machine falls on both.
     timers = {count: filled(count) for count in (bench.size(10_000, 100), bench.size(100_000, 1000))}

@@ -1,6 +1,5 @@
 """The proxy's CPU, latency and memory, beside the gateways and a direct connection; and the cost of shards."""
 
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,13 +9,13 @@ from statistics import median, quantiles
 from slime_router import launch
 from slime_router.config import MB
 from slime_router.errors import RouterError
-from slime_router.sessions import shard_of
+from slime_router.shards.owners import shard_of
 
 from .bench import Bench, get, require_recorded, rss
 from .gateways import COMMANDS, gateway
 from .load import Kind, Workload
 
-OURS, STORED = "slime-router", "slime-router --data-dir"
+OURS = "slime-router"
 KINDS: tuple[Kind, ...] = ("ids", "text", "chat")
 # With 64 clients, about 130 turns a second: latency means little once requests queue for the CPU.
 UNHURRIED_SECONDS = 0.5
@@ -44,8 +43,6 @@ def overhead(bench: Bench) -> None:
             worker = stack.enter_context(bench.worker())
             proxies = {name: stack.enter_context(gateway(name, [worker])) for name in COMMANDS if kind != "chat"}
             proxies[OURS] = stack.enter_context(bench.router([worker]))
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            proxies[STORED] = stack.enter_context(bench.router([worker], "--data-dir", folder))
             played = max(bench.warm_up(workload, proxy.wait().url) for proxy in proxies.values())
             costs = [{name: bench.cpu_ms(proxy, workload) for name, proxy in proxies.items()} for _ in range(rounds)]
             # The worker has no chat route, so chat is set against the same text sent directly.
@@ -74,10 +71,6 @@ def overhead(bench: Bench) -> None:
         ratio = max(_ratio(cpu[kind, OURS], cpu[kind, name]) for name in COMMANDS)
         bench.target(f"CPU a turn, {kind}, over the faster gateway's", ratio, limit)
     bench.target("CPU a turn, chat, over text", _ratio(cpu["chat", OURS], cpu["text", OURS]), 2)
-    for kind in KINDS:
-        bench.target(
-            f"CPU a turn with --data-dir, {kind}, over without", _ratio(cpu[kind, STORED], cpu[kind, OURS]), 1.25
-        )
 
 
 def shards(bench: Bench) -> None:

@@ -34,7 +34,7 @@ class Probe:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for setting in ("hf_checkpoint", "worker_urls", "max_cache_mb", "data_dir", "port"):
+    for setting in ("hf_checkpoint", "worker_urls", "max_cache_mb", "port"):
         parser.add_argument(f"--{setting.replace('_', '-')}", dest=f"slime_router_{setting}")
     parser.set_defaults(slime_router_middleware_paths=["__main__.Probe"])
     run_router(parser.parse_args())

@@ -181,13 +181,13 @@ async def _disturbed(bench: Bench, workload: Workload, url: str, folder: str) ->
 def stalls(bench: Bench) -> None:
     """A full cache, steady rollouts, one export after another, and eight 128k-token prompts at once."""
     rows, cache_mb = [], bench.size(256, 4)
-    for kind, stored in ((kind, stored) for kind in KINDS for stored in (False, True)):
+    for kind in KINDS:
         steady = Workload(
             kind, clients=bench.size(64, 8), rollouts=bench.size(4, 1), delay=0.01 if bench.quick else 0.5
         )
         with tempfile.TemporaryDirectory() as folder, bench.worker() as worker:
             flags = ["--hf-checkpoint", bench.corpus.model.name, "--worker-urls", worker.wait().url]
-            flags += ["--max-cache-mb", str(cache_mb), *(["--data-dir", folder] if stored else [])]
+            flags += ["--max-cache-mb", str(cache_mb)]
             with bench.module("probe", *flags) as router:
                 while not (evicted := get(router.wait(), "/stats")["evicted"]["rollouts"]):
                     bench.warm_up(steady, router.url)
@@ -195,7 +195,7 @@ def stalls(bench: Bench) -> None:
                 asyncio.run(_disturbed(bench, steady, router.url, folder))
                 longest, cpu = get(router, "/longest_stall")
                 evicted = get(router, "/stats")["evicted"]["rollouts"] - evicted
-        row = {"callers": kind, "--data-dir": stored, "rollouts evicted": evicted}
+        row = {"callers": kind, "rollouts evicted": evicted}
         rows.append(row | {"longest stall ms": 1000 * longest, "most loop CPU between timers, ms": 1000 * cpu})
     bench.tables["Event-loop stalls"] = rows
     bench.target("Longest stall of the event loop, ms", max(row["longest stall ms"] for row in rows), 50)

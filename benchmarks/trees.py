@@ -13,8 +13,8 @@ import httpx
 from radix.turn import unpack_ids
 from slime_router import Client, collate, launch
 from slime_router.config import MB
-from slime_router.export.filters import Layout
 from slime_router.extras import require
+from slime_router.rollouts.filters import Layout
 
 from .bench import Bench, Row, get, require_recorded
 from .worker import order

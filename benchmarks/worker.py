@@ -5,11 +5,12 @@ import asyncio
 import base64
 import json
 import re
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, cast
 
 import httptools
+from cachetools import LRUCache
 
 from radix.turn import unpack_ids
 from slime_router.process import raise_file_limit
@@ -52,7 +53,7 @@ class Worker:
         self.corpus, self.version, self._cache_blocks = corpus, b"0", cache_blocks
         self.gpu, self.incremental = gpu, incremental
         self.counts: Counter[str] = Counter()
-        self._blocks: OrderedDict[int, None] = OrderedDict()
+        self._blocks: LRUCache[int, None] = LRUCache(max(cache_blocks, 1))
 
     def _cached(self, prompt: bytes, reply: bytes) -> int:
         """Stands in for a prefix cache: blocks of ids, the least recently used going first."""
@@ -62,9 +63,6 @@ class Worker:
             matched += BLOCK_BYTES * (matched == start and key in self._blocks)
         for key in reversed(keys):
             self._blocks[key] = None
-            self._blocks.move_to_end(key)
-        while len(self._blocks) > self._cache_blocks:
-            self._blocks.popitem(last=False)
         return prompt.count(b",", 0, matched)
 
     def generate(self, body: bytes) -> tuple[bytes, float]:

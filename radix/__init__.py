@@ -1,4 +1,4 @@
-"""The forest of recorded turns and its index. Pure: no I/O and no HTTP."""
+"""The trie, and finding the turn that a prompt continues. It does no I/O."""
 
 from radix.string_trie import StringRadixTrie
 

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from radix.cache import TurnCache
-from radix.cached import CachedRollout, CachedTurn, IndexEntry
+from radix.forest import Forest
 from radix.index import MIN_KEPT_WITHOUT_SESSION
 from radix.spelling import spell_ids
+from radix.tree import CachedTurn, IndexEntry, Tree
 
 BLOCK_BYTES = 4096
 MAX_LEAVES = 16
@@ -51,24 +51,22 @@ def tag_fingerprint(tag: bytes) -> int:
     return int.from_bytes(tag[:8], signed=True)
 
 
-def landmarks(cache: TurnCache, rollout: CachedRollout) -> set[Landmark]:
+def landmarks(forest: Forest, tree: Tree) -> set[Landmark]:
     """Where its newest trajectories end, and where their first replies begin and end, which any branch passes.
 
     Only retrieval and rewards look for a session without its name, and they go by text.
     """
     found = set()
-    ends = list(islice((cached for cached in reversed(rollout.turns.values()) if cached.leaf), MAX_LEAVES))
+    ends = list(islice((cached for cached in reversed(tree.turns.values()) if cached.leaf), MAX_LEAVES))
     for cached in dict.fromkeys([*ends, *map(_root, ends)]):
         first_ids = cached.turn.sampled_ids(0, min(cached.turn.shown.tokens, MIN_KEPT_WITHOUT_SESSION))
-        first_text = cache.vocabulary.shown_text(first_ids, cached.turn.shown)
-        found |= _along(cache.by_text.entry_of(cached), len(first_text))
-        if not rollout.session:
+        first_text = forest.vocabulary.shown_text(first_ids, cached.turn.shown)
+        found |= _along(forest.by_text.entry_of(cached), len(first_text))
+        if not tree.session:
             assert cached.in_ids is not None
             found |= _along(cached.in_ids, len(spell_ids(first_ids)))
-    if not rollout.session:
-        found.update(
-            Landmark(tag_fingerprint(one.turn.tag), one.leaf) for one in rollout.turns.values() if one.turn.tag
-        )
+    if not tree.session:
+        found.update(Landmark(tag_fingerprint(one.turn.tag), one.leaf) for one in tree.turns.values() if one.turn.tag)
     return found
 
 

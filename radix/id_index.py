@@ -1,8 +1,8 @@
 """Turns by their ids, spelled as in JSON, so that the known part of a prompt is never parsed."""
 
-from radix.cached import CachedTurn
 from radix.index import Index
 from radix.spelling import Vocabulary, spell_ids, spell_packed
+from radix.tree import CachedTurn
 from radix.turn import ID_BYTES, Turn
 
 MOST_ID_BYTES = 8

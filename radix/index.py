@@ -14,8 +14,8 @@ from itertools import chain, islice
 
 from msgspec import Struct
 
-from radix.cached import CachedTurn, IndexEntry
 from radix.spelling import Vocabulary
+from radix.tree import CachedTurn, IndexEntry
 from radix.trie import Node, Trie
 from radix.turn import Turn
 
@@ -193,8 +193,8 @@ def _with(entries: Entries | None, entry: IndexEntry) -> Entries:
     if entries is None:
         return entry
     if isinstance(entries, IndexEntry):
-        entries = {entries.cached.rollout.session: (entries,)}
-    session = entry.cached.rollout.session
+        entries = {entries.cached.tree.session: (entries,)}
+    session = entry.cached.tree.session
     entries[session] = (*entries.pop(session, ()), entry)  # Popped, so that the newest session comes last.
     return entries
 
@@ -203,7 +203,7 @@ def _without(entries: Entries | None, entry: IndexEntry) -> Entries | None:
     if entries is entry:
         return None
     assert isinstance(entries, dict)
-    session = entry.cached.rollout.session
+    session = entry.cached.tree.session
     held = entries[session]
     if len(held) == 1:
         del entries[session]
@@ -215,7 +215,7 @@ def _without(entries: Entries | None, entry: IndexEntry) -> Entries | None:
 
 def _of_session(entries: Entries, session: str | None) -> Iterator[IndexEntry]:
     if isinstance(entries, IndexEntry):
-        if session in (None, entries.cached.rollout.session):
+        if session in (None, entries.cached.tree.session):
             return iter((entries,))
         return iter(())
     if session is None:
@@ -226,7 +226,7 @@ def _of_session(entries: Entries, session: str | None) -> Iterator[IndexEntry]:
 def _newest_first(entries: Entries, search: Search) -> Iterator[IndexEntry]:
     for entry in islice(_of_session(entries, search.session), MAX_SCANNED):
         turn = entry.cached.turn
-        if search.session and entry.cached.rollout.replaced:
+        if search.session and entry.cached.tree.state == "superseded":
             continue
         if search.adapter is None or (turn.adapter == search.adapter and _begins_with(search.media, turn.media)):
             yield entry

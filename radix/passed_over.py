@@ -6,10 +6,10 @@ No turn matches, so nothing links the two. It is a fork all the same.
 from itertools import islice
 from typing import NamedTuple
 
-from radix.cached import CachedTurn
 from radix.index import MAX_COMPARED, MIN_KEPT_WITHOUT_SESSION, Index, Match, Search
 from radix.pending import END_BYTES, reappears, resembles
 from radix.spelling import Vocabulary
+from radix.tree import CachedTurn
 
 
 class PassedOver(NamedTuple):
@@ -26,7 +26,7 @@ def passed_over(
     dropped = None
     for entry in islice(index.unfollowed(key, search, match.end if match else 1), MAX_COMPARED):
         cached = entry.cached
-        is_related = bool(search.session) or (match is not None and match.cached.rollout is cached.rollout)
+        is_related = bool(search.session) or (match is not None and match.cached.tree is cached.tree)
         if not cached.leaf or cached.turn.shown.tokens < (1 if is_related else MIN_KEPT_WITHOUT_SESSION):
             continue
         if match and not is_related:

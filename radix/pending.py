@@ -1,12 +1,14 @@
 """A turn between its request and its reply."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import takewhile
 from typing import Any
 
-from radix.cached import CachedRollout, CachedTurn
 from radix.spelling import Vocabulary, spell_ids
+from radix.tree import CachedTurn, Tree
 from radix.turn import ID_BYTES, Link, Path, PromptText, Turn, unpack_ids
 
 # An end this long does not come back by chance; a closing tag alone, which is shorter, does.
@@ -20,9 +22,9 @@ COMPARED_BYTES = 100
 
 @dataclass(slots=True)
 class PendingTurn:
-    """Made by `TurnCache.begin_turn`, which keeps its rollout in memory meanwhile."""
+    """Its tree must stay in the forest meanwhile."""
 
-    rollout: CachedRollout
+    tree: Tree
     asked: int
     parent: CachedTurn | None = None
     kept: int = 0
@@ -89,6 +91,20 @@ class PendingTurn:
         instead = vocabulary.spell(list(takewhile(lambda token: token not in vocabulary.specials, nearby))).strip()
         is_replaced = 0 < len(instead) < len(rest) and max(len(instead), len(dropped)) < END_BYTES // 2
         self.link, self.fork = "cut", "edited" if is_replaced or resembles(dropped, rest) else "trimmed"
+
+
+@contextmanager
+def begin_turn(pending: PendingTurn) -> Iterator[PendingTurn]:
+    """While the block runs its parent counts as continued, so that an equal prompt prefers another equal turn."""
+    parent = pending.parent
+    if parent is None:
+        yield pending
+        return
+    parent.continuations += 1
+    try:
+        yield pending
+    finally:
+        parent.continuations -= 1
 
 
 def resembles(dropped: bytes, rest: bytes) -> bool:

@@ -1,26 +1,36 @@
-"""The cache as a library: texts in, tokens out."""
+"""The forest as a library: texts in, tokens out."""
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from radix.cache import TurnCache
-from radix.cached import CachedRollout
+from radix.bounded import BoundedForest
+from radix.clock import Clock
 from radix.encoder import Encoder, as_encoder
+from radix.forest import Forest, NewTurn
 from radix.index import Match, Search
-from radix.pending import PendingTurn
 from radix.retrieval import retrieve
 from radix.spelling import spell_ids
 from radix.trajectory import Tokens, flatten
-from radix.turn import PromptText, Shown, Span, Turn, pack_ids, pack_logprobs
-from radix.versions import DEFAULT
+from radix.tree import Tree
+from radix.turn import DEFAULT_VERSION, PromptText, Shown, Span, Turn, pack_ids, pack_logprobs
 
 logger = logging.getLogger(__name__)
 
-OnTurn = Callable[[CachedRollout, Turn, PromptText], None]
+
+class ForestOwner(Protocol):
+    """Whoever decides what is in a forest."""
+
+    forest: Forest
+    clock: Clock
+
+    @property
+    def epoch(self) -> int: ...
+
+    def insert(self, tree: Tree | None, turns: Sequence[NewTurn]) -> None:
+        """Add turns to a tree, or to a new one."""
 
 
 class _Inserted(NamedTuple):
@@ -47,22 +57,24 @@ class StringRadixTrie:
     """
 
     def __init__(self, max_cache_size: int | None = 10_000_000, tokenizer: Any = None, verbose: bool = False) -> None:
-        self._cache = TurnCache(max_tokens=math.inf if max_cache_size is None else max_cache_size)
+        self._owner: ForestOwner = BoundedForest(math.inf if max_cache_size is None else max_cache_size)
         self._encoder: Encoder | None = None
         self._verbose = verbose
-        self._on_turn: OnTurn | None = None
         if tokenizer is not None:
             self._encoder = as_encoder(tokenizer)
-            self._cache.use_vocabulary(self._encoder.vocabulary)
+            self._forest.use_vocabulary(self._encoder.vocabulary)
 
     @classmethod
-    def _over(cls, cache: TurnCache, encoder: Encoder | None, on_turn: OnTurn) -> "StringRadixTrie":
-        """A view of a router's cache."""
+    def _over(cls, owner: ForestOwner, encoder: Encoder | None) -> "StringRadixTrie":
+        """A view of a router's turns."""
         trie = cls()
-        trie._cache = cache
+        trie._owner = owner
         trie._encoder = encoder
-        trie._on_turn = on_turn
         return trie
+
+    @property
+    def _forest(self) -> Forest:
+        return self._owner.forest
 
     def insert(
         self,
@@ -76,21 +88,26 @@ class StringRadixTrie:
         if not text or not len(token_ids):
             raise ValueError("text and token_ids must not be empty")
         inserted = _checked(token_ids, logp, loss_mask)
-        version = DEFAULT if weight_version is None else str(weight_version)
-        key = self._cache.vocabulary.key(text.encode())
+        version = DEFAULT_VERSION if weight_version is None else str(weight_version)
+        key = self._forest.vocabulary.key(text.encode())
         match = self._known_start(key, inserted)
         rest = key[match.end :] if match else key
-        with self._cache.begin_turn("", match) as pending:
-            self._add_parts(pending, self._split(rest, inserted, pending.reused), inserted, version)
+        known = match.cached.turn.end if match else 0
+        turns = self._turns(match, self._split(rest, inserted, known), inserted, version)
+        self._owner.insert(match.cached.tree if match else None, turns)
         if self._verbose:
-            logger.info("inserted %d tokens, %d of them new", len(token_ids), len(token_ids) - pending.reused)
+            logger.info("inserted %d tokens, %d of them new", len(token_ids), len(token_ids) - known)
         return True
 
     def _known_start(self, key: bytes, inserted: _Inserted) -> Match | None:
         """An earlier insert that this one extends with the very same tokens and logprobs."""
-        for match in self._cache.by_ids.find(spell_ids(inserted.ids[:-1]), Search(session="", adapter="")):
+        for match in self._forest.by_ids.find(spell_ids(inserted.ids[:-1]), Search(session="", adapter="")):
             entry, turn = match.cached.in_text, match.cached.turn
-            if entry is None or not match.kept == turn.length == turn.shown.tokens:
+            if (
+                match.cached.tree.state == "loading"
+                or entry is None
+                or not match.kept == turn.length == turn.shown.tokens
+            ):
                 continue
             if not key.startswith(entry.reply_end.key()):
                 continue
@@ -102,7 +119,7 @@ class StringRadixTrie:
     def _split(self, text: bytes, inserted: _Inserted, first: int) -> list[_Part]:
         """The tokens from `first` on, which `text` spells, as turns: each run of mask 1 is a reply."""
         ids, mask, _ = inserted
-        vocabulary = self._cache.vocabulary
+        vocabulary = self._forest.vocabulary
 
         def spell(start: int, end: int) -> bytes:
             if start == 0:
@@ -126,52 +143,49 @@ class StringRadixTrie:
             parts.append(_Part(start, end, end, spell(start, end), b""))
         return parts
 
-    def _add_parts(self, pending: PendingTurn, parts: list[_Part], inserted: _Inserted, version: str) -> None:
+    def _turns(self, match: Match | None, parts: list[_Part], inserted: _Inserted, version: str) -> list[NewTurn]:
         logprobs = [value if bit else math.nan for value, bit in zip(inserted.logprobs, inserted.mask, strict=True)]
         parent_id = kept = 0
-        if pending.parent:
-            parent_id, kept = pending.parent.turn.id, pending.kept
+        if match:
+            parent_id, kept = match.cached.turn.id, match.kept
+        turns = []
+        asked = self._owner.clock.next()
         for part in parts:
             length = part.end - part.middle
             turn = Turn(
-                id=self._cache.clock.next(),
-                asked=pending.asked,
+                id=self._owner.clock.next(),
+                asked=asked,
                 parent=parent_id,
                 kept=kept,
                 start=part.middle,
                 own_context=pack_ids(inserted.ids[part.start : part.middle]),
                 sampled=pack_ids(inserted.ids[part.middle : part.end]),
                 logprobs=pack_logprobs(logprobs[part.middle : part.end]),
-                spans=(Span(version, self._cache.versions.epoch, 0, length),),
+                spans=(Span(version, self._owner.epoch, 0, length),),
                 shown=Shown(length),
                 finish="stop",
             )
-            prompt_text = PromptText(after_reply=True, text=part.prompt)
-            self._cache.add(pending.rollout, turn, prompt_text, reply_text=part.reply)
-            if self._on_turn:
-                self._on_turn(pending.rollout, turn, prompt_text)
+            turns.append(NewTurn(turn, PromptText(after_reply=True, text=part.prompt), reply_text=part.reply))
             parent_id, kept = turn.id, length
+        return turns
 
     def retrieve_from_text(self, text: str, return_logprob: bool = True) -> tuple[list[int], list[float], list[int]]:
         """`(token_ids, logp, loss_mask)`. What no turn covers is tokenized, with mask 0.
 
         With `return_logprob` false, `logp` is all zeros.
         """
-        key = self._cache.vocabulary.key(text.encode())
-        with ExitStack() as pins:
-            for _ in self._cache.decode_for(key, None, pins):
-                pass
-            ids, mask, logprobs = self._tokens_of(text, key).lists()
+        key = self._forest.vocabulary.key(text.encode())
+        for _ in self._forest.decode_for(key, None, hold=lambda tree: None):
+            pass
+        ids, mask, logprobs = self._tokens_of(text, key).lists()
         if not return_logprob:
             logprobs = [0.0] * len(ids)
         return ids, logprobs, mask
 
     def _tokens_of(self, text: str, key: bytes) -> Tokens:
-        index, search = self._cache.by_text, Search(session=None, finished=True)
+        index, search = self._forest.by_text, Search(session=None, finished=True)
         matches = index.find(key, search)
-        if matches:
-            matches[0].cached.rollout.fetched = True
-        found = retrieve(self._cache.vocabulary, key, matches)
+        found = retrieve(self._forest.vocabulary, key, matches)
         if not found.rest:
             return flatten(found.path)
         without_reply = index.with_prompt(key, search)

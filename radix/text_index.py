@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import product
 
-from radix.cached import CachedTurn, IndexEntry
 from radix.index import Index
 from radix.spelling import Vocabulary
+from radix.tree import CachedTurn, IndexEntry
 from radix.turn import ID_BYTES, PromptText, Turn, unpack_ids
 
 # Undecoded roots are filed under this many first bytes of their text.
@@ -34,7 +34,7 @@ class TextIndex(Index):
             self._add(cached, prompt_text, reply_text)
             return
         self.undecoded += 1
-        cached.rollout.undecoded += 1
+        cached.tree.undecoded += 1
         if not cached.turn.parent:
             cached.opening = self._opening(cached.turn)
             self._undecoded_roots.setdefault(_drawer(cached), {})[cached] = None
@@ -61,7 +61,7 @@ class TextIndex(Index):
     def decode_each(self, turns: list[CachedTurn]) -> Iterator[None]:
         """Pauses after each turn, so that an event loop can do other work."""
         for cached in turns:
-            if cached.in_text is None and not cached.rollout.dropped:
+            if cached.in_text is None and cached.tree.state != "removed":
                 self.entry_of(cached)
                 yield
 
@@ -71,8 +71,8 @@ class TextIndex(Index):
         parent = cached.parent
         anchor, text = self.trie.root, prompt_text.text
         if prompt_text.borrowed:
-            lender = self.entry_of(cached.rollout.turns[cached.turn.lender_id])
-            anchor, rest = lender.prompt_end.back_to(prompt_text.borrowed)
+            source = self.entry_of(cached.tree.turns[cached.turn.source_id])
+            anchor, rest = source.prompt_end.back_to(prompt_text.borrowed)
             text = rest + text
         elif parent is not None:
             entry = self.entry_of(parent)
@@ -104,7 +104,7 @@ class TextIndex(Index):
 
     def _forget_undecoded(self, cached: CachedTurn) -> None:
         self.undecoded -= 1
-        cached.rollout.undecoded -= 1
+        cached.tree.undecoded -= 1
         if cached.turn.parent:
             return
         alike = self._undecoded_roots[_drawer(cached)]
@@ -114,4 +114,4 @@ class TextIndex(Index):
 
 
 def _drawer(root: CachedTurn) -> Drawer:
-    return bool(root.rollout.session), root.opening
+    return bool(root.tree.session), root.opening

@@ -1,11 +1,10 @@
-"""What is recorded: turns, rewards and the rollouts that they belong to.
+"""A turn: one generation, and its place among the others.
 
-The store writes these structs by field name, so a field may be added, with a default, but never renamed.
+The store writes these structs by field name, so a field may be added, with a default, but keeps its stored name.
 """
 
 import struct
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -14,11 +13,10 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 ID_BYTES = 4
+DEFAULT_VERSION = "default"  # Of weights that nobody has named.
 
 # How a prompt took up its parent's reply: all that was shown, with the end cut off, or changed some other way.
 Link = Literal["whole", "cut", "branch"]
-# What a trainer may want to know of a turn. The manual explains each.
-Flag = Literal["malformed_call", "continuation_refused", "forked", "image_left_out", "instructions_changed"]
 
 
 def pack_ids(ids: Sequence[int]) -> bytes:
@@ -88,10 +86,10 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     agent: str = ""
     flags: tuple[str, ...] = ()
     own_unexpanded: bytes = field(default=b"", name="unexpanded")
-    borrowed: int = 0  # In bytes, of the lender's context,
+    borrowed: int = 0  # In bytes, of the source's context,
     borrowed_unexpanded: int = 0  # and of its `unexpanded`.
-    lender_id: int = 0
-    lender: "Turn | None" = None  # Only in memory: see `unlinked`.
+    source_id: int = field(default=0, name="lender_id")
+    source: "Turn | None" = None  # Only in memory: see `unlinked`.
     experts: bytes = b""  # Routed experts, from position `experts_start` up to the last token.
     experts_start: int = 0
     top_p_ids: bytes = b""  # The tokens that top-p left to choose from, for one sampled token after another,
@@ -120,8 +118,8 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
         pieces = [own] if own else []
         turn = self
         while wanted:
-            assert turn.lender is not None
-            turn = turn.lender
+            assert turn.source is not None
+            turn = turn.source
             borrowed, own = parts_of(turn)
             if borrowed < wanted:
                 pieces.append(own[: wanted - borrowed])
@@ -129,14 +127,11 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
         return b"".join(pieces[::-1])
 
     def unlinked(self) -> "Turn":
-        """For encoding, where only the lender's id belongs."""
-        return replace(self, lender=None) if self.lender else self
+        """For encoding, where only the source's id belongs."""
+        return replace(self, source=None) if self.source else self
 
     def linked(self, turns: dict[int, "Turn"]) -> "Turn":
-        return replace(self, lender=turns[self.lender_id]) if self.lender_id else self
-
-    def flagged(self, flag: str) -> "Turn":
-        return self if flag in self.flags else replace(self, flags=(*self.flags, flag))
+        return replace(self, source=turns[self.source_id]) if self.source_id else self
 
     @property
     def length(self) -> int:
@@ -164,86 +159,10 @@ Path = list[tuple[Turn, int]]
 class PromptText(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
     """The new part of a text prompt, as the client wrote it.
 
-    It follows the first `borrowed` bytes of the lender's whole prompt, if any. Else it follows the parent's shown reply
+    It follows the first `borrowed` bytes of the source's whole prompt, if any. Else it follows the parent's shown reply
     if `after_reply`, and otherwise the parent's prompt.
     """
 
     after_reply: bool
     text: bytes
     borrowed: int = 0
-
-
-GroupId = str | int | None
-
-
-class Reward(Struct, frozen=True, gc=False):
-    value: float
-    group_id: GroupId = None
-    metadata: bytes = b"null"  # JSON.
-    train: bool = True
-    failed: bool = False  # The episode ended without a reward, so `value` means nothing.
-
-
-class Setup(Struct, frozen=True, gc=False, omit_defaults=True):
-    """What a trainer said of a session when it opened it."""
-
-    group_id: GroupId = None
-    metadata: bytes = b"null"  # JSON.
-    train: bool = True
-    sampling: bytes = b"{}"  # JSON.
-    history: str = ""
-    key: bytes = b""  # A digest.
-
-
-NO_SETUP = Setup()
-# The key of a reward given to a whole session rather than to one of its turns.
-WHOLE_ROLLOUT = 0
-
-
-def labels_of(rewards: dict[int, Reward], setup: Setup) -> Reward | Setup:
-    """Whichever last gave a rollout's `group_id`, `metadata` and `train`."""
-    return next(reversed(rewards.values()), None) or setup
-
-
-class Rollout(Struct):
-    """One use of a session, or one tree of turns without a session. Turns and rewards are by turn id, oldest first."""
-
-    id: int
-    session: str
-    turns: dict[int, Turn]
-    rewards: dict[int, Reward]
-    finished: int = 0  # Orders first rewards; 0 until there is one.
-    setup: Setup = NO_SETUP
-    replaced: bool = False  # Its session's id has been used again.
-
-    @property
-    def labels(self) -> Reward | Setup:
-        return labels_of(self.rewards, self.setup)
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.rewards) and all(reward.failed for reward in self.rewards.values())
-
-    def reward_of(self, turn: int) -> Reward | None:
-        """A leaf's own reward, else the session's, else the latest that another branch got."""
-        rewards = (self.rewards.get(turn), self.rewards.get(WHOLE_ROLLOUT))
-        for reward in chain(rewards, reversed(self.rewards.values())):
-            if reward is not None and not reward.failed:
-                return reward
-        return None
-
-    def unlinked(self) -> "Rollout":
-        return replace(self, turns={key: turn.unlinked() for key, turn in self.turns.items()})
-
-    def link(self) -> None:
-        for key, turn in self.turns.items():
-            self.turns[key] = turn.linked(self.turns)
-
-    def path_to(self, leaf: Turn) -> Path:
-        path = [(leaf, leaf.length)]
-        turn = leaf
-        while turn.parent:
-            parent = self.turns[turn.parent]
-            path.append((parent, turn.kept))
-            turn = parent
-        return path[::-1]

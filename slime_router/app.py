@@ -3,7 +3,8 @@
 import asyncio
 import importlib
 import logging
-from collections.abc import AsyncIterator, Sequence
+import weakref
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -15,9 +16,10 @@ from fastapi_offline import FastAPIOffline
 
 from radix import StringRadixTrie
 from slime_router import engines, process, server
+from slime_router.api.access import AccessControl
 from slime_router.api.control import ControlRoutes
-from slime_router.api.gate import Gate
 from slime_router.api.generation import GenerationRoutes
+from slime_router.api.groups import GroupRoutes
 from slime_router.api.middleware import RadixTreeMiddleware
 from slime_router.api.monitor import MonitorRoutes
 from slime_router.api.retrieval import RetrievalRoutes
@@ -28,13 +30,16 @@ from slime_router.api.viewer import LiveViewer
 from slime_router.api.workers import WorkerRoutes
 from slime_router.config import Config
 from slime_router.errors import RouterError
-from slime_router.ledger import folder
-from slime_router.peers import Shards
+from slime_router.generate import aborts
+from slime_router.generate.served_model import ModelFiles
 from slime_router.protocols import error_body
-from slime_router.rollout import aborts
-from slime_router.rollout.pipeline import Pipeline
+from slime_router.rollouts.keys import SessionKey
+from slime_router.rollouts.store import default_folder
+from slime_router.rollouts.store.writer import Store
 from slime_router.services import Services
-from slime_router.sessions import SessionKey
+from slime_router.shards.arrange import prepare_folder
+from slime_router.shards.peers import Shards
+from slime_router.viewer.explorer import Explorer
 from slime_router.web.exchange import JSON, json_response
 from slime_router.web.urls import base_url, is_loopback
 
@@ -55,25 +60,38 @@ class SlimeRouter:
         for url in config.worker_urls:
             engines.candidates(base_url(url))
         plug_ins = _plug_ins(getattr(args, "slime_router_middleware_paths", None) or ())
-        if config.data_dir and not _shard_urls:
-            folder.arrange(Path(config.data_dir), 1)
-        self._services = Services(config, Pipeline(config, _shard), Shards(_shard, _shard_urls, config.admin_key))
-        self._workers = WorkerRoutes(self._services)
-        self._monitor = MonitorRoutes(self._services)
-        self._viewer = LiveViewer(self._services, self._monitor)
-        self._sessions = SessionRoutes(self._services)
+        files = ModelFiles.read(config)
+        self._release_folder: Callable[[], object] = lambda: None
+        if _shard_urls:
+            assert config.data_dir is not None
+            folder = Path(config.data_dir)
+        else:
+            folder = prepare_folder(config)
+        try:
+            services = self._services = Services(config, files, folder, Shards(_shard, _shard_urls, config.admin_key))
+        except RouterError:
+            if not config.data_dir:
+                default_folder.release(folder)
+            raise
+        if not config.data_dir:
+            # Also for a server that runs no lifespan, and for a router that never serves.
+            self._release_folder = weakref.finalize(self, _release, services.rollouts.store, folder)
+        rollouts = services.rollouts
+        catalog = rollouts.store.database.path
+        self._explorer = Explorer(rollouts.reader.read, lambda: rollouts.forest.vocabulary, catalog, write=True)
         self._starting: asyncio.Task[None] | None = None
         self.app = self._build(plug_ins)
 
     @property
     def radix_tree(self) -> StringRadixTrie:
-        """The router's own cache. While it serves, use this only from its event loop."""
-        served, ledger = self._services.pipeline.served, self._services.pipeline.ledger
+        """The router's own turns. While it serves, use this only from its event loop."""
+        served = self._services.served
         encoder = served.model.encoder if served.is_loaded else None
-        return StringRadixTrie._over(ledger.cache, encoder, ledger.record_inserted)
+        return StringRadixTrie._over(self._services.pipeline.turns, encoder)
 
     def _build(self, plug_ins: list[Any]) -> FastAPI:
         services = self._services
+        sessions = SessionRoutes(services)
         app: FastAPI = FastAPIOffline(
             title="slime-router",
             version=version("slime-router"),
@@ -87,18 +105,19 @@ class SlimeRouter:
 
         @app.post("/_shard/{operation}", include_in_schema=False)
         async def shard_operation(operation: str, request: Request) -> Response:
-            body = await self._workers.exchange(request).body()
+            body = await sessions.exchange(request).body()
             return json_response(await services.shards.serve(operation, body))
 
         for routes in (
             GenerationRoutes(services),
-            self._monitor,
-            self._sessions,
+            MonitorRoutes(services),
+            sessions,
             RetrievalRoutes(services),
             RewardRoutes(services),
             TrajectoryRoutes(services),
-            self._workers,
-            self._viewer,
+            GroupRoutes(services),
+            WorkerRoutes(services),
+            LiveViewer(services, self._explorer),
             ControlRoutes(services),
         ):
             app.include_router(routes.router)
@@ -107,18 +126,17 @@ class SlimeRouter:
         app.add_middleware(RadixTreeMiddleware, router=self)
         for plug_in in plug_ins:
             app.add_middleware(plug_in, router=self)
-        app.add_middleware(Gate, config=services.config, router=self)
+        app.add_middleware(AccessControl, config=services.config, router=self)
         return app
 
     async def _start(self) -> None:
         if self._starting is None:
-            self._starting = asyncio.create_task(self._workers.start())
-            self._monitor.start()
+            self._starting = asyncio.create_task(self._services.start())
         if not self._starting.done():
             await asyncio.shield(self._starting)
 
     async def _is_current(self, key: SessionKey) -> bool:
-        return await self._sessions.is_current(key)
+        return await self._services.sessions.is_current(key)
 
     @asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
@@ -126,16 +144,30 @@ class SlimeRouter:
         try:
             yield
         finally:
-            await self._viewer.explorer.close()
-            await self._services.pipeline.close()
-            await self._services.shards.http.close()
+            await self._explorer.close()
+            await self._services.close()
+            await asyncio.to_thread(self._release_folder)
 
     def _server(self) -> server.Server:
         config, jobs = self._services.config, self._services.pipeline.jobs
         _warn_if_open(config)
         self.app.openapi()  # FastAPI sets its routes up when they are first needed, which would stall the loop.
         tune = not config.no_process_tuning
-        return server.Server(self.app, config.drain_timeout, lambda: aborts.stop_all(jobs), tune_process=tune)
+        return server.Server(
+            self.app,
+            config.drain_timeout,
+            lambda: aborts.stop_all(jobs),
+            tune_process=tune,
+            on_stopping=self._on_stopping,
+        )
+
+    def _on_stopping(self) -> None:
+        self._services.is_stopping = True
+
+
+def _release(store: Store, folder: Path) -> None:
+    store.abandon()
+    default_folder.release(folder)
 
 
 def run_router(args: Any) -> None:

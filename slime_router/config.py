@@ -75,13 +75,11 @@ class Config:
     health_check_failure_threshold: int = 3
     """Failed checks in a row after which a worker's requests are moved."""
     max_cache_mb: float = 4096
-    """Memory for recorded turns."""
-    keep_versions: int = 5
-    """When the cache is full, rollouts older than this many weight versions go before newer ones."""
+    """Memory for recorded turns. The store has the rest."""
     data_dir: str | None = None
-    """Folder in which turns and rewards are stored before they are acknowledged."""
-    max_disk_mb: float = 102_400
-    """Size of the store, past which rollouts are dropped, delivered ones first."""
+    """Folder of the store. Default: a new one under XDG_STATE_HOME."""
+    max_disk_mb: float | None = None
+    """Size of each shard's store. Default: its share of a quarter of the free space, up to 100 GB."""
     history: History = "template"
     """Chat history: as the template renders it, or as it was sampled."""
     chat_template: str | None = None

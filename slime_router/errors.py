@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user."""
 
+import re
+
 import msgspec
 
 TYPES = {
@@ -16,6 +18,9 @@ TYPES = {
     504: "timeout_error",
     507: "storage_error",
 }
+
+# How the engines say that a prompt does not fit.
+TOO_LONG = re.compile("too long|longer than|context length|context window|maximum (model|allowed) length|max_seq_len")
 
 
 class RouterError(Exception):
@@ -45,7 +50,9 @@ class PromptTooLong(RouterError):
 
 class StaleKey(RouterError):
     def __init__(self) -> None:
-        super().__init__("this session key is unknown: its session was opened again, deleted, or lost from memory", 401)
+        super().__init__(
+            "this session key opens nothing: its episode has ended, or its session was opened again or deleted", 401
+        )
 
 
 class Unsupported(BadParameter):
@@ -83,6 +90,12 @@ class PrefillFailed(Exception):
     def __init__(self, cause: Unreachable | WorkerError) -> None:
         super().__init__(str(cause))
         self.cause = cause
+
+
+def is_overflow(error: RouterError) -> bool:
+    if isinstance(error, WorkerError):
+        return error.status == 400 and TOO_LONG.search(str(error)) is not None
+    return isinstance(error, PromptTooLong)
 
 
 def message_in(body: bytes) -> str:

@@ -1,13 +1,15 @@
 """The types that cross every border: what to sample, and a chunk of what was sampled.
 
 A protocol turns a client's request into a `GenerationRequest`. For each attempt the router hands an engine a
-`WorkerRequest`, and gets `Chunk`s back. Nothing in between knows how either side spells them.
+`WorkerRequest`, and gets `Chunk`s back. Sampling parameters have SGLang's names throughout, and a chunk
+may carry the worker's own bytes for a client that speaks the same dialect.
 """
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 Json = dict[str, Any]
 # `role`, `content` as a string, and perhaps `reasoning_content`, `tool_calls` (arguments decoded) and `tool_call_id`.
@@ -52,7 +54,7 @@ class SamplingSchema(Struct):
     ignore_eos: bool | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, frozen=True)
 class Sampling:
     """Sampling parameters, under the names that a row's `sampling_params` has. Only those given are in `values`."""
 
@@ -118,14 +120,18 @@ class Sampling:
             return False
         return token in end_tokens or token in (self.values.get("stop_token_ids") or ())
 
-    def show_specials(self) -> None:
-        """Unless the client has said otherwise."""
-        self.values.setdefault("skip_special_tokens", False)
+    def with_defaults(self, defaults: Json) -> "Sampling":
+        return Sampling(self.values | {name: one for name, one in defaults.items() if self.values.get(name) is None})
 
-    def default_to(self, values: Json) -> None:
-        for name, value in values.items():
-            if self.values.get(name) is None:
-                self.values[name] = value
+    def forced(self, values: Json) -> "Sampling":
+        """Under a session's parameters. Its `max_new_tokens` is a cap, and its `stop` is added to the request's."""
+        merged = self.values | values
+        budgets = [one for one in (self.values.get("max_new_tokens"), values.get("max_new_tokens")) if one is not None]
+        if budgets:
+            merged["max_new_tokens"] = min(budgets)
+        if self.stops and "stop" in values:
+            merged["stop"] = list(dict.fromkeys([*self.stops, *Sampling(values).stops]))
+        return Sampling(merged)
 
     def within(self, room: int) -> "Sampling":
         if self.budget is None or self.budget <= room:
@@ -153,7 +159,7 @@ class IdsPrompt(NamedTuple):
     spelled: bytes  # As `spell_ids` writes them, not yet validated.
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, frozen=True)
 class ChatPrompt:
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
@@ -179,16 +185,17 @@ class Caller(NamedTuple):
     model: str = ""
     agent: str = ""
     key: bytes = b""  # The digest of the session's own key, if that is what let the request in.
+    is_restricted: bool = False  # The router has keys, and the request had neither the admin's nor a session's.
 
 
+NOBODY = Caller()
 Prompt = TextPrompt | IdsPrompt | ChatPrompt
 
 
-@dataclass(slots=True)
-class GenerationRequest:
-    """One generation, as a client asked for it."""
+class GenerationRequest(Struct, frozen=True):
+    """One generation, as a client asked for it. What a session or a chat implies makes a new one."""
 
-    prompt: Prompt | None  # None once it is prepared: a generation can take minutes, and thousands run at once.
+    prompt: Prompt
     sampling: Sampling
     rid: str
     session: str = ""
@@ -200,18 +207,23 @@ class GenerationRequest:
     experts_start: int | None = None  # The first row of routed experts that the client wants, if it wants any.
     routing_key: bytes = b""
     dialect: str = ""  # A worker that speaks this one may answer the client in its own bytes.
-    extras: Json = field(default_factory=dict)  # Fields of `/generate` with no name here, which engines take or refuse.
+    extras: Json = {}  # Fields of `/generate` with no name here, which engines take or refuse.
     picks_rank: bool = False  # One of `extras` chooses the data-parallel rank.
     joinable: bool = True  # False if `extras` ask for output that cannot be joined across attempts.
     fits_context: bool = False  # A budget that would pass the context is lowered, and not refused.
     is_retry: bool = False  # The client may have lost a reply to this same request.
-    caller: Caller = field(default_factory=Caller)
+    max_length: int | None = None  # Of the prompt and the reply together, as its session bounds them.
+    caller: Caller = NOBODY
     flags: tuple[str, ...] = ()  # For its turn.
     reasons_first: bool = False  # The prompt opens the reasoning, so a grammar applies only once that is closed.
-    as_text: bool = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.as_text = not isinstance(self.prompt, IdsPrompt)
+    @property
+    def as_text(self) -> bool:
+        return not isinstance(self.prompt, IdsPrompt)
+
+    def without_prompt(self) -> "GenerationRequest":
+        """For once it is prepared: a generation can take minutes, and thousands run at once."""
+        return replace(self, prompt=TextPrompt("") if self.as_text else IdsPrompt(b""))
 
     @property
     def prompt_size(self) -> int:
@@ -223,7 +235,6 @@ class GenerationRequest:
                 return len(spelled)
             case ChatPrompt(messages):
                 return sum(len(message["content"]) for message in messages)
-        return 0
 
     @property
     def resumable(self) -> bool:
@@ -241,7 +252,7 @@ class GenerationRequest:
         return self.on_abort == "restart" or not self.resumable
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, frozen=True)
 class WorkerRequest:
     """One attempt at a generation, as an engine gets it."""
 

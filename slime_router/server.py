@@ -44,7 +44,15 @@ def bind(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """On SIGTERM it stops listening, lets requests run for `drain` seconds, and then calls `cut_off`."""
 
-    def __init__(self, app: ASGIApp, drain: float, cut_off: Callable[[], None], *, tune_process: bool) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        drain: float,
+        cut_off: Callable[[], None],
+        *,
+        tune_process: bool,
+        on_stopping: Callable[[], None] = lambda: None,
+    ) -> None:
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -63,6 +71,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._drain = drain
         self._cut_off = cut_off
+        self._on_stopping = on_stopping
         self._tune_process = tune_process
         self._background = Background()
 
@@ -77,6 +86,7 @@ class Server(uvicorn.Server):
             logger.info("listening on %s", url_of(*bound.getsockname()[:2]))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._on_stopping()
         deadline = asyncio.get_running_loop().call_later(self._drain, self._cut_off)
         await super().shutdown(sockets)
         deadline.cancel()

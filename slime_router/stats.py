@@ -60,8 +60,13 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
             "message_changed",
         ),
     ),
-    "evicted": ("What left memory because the cache was full.", ("rollouts", "turns", "unfetched_rollouts")),
-    "dropped_from_disk": ("Rollouts that left the store because it was full.", ("delivered", "undelivered")),
+    "evicted": ("What left memory because the cache was full.", ("rollouts", "turns")),
+    "dropped_from_disk": (
+        "Rollouts that left the store because it was full. The undelivered ones were all unfinished.",
+        ("delivered", "failed", "undelivered"),
+    ),
+    "refused_for_room": ("Requests that got a 507, since the store is full of rollouts that await a trainer.", ()),
+    "episodes_ended": ("Rollouts that the router ended.", ("timeout", "cancelled")),
 }
 
 

@@ -6,6 +6,7 @@ import gc
 import itertools
 import json
 import logging
+import os
 import random
 import re
 import sys
@@ -19,9 +20,11 @@ import aiohttp
 import psutil
 
 from slime_router import launch
+from tests.chaos_groups import GroupChaos, GroupResult
 from tests.harness import models
 from tests.harness.oracle import extend, trained
 from tests.harness.rig import Rig
+from tests.harness.serving import until
 from tests.harness.worker import ABORT
 
 TEMPLATE = str(models.packaged("trl", "chat_templates/qwen3.jinja"))  # It drops old reasoning.
@@ -58,6 +61,7 @@ class Result:
     wrong_rewards: int = 0
     evicted: int = 0  # Since the router's last start, as is the next.
     dropped_from_disk: dict = field(default_factory=dict)
+    groups: GroupResult = field(default_factory=GroupResult)
     hung_requests: int = 0
     failed_requests: Counter = field(default_factory=Counter)  # Each was sent again.
     faults: Counter = field(default_factory=Counter)
@@ -66,10 +70,13 @@ class Result:
     @property
     def passed(self):
         half = self.calm_rss_mb[len(self.calm_rss_mb) // 2 :]
-        grew = self.turns * CALM_SHARE >= CALM_TURNS and half[-1] > MAX_GROWTH * half[0]
+        # Until the cache is full, memory is meant to grow.
+        grew = self.turns * CALM_SHARE >= CALM_TURNS and self.evicted and half[-1] > MAX_GROWTH * half[0]
         not_whole_and_once = self.lost_rollouts or self.repeated_rollouts or self.split_rollouts
         broken = self.wrong_rows or self.wrong_rewards or not_whole_and_once or self.hung_requests
-        return not (broken or grew or set(self.failed_requests) - {"connection", "stream", 502, 503})
+        return self.groups.passed and not (
+            broken or grew or set(self.failed_requests) - {"connection", "stream", 502, 503}
+        )
 
 
 class Chaos:
@@ -79,12 +86,12 @@ class Chaos:
         self.rig, self.workers, self.routers, self._kill, self._rss = rig, workers, list(map(rig.http, urls)), kill, rss
         self.chance, self.result, self.version = random.Random(seed), Result(), 0
         self.unread, self._last_prompts, self._replies, self._busy = {}, {}, itertools.count(), set()
-        self._cursor, self._playing = "", True
+        self._cursor, self._playing, self._rolling_back = "", True, False
         for worker in workers:
             worker.improvise = self._improvise
 
     def _improvise(self, generation):
-        """A reply begins with a number that its neighbours lack, so that a retried turn is not taken for its twin."""
+        """A reply begins with a number that its neighbours lack, so that a retried turn is not taken for the first try."""
         decode = self.workers[0].text
         words = [*self.chance.choices(WORDS, k=self.chance.randint(1, 3)), *[ABORT] * (self.chance.random() < 0.05)]
         if decode(generation.prompt[-4:]).endswith("assistant\n"):
@@ -98,14 +105,19 @@ class Chaos:
         return [f"{space}#{next(self._replies) % 1000}", *words]
 
     async def _post(self, path, body, may_have_arrived=False):
-        """Until it succeeds, to any router."""
-        deadline, was_cut_off = time.monotonic() + HANGING_SECONDS, False
+        return await self.send("POST", path, body, may_have_arrived)
+
+    async def send(self, method, path, body=None, may_have_arrived=False, unless=None):
+        """Until it succeeds, to any router. None if it gets the status `unless`."""
+        deadline, was_cut_off, streams = time.monotonic() + HANGING_SECONDS, False, (body or {}).get("stream")
         while time.monotonic() < deadline:
             try:
-                answer = await asyncio.wait_for(self.chance.choice(self.routers).post(path, body), HANGING_SECONDS)
-                if answer.status == 200 and "error" not in (
-                    reply := answer.events[-1] if body.get("stream") else answer.json
-                ):
+                answer = await asyncio.wait_for(
+                    self.chance.choice(self.routers).request(method, path, body), HANGING_SECONDS
+                )
+                if answer.status == unless:
+                    return None
+                if answer.status == 200 and "error" not in (reply := answer.events[-1] if streams else answer.json):
                     return reply
                 if answer.status == 404 and may_have_arrived and was_cut_off:
                     return None  # A reward by text counts once. The reader checks that it did.
@@ -221,12 +233,23 @@ class Chaos:
             faults = faults or self.chance.sample(
                 [self.die, self.restart_stale, self.hang, self.pause, *[self.garble, self.cut] * 3], 10
             )
+            await until(lambda: not self._rolling_back, HANGING_SECONDS)
             self._busy.add(worker := self.chance.choice([w for w in self.workers if w not in self._busy]))
             self.result.faults[(fault := faults.pop()).__name__] += 1
             await fault(worker)
             self._busy.remove(worker)
             worker.calls.clear()
             await asyncio.sleep(self.chance.random() / 5)
+
+    async def _roll_back(self):
+        """The trainer is launched again from an earlier checkpoint."""
+        self._rolling_back = True
+        await until(lambda: not self._busy, HANGING_SECONDS)
+        self.result.faults["rolled back"] += 1
+        await asyncio.gather(*(worker.die() for worker in self.workers))
+        self.version = max(self.version - 2, 0)
+        await asyncio.gather(*(worker.restart(str(self.version)) for worker in self.workers))
+        self._rolling_back = False
 
     async def _reach(self, turns):
         while self.result.turns < turns and not self.result.hung_requests:  # noqa: ASYNC110
@@ -237,6 +260,7 @@ class Chaos:
             await self._reach(share * turns)
             self.result.faults["router killed"] += 1
             await self._kill()
+        await self._roll_back()
         for step in range(1, 9):
             await self._reach(turns * (1 - CALM_SHARE + CALM_SHARE * step / 8))
             self.result.calm_rss_mb.append(round(self._rss() / 2**20))
@@ -244,10 +268,13 @@ class Chaos:
     async def run(self, turns, kills):
         numbers = iter(range(10**9))
         reading = asyncio.ensure_future(self._keep_reading())
+        groups = GroupChaos(self)
+        self.result.groups = groups.result
         await asyncio.gather(
             *(self._client(numbers, turns) for _ in range(CLIENTS)),
             *(self._trouble(turns) for _ in range(len(self.workers) // 2)),
             self._kills_then_calm(turns, kills),
+            groups.play(lambda: self.result.turns >= turns or self.result.hung_requests),
         )
         self._playing = False
         await reading
@@ -268,7 +295,9 @@ class Chaos:
                 continue
             self._cursor = page["next_cursor"]
             for _, rows in itertools.groupby(page["trajectories"], lambda row: row["rollout_id"]):
-                self._audit(list(rows))
+                rows = list(rows)
+                if rows[0]["metadata"] != "moved":  # Out of a group.
+                    self._audit(rows)
             if not page["more"]:
                 if is_last:
                     return
@@ -302,14 +331,17 @@ class Chaos:
         return f"session {row['session_id']}: recorded as {row['weight_versions']}, sampled as {really}"
 
 
-async def run(turns, kills, seed):
+async def run(turns, kills, seed, settings=FLAGS):
     async with Rig() as rig:
         workers = [await rig.worker(version="0", old=number == 0) for number in range(WORKERS)]
-        flags = [part for name, value in FLAGS.items() for part in (f"--{name.replace('_', '-')}", value)]
-        flags += ["--hf-checkpoint", models.smol(), "--data-dir", rig.enter_context(tempfile.TemporaryDirectory())]
-        flags += ["--chat-template", TEMPLATE]
-        router = rig.enter_context(launch.slime_router("serve", *flags, "--worker-urls", *(w.url for w in workers)))
+        flags = [part for name, value in settings.items() for part in (f"--{name.replace('_', '-')}", value)]
+        flags += ["--hf-checkpoint", models.smol(), "--chat-template", TEMPLATE]
+        flags += ["--worker-urls", *(worker.url for worker in workers)]
+        environment = os.environ | {"XDG_STATE_HOME": rig.enter_context(tempfile.TemporaryDirectory())}
+        router = rig.enter_context(launch.slime_router("serve", *flags, env=environment))
         await asyncio.to_thread(router.wait)
+        # After a kill it is started on the folder that it made, as its log tells a user to.
+        router.command += ["--data-dir", (await rig.http(router.url).stats())["data_dir"]]
 
         async def kill():
             router.kill()
@@ -329,11 +361,12 @@ def main():
     parser.add_argument("--turns", type=int, default=100_000)
     parser.add_argument("--kills", type=int, default=10, help="times that the router is killed")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--default-flags", action="store_true", help="no small cache or store, and no quick checks")
     options = parser.parse_args()
     gc.set_threshold(20_000, 50, 10**6)  # A full collection would walk every token that the workers have noted.
     logging.disable()  # The workers run in this process, and complain of what is done to them.
-    result = asyncio.run(run(options.turns, options.kills, options.seed))
-    print(json.dumps(vars(result), indent=1), "PASS" if result.passed else "FAIL", sep="\n")
+    result = asyncio.run(run(options.turns, options.kills, options.seed, {} if options.default_flags else FLAGS))
+    print(json.dumps(vars(result), indent=1, default=vars), "PASS" if result.passed else "FAIL", sep="\n")
     sys.exit(not result.passed)
 
 

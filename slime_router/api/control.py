@@ -13,9 +13,9 @@ from slime_router.api.routes import Routes, documented
 from slime_router.engines.base import Control
 from slime_router.errors import RouterError
 from slime_router.fleet.control import fan_out, require_all
+from slime_router.generate import aborts
 from slime_router.generation import Json
 from slime_router.protocols.passthrough import to_worker
-from slime_router.rollout import aborts
 from slime_router.services import Services
 from slime_router.web.exchange import JSON, Exchange, ExchangeResponse
 from slime_router.web.relay import forwarded_headers

@@ -4,14 +4,14 @@ from typing import Protocol
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from slime_router.api.gate import Gate, Keeper
+from slime_router.api.access import AccessControl, GuardedRouter
 from slime_router.protocols.driver import drive
 from slime_router.protocols.sglang import Generate
 from slime_router.services import Services
 from slime_router.web.exchange import Exchange
 
 
-class Router(Keeper, Protocol):
+class Router(GuardedRouter, Protocol):
     _services: Services
 
 
@@ -25,12 +25,12 @@ class RadixTreeMiddleware:
         self.app = app
         self._services = router._services
         self._protocol = Generate(self._services)
-        # In someone else's app there is no gate in front of us.
-        self._gated = Gate(self._dispatch, self._services.config, router)
+        # In someone else's app nothing in front of us checks the keys.
+        self._guarded = AccessControl(self._dispatch, self._services.config, router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["method"] in Generate.methods and scope["path"].endswith(Generate.path):
-            await self._gated(scope, receive, send)
+            await self._guarded(scope, receive, send)
         else:
             await self.app(scope, receive, send)
 

@@ -1,16 +1,18 @@
 """The row filters, as `/trajectories` and `/groups` take them in their query."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Annotated, Any, get_args
 
 from fastapi import Query, Request
 
-from radix.trajectory import Status
-from radix.turn import Flag
 from slime_router.errors import RouterError
-from slime_router.export.filters import METADATA, Filter, Layout
+from slime_router.rollouts.filters import METADATA, Filter, Layout
+from slime_router.rollouts.trajectories import Flag, Status
 
 Names = Annotated[list[str] | None, Query(description="Repeated, or separated by commas.")]
+MAX_LIMIT = 10_000
+Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
 
 
 async def row_filter(
@@ -24,6 +26,14 @@ async def row_filter(
     agent: str | None = None,
     flag: Names = None,
     without_flag: Names = None,
+    min_reward: float | None = None,
+    max_reward: float | None = None,
+    min_length: int | None = None,
+    max_length: int | None = None,
+    since: float | None = None,
+    until: float | None = None,
+    version: str | None = None,
+    rolled_back: bool | None = None,
     min_version: str | None = None,
     max_staleness: Annotated[int | None, Query(ge=0, le=2**31)] = None,
     mask_stale: bool = False,
@@ -45,6 +55,14 @@ async def row_filter(
         agent=agent,
         flag=_among("flag", flag, get_args(Flag)),
         without_flag=_among("without_flag", without_flag, get_args(Flag)),
+        min_reward=min_reward,
+        max_reward=max_reward,
+        min_length=min_length,
+        max_length=max_length,
+        since=since,
+        until=until,
+        version=version or None,
+        rolled_back=rolled_back,
         min_version=min_version or None,
         max_staleness=max_staleness,
         mask_stale=mask_stale,
@@ -62,6 +80,14 @@ def _among(parameter: str, given: list[str] | None, known: tuple[str, ...]) -> A
         if name not in known:
             raise RouterError(f"{parameter} must be among {', '.join(known)}, not {name!r:.40}")
     return chosen
+
+
+def first_id(cursor: str | None) -> int:
+    """Where a list of what is open goes on."""
+    with suppress(ValueError):
+        if 0 <= int(cursor or "0", 16) < 2**63:
+            return int(cursor or "0", 16)
+    raise RouterError(f"{cursor!r:.80} is not a cursor that this list gave")
 
 
 def refuse_unknown(request: Request, own: Collection[str]) -> None:

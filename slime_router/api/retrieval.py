@@ -8,10 +8,12 @@ from msgspec import Raw, Struct
 
 from radix.index import Search
 from radix.retrieval import retrieve
-from radix.trajectory import describe_versions, flatten
+from radix.trajectory import flatten
 from slime_router.api.routes import Routes, documented
 from slime_router.errors import RouterError
 from slime_router.export.rows import raw_columns
+from slime_router.rollouts import delivery
+from slime_router.rollouts.trajectories import describe_versions
 from slime_router.services import Services
 from slime_router.web.exchange import json_response
 
@@ -30,7 +32,7 @@ class Retrieved(Struct):
     columns: dict[str, Raw]
     weight_versions: list[dict[str, Any]]
     matched_chars: int = 0
-    rollout: int = 0
+    finished_rollout: int = 0
     turn: int = 0
     ambiguous: bool = False
 
@@ -55,8 +57,8 @@ class RetrievalRoutes(Routes):
         if lookup.strict and best.matched_chars < len(lookup.text):
             covered = f"{best.matched_chars} of the text's {len(lookup.text)} characters"
             raise RouterError(f"recorded turns cover only {covered}", 404)
-        if best.rollout:
-            await self._retrieved.at(best.shard, best.rollout)
+        if best.finished_rollout:
+            await self._retrieved.at(best.shard, best.finished_rollout)
         rivals = [result for result in results if result.matched_chars == best.matched_chars]
         await self.pipeline.pacer.step(len(lookup.text))
         return json_response(
@@ -73,14 +75,17 @@ class RetrievalRoutes(Routes):
 
     async def _retrieve_here(self, lookup: Lookup) -> Retrieved:
         await self.pipeline.pacer.step(len(lookup.text))
-        vocabulary = self.ledger.cache.vocabulary
+        vocabulary = self.rollouts.forest.vocabulary
         key = vocabulary.key(lookup.text.encode())
         search = Search(str(lookup.session_id or "") or None, finished=True)
         async with AsyncExitStack() as stack:
             if search.session:
-                await stack.enter_async_context(self.ledger.hold(search.session))
-            matches = await stack.enter_async_context(self.ledger.finder.find(self.ledger.cache.by_text, key, search))
+                await stack.enter_async_context(self.rollouts.hold(search.session))
+            matches = await stack.enter_async_context(
+                self.rollouts.finder.find(self.rollouts.forest.by_text, key, search)
+            )
             found = retrieve(vocabulary, key, matches)
+            is_finished = bool(matches and self.rollouts.cache.owner(matches[0].cached.tree).finished)
         rest = b""
         if not matches:
             rest, _ = await self.pipeline.served.tokenizer.prompt(lookup.text)
@@ -90,10 +95,10 @@ class RetrievalRoutes(Routes):
         result = Retrieved(self.shards.index, len(tokens.ids), raw_columns(tokens), describe_versions(found.path))
         if matches:
             result.matched_chars = len(lookup.text) - len(found.rest.decode(errors="ignore"))
-            result.rollout = matches[0].cached.rollout.id
+            result.finished_rollout = matches[0].cached.tree.id if is_finished else 0
             result.turn = matches[0].cached.turn.id
             result.ambiguous = found.ambiguous
         return result
 
     async def _retrieved_here(self, rollout: int) -> None:
-        self.ledger.mark_delivered([rollout])
+        await delivery.mark_delivered(self.rollouts, [rollout])

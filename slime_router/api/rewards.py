@@ -7,14 +7,16 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import Request, Response
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from radix.spelling import spell_ids
-from radix.turn import WHOLE_ROLLOUT
 from slime_router.api.routes import Routes, documented
+from slime_router.api.setups import GroupName, RewardValue
 from slime_router.errors import RouterError
 from slime_router.generation import Count, Json
-from slime_router.ledger import rewards
-from slime_router.ledger.rewards import Given, Spelling
+from slime_router.rollouts.model import WHOLE_ROLLOUT
+from slime_router.rollouts.rewards import Rewarded, RewardUpdate
+from slime_router.rollouts.targets import Spelling, target_of
 from slime_router.services import Services
 from slime_router.web.exchange import Exchange, json_response
 from slime_router.web.json_body import convert
@@ -23,15 +25,16 @@ from slime_router.web.json_body import convert
 TRAJECTORY_ID = re.compile("[0-7]?[0-9a-f]{1,15}-0*[1-9a-f][0-9a-f]{0,15}")
 MAX_LISTED = 16_384
 GIVEN_AT_ONCE = 256
-# Sums of squares of larger ones would overflow.
-LARGEST_REWARD = 1e100
-
-GroupName = str | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+MAX_PARTS = 256
 
 
 class RewardBody(Struct, forbid_unknown_fields=True):
-    reward: Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)] | None = None
+    reward: RewardValue | None = None
+    parts: Annotated[dict[str, RewardValue | None], Meta(max_length=MAX_PARTS)] | None = None
+    finish: bool = True
     failed: bool = False
+    policy_reward: RewardValue | None = None
+    delivered: bool = False
     session_id: str | int | None = None
     trajectory_id: str | None = None
     text: str | None = None
@@ -42,14 +45,21 @@ class RewardBody(Struct, forbid_unknown_fields=True):
 
 
 class Order(Struct):
-    given: Given
+    update: RewardUpdate
     session: str
     trajectory_id: str | None
     spelling: Spelling | None
 
     @property
     def target(self) -> tuple[object, ...]:
-        return self.session, self.trajectory_id, self.spelling and self.spelling.key
+        rollout = self.trajectory_id and self.trajectory_id.partition("-")[0]
+        return self.session, rollout, self.spelling and self.spelling.key
+
+    def as_not_the_last(self) -> "Order":
+        """Equal texts are rewards for as many rollouts, so each of those still finishes its own."""
+        if not self.trajectory_id or self.update.value is None:
+            return self
+        return replace(self, update=replace(self.update, finishes=False))
 
 
 class RewardRoutes(Routes):
@@ -60,7 +70,7 @@ class RewardRoutes(Routes):
         self.router.post("/rewards", openapi_extra=documented(RewardBody))(self.rewards)
 
     async def rewards(self, request: Request) -> Response:
-        """Attach a reward, or say that the episode failed. Either finishes the rollout. A list gives many at once."""
+        """Give a reward, or say that the episode failed. A list gives many at once."""
         exchange = self.exchange(request)
         content = exchange.parse_trainers(await exchange.body())
         if not isinstance(content, list):
@@ -76,10 +86,21 @@ class RewardRoutes(Routes):
         return _summary(await self._give_all(orders))
 
     async def _give_all(self, orders: list[Order]) -> list[Json | RouterError]:
-        """Side by side, so that they share commits. Those for one target go in their order."""
+        """Those that do not finish a rollout go first, so that no trainer takes it without them."""
+        results: dict[int, Json | RouterError] = {}
+        for finishes in (False, True):
+            chosen = {index: order for index, order in enumerate(orders) if order.update.finishes == finishes}
+            results |= await self._give_side_by_side(chosen)
+        return [results[index] for index in range(len(orders))]
+
+    async def _give_side_by_side(self, orders: dict[int, Order]) -> dict[int, Json | RouterError]:
+        """So that they share commits. Those for one rollout go in their order, and only the last finishes it."""
         by_target: dict[tuple[object, ...], list[int]] = {}
-        for index, order in enumerate(orders):
+        for index, order in orders.items():
             by_target.setdefault(order.target, []).append(index)
+        for *earlier, _ in by_target.values():
+            for index in earlier:
+                orders[index] = orders[index].as_not_the_last()
         waiting = iter(by_target.values())
         results: dict[int, Json | RouterError] = {}
 
@@ -92,14 +113,14 @@ class RewardRoutes(Routes):
                     results[index] = error
 
         await asyncio.gather(*(give() for _ in range(min(len(by_target), GIVEN_AT_ONCE))))
-        return [results[index] for index in range(len(orders))]
+        return results
 
     async def _give(self, order: Order) -> Json:
         if not order.trajectory_id or TRAJECTORY_ID.fullmatch(order.trajectory_id):
             for shard in await self._likely_shards(order):
-                rollout = await self._reward.at(shard, order)
-                if rollout is not None:
-                    return {"status": "success", "rollout_id": f"{rollout:x}"}
+                rewarded = await self._reward.at(shard, order)
+                if rewarded is not None:
+                    return _reply(rewarded)
         raise _not_found(order)
 
     async def _likely_shards(self, order: Order) -> list[int]:
@@ -115,19 +136,27 @@ class RewardRoutes(Routes):
 
     async def _locate_here(self, spelling: Spelling) -> tuple[int, int]:
         await self.pipeline.pacer.step(len(spelling.key))
-        async with rewards.target_of(self.ledger, spelling, None) as target:
+        async with target_of(self.rollouts, spelling, None) as target:
             return target.reach, target.turn.turn.id if target.turn else 0
 
-    async def _reward_here(self, order: Order) -> int | None:
+    async def _reward_here(self, order: Order) -> Rewarded | None:
+        rewards = self.services.rewards
         if order.trajectory_id:
             rollout, turn = (int(part, 16) for part in order.trajectory_id.split("-"))
-            return await rewards.reward_named(self.ledger, rollout, turn, order.given)
+            return await rewards.give_to_named(rollout, turn, order.update)
         if order.spelling:
             await self.pipeline.pacer.step(len(order.spelling.key))
-            return await rewards.reward_spelled(self.ledger, order.spelling, order.session or None, order.given)
-        if order.given.value is None:
-            return await rewards.fail(self.ledger, order.session, order.given)
-        return await rewards.reward_named(self.ledger, order.session, WHOLE_ROLLOUT, order.given)
+            return await rewards.give_to_spelled(order.spelling, order.session or None, order.update)
+        if order.update.value is None:
+            return await rewards.fail(order.session, order.update)
+        return await rewards.give_to_named(order.session, WHOLE_ROLLOUT, order.update)
+
+
+def _reply(rewarded: Rewarded) -> Json:
+    reply: Json = {"status": "success", "rollout_id": f"{rewarded.rollout:x}", "delivered": rewarded.delivered}
+    if rewarded.fault:
+        reply |= {"outcome": rewarded.outcome, "fault": rewarded.fault}
+    return reply
 
 
 def _order(exchange: Exchange, body: RewardBody) -> Order:
@@ -135,6 +164,10 @@ def _order(exchange: Exchange, body: RewardBody) -> Order:
         raise RouterError("give a reward, or failed: true, and not both")
     if not body.failed and body.reward is None:
         raise RouterError("reward must be a finite number; for an episode without one, send failed: true")
+    if not body.finish and (body.failed or body.delivered):
+        raise RouterError("finish: false cannot go with failed or delivered, which end the rollout")
+    if body.policy_reward is not None and not body.failed:
+        raise RouterError("policy_reward is for an episode that failed: send failed: true with it")
     spelling = None
     if body.tokens:
         spelling = Spelling(spell_ids(body.tokens).decode(), is_text=False)
@@ -143,8 +176,18 @@ def _order(exchange: Exchange, body: RewardBody) -> Order:
     session = exchange.session(body.session_id)
     if not (session or body.trajectory_id or spelling):
         raise RouterError("name what is rewarded: session_id, trajectory_id, text or tokens")
-    metadata = None if body.metadata is None else msgspec.json.encode(body.metadata)
-    return Order(Given(body.reward, body.group_id, metadata, body.train), session, body.trajectory_id, spelling)
+    update = RewardUpdate(
+        value=body.reward,
+        policy_reward=body.policy_reward,
+        # A NaN has been read as null.
+        parts={name: value for name, value in (body.parts or {}).items() if value is not None} or None,
+        group_id=body.group_id,
+        metadata=None if body.metadata is None else msgspec.json.encode(body.metadata),
+        train=body.train,
+        finishes=body.finish,
+        delivered=body.delivered,
+    )
+    return Order(update, session, body.trajectory_id, spelling)
 
 
 def _summary(results: list[Json | RouterError]) -> Response:

@@ -10,14 +10,15 @@ from slime_router.web.exchange import Exchange
 
 
 class Routes:
-    """A group of routes, which `SlimeRouter` includes in its app."""
+    """A group of routes, which `SlimeRouter` includes in its app. It holds no state: `Services` does."""
 
     def __init__(self, services: Services, tag: str) -> None:
         self.router = APIRouter(tags=[tag])
         self.config = services.config
         self.pipeline = services.pipeline
-        self.fleet = services.pipeline.fleet
-        self.ledger = services.pipeline.ledger
+        self.services = services
+        self.fleet = services.served.fleet
+        self.rollouts = services.rollouts
         self.shards = services.shards
 
     def exchange(self, request: Request) -> Exchange:

@@ -1,53 +1,61 @@
 """`GET /trajectories` and `GET /groups`."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
-import msgspec
 from fastapi import Depends, Query, Request, Response
-from msgspec import Struct
 from msgspec.structs import replace
 
-from radix.trajectory import TRAINABLE
-from slime_router.api.query import refuse_unknown, row_filter
+from slime_router.api.page_json import groups_json, send_parts, trajectories_json
+from slime_router.api.query import MAX_LIMIT, Limit, refuse_unknown, row_filter
 from slime_router.api.routes import Routes
 from slime_router.errors import RouterError
-from slime_router.export.cursors import parse_cursor, parse_group_cursor
-from slime_router.export.filters import Filter
-from slime_router.export.groups import Grouping, page_of_groups
-from slime_router.export.pages import Page, Planned, Planner, encoded_rows
-from slime_router.ledger import reader
+from slime_router.export.cursors import NOW, LogCursor, parse_cursor, parse_group_cursor
+from slime_router.export.groups import GroupOptions, fill_with_groups
+from slime_router.export.pages import Page, Planner
+from slime_router.rollouts.filters import Filter
+from slime_router.rollouts.groups.advantages import Baseline
+from slime_router.rollouts.groups.book import DEFAULT_SIZE, Closed
+from slime_router.rollouts.reader import end_of_log
+from slime_router.rollouts.store.receipts import Receipt
+from slime_router.rollouts.trajectories import TRAINABLE
 from slime_router.services import Services
-from slime_router.web.exchange import JSON, Exchange, ExchangeResponse
+from slime_router.web.exchange import ExchangeResponse
 
-MAX_LIMIT = 10_000
-PIECE_BYTES = 200_000
-# A page is a receipt's worth of rollouts, until its next cursor comes back. This many are remembered.
-MAX_AWAITED_ROLLOUTS = 100_000
+MAX_WAIT_SECONDS = 3600
+# Entries are held back while another shard's clock is behind, and then come out though no log has grown.
+LOOK_AGAIN_SECONDS = 1
+# A page that has only passed over this many rollouts is sent, since its receipt lists them.
+MOST_PASSED_OVER = 10_000
+TAKING = ("limit", "cursor", "wait", "confirm")
+
+
+class Taking(NamedTuple):
+    limit: int
+    cursor: str | None
+    wait: float
+    confirm: bool
+
+
+async def taking(
+    limit: Limit = 100,
+    cursor: Annotated[str | None, Query(description="The last `next_cursor`, or `now`.")] = None,
+    wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for something.")] = 0,
+    confirm: Annotated[bool, Query(description="The cursor shows that the pages before it have arrived.")] = True,
+) -> Taking:
+    return Taking(limit, cursor, wait, confirm)
+
 
 Wanted = Annotated[Filter, Depends(row_filter)]
-Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
-
-
-class Handover(Struct):
-    """A reader has sent one cursor, which shows that it has the page before, and is sent the page up to another."""
-
-    reader: str  # Its filter, since two readers can stand at one cursor with different rollouts behind them.
-    cursor: str
-    next_cursor: str
-    fetched: list[int]
-    done_with: list[int]
+HowTaken = Annotated[Taking, Depends(taking)]
 
 
 class TrajectoryRoutes(Routes):
     def __init__(self, services: Services) -> None:
         super().__init__(services, "trajectories")
-        self._read = self.shards.operation(self._read_here)
-        self._hand_over = self.shards.operation(self._hand_over_here)
-        self._awaited: OrderedDict[tuple[str, str], list[int]] = OrderedDict()
-        self._awaited_rollouts = 0
+        self._reader = services.reader
         self.router.get("/trajectories")(self.trajectories)
         self.router.get("/groups")(self.groups)
 
@@ -55,115 +63,71 @@ class TrajectoryRoutes(Routes):
         self,
         request: Request,
         wanted: Wanted,
+        how: HowTaken,
         finished: Annotated[bool, Query(description="Hand out finished rollouts, whole and once.")] = False,
-        limit: Limit = 100,
-        cursor: str | None = None,
     ) -> Response:
         """A page of trajectory rows. `metadata.KEY=` filters too."""
-        refuse_unknown(request, ("finished", "limit", "cursor"))
+        refuse_unknown(request, ("finished", *TAKING))
         wanted = replace(wanted, session_id=self.exchange(request).session(wanted.session_id) or None)
-        page = await self._planner(wanted).page(parse_cursor(cursor, finished), limit)
-        return await self._respond(page, wanted, cursor, _trajectories_json(page))
+        planner = self._planner(wanted)
+        if not finished and (how.wait or how.cursor == NOW):
+            raise RouterError("wait and cursor=now go by the order of finishing, so they need finished=true")
+        cursor = LogCursor(await end_of_log(planner.ask)) if how.cursor == NOW else parse_cursor(how.cursor, finished)
+        page = Page(cursor)
+        if finished:
+            await self._take(request, page, wanted, how, partial(planner.fill, page, how.limit))
+        else:
+            await planner.fill(page, how.limit)
+        return ExchangeResponse(self.config, partial(send_parts, trajectories_json(page), self.pipeline.pacer))
 
     async def groups(
         self,
         request: Request,
         wanted: Wanted,
-        size: Annotated[int, Query(ge=1, le=MAX_LIMIT, description="Rollouts in a group.")] = 8,
+        how: HowTaken,
+        size: Annotated[int, Query(ge=1, le=MAX_LIMIT, description="Of a group that is only named.")] = DEFAULT_SIZE,
         informative: Annotated[bool, Query(description="Skip groups whose rewards are all equal.")] = False,
         normalize: Annotated[bool, Query(description="Divide advantages by the rewards' deviation.")] = True,
-        limit: Limit = 100,
-        cursor: str | None = None,
+        baseline: Baseline = "mean",
     ) -> Response:
         """Complete groups, whole and once, with advantages. `metadata.KEY=` filters too."""
-        refuse_unknown(request, ("size", "informative", "normalize", "limit", "cursor"))
+        refuse_unknown(request, (*GroupOptions._fields, *TAKING))
         if wanted.session_id:
             raise RouterError("a group has many sessions, so session_id cannot choose one: use group_id")
-        wanted = replace(wanted, status=wanted.status or TRAINABLE)
-        start = parse_group_cursor(cursor, size)
-        page = await page_of_groups(self._planner(wanted), Grouping(size, informative, normalize), start, limit)
-        return await self._respond(page, wanted, cursor, _groups_json(page))
+        wanted = replace(wanted, status=wanted.status or TRAINABLE, rolled_back=bool(wanted.rolled_back))
+        closed, options = self.services.groups.closed, GroupOptions(size, informative, normalize, baseline)
+        if how.cursor == NOW:
+            page = Page(LogCursor((await closed(Closed(size, None, 1))).end, size))
+        else:
+            page = Page(parse_group_cursor(how.cursor, size))
+        fill = partial(fill_with_groups, page, self._planner(wanted), closed, options, how.limit)
+        await self._take(request, page, wanted, how, fill)
+        return ExchangeResponse(self.config, partial(send_parts, groups_json(page), self.pipeline.pacer))
 
     def _planner(self, wanted: Filter) -> Planner:
-        return Planner(partial(self.ask, wanted.session_id), wanted, self.ledger.cache.vocabulary, self.pipeline.pacer)
+        ask = partial(self._reader.ask, session=wanted.session_id)
+        return Planner(ask, wanted, self.rollouts.forest.vocabulary, self.pipeline.pacer)
 
-    async def ask(self, session: str | None, query: reader.Query) -> list[reader.Found]:
-        answers = await self._read.at_owner_or_everywhere(session, query)
-        for found in answers:
-            for rollout in found.rollouts:
-                rollout.link()
-        return answers
+    async def _take(
+        self, request: Request, page: Page, wanted: Filter, how: Taking, fill: Callable[[], Awaitable[Page]]
+    ) -> None:
+        """Fill a trainer's page, and keep a receipt for it."""
+        reader, session, start = wanted.reader(), wanted.session_id, str(page.cursor)
+        deadline = time.monotonic() + how.wait
 
-    async def _read_here(self, query: reader.Query) -> reader.Found:
-        if isinstance(query, reader.CurrentVersions):
-            await self.fleet.check(self.fleet.live())  # A trainer may just have updated them behind our back.
-            return reader.Found(versions=self.ledger.cache.versions.save(), shard=self.shards.index)
-        settled = self.ledger.settled()
-        found = await self.ledger.reader.read(query)
-        rollouts = [rollout.unlinked() for rollout in found.rollouts]
-        return replace(found, rollouts=rollouts, settled=settled, shard=self.shards.index)
+        async def is_over() -> bool:
+            return self.services.is_stopping or await request.is_disconnected()
 
-    async def _respond(self, page: Page, wanted: Filter, cursor: str | None, parts: Iterator[bytes]) -> Response:
-        sent = [*page.planned, *(member for group in page.groups for member in group.members)]
-        fetched = [planned.rollout.id for planned in sent]
-        handover = Handover(repr(wanted), cursor or "", str(page.cursor), fetched, page.done_with)
-        await self._hand_over.where_possible(handover)
-        return ExchangeResponse(self.config, partial(self._send, parts))
-
-    async def _hand_over_here(self, handover: Handover) -> None:
-        self.ledger.mark_fetched(handover.fetched)
-        self.ledger.mark_delivered(self._stop_awaiting((handover.reader, handover.cursor)))
-        if not handover.done_with:
-            return
-        receipt = handover.reader, handover.next_cursor
-        self._stop_awaiting(receipt)
-        self._awaited[receipt] = handover.done_with
-        self._awaited_rollouts += len(handover.done_with)
-        while self._awaited_rollouts > MAX_AWAITED_ROLLOUTS:
-            self._stop_awaiting(next(iter(self._awaited)))
-
-    def _stop_awaiting(self, receipt: tuple[str, str]) -> list[int]:
-        rollouts = self._awaited.pop(receipt, [])
-        self._awaited_rollouts -= len(rollouts)
-        return rollouts
-
-    async def _send(self, parts: Iterator[bytes], exchange: Exchange) -> None:
-        """A row is made only once the client has taken those before it, so a page of any size takes little memory."""
-        gone: list[bool] = []
-        piece = bytearray()
-        await exchange.start(200, [(b"content-type", JSON)])
-        with exchange.watching(lambda: gone.append(True)):
-            for part in parts:
-                for start in range(0, len(part), PIECE_BYTES):
-                    piece += memoryview(part)[start : start + PIECE_BYTES]
-                    if len(piece) >= PIECE_BYTES:
-                        await exchange.write(bytes(piece))
-                        await self.pipeline.pacer.step(len(piece))
-                        piece.clear()
-                if gone:
-                    return
-        await exchange.write(bytes(piece), more=False)
-
-
-def _rows_json(planned: Iterable[Planned]) -> Iterator[bytes]:
-    yield b'"trajectories":['
-    for index, row in enumerate(encoded_rows(planned)):
-        if index:
-            yield b","
-        yield row
-    yield b"]"
-
-
-def _trajectories_json(page: Page) -> Iterator[bytes]:
-    yield b"{"
-    yield from _rows_json(page.planned)
-    yield b"," + msgspec.json.encode(page.end())[1:]
-
-
-def _groups_json(page: Page) -> Iterator[bytes]:
-    yield b'{"groups":['
-    for index, group in enumerate(page.groups):
-        yield b'%b{"group_id":%b,' % (b"," * bool(index), msgspec.json.encode(group.id))
-        yield from _rows_json(group.members)
-        yield b"}"
-    yield b"]," + msgspec.json.encode(page.end())[1:]
+        if how.confirm and how.cursor not in (None, "", NOW):
+            await self._reader.confirm(reader, start)
+        while True:
+            positions = await self._reader.log_positions(session) if how.wait else []
+            await fill()
+            is_enough = page.rows or len(page.done_with) > MOST_PASSED_OVER
+            if is_enough or time.monotonic() >= deadline or await is_over():
+                break
+            if not page.more:
+                soon = min(deadline, time.monotonic() + LOOK_AGAIN_SECONDS)
+                await self._reader.until_logged(session, positions, soon, is_over)
+        if str(page.cursor) != start:
+            await self._reader.await_receipt(Receipt(reader, str(page.cursor), start, page.done_with), session)

@@ -8,13 +8,13 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-from radix.trajectory import TRAINABLE
-from radix.turn import Flag
 from slime_router.errors import RouterError
 from slime_router.export import files, sources
-from slime_router.export.filters import Filter, Layout
 from slime_router.export.formats import Format
-from slime_router.export.groups import Grouping
+from slime_router.export.groups import GroupOptions
+from slime_router.rollouts.filters import Filter, Layout
+from slime_router.rollouts.groups.advantages import Baseline
+from slime_router.rollouts.trajectories import TRAINABLE, Flag
 from slime_router.web.urls import base_url
 
 
@@ -42,6 +42,8 @@ def export(
     group_size: int | None = None,
     informative: bool = False,
     no_normalize: bool = False,
+    leave_one_out: bool = False,
+    rolled_back: bool = False,
     routed_experts: bool = False,
     experts_top_k: int | None = None,
     cursor_file: Path | None = None,
@@ -68,9 +70,11 @@ def export(
     include: Statuses to export beside `completed` and `truncated`.
     per_turn: One row for each turn, not for each trajectory.
     layout: `tree` writes each shared prefix once. It is for the jsonl format.
-    group_size: Only complete groups of this many rollouts, with an advantage in each row.
+    group_size: Only complete groups, with an advantage in each row. A group that is only named has this many rollouts.
     informative: Skip groups whose rewards are all equal.
     no_normalize: Do not divide advantages by the standard deviation.
+    leave_one_out: Take each rollout's baseline over the others of its group.
+    rolled_back: Keep the groups that were sampled by weights which were later rolled back.
     routed_experts: Add the routed experts.
     experts_top_k: Experts per layer and token, to shape them for slime and verl.
     cursor_file: Take only the rollouts finished since the last export with this file, and update it.
@@ -86,11 +90,12 @@ def export(
         raise RouterError("--layout tree needs --format jsonl")
     if not all("=" in pair for pair in metadata):
         raise RouterError("--metadata takes KEY=VALUE")
-    if (informative or no_normalize) and group_size is None:
-        raise RouterError("--informative and --no-normalize need --group-size")
+    if (informative or no_normalize or leave_one_out) and group_size is None:
+        raise RouterError("--informative, --no-normalize and --leave-one-out need --group-size")
     if group_size is not None and (group_size < 1 or session_id):
         raise RouterError("--group-size must be positive, and cannot go with --session-id")
-    grouping = Grouping(group_size, informative, not no_normalize) if group_size else None
+    baseline: Baseline = "leave_one_out" if leave_one_out else "mean"
+    grouping = GroupOptions(group_size, informative, not no_normalize, baseline) if group_size else None
     wanted = Filter(
         metadata=dict(pair.split("=", 1) for pair in metadata),
         train=False if evaluation else None,
@@ -103,6 +108,7 @@ def export(
         group_id=group_id,
         status=(*TRAINABLE, *include),
         rewarded=rewarded,
+        rolled_back=rolled_back if grouping else None,
         min_version=min_version,
         max_staleness=max_staleness,
         mask_stale=mask_stale,

@@ -9,7 +9,7 @@ from slime_router import process, server
 from slime_router.app import run_router
 from slime_router.config import Config
 from slime_router.embedded.echo import EchoEngine
-from slime_router.embedded.scheduler import Engine, Scheduler
+from slime_router.embedded.scheduler import Sampler, Scheduler
 from slime_router.embedded.server import WorkerServer
 from slime_router.errors import RouterError
 from slime_router.extras import require
@@ -65,7 +65,7 @@ def worker(
         raise RouterError("--port, --delay, --context-length or --max-running-requests is out of range")
     with server.bind(host, port) as socket:
         loaded = load_model(model, trust_remote_code)
-        chosen: Engine = EchoEngine(delay)
+        chosen: Sampler = EchoEngine(delay)
         if engine == "transformers":
             require("torch", "torch", "--engine transformers")
             from slime_router.embedded.transformers import TransformersEngine

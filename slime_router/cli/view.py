@@ -7,9 +7,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from slime_router import process, server
-from slime_router.api.gate import Gate
+from slime_router.api.access import AccessControl
 from slime_router.config import Config
-from slime_router.sessions import SessionKey
+from slime_router.rollouts.keys import SessionKey
 from slime_router.viewer.folder import FolderViewer
 from slime_router.web.urls import is_loopback, url_of
 
@@ -41,7 +41,7 @@ def view(
     config = Config(host=host, port=port, admin_key=admin_key)
     process.set_up_logging()
     with server.bind(host, port) as socket:
-        app = Gate(FolderViewer(data_dir.expanduser()).app, config, NoRouter())
+        app = AccessControl(FolderViewer(data_dir.expanduser()).app, config, NoRouter())
         if not is_loopback(host) and not admin_key:
             logger.warning("without --admin-key, anyone who can reach this port can read the rollouts")
         print(f"Open {url_of(host, socket.getsockname()[1])}/ui", flush=True)

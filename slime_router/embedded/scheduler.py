@@ -5,13 +5,13 @@ import logging
 from collections.abc import Sequence
 from typing import Protocol
 
-from radix.versions import DEFAULT
 from slime_router.embedded.generation import Generation, Sample, Sampling
+from slime_router.versions import DEFAULT
 
 logger = logging.getLogger(__name__)
 
 
-class Engine(Protocol):
+class Sampler(Protocol):
     def check(self, sampling: Sampling) -> None: ...
     async def step(self, generations: Sequence[Generation], version: str) -> list[Sample]: ...
     async def score(self, ids: Sequence[int], version: str) -> list[float]: ...
@@ -20,7 +20,7 @@ class Engine(Protocol):
 
 class Scheduler:
     def __init__(
-        self, engine: Engine, max_running: int = 256, max_queued: int = 65_536, version: str = DEFAULT
+        self, engine: Sampler, max_running: int = 256, max_queued: int = 65_536, version: str = DEFAULT
     ) -> None:
         self.engine, self.max_running, self.max_queued, self.version = engine, max_running, max_queued, version
         self.running: list[Generation] = []

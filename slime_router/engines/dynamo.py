@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from radix.versions import DEFAULT
 from slime_router.engines.base import Control, Engine, Network, RuntimeConfig, Status, with_ids
 from slime_router.engines.gate import Ticket
 from slime_router.engines.gated import Gated
@@ -19,6 +18,7 @@ from slime_router.engines.sampling import Count, FullSampling
 from slime_router.engines.sglang_replies import Meta, add_logprobs, finish_of
 from slime_router.errors import NotAWorker, Unreachable
 from slime_router.generation import Chunk, Json, WorkerRequest
+from slime_router.versions import DEFAULT
 from slime_router.web.connection import Endpoint
 
 OWNER = "nvidia"

@@ -5,13 +5,13 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import ClassVar
 
-from radix.versions import DEFAULT
 from slime_router.engines import orders
 from slime_router.engines.base import Control, Engine, Kept, Network, Status
 from slime_router.engines.gate import Gate, Ticket
 from slime_router.engines.sampling import FullSampling, full_sampling
 from slime_router.errors import PrefillFailed, RouterError, Unreachable, WorkerError
 from slime_router.generation import Chunk, Finish, WorkerRequest
+from slime_router.versions import DEFAULT
 from slime_router.web.client import Answer
 
 

@@ -13,7 +13,7 @@ from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, WorkerEr
 from slime_router.generation import MINUS_INFINITY, Chunk, Finish, Json, WorkerRequest
 from slime_router.web.connection import Connection
 from slime_router.web.json_body import decode_reply
-from slime_router.web.reading import read_data_lines
+from slime_router.web.reading import read_events
 
 BUSY = 503
 BUSY_STATUSES = (429, 503, 529)
@@ -129,7 +129,7 @@ def as_prefill() -> Iterator[None]:
 async def read_stream(connection: Connection, kind: type[E]) -> AsyncGenerator[list[E]]:
     """Events, as many at once as have arrived. The one that finishes comes with all that follow it, such as usage."""
     held: list[E] = []
-    async for lines in read_data_lines(connection.read):
+    async for lines in read_events(connection.read):
         held += decode_reply(b"[%b]" % b",".join(lines), list[kind])  # type: ignore[valid-type]
         error = next((event.error for event in held if event.error is not None), None)
         if error is not None:

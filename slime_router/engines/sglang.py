@@ -29,7 +29,7 @@ from slime_router.web.client import Answer
 from slime_router.web.connection import Connection, Endpoint
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import decode_json, decode_reply
-from slime_router.web.reading import read_body, read_event_batches
+from slime_router.web.reading import read_body, read_events
 from slime_router.web.relay import relay
 from slime_router.web.urls import bracketed
 
@@ -87,7 +87,7 @@ class SGLang(Engine):
             await connection.head()
             if request.stream:
                 reader = EventReader(request, self.config.incremental_streaming_output)
-                async for events in read_event_batches(connection.read):
+                async for events in read_events(connection.read):
                     for event in as_few_as_possible(events, reader.mode):
                         # After the last event we read on to the end, so that the connection can be used again.
                         if not reader.finished:

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slime_router.errors import RouterError
-from slime_router.export.filters import Layout
 from slime_router.export.trees import whole_rows
 from slime_router.extras import require
+from slime_router.rollouts.filters import Layout
 
 Rows = Sequence[Mapping[str, Any]]
 Arrays = dict[str, NDArray[Any]]

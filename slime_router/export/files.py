@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
@@ -14,10 +14,10 @@ from msgspec import Raw
 from slime_router.errors import RouterError
 from slime_router.export import formats
 from slime_router.export.adjacent import grouped
-from slime_router.export.filters import Filter
 from slime_router.export.rows import Row
 from slime_router.export.shapes import TRL_COLUMNS, Shaper
 from slime_router.export.sources import AllRows, Source
+from slime_router.rollouts.filters import Filter
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,11 @@ def export(source: Source, wanted: Filter, target: Target, advance: Callable[[in
             _write(rows, file, wanted, target, shaper)
         if cursor_file:
             cursor_file.write(f"{rows.cursor}\n".encode())
-    if target.cursor_file:
-        with suppress(RouterError):  # The export has succeeded all the same.
-            source(rows.cursor, True)  # Shows a router that we have the last page.
+    if target.cursor_file and rows.cursor:
+        try:
+            source.confirm(rows.cursor)
+        except RouterError as error:
+            shaper.warn(f"the file is whole, but its rollouts count as delivered only after the next export: {error}")
     if +rows.skipped:
         shaper.warn("skipped: " + ", ".join(f"{count} {cause}" for cause, count in (+rows.skipped).items()))
     return Exported(rows.count, shaper.warnings)

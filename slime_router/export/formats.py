@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 
 from slime_router.errors import RouterError
+from slime_router.export.pages import BYTES_PER_TOKEN
 from slime_router.export.rows import Row
 from slime_router.export.trees import whole_rows
 from slime_router.extras import require
@@ -22,7 +23,6 @@ from slime_router.extras import require
 Format = Literal["jsonl", "parquet", "slime", "verl", "trl"]
 
 ROW_GROUP_TOKENS = 250_000
-BYTES_PER_TOKEN = 32  # Roughly, in a row's columns.
 
 
 def write_lines(rows: Iterable[Any], file: IO[bytes]) -> None:
@@ -107,7 +107,9 @@ def _parquet_schema(with_experts: bool) -> Any:
         ("weight_versions", pa.list_(pa.struct(span))),
         ("turns", pa.list_(pa.struct(turn))),
         ("status", text),
+        ("outcome", text),
         ("reward", pa.float64()),
+        ("parts", text),
         ("metadata", text),
     ]
     if with_experts:
@@ -116,9 +118,11 @@ def _parquet_schema(with_experts: bool) -> Any:
 
 
 def _for_parquet(row: Row) -> Row:
-    """Fields without a fixed type become text: `group_id`, and as JSON `metadata` and `sampling_params`."""
+    """Fields without a fixed type become text: `group_id`, and as JSON `parts`, `metadata` and `sampling_params`."""
     if row["group_id"] is not None:
         row["group_id"] = str(row["group_id"])
+    if row.get("parts") is not None:
+        row["parts"] = json.dumps(row["parts"])
     if row["metadata"] is not None:
         row["metadata"] = json.dumps(row["metadata"])
     for turn in row["turns"]:

@@ -1,29 +1,30 @@
 """A page of rows, from one shard or many. It is only planned here: its rows are made one by one, as they are sent."""
 
-import heapq
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from radix.spelling import Vocabulary
-from radix.turn import ID_BYTES, GroupId, Rollout
-from radix.versions import Versions
-from slime_router.export.cursors import FinishCursor, ListCursor
-from slime_router.export.filters import Filter
+from radix.turn import ID_BYTES
+from slime_router.export.cursors import ListCursor, LogCursor
 from slime_router.export.rows import PlannedRow, RowMaker
 from slime_router.export.trees import TreeWriter
 from slime_router.generation import Json
-from slime_router.ledger.finishes import Finish
-from slime_router.ledger.reader import NEVER, CurrentVersions, Finished, Found, Listing, OfSession, Query
 from slime_router.pacing import Pacer
+from slime_router.rollouts.filters import Filter
+from slime_router.rollouts.model import GroupId, Rollout
+from slime_router.rollouts.reader import NEVER, Ask, CurrentVersions, Found, Listing, Logged, OfSession, in_order
+from slime_router.rollouts.store.log import Entry
+from slime_router.rollouts.trajectories import TRAINABLE, leaves
+from slime_router.versions import Versions
 
 # A page ends early at either bound, so it can be short, or empty, with more to come.
 MAX_ROLLOUTS = 1000
 MAX_TOKENS = 250_000
+BYTES_PER_TOKEN = 32  # Roughly, in a row's columns.
 SKIP_CAUSES = ("uninformative", "stale", "failed", "lost")
-
-Ask = Callable[[Query], Awaitable[list[Found]]]  # Every shard that can have an answer.
+GROUP_SKIP_CAUSES = (*SKIP_CAUSES, "incomplete", "late")
 
 
 class Planned(NamedTuple):
@@ -35,23 +36,26 @@ class Planned(NamedTuple):
 
     @property
     def tokens(self) -> int:
+        """Routed experts count as the tokens that would take as much room."""
         turns = self.rollout.turns
+        experts = sum(len(turn.experts) for turn in turns.values()) // BYTES_PER_TOKEN
         if self.maker.filter.layout == "tree":
-            return sum(turn.length + len(turn.own_context) // ID_BYTES for turn in turns.values())
-        return sum(turns[row.turn].start + row.kept for row in self.rows)
+            return experts + sum(turn.length + len(turn.own_context) // ID_BYTES for turn in turns.values())
+        return experts + sum(turns[row.turn].start + row.kept for row in self.rows)
 
 
-class Group(NamedTuple):
+class PlannedGroup(NamedTuple):
     id: GroupId
     members: list[Planned]
+    failed: int  # Members without a row.
 
 
 @dataclass
 class Page:
-    cursor: ListCursor | FinishCursor
+    cursor: ListCursor | LogCursor
     more: bool = False
     planned: list[Planned] = field(default_factory=list)
-    groups: list[Group] = field(default_factory=list)  # On a page of groups, instead.
+    groups: list[PlannedGroup] = field(default_factory=list)  # On a page of groups, instead.
     skipped: Counter[str] = field(default_factory=Counter)
     done_with: list[int] = field(default_factory=list)  # The rollouts that a reader of this page no longer needs.
     rows: int = 0
@@ -63,8 +67,9 @@ class Page:
 
     def end(self) -> Json:
         """The fields that follow its rows or groups."""
-        skipped = {cause: self.skipped[cause] for cause in SKIP_CAUSES}
-        if isinstance(self.cursor, FinishCursor):
+        is_of_groups = isinstance(self.cursor, LogCursor) and self.cursor.group_size
+        skipped = {cause: self.skipped[cause] for cause in (GROUP_SKIP_CAUSES if is_of_groups else SKIP_CAUSES)}
+        if isinstance(self.cursor, LogCursor):
             return {"next_cursor": str(self.cursor), "more": self.more, "skipped": skipped}
         return {"next_cursor": str(self.cursor) if self.more else None, "skipped": skipped}
 
@@ -86,7 +91,7 @@ class Planner:
 
     async def read_versions(self) -> None:
         if self.wanted.judges_age:
-            for found in await self.ask(CurrentVersions()):
+            for found in await self.ask(CurrentVersions(ask_every_worker=self.wanted.bounds_age)):
                 self._makers[found.shard] = RowMaker(self.wanted, Versions(found.versions), self._vocabulary)
 
     def with_makers(self, answers: list[Found]) -> dict[int, tuple[RowMaker, Rollout]]:
@@ -97,15 +102,24 @@ class Planner:
             rollouts |= {rollout.id: (maker, rollout) for rollout in found.rollouts}
         return rollouts
 
-    async def page(self, cursor: ListCursor | FinishCursor, limit: int) -> Page:
+    async def fill(self, page: Page, limit: int) -> Page:
+        """Add to a page what follows its cursor."""
         await self.read_versions()
-        page, session = Page(cursor), self.wanted.session_id
+        cursor, session, experts = page.cursor, self.wanted.session_id, self.wanted.routed_experts
         count = min(2 * limit + 1, MAX_ROLLOUTS)  # More than its rows, since some rollouts give none.
         if isinstance(cursor, ListCursor):
-            query = OfSession(session, cursor.rollout) if session else Listing(cursor.rollout, count)
+            query = (
+                OfSession(session, cursor.rollout, None, experts)
+                if session
+                else Listing(cursor.rollout, count, experts)
+            )
             await self.pacer.run(self._list(page, cursor, await self.ask(query), limit))
         else:
-            log = OfSession(session, 0, cursor.marks) if session else Finished(cursor.marks, count, True)
+            log = (
+                OfSession(session, 0, cursor.marks, experts)
+                if session
+                else Logged(cursor.marks, count, "finished", experts)
+            )
             await self.pacer.run(self._take(page, cursor, await self.ask(log), limit))
         return page
 
@@ -128,12 +142,10 @@ class Planner:
             if end < len(plan.rows):
                 page.cursor, page.more = ListCursor(rollout_id, end), True
                 return
-            if plan.rows and rollout.finished:
-                page.done_with.append(rollout_id)
             page.cursor = ListCursor(rollout_id + 1)
             yield
 
-    def _take(self, page: Page, cursor: FinishCursor, answers: list[Found], limit: int) -> Iterator[None]:
+    def _take(self, page: Page, cursor: LogCursor, answers: list[Found], limit: int) -> Iterator[None]:
         rollouts = self.with_makers(answers)
         entries, page.more = in_order(answers)
         for entry in entries:
@@ -141,21 +153,19 @@ class Planner:
                 page.more = True
                 return
             page.cursor = cursor = cursor.after(entry.stamp)
-            if not entry.is_first:
-                continue
             if entry.rollout in rollouts:
                 self._take_one(page, *rollouts[entry.rollout])
             elif self.wanted.wants_kind(entry.train) and self.wanted.group_id in (None, entry.group):
-                page.skipped["lost"] += 1
+                page.skipped[_cause_of_loss(entry)] += 1
             yield
 
     def _take_one(self, page: Page, maker: RowMaker, rollout: Rollout) -> None:
-        if rollout.failed:
+        plan = maker.plan(rollout)
+        if rollout.failed or not (plan.rows or can_train(rollout)):
             if self.wanted.wants_kind(rollout.labels.train) and self.wanted.wants_labels(rollout.labels):
                 page.skipped["failed"] += 1
                 page.done_with.append(rollout.id)
             return
-        plan = maker.plan(rollout)
         _add(page, Planned(maker, rollout, plan.rows))
         page.skipped["stale"] += plan.has_stale
         if plan.rows or plan.has_stale:
@@ -168,10 +178,9 @@ def _add(page: Page, planned: Planned) -> None:
         page.count(planned)
 
 
-def in_order(answers: list[Found]) -> tuple[list[Finish], bool]:
-    """The shards' finishes as far as all have been read, and as none can still come before. And whether more wait."""
-    unfinished = [found for found in answers if not found.is_last]
-    horizon = min([NEVER, *(found.finishes[-1].stamp for found in unfinished)])
-    settled = min(found.settled for found in answers) if len(answers) > 1 else NEVER
-    merged = heapq.merge(*(found.finishes for found in answers), key=lambda entry: entry.stamp)
-    return [entry for entry in merged if entry.stamp <= min(horizon, settled)], bool(unfinished) and horizon <= settled
+def can_train(rollout: Rollout) -> bool:
+    return not rollout.failed and any(status in TRAINABLE for status in leaves(rollout).values())
+
+
+def _cause_of_loss(entry: Entry) -> str:
+    return "failed" if entry.details.result == "failed" else "lost"

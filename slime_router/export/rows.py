@@ -8,22 +8,20 @@ from msgspec import Raw
 
 from radix import experts
 from radix.spelling import Vocabulary, array_json
-from radix.trajectory import (
+from radix.trajectory import Tokens, flatten, spans_of, top_p_sets
+from radix.turn import Path, Span
+from slime_router.export.trees import TreeWriter
+from slime_router.rollouts.filters import Filter
+from slime_router.rollouts.model import Reward, Rollout, Setup
+from slime_router.rollouts.trajectories import (
     TRAINABLE,
     Status,
-    Tokens,
     describe_turn,
     describe_versions,
-    flatten,
     leaves,
-    spans_of,
-    top_p_sets,
     trajectory_id,
 )
-from radix.turn import Path, Reward, Rollout, Span
-from radix.versions import Versions
-from slime_router.export.filters import Filter
-from slime_router.export.trees import TreeWriter
+from slime_router.versions import Versions
 
 Row = dict[str, Any]
 COLUMNS = ("tokens", "loss_mask", "rollout_logp")
@@ -72,7 +70,7 @@ class RowMaker:
         has_stale = False
         for leaf in sorted(statuses, key=lambda leaf: (statuses[leaf] in TRAINABLE, leaf), reverse=True):
             path, status, reward = rollout.path_to(rollout.turns[leaf]), statuses[leaf], rollout.reward_of(leaf)
-            if not self._passes(path, status, reward) or not self.filter.wants_labels(reward or rollout.labels):
+            if not self._passes(path, status, reward, rollout):
                 continue
             is_stale = self._is_stale(path)
             has_stale |= is_stale
@@ -80,20 +78,25 @@ class RowMaker:
                 continue
             taken = {turn.id: trained[turn.id] for turn, _ in path if turn.id in trained}
             for turn, kept in path:
-                if self.filter.per_turn and kept > trained.get(turn.id, 0) and self.filter.wants_turn(turn):
-                    rows[turn.id] = PlannedRow(turn.id, kept, None, status, reward, is_stale)
+                if (
+                    self.filter.per_turn
+                    and kept > trained.get(turn.id, 0)
+                    and self.filter.wants_turn(turn, rollout.setup)
+                ):
+                    own = rollout.reward_of(turn.id) if turn.id in rollout.rewards else reward
+                    rows[turn.id] = PlannedRow(turn.id, kept, None, status, own, is_stale)
                 trained[turn.id] = max(trained.get(turn.id, 0), kept)
             if not self.filter.per_turn:
                 rows[leaf] = PlannedRow(leaf, rollout.turns[leaf].length, taken, status, reward, is_stale)
         return Plan([rows[turn] for turn in sorted(rows)], has_stale)
 
-    def _passes(self, path: Path, status: Status, reward: Reward | None) -> bool:
+    def _passes(self, path: Path, status: Status, reward: Reward | None, rollout: Rollout) -> bool:
         wanted = self.filter
         if wanted.status and status not in wanted.status:
             return False
-        if wanted.rewarded and reward is None:
+        if not wanted.wants_reward(reward) or not wanted.wants_labels(reward or rollout.labels):
             return False
-        return wanted.wants_path(path)
+        return wanted.wants_path(path, rollout.setup)
 
     def _is_stale(self, path: Path) -> bool:
         if not self.filter.judges_age:
@@ -105,15 +108,18 @@ class RowMaker:
 
     def _too_old(self, span: Span) -> bool:
         least, most, versions = self.filter.min_version, self.filter.max_staleness, self.versions
+        if self.filter.rolled_back is False and versions.was_rolled_back(span.newest, span.epoch):
+            return True
         if least is not None and versions.rank(span.version, span.epoch) < versions.rank(least):
             return True
         return most is not None and versions.staleness(span.version, span.epoch) > most
 
-    def tokens(self, path: Path, planned: PlannedRow) -> Tokens:
+    def tokens(self, path: Path, planned: PlannedRow, setup: Setup) -> Tokens:
         elsewhere = planned.trained_elsewhere
         if elsewhere is None:
             elsewhere = {turn.id: kept for turn, kept in path[:-1]}
-        tokens = flatten(path, elsewhere | {turn.id: kept for turn, kept in path if not self.filter.wants_turn(turn)})
+        unwanted = {turn.id: kept for turn, kept in path if not self.filter.wants_turn(turn, setup)}
+        tokens = flatten(path, elsewhere | unwanted)
         if self.filter.mask_stale:
             for span in filter(self._too_old, spans_of(path)):
                 tokens.mask(span.start, span.end)
@@ -122,16 +128,18 @@ class RowMaker:
     def encoded(self, rollout: Rollout, planned: PlannedRow, tree: TreeWriter) -> bytes:
         """As JSON. `tree` has the rows before it."""
         path = planned.path(rollout)
-        tokens, labels = self.tokens(path, planned), planned.reward or rollout.labels
+        tokens, labels = self.tokens(path, planned, rollout.setup), planned.reward or rollout.labels
         row: Row = {
             "id": trajectory_id(rollout.id, planned.turn),
             "rollout_id": f"{rollout.id:x}",
             "session_id": rollout.session or None,
-            "group_id": labels.group_id,
+            "group_id": rollout.labels.group_id,
             **tokens.columns(),
             **_lists(path),
             "status": planned.status,
+            "outcome": rollout.outcome,
             "reward": planned.reward.value if planned.reward else None,
+            "parts": planned.reward.parts if planned.reward else None,
             "metadata": Raw(labels.metadata),
             **self._optional_fields(path, tokens),
         }

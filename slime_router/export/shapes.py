@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from radix.versions import DEFAULT
 from slime_router.errors import RouterError
 from slime_router.export.rows import Row
+from slime_router.versions import DEFAULT
 
 # slime has no names for these two. They are exported only when asked for.
 SLIME_STATUS = {"trimmed": "truncated", "abandoned": "aborted"}
@@ -118,7 +118,7 @@ class Shaper:
             "extra_fields": {"min_global_steps": min(steps, default=None), "max_global_steps": max(steps, default=None)}
             | {
                 name: row[name]
-                for name in ("rollout_id", "session_id", "group_id", "metadata", "advantage")
+                for name in ("rollout_id", "session_id", "group_id", "metadata", "outcome", "parts", "advantage")
                 if name in row
             },
         }

@@ -8,14 +8,14 @@ here for room. Rollouts grow, so a cache that gets too full sets its smallest id
 import asyncio
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import count, islice
+from typing import NamedTuple
 
-from slime_router.fleet.habits import Habits
 from slime_router.fleet.placement import Place
 from slime_router.fleet.residency import Block, KvCache, Resident, blocks_of
+from slime_router.fleet.turn_stats import TurnStats
 from slime_router.stats import Stats
 
 # Shares of a cache's capacity. Between the two, residents have room to grow.
@@ -33,8 +33,16 @@ ABORT_WINDOW_SECONDS = 0.25
 MAX_PASSED_OVER = 32
 
 
+class QueueOrder(NamedTuple):
+    longest_first: int
+    arrival: int
+
+
+FIRST = QueueOrder(0, 0)
+
+
 @dataclass(eq=False)
-class Seat:
+class Lease:
     """One attempt's claim on a KV cache."""
 
     rollout: int
@@ -48,7 +56,7 @@ class Seat:
     news: asyncio.Future[None] | None = None  # Done when it is admitted, or drained.
     drained_by: str = ""  # The address of the worker that was aborted.
     waiting_since: float = 0.0
-    order: tuple[float, int] = (0, 0)
+    order: QueueOrder = FIRST
     resident: Resident | None = None
     blocks: tuple[Block, ...] = ()
     is_visitor: bool = False
@@ -66,13 +74,13 @@ class Admission:
     capacity_of: Callable[[Place], int]  # In tokens; 0 if it is unknown, and then nothing waits for it.
     stats: Stats
     shards: int = 1
-    habits: Habits = field(default_factory=Habits)
+    turn_stats: TurnStats = field(default_factory=TurnStats)
     caches: dict[Place, KvCache] = field(default_factory=lambda: defaultdict(KvCache))
-    waiting: dict[Seat, None] = field(default_factory=dict)  # The longest waiting first.
+    waiting: dict[Lease, None] = field(default_factory=dict)  # The longest waiting first.
 
     def __post_init__(self) -> None:
         self._residents: dict[int, tuple[Place, Resident]] = {}
-        self._line: list[Seat] = []  # Those that have begun, the longest first; then new ones as they came.
+        self._line: list[Lease] = []  # Those that have begun, the longest first; then new ones as they came.
         self._arrivals = count()
         self._windows: dict[str, AbortWindow] = {}
         self._ticking: asyncio.TimerHandle | None = None
@@ -81,46 +89,39 @@ class Admission:
     def _now() -> float:
         return asyncio.get_running_loop().time()
 
-    @contextmanager
-    def holding(self, seat: Seat) -> Iterator[None]:
-        """Whatever the seat gets, or waits for, is given up when the block ends."""
-        try:
-            yield
-        finally:
-            self.give_up(seat)
-
-    def ask(self, seat: Seat, preferred: Place) -> None:
-        """Gives the seat its `place` at once, or else `news` to wait for. `preferred` is `cache_aware`'s choice."""
-        seat.preferred = preferred
+    def ask(self, lease: Lease, preferred: Place) -> None:
+        """Gives the lease its `place` at once, or else `news` to wait for. `preferred` is `cache_aware`'s choice."""
+        lease.preferred = preferred
         self._forget_ended(preferred)
-        home, resident = self._residents.get(seat.rollout, (None, None))
-        seat.blocks = resident.blocks if resident else blocks_of(seat.first_prompt())
-        if home == preferred or (not self._line and self._has_room(preferred, seat)):
-            self._admit(seat, preferred)
-        elif home is not None and home in seat.places():
-            self._admit(seat, home)
+        home, resident = self._residents.get(lease.rollout, (None, None))
+        lease.blocks = resident.blocks if resident else blocks_of(lease.first_prompt())
+        if home == preferred or (not self._line and self._has_room(preferred, lease)):
+            self._admit(lease, preferred)
+        elif home is not None and home in lease.places():
+            self._admit(lease, home)
         else:
-            self._join_line(seat)
+            self._join_line(lease)
 
-    def _join_line(self, seat: Seat) -> None:
-        seat.news = asyncio.get_running_loop().create_future()
-        seat.waiting_since = self._now()
-        seat.order = -seat.length * seat.has_begun, next(self._arrivals)
-        self.waiting[seat] = None
-        insort(self._line, seat, key=lambda seat: seat.order)
-        if self._line[0] is seat:
+    def _join_line(self, lease: Lease) -> None:
+        lease.news = asyncio.get_running_loop().create_future()
+        lease.waiting_since = self._now()
+        longest_first = -lease.length if lease.has_begun else 0
+        lease.order = QueueOrder(longest_first, next(self._arrivals))
+        self.waiting[lease] = None
+        insort(self._line, lease, key=lambda lease: lease.order)
+        if self._line[0] is lease:
             self._fill_all()
         if self._ticking is None:
             self._ticking = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
 
-    def give_up(self, seat: Seat) -> None:
-        self._leave_line(seat)
-        place, resident = seat.place, seat.resident
-        seat.place = seat.resident = seat.news = None
+    def give_up(self, lease: Lease) -> None:
+        self._leave_line(lease)
+        place, resident = lease.place, lease.resident
+        lease.place = lease.resident = lease.news = None
         if place is None or resident is None:
             return
-        resident.cache.update(resident, seat.length, -1, self._now())
-        if not resident.running and self._residents.get(seat.rollout, (None, None))[1] is not resident:
+        resident.cache.update(resident, lease.length, -1, self._now())
+        if not resident.running and self._residents.get(lease.rollout, (None, None))[1] is not resident:
             resident.cache.remove(resident)  # A visitor, or it has moved or ended meanwhile.
         self._fill(place)
 
@@ -138,18 +139,18 @@ class Admission:
         window.aborted += 1
         if 2 * window.aborted <= window.running:
             return
-        for seat in [seat for seat in self.waiting if seat.drains]:
-            seat.drained_by = address
-            self._leave_line(seat)
+        for lease in [lease for lease in self.waiting if lease.drains]:
+            lease.drained_by = address
+            self._leave_line(lease)
 
     def waiting_by_worker(self) -> Counter[str]:
-        return Counter(seat.preferred.address for seat in self.waiting if seat.preferred)
+        return Counter(lease.preferred.address for lease in self.waiting if lease.preferred)
 
     def usage(self) -> list[tuple[Place, int]]:
         """For the other shards."""
         for place in self.caches:
             self._forget_ended(place)
-        return [(place, round(cache.tokens(self.habits.returning))) for place, cache in self.caches.items()]
+        return [(place, round(cache.tokens(self.turn_stats.returning))) for place, cache in self.caches.items()]
 
     def note_elsewhere(self, usage: Iterable[tuple[Place, int]]) -> None:
         for cache in self.caches.values():
@@ -162,28 +163,28 @@ class Admission:
         capacity = self.capacity_of(place)
         return max(capacity - self.caches[place].elsewhere / ADMIT_BELOW, capacity / self.shards)
 
-    def _has_room(self, place: Place, seat: Seat) -> bool:
-        cache, habits, limit = self.caches[place], self.habits, self._limit(place)
-        if not limit or habits.returning < LEAST_RETURNING:
+    def _has_room(self, place: Place, lease: Lease) -> bool:
+        cache, turn_stats, limit = self.caches[place], self.turn_stats, self._limit(place)
+        if not limit or turn_stats.returning < LEAST_RETURNING:
             return True
         if cache.running_tokens < UNDERUSED_BELOW * limit:
             return True
-        wanted = cache.cost(seat.length, seat.blocks) + habits.reply_tokens
-        return cache.tokens(habits.returning) + wanted <= ADMIT_BELOW * limit
+        wanted = cache.cost(lease.length, lease.blocks) + turn_stats.reply_tokens
+        return cache.tokens(turn_stats.returning) + wanted <= ADMIT_BELOW * limit
 
-    def _admit(self, seat: Seat, place: Place) -> None:
+    def _admit(self, lease: Lease, place: Place) -> None:
         cache = self.caches[place]
-        home, resident = self._residents.get(seat.rollout, (None, None))
+        home, resident = self._residents.get(lease.rollout, (None, None))
         if resident is None or home != place:
-            self._evict(seat.rollout)
-            resident = cache.add(seat.rollout, seat.blocks)
-            if not seat.is_visitor:
-                self._residents[seat.rollout] = place, resident
-        cache.update(resident, seat.length + round(self.habits.reply_tokens), +1, self._now())
-        seat.place, seat.resident = place, resident
-        self._leave_line(seat)
+            self._evict(lease.rollout)
+            resident = cache.add(lease.rollout, lease.blocks)
+            if not lease.is_visitor:
+                self._residents[lease.rollout] = place, resident
+        cache.update(resident, lease.length + round(self.turn_stats.reply_tokens), +1, self._now())
+        lease.place, lease.resident = place, resident
+        self._leave_line(lease)
         limit = self._limit(place)
-        while limit and cache.idle and cache.tokens(self.habits.returning) > SET_ASIDE_ABOVE * limit:
+        while limit and cache.idle and cache.tokens(self.turn_stats.returning) > SET_ASIDE_ABOVE * limit:
             self._evict(min(cache.idle, key=lambda resident: resident.length).rollout)
 
     def _evict(self, rollout: int) -> Place | None:
@@ -192,20 +193,20 @@ class Admission:
             resident.cache.remove(resident)
         return place
 
-    def _leave_line(self, seat: Seat) -> None:
-        if seat not in self.waiting:
+    def _leave_line(self, lease: Lease) -> None:
+        if lease not in self.waiting:
             return
-        del self.waiting[seat]
-        del self._line[bisect_left(self._line, seat.order, key=lambda seat: seat.order)]
-        waited = self._now() - seat.waiting_since
+        del self.waiting[lease]
+        del self._line[bisect_left(self._line, lease.order, key=lambda lease: lease.order)]
+        waited = self._now() - lease.waiting_since
         if waited > TICK_SECONDS / 10:
             self.stats["admission_waits"] += 1
             self.stats["admission_wait_ms"] += round(1000 * waited)
-        assert seat.news is not None
-        seat.news.set_result(None)
+        assert lease.news is not None
+        lease.news.set_result(None)
 
     def _forget_ended(self, place: Place) -> None:
-        idle, oldest = self.caches[place].idle, self._now() - self.habits.longest_gap
+        idle, oldest = self.caches[place].idle, self._now() - self.turn_stats.longest_gap
         while idle and next(iter(idle)).idle_since < oldest:
             self._evict(next(iter(idle)).rollout)
 
@@ -215,10 +216,10 @@ class Admission:
         if window and window.ends > self._now():
             return  # One that we sent now would miss an `abort_all` that we are about to recognise.
         while self._line and self._has_room(place, self._line[0]):
-            seat = next((seat for seat in islice(self._line, MAX_PASSED_OVER) if place in seat.places()), None)
-            if seat is None or not self._has_room(place, seat):
+            lease = next((lease for lease in islice(self._line, MAX_PASSED_OVER) if place in lease.places()), None)
+            if lease is None or not self._has_room(place, lease):
                 return
-            self._admit(seat, place)
+            self._admit(lease, place)
 
     def _fill_all(self) -> None:
         first = self._line[0]
@@ -231,12 +232,12 @@ class Admission:
     def _tick(self) -> None:
         self._ticking = None
         while self.waiting and self._now() - next(iter(self.waiting)).waiting_since > LONGEST_WAIT_SECONDS:
-            seat = next(iter(self.waiting))
-            seat.is_visitor = True
-            places = seat.places()
+            lease = next(iter(self.waiting))
+            lease.is_visitor = True
+            places = lease.places()
             if places:
-                self._admit(seat, min(places, key=lambda place: self.caches[place].running_tokens))
-            self._leave_line(seat)
+                self._admit(lease, min(places, key=lambda place: self.caches[place].running_tokens))
+            self._leave_line(lease)
         if self._line:
             self._fill_all()
         if self._line:

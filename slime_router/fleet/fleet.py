@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable
 
-from radix.versions import Versions
 from slime_router.config import Config
 from slime_router.engines import candidates
 from slime_router.engines.base import Network
@@ -15,6 +14,7 @@ from slime_router.fleet.advice import Advice
 from slime_router.fleet.events import Events
 from slime_router.fleet.health import HealthCheck
 from slime_router.fleet.worker import Registration, Worker
+from slime_router.versions import Versions
 from slime_router.web.urls import base_url
 
 logger = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ MAX_WORKERS = 4096
 WATCH_SECONDS = 1.0
 # How long a request or a joining worker waits for checks of other workers, one of which may hang.
 CHECK_WAIT_SECONDS = 2.0
+REFRESH_WAIT_SECONDS = 0.5
 # A connection may have been broken for this long when a busy router comes to see it.
 NOTICE_SECONDS = 2.0
 
@@ -94,6 +95,20 @@ class Fleet:
         if checks:
             await asyncio.wait(checks, timeout=wait)
 
+    @property
+    def can_generate(self) -> bool:
+        return any(worker.state == "healthy" for worker in self.workers.values())
+
+    async def refresh(self) -> None:
+        """Learn of an update or a pause at the cost of one check: trainers send those to every worker."""
+        worker = min(self.live(), key=lambda worker: (worker.failures, not worker.usable), default=None)
+        if worker is None:
+            return
+        known = worker.version, worker.paused
+        await self.check([worker], wait=REFRESH_WAIT_SECONDS)
+        if (worker.version, worker.paused) != known:
+            await self.check(self.live(), wait=REFRESH_WAIT_SECONDS)
+
     async def check_paused(self, workers: Collection[Worker]) -> None:
         """As `check`, and find out even of a worker that cannot say whether it is paused. That can take a second."""
         await asyncio.gather(*(self._checks[worker].probe_pause() for worker in workers if worker in self._checks))
@@ -161,6 +176,9 @@ class Fleet:
             worker.caught_up = False
             _recall(worker)
         self._settle_version()
+        if worker in self._checks and version != worker.reported_version:
+            # A check counts only if its answer changes, so it must see this version to see the worker go back from it.
+            self._checks[worker].request()
         if went_back:
             self._warn_if_stale(worker)
             for other in self.live():  # They may all have restarted.

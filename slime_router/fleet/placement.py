@@ -3,9 +3,10 @@
 import hashlib
 import itertools
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from slime_router.errors import RouterError
 from slime_router.fleet.fleet import Fleet
@@ -58,7 +59,7 @@ class Placement:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._turns = itertools.count()
-        self._first_prompts: OrderedDict[int, Place] = OrderedDict()
+        self._first_prompts: LRUCache[int, Place] = LRUCache(MAX_REMEMBERED_PROMPTS)
 
     async def route(self, affinity: Affinity, avoid: Collection[Worker] = ()) -> Route:
         """Raises a 503 if no worker can serve. Those in `avoid` are used only when there is no other."""
@@ -135,8 +136,6 @@ class Placement:
         route = Route(worker, _rank_for(worker, rank))
         if affinity.first_prompt is not None:
             self._first_prompts[affinity.first_prompt] = route.place
-            if len(self._first_prompts) > MAX_REMEMBERED_PROMPTS:
-                self._first_prompts.popitem(last=False)
         return route
 
     def _least_loaded(self, weights: dict[Worker, float]) -> Worker:

@@ -3,16 +3,17 @@
 import math
 import time
 import uuid
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from cachetools import FIFOCache
 from msgspec import Struct
 
-from radix.versions import DEFAULT
 from slime_router.engines.base import Engine, Kept, Load, Role, RuntimeConfig
+from slime_router.versions import DEFAULT
 
 State = Literal["healthy", "paused", "stale", "down"]
 
@@ -100,7 +101,7 @@ class Worker:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # Of those, as it has reported.
     _other_requests: int = 0
-    _spoiled_rids: OrderedDict[str, None] = field(default_factory=OrderedDict)
+    _spoiled_rids: FIFOCache[str, None] = field(default_factory=lambda: FIFOCache(MAX_SPOILED_RIDS))
 
     @property
     def id(self) -> str:
@@ -167,8 +168,6 @@ class Worker:
     def spoil(self, rid: str) -> None:
         """The worker may still hold state under this rid, so no later request may have it."""
         self._spoiled_rids[rid] = None
-        if len(self._spoiled_rids) > MAX_SPOILED_RIDS:
-            self._spoiled_rids.popitem(last=False)
 
     def describe(self) -> dict[str, Any]:
         described = {

@@ -90,9 +90,24 @@ async def play(args: Any, sample: Any, sampling: Json, evaluation: bool, is_abor
     try:
         reward = episode.agent.result()
     except Exception:  # The agent is the user's own program.
-        logger.exception("the agent of session %s failed, so its sample will not train", episode.session)
-        return _failed(args, sample)
+        reward = await _reward_after_error(args, client, episode.session)
+        if reward is None:
+            logger.exception("the agent of session %s failed, so its sample will not train", episode.session)
+            return _failed(args, sample)
     return await _samples(args, client, episode, sample, reward)
+
+
+async def _reward_after_error(args: Any, client: AsyncClient, session: str) -> Any:
+    """An agent that gives up after a reply that was cut off, malformed or too long has earned a low reward."""
+    reward = float(setting(args, "policy_reward") or 0)
+    failure = {"session_id": session, "failed": True, "policy_reward": reward, "delivered": True}
+    [result] = (await client.rewards([failure]))["results"]
+    return _as_trainers_reward(args, reward) if result["fault"] == "policy" else None
+
+
+def _as_trainers_reward(args: Any, reward: float) -> Any:
+    keys = filter(None, (args.reward_key, getattr(args, "eval_reward_key", None)))
+    return dict.fromkeys(keys, reward) or reward
 
 
 async def _begin(args: Any, client: AsyncClient, sample: Any, sampling: Json, evaluation: bool) -> Episode:
@@ -135,7 +150,7 @@ async def _samples(args: Any, client: AsyncClient, episode: Episode, sample: Any
     for row in rows:
         branch = copy.copy(sample)
         branch.metadata = dict(sample.metadata)
-        shaped = shaper.slime(row | {"reward": 0.0}, sample.group_index)
+        shaped = shaper.slime({**row, "reward": 0.0}, sample.group_index)
         for name in FILLED:
             if shaped.get(name) is not None:
                 setattr(branch, name, shaped[name])
@@ -154,6 +169,6 @@ def _failed(args: Any, sample: Any) -> Branches:
     sample.tokens, sample.response, sample.response_length = [0, 0], "", 1
     sample.loss_mask, sample.rollout_log_probs, sample.remove_sample = [0], [0.0], True
     sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets = [], [0, 0]
-    sample.reward = dict.fromkeys(filter(None, (args.reward_key, getattr(args, "eval_reward_key", None))), 0.0) or 0.0
+    sample.reward = _as_trainers_reward(args, 0.0)
     sample.status, sample.rollout_id = type(sample.status)("failed"), sample.index
     return Branches([sample])

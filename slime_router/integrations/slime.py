@@ -4,7 +4,8 @@ import logging
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from statistics import fmean, stdev
+from itertools import chain
+from statistics import fmean
 from typing import Any
 
 import httpx
@@ -13,6 +14,7 @@ from slime_router.client import Client
 from slime_router.errors import RouterError
 from slime_router.generation import Json
 from slime_router.integrations.episodes import SESSION, play, router_url, setting
+from slime_router.rollouts.groups.advantages import advantages
 
 __all__ = ["generate", "group_baseline", "report", "report_evaluation"]
 
@@ -20,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 SCALED = ("grpo", "gspo", "cispo")
 CENTRED = (*SCALED, "reinforce_plus_plus_baseline")
-EPSILON = 1e-6  # As in slime.
 REWARDS_AT_ONCE = 32  # Each may carry a long trajectory's tokens.
 REPORT_SECONDS = 60
 
@@ -45,15 +46,14 @@ def group_baseline(args: Any, samples: list[Any]) -> tuple[list[float], list[flo
     for place, sample in enumerate(samples):
         if not _has_failed(sample):
             groups[sample.group_index][_rollout_of(sample)].append(place)
-    advantages = [0.0] * len(samples)
+    normalize = args.advantage_estimator in SCALED and args.grpo_std_normalization
+    by_place = [0.0] * len(samples)
     for rollouts in groups.values():
-        means = [fmean(rewards[place] for place in places) for places in rollouts.values()]
-        scale = 1.0
-        if args.advantage_estimator in SCALED and args.grpo_std_normalization and len(set(means)) > 1:
-            scale = stdev(means) + EPSILON
-        for place in (place for places in rollouts.values() for place in places):
-            advantages[place] = (rewards[place] - fmean(means)) / scale
-    return rewards, advantages
+        places = list(rollouts.values())
+        found = advantages([[rewards[place] for place in own] for own in places], normalize=normalize)
+        for place, advantage in zip(chain(*places), chain(*found), strict=True):
+            by_place[place] = advantage
+    return rewards, by_place
 
 
 def report(args: Any, groups: list[Any], data_source: Any = None) -> None:
@@ -92,6 +92,7 @@ def _rewards(args: Any, samples: Iterable[Any], reward_key: str | None, labels: 
             continue
         reward = sample.reward[reward_key] if reward_key else sample.reward
         given = {"group_id": sample.group_index, "reward": reward, "metadata": {"index": sample.index}} | labels
+        given["delivered"] = True  # The trainer has the tokens, so the router need not keep them for it.
         if SESSION in sample.metadata:
             sessions[sample.metadata[SESSION]].append((sample, given))
         elif getattr(args, "router_policy", None) == "consistent_hashing":  # Only then does slime send its session.

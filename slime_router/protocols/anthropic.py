@@ -106,8 +106,11 @@ class AnthropicProtocol(Protocol):
         if given.system:
             messages.insert(0, _message("system", given.system))
         continues = bool(given.messages) and given.messages[-1].role == "assistant"
+        prompt, sampling = chat_prompt(
+            messages, _tool_options(given), _template_arguments(given), sampling, continues=continues
+        )
         return GenerationRequest(
-            chat_prompt(messages, _tool_options(given), _template_arguments(given), sampling, continues=continues),
+            prompt,
             sampling,
             rid=new_id(),
             session=exchange.session(given.session_id),

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
+from slime_router.generate.output import Output
 from slime_router.generation import Json
 from slime_router.protocols.base import Writer, new_id
 from slime_router.protocols.chat import LiveChoices, Usage, call_id
-from slime_router.rollout.output import Output
 from slime_router.web.exchange import Event
 
 # Clients expect a signature on every thinking block, and send it back. Nothing checks it.

@@ -8,9 +8,9 @@ import msgspec
 
 from slime_router.config import Config
 from slime_router.errors import RouterError
+from slime_router.generate.output import Output
 from slime_router.generation import GenerationRequest, IdsPrompt, Json, Sampling, SamplingSchema, TextPrompt
 from slime_router.protocols.unknown_fields import UnknownFields
-from slime_router.rollout.output import Output
 from slime_router.services import Services
 from slime_router.web.exchange import DONE, JSON, Event, Exchange
 from slime_router.web.json_body import convert
@@ -28,6 +28,9 @@ class Writer(ABC):
     @abstractmethod
     def events(self, index: int, output: Output) -> list[Event]:
         """What is new in one output since this was last asked of it. The last time, it has a `finish`."""
+
+    async def commit(self) -> None:  # noqa: B027
+        """Store whatever else the reply or the events that were just written promise, before they are sent."""
 
     def last_events(self, outputs: list[Output]) -> list[Event]:
         return [DONE]

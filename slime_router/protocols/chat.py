@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from slime_router.errors import BadParameter
+from slime_router.generate.output import Output
+from slime_router.generate.served_model import ServedModel
 from slime_router.generation import IMAGE, AbortMode, ChatPrompt, Json, Message, Sampling, Tool
 from slime_router.protocols.base import with_whole_numbers
-from slime_router.rollout.output import Output
-from slime_router.rollout.served_model import ServedModel
 from slime_router.text.live import LiveReply
 from slime_router.text.parser import MAX_ARGUMENT_NESTING, Texts
 from slime_router.text.template import RESERVED_KWARGS
@@ -124,11 +124,9 @@ class ToolOptions:
 
 def chat_prompt(
     messages: list[Message], options: ToolOptions, template_arguments: Json, sampling: Sampling, *, continues: bool
-) -> ChatPrompt:
-    """`continues` makes the last message the start of the reply. A required call adds a grammar to `sampling`."""
-    prompt = ChatPrompt(messages, template_arguments=template_arguments, one_call=options.one_call)
-    if continues:
-        prompt.prefill = messages.pop()["content"]
+) -> tuple[ChatPrompt, Sampling]:
+    """`continues` makes the last message the start of the reply. A required call adds a grammar to the sampling."""
+    prefill = messages.pop()["content"] if continues else ""
     if not messages:
         raise BadParameter("messages", "is empty")
     if len(messages) > MAX_MESSAGES or len(options.tools) > MAX_TOOLS:
@@ -137,14 +135,13 @@ def chat_prompt(
     reserved = template_arguments.keys() & RESERVED_KWARGS
     if reserved:
         raise BadParameter("chat_template_kwargs", f"cannot set {min(reserved)}")
-    if options.choice != "none":
-        prompt.tools = options.tools
-    if options.choice == "required":
+    tools = [] if options.choice == "none" else options.tools
+    forced_call = options.choice == "required"
+    if forced_call:
         if sampling.has_grammar:
             raise BadParameter("tool_choice", "cannot force a call while the reply has a format of its own")
-        sampling.values["json_schema"] = _calls_schema(options)
-        prompt.forced_call = True
-    return prompt
+        sampling = Sampling(sampling.values | {"json_schema": _calls_schema(options)})
+    return ChatPrompt(messages, tools, template_arguments, prefill, forced_call, options.one_call), sampling
 
 
 def _sort_results(messages: list[Message]) -> None:

@@ -1,6 +1,6 @@
 """Answering a request in any protocol. Streaming, disconnects and errors are dealt with here, once.
 
-This is where a generation enters the router. From here it goes to `rollout/pipeline.py`.
+This is where a generation enters the router. From here it goes to `generate/pipeline.py`.
 """
 
 import asyncio
@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from slime_router.errors import RouterError
-from slime_router.peers import FINAL_SHARD
+from slime_router.generate.output import Output
 from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, Writer, check_batch
 from slime_router.protocols.passthrough import pass_through
-from slime_router.rollout.output import Output
 from slime_router.services import Services
+from slime_router.shards.peers import FINAL_SHARD
 from slime_router.web.exchange import Exchange
 
 KEEP_ALIVE_SECONDS = 10
@@ -58,7 +58,10 @@ async def _read(protocol: Protocol, services: Services, exchange: Exchange) -> C
 
 async def _generate(call: Call, services: Services, exchange: Exchange, stream: bool) -> None:
     async def send_events(index: int, output: Output) -> None:
-        await exchange.events(call.writer.events(index, output))
+        events = call.writer.events(index, output)
+        if output.finish:
+            await call.writer.commit()
+        await exchange.events(events)
 
     def abandon() -> None:
         for job in jobs:
@@ -66,13 +69,15 @@ async def _generate(call: Call, services: Services, exchange: Exchange, stream: 
 
     on_output = send_events if stream else None
     kept_alive = _kept_alive(call.writer, exchange) if stream else nullcontext()
-    with services.pipeline.admit(call.requests, call.n, on_output) as jobs, exchange.watching(abandon), kept_alive:
+    with services.pipeline.admit(call.requests, call.n) as jobs, exchange.watching(abandon), kept_alive:
         call.requests.clear()  # The jobs have them now, and let go of their prompts.
         outputs = await services.pipeline.run(jobs, call.n, on_output)
     if stream:
         await exchange.events(call.writer.last_events(outputs), more=False)
     else:
-        await exchange.reply(call.writer.reply(outputs))
+        reply = call.writer.reply(outputs)
+        await call.writer.commit()
+        await exchange.reply(reply)
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from msgspec import Meta, Struct
 
 from radix.spelling import Vocabulary
 from slime_router.errors import BadParameter, PromptTooLong, RouterError
+from slime_router.generate.output import TOP_LOGPROBS, Output
 from slime_router.generation import Count, GenerationRequest, Json, Prompt, Sampling
 from slime_router.protocols.base import Protocol, Writer, checked_sampling, new_id
 from slime_router.protocols.chat import Usage, abort_mode, adapter_in
-from slime_router.rollout.output import TOP_LOGPROBS, Output
 from slime_router.web.exchange import DONE, Event, Exchange
 
 # These have the same names among our sampling parameters.

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from radix.spelling import spell_ids
 from slime_router.errors import BadParameter
+from slime_router.generate.output import Output
 from slime_router.generation import Count, IdsPrompt, Json, Message
 from slime_router.protocols.base import Call, PassThrough
 from slime_router.protocols.chat import (
@@ -21,7 +22,6 @@ from slime_router.protocols.chat import (
     written_call,
 )
 from slime_router.protocols.openai import Body, OpenAIProtocol, OpenAIWriter, read_sampling
-from slime_router.rollout.output import Output
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import convert
 
@@ -84,7 +84,9 @@ class ChatCompletions(OpenAIProtocol):
         messages = list(map(_message, given.messages))
         ends_in_reply = bool(messages) and messages[-1]["role"] == "assistant"
         continues = bool(given.continue_final_message) and ends_in_reply
-        prompt = chat_prompt(messages, _tool_options(given), _template_arguments(given), sampling, continues=continues)
+        prompt, sampling = chat_prompt(
+            messages, _tool_options(given), _template_arguments(given), sampling, continues=continues
+        )
         request = self.request(exchange, content, given, prompt, sampling, given.top_logprobs or 0)
         kind = "chat.completion.chunk" if given.stream else "chat.completion"
         return Call([request], given.n or 1, ChatWriter(self.head(given, "chatcmpl-", kind), given))

@@ -5,11 +5,11 @@ from typing import Any
 
 from radix.spelling import spell_ids
 from slime_router.errors import BadParameter
+from slime_router.generate.output import Output
 from slime_router.generation import Count, IdsPrompt, Json, TextPrompt
 from slime_router.protocols.base import Call, check_batch
 from slime_router.protocols.chat import read_json
 from slime_router.protocols.openai import Body, OpenAIProtocol, OpenAIWriter, read_sampling
-from slime_router.rollout.output import Output
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import convert
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from slime_router.errors import PrefillFailed, Refused, RouterError, Unreachable
 from slime_router.fleet.placement import Affinity
 from slime_router.fleet.worker import Worker
+from slime_router.generate.pipeline import Pipeline
 from slime_router.generation import TextPrompt
 from slime_router.protocols.base import PassThrough
-from slime_router.rollout.pipeline import Pipeline
 from slime_router.web.exchange import Exchange
 
 MAX_TRIES = 3
@@ -32,7 +32,7 @@ async def pass_through(pipeline: Pipeline, exchange: Exchange, body: bytes, aske
 async def to_worker(pipeline: Pipeline, exchange: Exchange, body: bytes, *, repeatable: bool) -> None:
     """For a route that the router does not have. Clients speak SGLang's words, so such a worker comes first."""
     _require(pipeline, _takes_http, f"{exchange.scope['path']:.80} can be passed on only to an HTTP worker")
-    suits = _takes_anything if pipeline.placement.has(_takes_anything) else _takes_http
+    suits = _takes_anything if pipeline.served.placement.has(_takes_anything) else _takes_http
     await _forward(pipeline, exchange, body, Affinity(exchange.session(), suits=suits), repeatable=repeatable)
 
 
@@ -45,7 +45,7 @@ def _takes_http(worker: Worker) -> bool:
 
 
 def _require(pipeline: Pipeline, suits: Callable[[Worker], bool], otherwise: str) -> None:
-    workers = pipeline.fleet.workers.values()
+    workers = pipeline.served.fleet.workers.values()
     if workers and not any(suits(worker) or not worker.identified for worker in workers):
         raise RouterError(f"{otherwise}, and the router has no such worker")
 
@@ -56,7 +56,7 @@ async def _forward(
     """Unless it is `repeatable`, a request goes to another worker only if the first cannot have seen it."""
     failed_on: list[Worker] = []
     while True:
-        route = await pipeline.placement.route(affinity, failed_on)
+        route = await pipeline.served.placement.route(affinity, failed_on)
         prefill = route.prefill.engine if route.prefill else None
         try:
             with route.worker.occupied():
@@ -69,6 +69,6 @@ async def _forward(
                 raise RouterError(str(failure.cause), getattr(failure.cause, "status", 502)) from None
             worker, cause = route.prefill or route.worker, failure.cause
         failed_on.append(worker)
-        await pipeline.fleet.suspect(worker)
+        await pipeline.served.fleet.suspect(worker)
         if len(failed_on) == MAX_TRIES or not (repeatable or isinstance(cause, Refused)):
             raise RouterError(f"worker {worker.url} did not answer: {cause}", 502)

@@ -1,13 +1,11 @@
 """`POST /v1/responses`. `responses_items` reads its items and tools, and `responses_reply` writes the answer."""
 
 import time
-from collections import OrderedDict
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from slime_router.config import MB
 from slime_router.errors import BadParameter
 from slime_router.generation import GenerationRequest, Json, Message, Sampling
 from slime_router.protocols.base import Call, checked_sampling, new_id
@@ -31,8 +29,8 @@ from slime_router.web.json_body import convert, decode_json
 IGNORED = ("include", "metadata", "client_metadata", "user", "service_tier", "safety_identifier", "prompt_cache_key",
            "prompt_cache_retention", "stream_options")  # fmt: skip
 ECHOED = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")
-KEPT_BYTES = 256 * MB
-RESPONSE_BYTES = 1000  # The Python objects around one that is kept.
+
+_decode_item = msgspec.json.Decoder(Item).decode
 
 
 class Reasoning(Struct):
@@ -68,31 +66,6 @@ class Body(Struct):
     session_id: str | int | None = None
 
 
-class Conversation(NamedTuple):
-    items: list[Item]
-    size: int  # In bytes. It counts what it shares with earlier ones, which it keeps alive.
-
-
-class Conversations:
-    """What `previous_response_id` refers to. They are in memory only, and the oldest go first."""
-
-    def __init__(self) -> None:
-        self._kept: OrderedDict[tuple[str, str], Conversation] = OrderedDict()
-        self._size = 0
-
-    def get(self, session: str, response_id: str) -> Conversation:
-        if (session, response_id) not in self._kept:
-            why = "is not a recent response of this session: send the whole conversation as input"
-            raise BadParameter("previous_response_id", why)
-        return self._kept[session, response_id]
-
-    def keep(self, session: str, response_id: str, conversation: Conversation) -> None:
-        self._kept[session, response_id] = conversation
-        self._size += conversation.size
-        while self._size > KEPT_BYTES:
-            self._size -= self._kept.popitem(last=False)[1].size
-
-
 class Responses(OpenAIProtocol):
     """OpenAI's Responses API, recorded."""
 
@@ -101,7 +74,6 @@ class Responses(OpenAIProtocol):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._shards = services.shards
-        self._conversations = Conversations()
 
     def error_events(self, body: bytes) -> list[Event]:
         error = decode_json(body, Json)["error"]
@@ -113,14 +85,17 @@ class Responses(OpenAIProtocol):
         self.unknown_fields.check(content, (*Body.__struct_fields__, *IGNORED))
         given = convert(content, Body)
         session, response_id = exchange.session(given.session_id), new_id("resp_")
-        items, size = self._conversation(given, session, len(body))
+        items = await self._items(given, session)
         specs = [*(given.tools or ()), *(spec for item in items for spec in item.tools or ())]
         toolbox = Toolbox(specs, self.unknown_fields.ignore)
         sampling = _sampling(given)
         arguments = effort_arguments(given.reasoning.effort if given.reasoning else None)
         arguments |= given.chat_template_kwargs or {}
+        prompt, sampling = chat_prompt(
+            _messages(given, items), _tool_options(given, toolbox), arguments, sampling, continues=False
+        )
         request = GenerationRequest(
-            chat_prompt(_messages(given, items), _tool_options(given, toolbox), arguments, sampling, continues=False),
+            prompt,
             sampling,
             rid=new_id(),
             session=session,
@@ -132,25 +107,29 @@ class Responses(OpenAIProtocol):
             is_retry=exchange.is_retry(),
             caller=exchange.caller(given.model),
         )
-        kept = None if given.store is False else Conversation(items, size)
+        is_stored = given.store is not False
+        kept = list(map(msgspec.json.encode, items)) if is_stored else []
 
-        def keep(output: list[Json]) -> None:
-            if kept is not None:
-                added = RESPONSE_BYTES + len(msgspec.json.encode(output))
-                whole = Conversation(kept.items + convert(output, list[Item]), kept.size + added)
-                self._conversations.keep(session, response_id, whole)
+        async def keep(rollout: int, output: list[Json]) -> None:
+            if is_stored:
+                added = map(msgspec.json.encode, convert(output, list[Item]))
+                await self.pipeline.turns.keep_response(response_id, rollout, [*kept, *added])
 
         writer = ResponseWriter(self._head(response_id, given, content), toolbox.targets, keep)
         # Without a session, what a `previous_response_id` refers to must be on a shard that needs no prompt to find.
-        return Call([request], 1, writer, has_home=kept is None and given.previous_response_id is None)
+        return Call([request], 1, writer, has_home=not is_stored and given.previous_response_id is None)
 
-    def _conversation(self, given: Body, session: str, size: int) -> Conversation:
+    async def _items(self, given: Body, session: str) -> list[Item]:
         items = [Item(role="user", content=given.input)] if isinstance(given.input, str) else given.input
         # Another shard's session is passed on once it has been read, and that shard has its responses.
         if given.previous_response_id is None or self._shards.owner(session) != self._shards.index:
-            return Conversation(items, size)
-        earlier = self._conversations.get(session, given.previous_response_id)
-        return Conversation(earlier.items + items, earlier.size + size)
+            return items
+        earlier = await self.pipeline.turns.response_items(given.previous_response_id, session)
+        if earlier is None:
+            why = "is not a stored response of this session: send the whole conversation as input"
+            raise BadParameter("previous_response_id", why)
+        await self.pipeline.pacer.go_on(sum(map(len, earlier)))
+        return [*map(_decode_item, earlier), *items]
 
     def _head(self, response_id: str, given: Body, content: Json) -> Json:
         return {

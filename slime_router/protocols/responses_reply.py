@@ -2,16 +2,16 @@
 
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 
+from slime_router.generate.output import Output
 from slime_router.generation import Json
 from slime_router.protocols.base import Writer, new_id
 from slime_router.protocols.chat import LiveChoices, Usage, call_id
 from slime_router.protocols.responses_items import FREE_TEXT, Target, encode_reasoning
-from slime_router.rollout.output import Output
 from slime_router.web.exchange import Event
 
 # For each item that holds text, the type of its part. Its events are named after that.
@@ -22,14 +22,17 @@ CALLS = {
     "custom_tool_call": ("input", "custom_tool_call_input"),
 }
 
+Keep = Callable[[int, list[Json]], Awaitable[None]]  # Stores a response's output with a rollout.
+
 
 class ResponseWriter(Writer):
     """A whole reply is made by the same steps as a stream, so the two cannot differ."""
 
-    def __init__(self, head: Json, targets: dict[str, Target], on_done: Callable[[list[Json]], None]) -> None:
+    def __init__(self, head: Json, targets: dict[str, Target], keep: Keep) -> None:
         self._head = head
         self._targets = targets
-        self._on_done = on_done
+        self._keep = keep
+        self._rollout = 0
         self._live = LiveChoices()
         self._numbers = itertools.count()
         self._begun = False
@@ -56,9 +59,12 @@ class ResponseWriter(Writer):
         events += self._close()
         for call in calls:
             events += self._call(self._call_item(call, output))
-        self._on_done(self._items)
+        self._rollout = output.rollout
         response = self._finished(output)
         return [*events, self._event(response["status"], response=response)]
+
+    async def commit(self) -> None:
+        await self._keep(self._rollout, self._items)
 
     def keep_alive(self) -> list[Event]:
         """An event and not a comment, since some clients time out between events."""

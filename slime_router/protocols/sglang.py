@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from slime_router.errors import ErrorInStream, RouterError, WorkerError
-from slime_router.generation import Count, GenerationRequest, IdsPrompt, Json, TextPrompt
+from slime_router.generation import Count, GenerationRequest, IdsPrompt, Json, Sampling, TextPrompt
 from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, checked_sampling, new_id, with_whole_numbers
 from slime_router.protocols.sglang_body import MEDIA, Fields, read_body, spelled_ids, split_batch
 from slime_router.protocols.sglang_reply import GenerateWriter
@@ -48,11 +49,11 @@ class Generate(Protocol):
         if all(request.sampling.budget == 0 for request in requests):
             return PassThrough("scoring", prompts)
 
-        counts = {request.sampling.values.pop("n", None) or 1 for request in requests}
+        counts = {request.sampling.values.get("n") or 1 for request in requests}
         if len(counts) > 1:
             raise RouterError("sampling_params.n must be the same for every prompt of a batch")
-        n = counts.pop()
-        return Call(requests, n, GenerateWriter(as_list=batch is not None or n > 1), is_batch=batch is not None)
+        n, is_batch = counts.pop(), batch is not None
+        return Call(list(map(_one_choice, requests)), n, GenerateWriter(as_list=is_batch or n > 1), is_batch=is_batch)
 
     def error_reply(self, error: RouterError) -> Reply:
         """A worker's own error is returned as it came."""
@@ -97,33 +98,45 @@ def _request(exchange: Exchange, fields: Fields, prompt: TextPrompt | IdsPrompt)
         for name in ONLY_WITH_LOGPROBS:
             fields.pop(name, None)
     sampling = with_whole_numbers(_take(fields, "sampling_params", Json) or {})
-    request = GenerationRequest(
-        prompt,
-        checked_sampling(sampling, "sampling_params"),
-        rid=_take(fields, "rid", str) or new_id(),
-        session=exchange.session(_take(fields, "session_id", str | int)),
-        stream=bool(_take(fields, "stream", bool)),
-        adapter=_take(fields, "lora_path", str) or "",
-        top_logprobs=_take(fields, "top_logprobs_num", int) or 0,
-        routing_key=exchange.routing_key(),
-        dialect=DIALECT,
-        caller=exchange.caller(),
-    )
+    rid = _take(fields, "rid", str) or new_id()
+    session = exchange.session(_take(fields, "session_id", str | int))
+    stream = bool(_take(fields, "stream", bool))
+    adapter = _take(fields, "lora_path", str) or ""
+    top_logprobs = _take(fields, "top_logprobs_num", int) or 0
+    experts_start = None
     if _is_set(fields.get("return_routed_experts")):
         del fields["return_routed_experts"]
-        request.experts_start = _take(fields, "routed_experts_start_len", Count) or 0
-    if fields:
-        request.extras = {name: raw.copy() for name, raw in fields.items()}  # Each was a view of the whole body.
-        request.media = _media_digests(fields)
-        request.joinable = not any(name.startswith(UNJOINABLE) and _is_set(raw) for name, raw in fields.items())
-        request.picks_rank = "routed_dp_rank" in fields or "data_parallel_rank" in fields
-
+        experts_start = _take(fields, "routed_experts_start_len", Count) or 0
+    media = _media_digests(fields)
     on_abort = exchange.on_abort()
-    if on_abort != "auto":
-        request.on_abort = on_abort
-    elif isinstance(prompt, IdsPrompt) or request.media:
-        request.on_abort = "return"  # These are what a trainer sends that runs its own partial rollouts.
-    return request
+    if on_abort == "auto":
+        # Ids and media are what a trainer sends that runs its own partial rollouts.
+        on_abort = "return" if isinstance(prompt, IdsPrompt) or media else "resume"
+    return GenerationRequest(
+        prompt,
+        checked_sampling(sampling, "sampling_params"),
+        rid=rid,
+        session=session,
+        on_abort=on_abort,
+        stream=stream,
+        adapter=adapter,
+        media=media,
+        top_logprobs=top_logprobs,
+        experts_start=experts_start,
+        routing_key=exchange.routing_key(),
+        dialect=DIALECT,
+        extras={name: raw.copy() for name, raw in fields.items()},  # Each was a view of the whole body.
+        picks_rank="routed_dp_rank" in fields or "data_parallel_rank" in fields,
+        joinable=not any(name.startswith(UNJOINABLE) and _is_set(raw) for name, raw in fields.items()),
+        caller=exchange.caller(),
+    )
+
+
+def _one_choice(request: GenerationRequest) -> GenerationRequest:
+    values = request.sampling.values
+    if "n" not in values:
+        return request
+    return replace(request, sampling=Sampling({name: value for name, value in values.items() if name != "n"}))
 
 
 def _media_digests(fields: Fields) -> tuple[str, ...]:

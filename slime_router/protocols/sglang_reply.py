@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Raw
 
 from radix.turn import pack_ids
+from slime_router.generate.output import TOP_LOGPROBS, TOP_P, Output
 from slime_router.generation import Json, Original
 from slime_router.protocols.base import Writer
-from slime_router.rollout.output import TOP_LOGPROBS, TOP_P, Output
 from slime_router.web.exchange import Event
 from slime_router.web.json_body import decode_reply
 

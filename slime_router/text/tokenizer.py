@@ -1,10 +1,11 @@
 """Tokenizing without blocking the event loop, and without repeating a prompt's work."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+from cachetools import LRUCache
 
 from radix.encoder import Encoder
 from radix.turn import ID_BYTES
@@ -24,6 +25,11 @@ SEAM_TOKENS = 32
 Text = TypeVar("Text", str, bytes)
 
 
+class CachedPart(NamedTuple):
+    ids: bytes
+    size: int
+
+
 class Tokenizer:
     def __init__(
         self, encoder: Encoder, cache_bytes: float, pacer: Pacer, max_mb: float = Config.max_prompt_mb
@@ -31,8 +37,7 @@ class Tokenizer:
         self._encoder = encoder
         self._pacer = pacer
         self._threads = ThreadPoolExecutor(2, "tokenize")
-        self._parts: OrderedDict[str, bytes] = OrderedDict()
-        self._room = cache_bytes
+        self._parts: LRUCache[str, CachedPart] = LRUCache(cache_bytes, lambda part: part.size)
         self._max_mb = max_mb
 
     def check_size(self, size: int, most_tokens: int | None = None) -> None:
@@ -72,20 +77,17 @@ class Tokenizer:
         for part in self._encoder.split(text, SHORTEST_CACHED_PART):
             if part not in self._parts:
                 await self._pacer.step(len(part))  # Meanwhile another of its group may tokenize the same part.
-            ids = self._parts.get(part)
-            if ids is None:
+            known = self._parts.get(part)
+            if known is None:
                 ids = await self._run(self._encoder.encode, part)
                 self._remember(part, ids)
             else:
-                self._parts.move_to_end(part)
+                ids = known.ids
                 cached += len(ids) // ID_BYTES
             parts.append(ids)
         return self._encoder.frame(b"".join(parts)), cached
 
     def _remember(self, part: str, ids: bytes) -> None:
-        if part not in self._parts:
-            self._parts[part] = ids
-            self._room -= len(part) + len(ids) + ENTRY_BYTES
-        while self._room < 0:
-            part, ids = self._parts.popitem(last=False)
-            self._room += len(part) + len(ids) + ENTRY_BYTES
+        size = len(part) + len(ids) + ENTRY_BYTES
+        if size <= self._parts.maxsize:
+            self._parts[part] = CachedPart(ids, size)

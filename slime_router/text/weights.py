@@ -1,6 +1,5 @@
 """A causal language model in torch, for the embedded worker and for `verify`."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,9 +27,8 @@ def load_weights(name: str, device: str | None = None, trust_remote_code: bool =
 
 
 def forward(model: Any, ids: Any, cache: Any, **options: Any) -> Any:
-    """The logits after `ids`, which are added to `cache`. transformers 5 renamed that argument along the way."""
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    return model(ids, use_cache=True, **{name: cache}, **options).logits
+    """The logits after `ids`, which are added to `cache`."""
+    return model(ids, use_cache=True, cache=cache, **options).logits
 
 
 def score(model: Any, ids: Sequence[int], temperatures: Sequence[float]) -> list[float]:

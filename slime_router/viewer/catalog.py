@@ -9,14 +9,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from slime_router.export.filters import metadata_has
 from slime_router.generation import Json
-from slime_router.ledger.sqlite import SqliteFile, StoreError
+from slime_router.rollouts.filters import Filter, metadata_has
+from slime_router.rollouts.store.sqlite import SqliteFile, StoreError
 from slime_router.viewer.summary import SEPARATOR, UNTRAINED, Summary
 
 logger = logging.getLogger(__name__)
 
-LAYOUT = 1  # A catalog with another is made anew.
+LAYOUT = 2  # A catalog with another is made anew.
 Sort = Literal["time", "reward", "length", "sampled", "turns", "version"]
 SORT_KEYS = {"reward": "reward", "version": "epoch * 1e9 + version_order"}
 LAST = -1e300  # Where those without a reward sort, in either direction.
@@ -24,46 +24,34 @@ MAX_VERSIONS = 500
 Position = tuple[float, int]  # In a list: its sort key, and its id. Lists go from high to low.
 
 
-class Wanted(Struct, kw_only=True, forbid_unknown_fields=True):
-    """The fields of the viewer's search form."""
-
-    text: str = ""
-    group: str | None = None
-    status: str = ""
-    version: str = ""
-    flag: str = ""
-    model: str = ""
-    metadata: str = ""  # KEY=VALUE.
-    rewarded: bool = False
-    min_reward: float | None = None
-    max_reward: float | None = None
-    min_length: float | None = None
-    max_length: float | None = None
-    since: float | None = None
-    until: float | None = None
+class Order(Struct):
     sort: Sort = "time"
     ascending: bool = False
 
-    def conditions(self) -> tuple[str, list[Any]]:
-        given: dict[str, Any] = {
-            "group_id = ?": self.group,
-            "most_reward >= ?": self.min_reward,
-            "least_reward <= ?": self.max_reward,
-            "length >= ?": self.min_length,
-            "length <= ?": self.max_length,
-            "time >= ?": self.since,
-            "time <= ?": self.until,
-            "(reward IS NOT NULL) = ?": self.rewarded or None,
-            "metadata_has(metadata, ?)": self.metadata or None,
-        }
-        names = {"statuses": self.status, "versions": self.version, "flags": self.flag, "models": self.model}
-        given |= {f"instr({column}, ?)": SEPARATOR + name + SEPARATOR for column, name in names.items() if name}
-        given = {condition: value for condition, value in given.items() if value is not None}
-        return " AND ".join(given) or "1", list(given.values())
-
     @property
     def key(self) -> str:
-        return f"coalesce({'-' * self.ascending}({SORT_KEYS.get(self.sort, self.sort)}) * 1.0, {LAST})"
+        sign = "-" if self.ascending else ""
+        return f"coalesce({sign}({SORT_KEYS.get(self.sort, self.sort)}) * 1.0, {LAST})"
+
+
+def _conditions(wanted: Filter) -> tuple[str, list[Any]]:
+    """Those of a filter that the viewer's search form has."""
+    pairs: list[tuple[str, Any]] = [
+        ("group_id = ?", wanted.group_id),
+        ("most_reward >= ?", wanted.min_reward),
+        ("least_reward <= ?", wanted.max_reward),
+        ("length >= ?", wanted.min_length),
+        ("length <= ?", wanted.max_length),
+        ("time >= ?", wanted.since),
+        ("time <= ?", wanted.until),
+        ("(reward IS NOT NULL) = ?", wanted.rewarded or None),
+        *(("metadata_has(metadata, ?)", f"{key}={value}") for key, value in wanted.metadata.items()),
+    ]
+    sets = {"statuses": wanted.status, "flags": wanted.flag, "versions": [wanted.version], "models": [wanted.model]}
+    for column, names in sets.items():
+        pairs += [(f"instr({column}, ?)", SEPARATOR + name + SEPARATOR) for name in names if name]
+    given = [(condition, value) for condition, value in pairs if value is not None]
+    return " AND ".join(condition for condition, _ in given) or "1", [value for _, value in given]
 
 
 def _has(metadata: str, pair: str) -> bool:
@@ -114,20 +102,22 @@ class Catalog:
             self._file.for_rows("REPLACE INTO summaries VALUES {}", rows)
         self._changed.update((row[0], row[-1]) for row in rows)
 
-    def listed(self, wanted: Wanted, after: Position | None, limit: int, name: str = "") -> list[tuple[Position, Json]]:
+    def listed(
+        self, wanted: Filter, order: Order, after: Position | None, limit: int, name: str = ""
+    ) -> list[tuple[Position, Json]]:
         """With `name`, only those whose session, group or id is just that."""
-        conditions, values = wanted.conditions()
+        conditions, values = _conditions(wanted)
         if after:
-            conditions, values = f"{conditions} AND ({wanted.key}, id) < (?, ?)", [*values, *after]
+            conditions, values = f"{conditions} AND ({order.key}, id) < (?, ?)", [*values, *after]
         if name:
             conditions, values = f"{conditions} AND ? IN (session, group_id, printf('%x', id))", [*values, name]
-        best = f"SELECT id, {wanted.key} AS key FROM summaries WHERE {conditions} ORDER BY key DESC, id DESC LIMIT ?"
+        best = f"SELECT id, {order.key} AS key FROM summaries WHERE {conditions} ORDER BY key DESC, id DESC LIMIT ?"
         sql = f"SELECT key, summaries.* FROM ({best}) JOIN summaries USING (id) ORDER BY key DESC, id DESC"
         rows = self._file.rows(sql, *values, limit)
         return [((key, row[0]), _described(Summary._make(row[:-1]))) for key, *row in rows]
 
-    def count(self, wanted: Wanted) -> int:
-        conditions, values = wanted.conditions()
+    def count(self, wanted: Filter) -> int:
+        conditions, values = _conditions(wanted)
         return int(self._file.value(f"SELECT count(*) FROM summaries WHERE {conditions}", *values))
 
     def totals(self) -> Json:

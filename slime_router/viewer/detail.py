@@ -9,15 +9,17 @@ import msgspec
 import numpy as np
 
 from radix.spelling import Vocabulary
-from radix.trajectory import TRAINABLE, Tokens, describe_turn, flags_of, flatten, trajectory_id
+from radix.trajectory import Tokens, flatten
 from radix.trie import common_length
-from radix.turn import ID_BYTES, Rollout, Turn, unpack_ids
+from radix.turn import ID_BYTES, Turn, unpack_ids
 from slime_router.errors import RouterError
-from slime_router.export.groups import Baseline, rollout_reward
 from slime_router.export.rows import PlannedRow
 from slime_router.generation import Json
+from slime_router.rollouts.groups.advantages import advantages
+from slime_router.rollouts.model import Rollout
+from slime_router.rollouts.trajectories import TRAINABLE, describe_turn, flags_of, trajectory_id
 from slime_router.viewer.dialogue import context_messages, reply_message
-from slime_router.viewer.summary import all_rows, version_label, why_not_exported
+from slime_router.viewer.summary import all_rows, mean_or_none, trained_rewards, version_label, why_not_exported
 
 # A sampled token's state in a branch, one letter each.
 TRAINS, ELSEWHERE, MASKED, DROPPED = "t", "e", "m", "d"
@@ -40,6 +42,7 @@ def describe_rollout(rollout: Rollout, branch: int | None, vocabulary: Vocabular
         "group_id": labels.group_id,
         "metadata": msgspec.json.format(labels.metadata, indent=0).decode(),
         "failed": rollout.failed,
+        "outcome": rollout.outcome,
         "outline": [_outlined(rollout, turn, by_leaf.get(turn.id)) for turn in rollout.turns.values()],
         "branch": None,
     }
@@ -50,7 +53,7 @@ def describe_rollout(rollout: Rollout, branch: int | None, vocabulary: Vocabular
     through = [row for row in rows if any(turn.id == branch for turn, _ in row.path(rollout))]
     row = by_leaf.get(branch or 0) or _main_row(through or rows)  # A branch may have grown since it was linked to.
     path = row.path(rollout)
-    tokens = maker.tokens(path, row)
+    tokens = maker.tokens(path, row, rollout.setup)
     sampled = np.flatnonzero(~np.isnan(logprobs := flatten(path).logprobs))
     described["branch"] = {
         "leaf": f"{row.turn:x}",
@@ -75,6 +78,7 @@ def _outlined(rollout: Rollout, turn: Turn, row: PlannedRow | None) -> Json:
         "status": row and row.status,
         "not_exported": row and why_not_exported(rollout, row),
         "reward": row.reward.value if row and row.reward else None,
+        "parts": row.reward.parts if row and row.reward else None,
     }
 
 
@@ -154,13 +158,16 @@ def _marked(words: list[str], changes: list[tuple[str, int, int]]) -> list[tuple
 
 def describe_group(rollouts: list[Rollout], vocabulary: Vocabulary) -> Json:
     """The best first. Each of the others is shown from where it parts from that one."""
-    rewards = {rollout.id: rollout_reward(rollout) for rollout in rollouts}
-    counted = {one.id: reward for one in rollouts if (reward := rewards[one.id]) is not None and one.labels.train}
-    baseline = Baseline.of(list(counted.values()) or [0.0])
+    all_plans = {rollout.id: all_rows(rollout, vocabulary)[1] for rollout in rollouts}
+    given = {rollout.id: trained_rewards(rollout, all_plans[rollout.id]) for rollout in rollouts}
+    rewards = {rollout: mean_or_none(own) for rollout, own in given.items()}
+    trains = [one.id for one in rollouts if any(why_not_exported(one, row) is None for row in all_plans[one.id])]
+    counted = {rollout: given[rollout] for rollout in trains if given[rollout]}
+    advantage = dict(zip(counted, map(mean_or_none, advantages(list(counted.values()))), strict=True))
     rollouts = sorted(
         rollouts, key=lambda rollout: (rewards[rollout.id] is None, -(rewards[rollout.id] or 0), rollout.id)
     )
-    plans = [all_rows(rollout, vocabulary)[1] for rollout in rollouts]
+    plans = [all_plans[rollout.id] for rollout in rollouts]
     # A side call, such as one for a title, can be the last branch; the episode is the longest.
     leaves = [
         max((one.turns[row.turn] for row in rows), key=lambda turn: turn.end, default=None)
@@ -180,7 +187,7 @@ def describe_group(rollouts: list[Rollout], vocabulary: Vocabulary) -> Json:
                 or ["failed"] * rollout.failed,
                 "flags": sorted({flag for turn in rollout.turns.values() for flag in flags_of(turn)}),
                 "reward": rewards[rollout.id],
-                "advantage": baseline.advantage(counted[rollout.id], normalize=True) if rollout.id in counted else None,
+                "advantage": advantage.get(rollout.id),
                 "turns": len(rollout.turns),
                 "length": len(own) // ID_BYTES,
                 "parts_at": parts_at,
@@ -189,4 +196,5 @@ def describe_group(rollouts: list[Rollout], vocabulary: Vocabulary) -> Json:
             }
         )
     before = _text(packed[0], common - TOKENS_AFTER_FORK, common, vocabulary)
-    return {"common": common, "before": before, "mean": baseline.mean if counted else None, "members": members}
+    mean = mean_or_none([rewards[rollout] or 0.0 for rollout in counted])
+    return {"common": common, "before": before, "mean": mean, "members": members}

@@ -12,11 +12,13 @@ from typing import TypeVar
 from msgspec import Struct
 
 from radix.spelling import Vocabulary
-from radix.turn import Rollout, unpack_ids
+from radix.turn import unpack_ids
 from slime_router.generation import Json
-from slime_router.ledger.reader import Changes, Found, Named, Query
+from slime_router.rollouts.filters import Filter
+from slime_router.rollouts.model import Rollout
+from slime_router.rollouts.reader import Changes, Found, Named, Query
 from slime_router.tasks import Background, Coalesced
-from slime_router.viewer.catalog import Catalog, Position, Wanted
+from slime_router.viewer.catalog import Catalog, Order, Position
 from slime_router.viewer.summary import summarise
 
 T = TypeVar("T")
@@ -27,8 +29,10 @@ READ_AT_ONCE = 256
 PATIENCE_SECONDS = 1.5
 
 
-class Search(Struct, tag=True):
-    wanted: Wanted
+class RolloutList(Struct, tag=True):
+    wanted: Filter
+    order: Order
+    text: str = ""  # To be found in a rollout or in its names.
     after: Position | None = None
     limit: int = PAGE_ROLLOUTS
 
@@ -45,7 +49,7 @@ class Whole(Struct, tag=True):
     ids: list[int]
 
 
-Question = Search | Totals | Health | Whole
+Question = RolloutList | Totals | Health | Whole
 
 
 class Answer(Struct):
@@ -65,13 +69,13 @@ class Explorer:
         self,
         read: Callable[[Query], Awaitable[Found]],
         vocabulary: Callable[[], Vocabulary],
-        store: Path | None,
+        store: Path,
         *,
         write: bool,
     ) -> None:
         self._read = read
         self._vocabulary = vocabulary
-        self._path = store and store.with_suffix(".catalog")
+        self._path = store.with_suffix(".catalog")
         self._write = write
         self._catalog: Catalog | None = None
         self._in_use = asyncio.Lock()
@@ -122,29 +126,29 @@ class Explorer:
                 versions = await self._with_catalog(Catalog.by_version)
                 return Answer(pending, versions=versions, groups=await self._with_catalog(Catalog.groups))
         answer = Answer(pending, count=await self._with_catalog(lambda catalog: catalog.count(question.wanted)))
-        if question.wanted.text:
+        if question.text:
             await self._search_texts(question, answer)
             return answer
-        listed = await self._listed(question.wanted, question.after, question.limit + 1)
+        listed = await self._listed(question, question.after, question.limit + 1)
         answer.listed = listed[: question.limit]
         if len(listed) > question.limit:
             answer.stopped_at = answer.listed[-1][0]
         return answer
 
     async def _listed(
-        self, wanted: Wanted, after: Position | None, limit: int, name: str = ""
+        self, asked: RolloutList, after: Position | None, limit: int, name: str = ""
     ) -> list[tuple[Position, Json]]:
-        return await self._with_catalog(lambda catalog: catalog.listed(wanted, after, limit, name))
+        return await self._with_catalog(lambda catalog: catalog.listed(asked.wanted, asked.order, after, limit, name))
 
-    async def _search_texts(self, search: Search, answer: Answer) -> None:
-        wanted, deadline = search.wanted, time.monotonic() + PATIENCE_SECONDS
+    async def _search_texts(self, search: RolloutList, answer: Answer) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
         if search.after is None:
-            answer.named = [row for _, row in await self._listed(wanted, None, search.limit, wanted.text.strip())]
-        candidates = await self._listed(wanted, search.after, 16 * READ_AT_ONCE)
+            answer.named = [row for _, row in await self._listed(search, None, search.limit, search.text.strip())]
+        candidates = await self._listed(search, search.after, 16 * READ_AT_ONCE)
         answer.stopped_at = candidates[-1][0] if len(candidates) == 16 * READ_AT_ONCE else None
         while candidates:
             found = await self._read(Named([rollout for (_, rollout), _ in candidates[:READ_AT_ONCE]], some=True))
-            hits = await asyncio.to_thread(_mentioning, found.rollouts, wanted.text.lower(), self._vocabulary())
+            hits = await asyncio.to_thread(_mentioning, found.rollouts, search.text.lower(), self._vocabulary())
             seen, candidates = candidates[: found.taken], candidates[found.taken :]
             answer.listed += [(position, row) for position, row in seen if position[1] in hits]
             if len(answer.listed) > search.limit:

@@ -13,8 +13,8 @@ from slime_router.errors import RouterError
 from slime_router.export.sources import Folder
 from slime_router.fleet.events import Event
 from slime_router.generation import Json
-from slime_router.ledger.database import Database
-from slime_router.ledger.reader import Found, Query, answer
+from slime_router.rollouts.reader import Found, Query, answer
+from slime_router.rollouts.store.folder import ReadOnlyStore
 from slime_router.viewer.explorer import Answer, Explorer, Question
 from slime_router.viewer.routes import ViewerRoutes
 from slime_router.web.exchange import json_response
@@ -28,8 +28,8 @@ class FolderViewer:
             self._files = stack.pop_all()
         self._reading = asyncio.Lock()
         self._explorers = [
-            Explorer(partial(self._read, database), lambda: folder.vocabulary, database.path, write=False)
-            for database in folder.databases
+            Explorer(partial(self._read, store), lambda: folder.vocabulary, store.path, write=False)
+            for store in folder.stores
         ]
         self.app = FastAPI(
             openapi_url=None,
@@ -49,16 +49,17 @@ class FolderViewer:
                 for explorer in self._explorers:
                     await explorer.close()
 
-    async def _read(self, database: Database, query: Query) -> Found:
+    async def _read(self, store: ReadOnlyStore, query: Query) -> Found:
         async with self._reading:
-            return await asyncio.to_thread(answer, database, query)
+            await asyncio.to_thread(self._folder.look_for_vocabulary)
+            return await asyncio.to_thread(lambda: answer(store.current(), query))
 
     async def _ask(self, question: Question) -> list[Answer]:
         return await asyncio.gather(*(explorer.answer(question) for explorer in self._explorers))
 
     async def _status(self) -> Json:
         async with self._reading:
-            events = await asyncio.to_thread(self._folder.databases[0].get, "events", list[Event])
+            events = await asyncio.to_thread(lambda: self._folder.stores[0].current().get("events", list[Event]))
         return {"folder": self._path.resolve().name, "events": events or []}
 
 

@@ -1,4 +1,4 @@
-"""`/ui`: the viewer's files, and the data behind it. Looking at a rollout does not count as fetching it."""
+"""`/ui`: the viewer's files, and the data behind it. Looking at a rollout does not deliver it."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -10,12 +10,14 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from radix.spelling import Vocabulary
-from radix.turn import Rollout
 from slime_router.errors import RouterError
 from slime_router.generation import Json
-from slime_router.viewer.catalog import Position, Wanted
+from slime_router.rollouts.filters import Filter
+from slime_router.rollouts.groups.advantages import are_all_equal
+from slime_router.rollouts.model import Rollout
+from slime_router.viewer.catalog import Order, Position
 from slime_router.viewer.detail import describe_group, describe_rollout
-from slime_router.viewer.explorer import Answer, Health, Question, Search, Totals, Whole
+from slime_router.viewer.explorer import Answer, Health, Question, RolloutList, Totals, Whole
 from slime_router.viewer.summary import UNTRAINED
 from slime_router.web.exchange import JSON, json_response
 
@@ -38,6 +40,26 @@ def _position(text: str) -> Position:
         return float(key), _id(rollout)
     except ValueError:
         raise RouterError(f"{text!r:.40} is not a place in a list") from None
+
+
+def _rollout_list(form: dict[str, str], after: Position | None) -> RolloutList:
+    """The search form has one value for each of a filter's fields, and metadata as KEY=VALUE."""
+    text, order = form.pop("text", ""), {name: form.pop(name) for name in Order.__struct_fields__ if name in form}
+    fields: Json = {"group_id" if name == "group" else name: value for name, value in form.items()}
+    unknown = fields.keys() - set(Filter.__struct_fields__)
+    if unknown:
+        raise RouterError(f"the search is not valid: there is no field {min(unknown)!r:.40}")
+    if "metadata" in form:
+        key, equals, value = form["metadata"].partition("=")
+        if not equals:
+            raise RouterError("metadata is searched as KEY=VALUE")
+        fields["metadata"] = {key: value}
+    fields |= {name: [form[name]] for name in ("status", "flag") if name in form}
+    try:
+        wanted = msgspec.convert(fields, Filter, strict=False)
+        return RolloutList(wanted, msgspec.convert(order, Order, strict=False), text, after)
+    except msgspec.ValidationError as error:
+        raise RouterError(f"the search is not valid: {error}") from None
 
 
 class ViewerRoutes:
@@ -87,13 +109,7 @@ class ViewerRoutes:
     async def rollouts(self, request: Request) -> Response:
         query = {name: value for name, value in request.query_params.items() if value}
         after = _position(query.pop("after")) if "after" in query else None
-        try:
-            wanted = msgspec.convert(query, Wanted, strict=False)
-        except msgspec.ValidationError as error:
-            raise RouterError(f"the search is not valid: {error}") from None
-        if wanted.metadata and "=" not in wanted.metadata:
-            raise RouterError("metadata is searched as KEY=VALUE")
-        search = Search(wanted, after)
+        search = _rollout_list(query, after)
         answers = await self._ask(search)
         rows, stopped_at = _merged(answers, search.limit)
         return json_response(
@@ -107,19 +123,16 @@ class ViewerRoutes:
         )
 
     async def _whole(self, ids: list[int]) -> list[Rollout]:
-        rollouts = [rollout for answer in await self._ask(Whole(ids)) for rollout in answer.rollouts]
-        for rollout in rollouts:
-            rollout.link()
-        return rollouts
+        return [rollout.linked() for answer in await self._ask(Whole(ids)) for rollout in answer.rollouts]
 
     async def rollout(self, rollout: str, branch: str = "") -> Response:
         leaf = _id(branch) if branch else None
         for found in await self._whole([_id(rollout)]):
             return await _in_thread(lambda: describe_rollout(found, leaf, self._vocabulary()))  # noqa: B023
-        raise RouterError("this rollout has been evicted or deleted, or never was", 404)
+        raise RouterError("this rollout has been dropped or deleted, or never was", 404)
 
     async def group(self, name: str) -> Response:
-        answers = await self._ask(Search(Wanted(group=name), limit=MAX_GROUP))
+        answers = await self._ask(RolloutList(Filter(group_id=name), Order(), limit=MAX_GROUP))
         rollouts = await self._whole([_id(row["id"]) for row in _merged(answers, MAX_GROUP)[0]])
         counts = {"count": sum(answer.count for answer in answers), "pending": _pending(answers)}
         if not rollouts:
@@ -158,7 +171,9 @@ def _by_version(answers: list[Answer]) -> list[Json]:
     for group in parts.values():
         counts, least, most, times, versions = zip(*group, strict=True)
         if sum(counts) > 1:
-            sums[max(zip(times, versions, strict=True))[1]].update(groups=1, uninformative=int(min(least) == max(most)))
+            sums[max(zip(times, versions, strict=True))[1]].update(
+                groups=1, uninformative=int(are_all_equal([*least, *most]))
+            )
     return [_health_of(version, sums[version]) for version in sorted(orders, key=orders.__getitem__)]
 
 

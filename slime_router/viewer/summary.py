@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +10,12 @@ from msgspec.structs import replace
 
 from radix.clock import seconds
 from radix.spelling import Vocabulary
-from radix.trajectory import TRAINABLE, flags_of
-from radix.turn import Rollout, Span, Turn
-from radix.versions import DEFAULT, Versions, number_of
-from slime_router.export.filters import Filter
-from slime_router.export.groups import rollout_reward
+from radix.turn import Span, Turn
 from slime_router.export.rows import PlannedRow, RowMaker
+from slime_router.rollouts.filters import Filter
+from slime_router.rollouts.model import Rollout
+from slime_router.rollouts.trajectories import TRAINABLE, flags_of
+from slime_router.versions import DEFAULT, Versions, number_of
 
 PREVIEW_TOKENS = 16
 # Why a sampled token is in no row of a default export, or has mask 0 there.
@@ -84,6 +85,16 @@ def why_not_exported(rollout: Rollout, row: PlannedRow) -> str | None:
     return None if row.status in TRAINABLE else row.status
 
 
+def trained_rewards(rollout: Rollout, rows: list[PlannedRow]) -> list[float]:
+    """Those of the rows that a trainer gets. If it gets none, those that the rollout was given."""
+    rewards = [row.reward.value for row in rows if row.reward and row.status in TRAINABLE]
+    return rewards or [reward.value for reward in rollout.rewards.values() if not reward.failed]
+
+
+def mean_or_none(rewards: list[float]) -> float | None:
+    return fmean(rewards) if rewards else None
+
+
 def _untrained(rollout: Rollout, rows: list[PlannedRow]) -> Counter[str]:
     causes = Counter({"left_out": sum(turn.length for turn in rollout.turns.values())})
     for row in rows:
@@ -120,7 +131,7 @@ def summarise(rollout: Rollout, vocabulary: Vocabulary) -> Summary:
         session=rollout.session,
         group_id=None if labels.group_id is None else str(labels.group_id),
         train=labels.train,
-        reward=rollout_reward(rollout),
+        reward=mean_or_none(trained_rewards(rollout, rows)),
         least_reward=min(rewards, default=None),
         most_reward=max(rewards, default=None),
         statuses=joined(["failed"] if rollout.failed else sorted(row.status for row in rows)),

@@ -18,10 +18,11 @@ from slime_router.web.json_size import VALUES_PER_STRUCTURE, check_structure, ch
 T = TypeVar("T")
 Header = tuple[bytes, bytes]
 
-# Set in the scope by the gate: the session in the URL, or "", and the path as the client sent it.
+# Set in the scope by `AccessControl`: the session in the URL, or "", and the path as the client sent it.
 URL_SESSION = "slime_router.session"
 SENT_PATH = "slime_router.path"
 KEY_DIGEST = "slime_router.key"  # Only if the request came with a session's own key.
+RESTRICTED = "slime_router.restricted"  # As in a `Caller`.
 # A sub-agent belongs to its parent's rollout.
 SESSION_HEADERS = (b"x-parent-session-id", b"x-session-id")
 # Those of slime's gateway, Claude Code and Codex.
@@ -125,7 +126,8 @@ class Exchange:
         agent = self._first_of(AGENT_HEADERS)
         if not agent and self.header(b"x-parent-session-id"):  # opencode's sub-agents have sessions of their own.
             agent = self.header(b"x-session-id")
-        return Caller((model or "")[:MAX_NAME_LENGTH], agent[:MAX_NAME_LENGTH], self.scope.get(KEY_DIGEST, b""))
+        key, is_restricted = self.scope.get(KEY_DIGEST, b""), self.scope.get(RESTRICTED, False)
+        return Caller((model or "")[:MAX_NAME_LENGTH], agent[:MAX_NAME_LENGTH], key, is_restricted)
 
     def _first_of(self, names: Sequence[bytes]) -> str:
         return next(filter(None, map(self.header, names)), "")

@@ -19,12 +19,11 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"}
 
 
-@pytest.fixture(params=["memory", "disk", "evicting", "shards"])
-async def router(rig, worker, tmp_path, request):
+@pytest.fixture(params=["one", "evicting", "shards"])
+async def router(rig, worker, request):
     if request.param == "shards":
         return (await rig.shards(worker, 3))[0]
-    stored = {"data_dir": str(tmp_path)} if request.param != "memory" else {}
-    return await rig.router(worker, max_cache_mb=1e-4 if request.param == "evicting" else 100, **stored)
+    return await rig.router(worker, max_cache_mb=1e-4 if request.param == "evicting" else 100)
 
 
 async def test_the_key_names_the_session_and_its_sampling_is_forced(router, worker):

@@ -1,6 +1,7 @@
 """Engines whose pause and version the router keeps: TensorRT-LLM, gRPC SGLang and Dynamo."""
 
 import asyncio
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -8,7 +9,8 @@ from starlette.responses import JSONResponse, Response
 
 from slime_router import SlimeRouter
 from slime_router.config import Config
-from slime_router.sessions import shard_of
+from slime_router.shards.arrange import prepare_folder
+from slime_router.shards.owners import shard_of
 from tests.harness import models
 from tests.harness.fakes import fake
 from tests.harness.fakes.trtllm import signature
@@ -48,7 +50,7 @@ async def test_a_worker_that_comes_back_has_not_got_the_version_that_it_was_told
     front, other = await fake(rig, engine), await rig.worker()
     router = await rig.router(front, other, health_check_interval=0.1)
     await tell(router, front, "5")
-    states = router.pipeline.fleet.workers[front.url]
+    states = router.pipeline.served.fleet.workers[front.url]
     await front.die()
     await until(lambda: states.state == "down")
     await front.start()
@@ -97,6 +99,7 @@ async def test_the_routers_text_is_sglangs_even_where_a_character_is_cut(rig, wo
 async def test_every_shard_knows_the_pause_and_the_version_even_one_that_starts_later(rig):
     front, served = await fake(rig, "trtllm"), [Served(None), Served(None)]
     config = Config(hf_checkpoint=models.smol(), worker_urls=(front.url,), shards=2)
+    config = replace(config, data_dir=str(prepare_folder(config)))
     for index, one in enumerate(served):
         one.app = SlimeRouter(config, _shard=index, _shard_urls=[each.url for each in served]).app
     first, second = rig.http((await rig.serve(served[0])).url), rig.http(served[1].url)
@@ -219,4 +222,4 @@ async def test_dynamo_without_a_worker_is_down_and_its_errors_keep_their_status(
     front.faults.append(JSONResponse({"message": "overloaded"}, 529))
     assert (await router.send("Q")).status == 503
     front.models.clear()
-    await until(lambda: not router.pipeline.fleet.live())
+    await until(lambda: not router.pipeline.served.fleet.live())

@@ -82,7 +82,7 @@ async def test_a_pause_behind_our_back_is_waited_out(rig, vllm, stream):
 
 async def test_it_is_not_given_up_while_loading_weights_keeps_it_from_answering(rig, vllm):
     router = await rig.router(vllm, health_check_interval=0.1)
-    router.pipeline.fleet.network.check_seconds = 0.3
+    router.pipeline.served.fleet.network.check_seconds = 0.3
     await router.post("/pause_generation", {})
     call = asyncio.ensure_future(router.generate("Q"))
     vllm.core_is_free.clear()
@@ -186,7 +186,7 @@ async def test_workers_with_one_seed_are_warned_of(rig, caplog):
 
 
 async def test_its_load_is_shown(router):
-    await until(lambda: next(iter(router.pipeline.fleet.workers.values())).reported_load)
+    await until(lambda: next(iter(router.pipeline.served.fleet.workers.values())).reported_load)
     assert (await described(router))["reported_load"] == {"running": 3, "waiting": 2, "kv_usage": 0.25}
 
 

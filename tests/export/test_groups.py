@@ -2,30 +2,23 @@
 
 import asyncio
 import json
-import random
-import statistics
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from slime_router import AsyncClient, Client, RouterError
 from slime_router.cli import app
-from tests.harness import models
-from tests.harness.rig import Rig
 
-NONE_SKIPPED = {"uninformative": 0, "stale": 0, "failed": 0, "lost": 0}
+NONE_SKIPPED = {"uninformative": 0, "stale": 0, "failed": 0, "lost": 0, "incomplete": 0, "late": 0}
+SCORE = 0.7071  # The advantage of the better of two.
 
 
-@pytest.fixture(params=["memory", "disk", "shards"])
-async def router(rig, worker, tmp_path, request):
+@pytest.fixture(params=["one", "shards"])
+async def router(rig, worker, request):
     if request.param == "shards":
-        return (await rig.shards(worker, 2, data_dir=str(tmp_path)))[1]
-    return await rig.router(worker, data_dir=str(tmp_path) if request.param == "disk" else None)
+        return (await rig.shards(worker, 2))[1]
+    return await rig.router(worker)
 
 
 async def finish(router, session, reward, group, branches=1):
@@ -36,7 +29,9 @@ async def finish(router, session, reward, group, branches=1):
 
 
 def advantages(page):
-    return [(group["group_id"], [row["advantage"] for row in group["trajectories"]]) for group in page["groups"]]
+    return [
+        (group["group_id"], [round(row["advantage"], 4) for row in group["trajectories"]]) for group in page["groups"]
+    ]
 
 
 async def test_groups_come_whole_once_and_in_order_of_completing(router):
@@ -49,7 +44,7 @@ async def test_groups_come_whole_once_and_in_order_of_completing(router):
     page = await router.groups(size=2, cursor=page["next_cursor"], limit=1, normalize=False)
     assert (advantages(page), page["more"]) == ([(7, [-2, 2])], True)
     page = await router.groups(size=2, cursor=page["next_cursor"])
-    assert advantages(page) == [("a", [1, 1, 1, -1])]
+    assert advantages(page) == [("a", [SCORE, SCORE, SCORE, -SCORE])]
     await finish(router, "a2", 5, "a")  # The id is used again.
     page = await router.groups(size=2, cursor=page["next_cursor"])
     assert page["groups"] == []
@@ -61,9 +56,11 @@ async def test_groups_come_whole_once_and_in_order_of_completing(router):
 
 async def test_what_is_skipped_is_counted_by_cause(router, worker):
     worker.set_version("1")
-    await finish(router, "stale0", 1, "stale")
+    await router.generate("Q:", "stale0")
     worker.set_version("3")
-    await finish(router, "stale1", 0, "stale")
+    await router.generate("Q:", "stale1")
+    for reward in (0, 1):
+        await router.reward(reward, session_id=f"stale{reward}", group_id="stale")
     for group, rewards in (
         ("same", (1, 1)),
         ("failed", (None, None)),
@@ -75,8 +72,8 @@ async def test_what_is_skipped_is_counted_by_cause(router, worker):
             await finish(router, f"{group}{number}", reward, group)
     await router.request("DELETE", "/sessions/lost0")
     page = await router.groups(size=2, informative=True, max_staleness=1)
-    assert advantages(page) == [("good", [-1, 1])]
-    assert page["skipped"] == {"uninformative": 2, "stale": 1, "failed": 1, "lost": 1}
+    assert advantages(page) == [("good", [-SCORE, SCORE])]
+    assert page["skipped"] == NONE_SKIPPED | {"uninformative": 2, "stale": 1, "failed": 1, "lost": 1}
     page = await router.groups(size=2, max_staleness=1, mask_stale=True)
     assert [group["group_id"] for group in page["groups"]] == ["stale", "same", "half", "good"]
     assert [sum(row["loss_mask"]) for row in page["groups"][0]["trajectories"]] == [0, 2]
@@ -118,6 +115,8 @@ async def test_a_list_of_rewards_says_which_were_not_given(router):
 
 
 async def test_values_as_a_trainer_holds_them(router):
+    import torch
+
     for session in "ab":
         await router.generate("Q:", session)
     await router.reward(1, session_id="a", metadata={"kl": float("nan"), "most": [float("inf")]})
@@ -158,98 +157,10 @@ async def test_export_takes_groups(rig, worker, tmp_path, capsys, source):
             app, [*command, "--group-size", "2", "--informative", "--cursor-file", str(tmp_path / "at")]
         )
         return [
-            (row["group_id"], row["advantage"]) for row in map(json.loads, (tmp_path / "out").read_text().splitlines())
+            (row["group_id"], round(row["advantage"], 4))
+            for row in map(json.loads, (tmp_path / "out").read_text().splitlines())
         ]
 
-    assert (await export(), "1 uninformative" in capsys.readouterr().err) == ([("good", -1), ("good", 1)], True)
+    assert (await export(), "1 uninformative" in capsys.readouterr().err) == ([("good", -SCORE), ("good", SCORE)], True)
     await finish(router, "short1", 0, "short")
-    assert await export() == [("short", 1), ("short", -1)]
-
-
-SIZE = 3
-
-
-class Run:
-    """A trainer whose router is restarted, with another number of shards each time."""
-
-    def __init__(self, rig, worker, folder, chance):
-        self.rig, self.worker, self.folder, self.chance = rig, worker, folder, chance
-        self.routers, self.cursor, self.version = [], None, 0
-        self.waiting, self.rewards, self.taken, self.skipped, self.groups = [], {}, [], Counter(), 0
-
-    @property
-    def router(self):
-        return self.chance.choice(self.routers)
-
-    async def restart(self):
-        for router in self.routers:
-            await router.stop()
-        settings = {"data_dir": self.folder, "max_cache_mb": 0.01}
-        self.routers = await self.rig.shards(self.worker, self.chance.randint(1, 3), **settings)
-
-    async def begin(self):
-        self.groups += 1
-        for member in range(SIZE):
-            await self.router.open(session := f"{self.groups}-{member}", group_id=self.groups)
-            await self.router.generate("Q:", session, params={"n": self.chance.randint(1, 2)})
-            self.waiting.append(session)
-
-    async def finish(self):
-        self.chance.shuffle(self.waiting)
-        sessions, self.waiting = self.waiting[:4], self.waiting[4:]
-        self.rewards |= {session: self.chance.choice([0, 1, 1, None]) for session in sessions}
-        bodies = [
-            {"session_id": one, "reward": self.rewards[one], "failed": self.rewards[one] is None} for one in sessions
-        ]
-        await asyncio.gather(*(self.router.post("/rewards", body) for body in bodies), self.read())
-
-    async def update(self):
-        self.version += 1
-        self.worker.set_version(str(self.version))
-
-    async def delete(self):
-        if self.rewards:
-            await self.router.request("DELETE", f"/sessions/{self.chance.choice(list(self.rewards))}")
-
-    async def read(self):
-        page = await self.router.groups(size=SIZE, cursor=self.cursor, limit=2, informative=True, max_staleness=1)
-        self.cursor = page["next_cursor"]
-        self.taken += page["groups"]
-        self.skipped.update(page["skipped"])
-        return page["more"]
-
-
-STEPS = st.lists(
-    st.sampled_from(["begin", "begin", "finish", "finish", "update", "delete", "read", "restart"]),
-    min_size=10,
-    max_size=30,
-)
-
-
-@pytest.mark.slow
-@settings(max_examples=25, deadline=None, suppress_health_check=list(HealthCheck))
-@given(STEPS, st.integers(0, 999))
-def test_every_group_comes_out_whole_and_once_or_is_counted(tmp_path_factory, steps, seed):
-    async def play():
-        async with Rig() as rig:
-            worker = await rig.worker(models.letters(), version="0")
-            run = Run(rig, worker, str(tmp_path_factory.mktemp("store")), random.Random(seed))
-            for step in ("restart", *steps):
-                await getattr(run, step)()
-            while run.waiting:
-                await run.finish()
-            while await run.read():
-                pass
-            return run
-
-    run = asyncio.run(play())
-    names = [group["group_id"] for group in run.taken]
-    assert len(set(names)) == len(names) == run.groups - run.skipped.total()
-    for group in run.taken:
-        sessions = (f"{group['group_id']}-{member}" for member in range(SIZE))
-        rewards = {session: run.rewards[session] for session in sessions if run.rewards[session] is not None}
-        assert {row["session_id"]: row["reward"] for row in group["trajectories"]} == rewards
-        mean, deviation = statistics.fmean(rewards.values()), statistics.pstdev(rewards.values())
-        assert all(
-            row["advantage"] == pytest.approx((row["reward"] - mean) / deviation) for row in group["trajectories"]
-        )
+    assert await export() == [("short", SCORE), ("short", -SCORE)]

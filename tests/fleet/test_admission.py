@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from slime_router.fleet import admission, advice
-from slime_router.sessions import shard_of
+from slime_router.shards.owners import shard_of
 from tests.harness.rig import finish
 from tests.harness.serving import until
 from tests.harness.worker import HOLD
@@ -29,12 +29,12 @@ async def crowded(rig, workers=1, shards=1, **options):
         worker.improvise = lambda generation: [HOLD, " ok"]
     for router in routers:
         for _ in range(500):
-            router.pipeline.admission.habits.note_turn(60)
+            router.pipeline.served.admission.turn_stats.note_turn(60)
     return routers[0], *fleet, *routers[1:]
 
 
 def waiting(router):
-    return len(router.pipeline.admission.waiting)
+    return len(router.pipeline.served.admission.waiting)
 
 
 async def start(router, *prompts, **options):
@@ -81,7 +81,7 @@ async def test_a_rollout_that_has_ended_makes_room(rig, how):
     elif how == "delete":
         await router.request("DELETE", "/sessions/s")
     else:
-        router.pipeline.admission.habits.longest_gap = 0.01
+        router.pipeline.served.admission.turn_stats.longest_gap = 0.01
     await until(lambda: worker.running == 2)
     await release([worker], calls)
 
@@ -105,7 +105,7 @@ async def test_shards_share_a_cache(rig):
     first, worker, second = await crowded(rig, shards=2)
     names = [[name for name in map(str, range(20)) if shard_of(name, 2) == shard] for shard in range(2)]
     calls = await start(first, task(600), session=names[0][0])
-    await until(lambda: any(cache.elsewhere for cache in second.pipeline.admission.caches.values()))
+    await until(lambda: any(cache.elsewhere for cache in second.pipeline.served.admission.caches.values()))
     for name in names[1][:2]:
         calls += await start(second, task(300), session=name)
     assert waiting(second) == 1
@@ -172,9 +172,7 @@ async def test_with_room_to_spare_it_places_as_cache_aware_does(rig):
         for _ in range(3):
             for prompt in prompts:
                 prompt += [*(await router.generate(prompt))["output_ids"], 198]
-        placed.append(
-            [[one.turn.worker for one in rollout.turns.values()] for rollout in router.cache.rollouts.values()]
-        )
+        placed.append([[turn.worker for turn in rollout.turns.values()] for rollout in router.cache.rollouts.values()])
     assert placed[0] == placed[1]
 
 

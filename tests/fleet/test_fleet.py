@@ -17,7 +17,7 @@ from tests.harness.worker import HOLD
 
 
 def states(router):
-    return [worker.state for worker in router.pipeline.fleet.workers.values()]
+    return [worker.state for worker in router.pipeline.served.fleet.workers.values()]
 
 
 async def served_by(router, workers, count=8):

@@ -2,8 +2,8 @@
 
 import json
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -13,7 +13,7 @@ from slime_router import SlimeRouter
 from slime_router.config import Config
 from slime_router.export.trees import whole_rows
 from slime_router.launch import free_port
-from slime_router.ledger import folder
+from slime_router.shards.arrange import prepare_folder
 from tests.harness import models, oracle
 from tests.harness.serving import ServedRouter
 from tests.harness.worker import Worker
@@ -105,6 +105,12 @@ class Http:
     async def open(self, session, **setup):
         return (await self.request("PUT", f"/sessions/{session}", setup)).ok
 
+    async def open_group(self, name, **fields):
+        return (await self.request("PUT", f"/groups/{name}", fields)).ok["sessions"]
+
+    async def fail(self, session, **fields):
+        return (await self.post("/rewards", {"session_id": session, "failed": True, **fields})).ok
+
     async def rows(self, **query):
         rows = []
         while True:
@@ -127,7 +133,8 @@ class Router(Http):
         super().__init__(served.url, rig.session)
         self.router, self.served, self._rig = router, served, rig
         self.pipeline = router._services.pipeline
-        self.cache = self.pipeline.ledger.cache
+        self.rollouts = router._services.rollouts
+        self.cache = self.rollouts.cache
 
     async def page(self, **query):
         page = await super().page(**query)
@@ -194,8 +201,7 @@ class Rig(AsyncExitStack):
     async def shards(self, worker, count=2, **settings):
         """In this process, as any other router here."""
         config = Config(hf_checkpoint=worker.model.name, worker_urls=(worker.url,), shards=count, **settings)
-        if config.data_dir:
-            folder.arrange(Path(config.data_dir), count)
+        config = replace(config, data_dir=str(prepare_folder(config)))
         first = free_port(count)
         urls = [f"http://127.0.0.1:{first + shard}" for shard in range(count)]
         routers = [SlimeRouter(config, _shard=shard, _shard_urls=urls) for shard in range(count)]

@@ -54,7 +54,7 @@ async def test_routed_experts_are_fetched_and_stored_once(rig, worker, tmp_path,
         ids += [600 + turn] * 5
     [row] = await router.rows(routed_experts=True)
     assert base64.b64decode(row["routed_experts"]) == experts_for(row["tokens"])
-    stored = sum(len(cached.turn.experts) for cached in next(iter(router.cache.rollouts.values())).turns.values())
+    stored = sum(len(turn.experts) for turn in next(iter(router.cache.rollouts.values())).turns.values())
     assert worker.expert_bytes == stored == len(experts_for(row["tokens"]))
     assert "routed_experts" not in (await router.rows())[0]
 

@@ -88,18 +88,40 @@ async def test_custom_and_namespaced_tools_and_a_providers_own(rig, worker, capl
     assert (caplog.text.count("web_search"), (await router.stats())["fields_ignored"]) == (1, 2)
 
 
-async def test_a_previous_response_is_continued_only_in_its_session(rig, worker, monkeypatch):
+async def test_a_previous_response_is_continued_only_in_its_session(rig, worker):
     router = await rig.router(worker, history="append")
     client = sdk(rig, router, "s")
     first = await respond(client, True, input="One")
     second = await respond(client, False, input="Two", previous_response_id=first.id)
     unstored = await respond(client, False, input="Three", previous_response_id=second.id, store=False)
     assert [len(row["turns"]) for row in await router.rows()] == [3]
-    monkeypatch.setattr("slime_router.protocols.responses.KEPT_BYTES", 2000)
-    await respond(client, False, input="Another")
-    for asker, known in ((sdk(rig, router, "other"), second.id), (client, unstored.id), (client, first.id)):
+    for asker, known in ((sdk(rig, router, "other"), second.id), (client, unstored.id)):
         with pytest.raises(openai.BadRequestError, match="previous_response_id"):
             await respond(asker, False, input="More", previous_response_id=known)
+    await router.request("DELETE", "/sessions/s")
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        await respond(client, False, input="More", previous_response_id=first.id)
+
+
+@pytest.mark.parametrize("session", [None, "s"])
+async def test_a_previous_response_works_while_its_rollout_is_stored(rig, worker, tmp_path, session):
+    settings = {"history": "append", "data_dir": str(tmp_path), "max_cache_mb": 1e-4}
+    body = {"session_id": session, "input": "Go on"}
+    for shards in (1, 2, 1):
+        routers = await rig.shards(worker, shards, **settings)
+        body["previous_response_id"] = (await routers[-1].post("/v1/responses", body)).ok["id"]
+        rows = await routers[0].rows()
+        for router in routers:
+            await router.stop()
+    assert [len(row["turns"]) for row in rows] == [3]
+
+
+async def test_a_conversation_that_is_sent_whole_each_time_is_stored_once(router):
+    items, empty = [], (await router.stats())["disk_bytes"]
+    for number in range(30):
+        items.append({"role": "user", "content": f"{number} {' word' * 400}"})
+        items += (await router.post("/sessions/s/v1/responses", {"input": items})).ok["output"]
+    assert (await router.stats())["disk_bytes"] - empty < 10 * 30 * 2000
 
 
 @streams

@@ -228,7 +228,7 @@ async def test_a_trajectory_deeper_than_the_recursion_limit(router, worker):
         text += (await router.generate(text, "s"))["text"] + "!"
     [row] = await router.rows()
     assert len(row["turns"]) == 1100
-    assert router.cache.tokens <= len(row["tokens"]) + 1100
+    assert router.cache.forest.tokens <= len(row["tokens"]) + 1100
     assert (await router.request("DELETE", "/sessions/s")).ok["deleted"]
     assert router.cache.bytes_used == 0
 

@@ -43,7 +43,7 @@ def test_a_growing_rollout_stores_only_what_it_adds(tokenizer):
         whole = tuple(a + b for a, b in zip(whole, sample(tokenizer, "\nQ", f" a{turn % 7}"), strict=True))
         if turn < 50 or turn == 1499:
             trie.insert(*whole)
-    assert trie._cache.tokens == len(whole[1])
+    assert trie._forest.tokens == len(whole[1])
     assert trie.retrieve_from_text(whole[0]) == whole[1:]
 
 
@@ -62,7 +62,7 @@ def test_the_size_is_bounded(tokenizer):
     samples = [sample(tokenizer, f"Question {number}:", " an answer") for number in range(100)]
     for one in samples:
         trie.insert(*one)
-    assert trie._cache.tokens <= 100
+    assert trie._forest.tokens <= 100
     assert not any(trie.retrieve_from_text(samples[0][0])[2])
     assert trie.retrieve_from_text(samples[-1][0]) == samples[-1][1:]
 

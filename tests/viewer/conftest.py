@@ -15,7 +15,7 @@ expect.set_options(timeout=20_000)
 async def page():
     chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
     if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium, on the PATH or in $CHROMIUM")
+        pytest.fail("needs Chromium, on the PATH or in $CHROMIUM; to go without, pass --ignore tests/viewer")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = await browser.new_page(

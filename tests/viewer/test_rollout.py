@@ -188,7 +188,7 @@ async def test_only_the_visible_part_of_100k_tokens_is_drawn(router, worker, pag
 
 async def test_a_missing_rollout_is_explained(router, page):
     await page.goto(router.url + "/ui#/rollouts/abc")
-    await expect(page.get_by_role("alert")).to_contain_text("evicted or deleted")
+    await expect(page.get_by_role("alert")).to_contain_text("dropped or deleted")
 
 
 async def test_a_range_of_versions_is_shown_as_one(rig, page):

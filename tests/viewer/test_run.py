@@ -15,7 +15,7 @@ def tile(page, name):
 
 
 async def test_the_overview_shows_workers_and_charts(rig, page, monkeypatch):
-    monkeypatch.setattr("slime_router.api.monitor.SAMPLE_SECONDS", 1)
+    monkeypatch.setattr("slime_router.monitor.SAMPLE_SECONDS", 1)
     current, stale = await rig.worker(version="7"), await rig.worker(version="6")
     router = await rig.router(current, stale, admin_key="admin")
     await router.generate("Q")
@@ -46,7 +46,7 @@ async def test_health_by_version_and_events(rig, page):
     worker, spare = await rig.worker(version="1"), await rig.worker(version="1")
     router = await rig.router(worker, spare, health_check_interval=0.1, health_check_failure_threshold=1)
     await spare.die()
-    await until(lambda: len(router.pipeline.fleet.live()) == 1)
+    await until(lambda: len(router.pipeline.served.fleet.live()) == 1)
     for session, budget in (("a", 1), ("b", 9)):
         await router.generate("Q:", session, params={"max_new_tokens": budget})
         await router.reward(0.25, session_id=session, group_id="alike")

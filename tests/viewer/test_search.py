@@ -3,15 +3,12 @@
 import asyncio
 import time
 
-import pytest
 from playwright.async_api import expect
 
 from tests.harness.agents import CALL, TOOLS
 
 
-@pytest.mark.parametrize("stored", [False, True])
-async def test_the_oldest_of_many_rollouts_is_found(rig, worker, page, tmp_path, stored):
-    router = await rig.router(worker, data_dir=str(tmp_path) if stored else None)
+async def test_the_oldest_of_many_rollouts_is_found(router, page):
     await router.generate("A needle?", "oldest")
     for hundred in range(11):
         await asyncio.gather(*(router.generate(f"Hay {hundred}?", f"s{hundred}.{one}") for one in range(100)))
@@ -25,9 +22,10 @@ async def test_the_oldest_of_many_rollouts_is_found(rig, worker, page, tmp_path,
         await page.keyboard.press("Enter")
         await expect(links).to_have_text(["oldest"])
     await router.generate("Also a needle.", "newest")
+    await router.reward(1, session_id="newest")
     await page.get_by_role("button", name="Search").click()
     await expect(links).to_have_text(["newest", "oldest"])
-    assert not any(rollout.fetched for rollout in router.cache.rollouts.values())
+    assert router.cache.sessions["newest"].state == "awaiting_trainer"
 
 
 async def test_every_filter_and_order_covers_all_shards(rig, worker, page):

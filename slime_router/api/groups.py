@@ -1,0 +1,107 @@
+"""Declaring a group, closing one, and listing those that wait. `trajectories` hands them out."""
+
+import asyncio
+import logging
+import secrets
+import time
+from typing import Annotated
+
+from fastapi import Query, Request, Response
+from msgspec import Meta
+from msgspec.structs import replace
+
+from radix.clock import seconds
+from slime_router.api.query import MAX_LIMIT, Limit, first_id
+from slime_router.api.routes import Routes, documented
+from slime_router.api.setups import SessionBody, described
+from slime_router.errors import BadParameter, RouterError
+from slime_router.generation import Json
+from slime_router.rollouts.groups.group import Group
+from slime_router.rollouts.model import Declaration, Setup, name_of
+from slime_router.services import Services
+from slime_router.shards.groups import OpenGroups
+from slime_router.shards.sessions import Opened
+from slime_router.web.exchange import json_response
+from slime_router.web.json_body import convert
+
+logger = logging.getLogger(__name__)
+
+OPENED_AT_ONCE = 256
+
+
+class GroupBody(SessionBody, forbid_unknown_fields=True, kw_only=True):
+    size: Annotated[int, Meta(ge=1, le=MAX_LIMIT)]
+    spare: Annotated[int, Meta(ge=0, le=MAX_LIMIT)] = 0
+
+
+class GroupRoutes(Routes):
+    def __init__(self, services: Services) -> None:
+        super().__init__(services, "groups")
+        self._groups = services.groups
+        self._sessions = services.sessions
+        self.router.get("/groups/open")(self.open_groups)
+        self.router.post("/groups/{group:path}/close")(self.close_group)
+        self.router.put("/groups/{group:path}", openapi_extra=documented(GroupBody))(self.open_group)
+
+    async def open_group(self, group: str, request: Request) -> Response:
+        """Begin a group, and open its sessions. An unfinished group of this name is closed."""
+        exchange = self.exchange(request)
+        given = convert(exchange.parse_trainers(await exchange.body()), GroupBody)
+        if name_of(given.group_id) not in (None, group):
+            raise BadParameter("group_id", "must be the name in the path")
+        group_id = group if given.group_id is None else given.group_id
+        setup, count = given.setup(), given.size + given.spare
+        declared = Declaration(await self._groups.declare(group), given.size, count)
+        opened = await self._open_all(replace(setup, group_id=group_id, declared=declared), count)
+        return json_response({"group_id": group_id, "sessions": [described(request, *one) for one in opened]})
+
+    async def _open_all(self, setup: Setup, count: int) -> list[Opened]:
+        """If one cannot be opened, the group is closed, so that it does not wait for sessions that nobody was given."""
+        prefix = secrets.token_hex(8)
+        names = [f"{prefix}-{number}" for number in range(count)]
+        opened = []
+        for first in range(0, count, OPENED_AT_ONCE):
+            openings = (self._sessions.open(name, setup) for name in names[first : first + OPENED_AT_ONCE])
+            for result in await asyncio.gather(*openings, return_exceptions=True):
+                if isinstance(result, BaseException):
+                    await self._close_unopened(str(setup.group_id))
+                    raise result
+                opened.append(result)
+        return opened
+
+    async def _close_unopened(self, name: str) -> None:
+        try:
+            await self._groups.declare(name)
+        except RouterError as error:
+            logger.warning("group %r could not be opened whole, nor closed: %s", name, error)
+
+    async def close_group(self, group: str) -> Response:
+        """Complete a group now, with the rollouts that have finished. The others are cancelled."""
+        if not await self._groups.close(group):
+            raise RouterError(f"there is no group {group!r:.80}", 404)
+        return json_response({"status": "success"})
+
+    async def open_groups(
+        self,
+        size: Annotated[int | None, Query(ge=1, le=MAX_LIMIT, description="Default: the last that was read.")] = None,
+        limit: Limit = 1000,
+        cursor: str | None = None,
+    ) -> Response:
+        """The groups that are not complete, oldest first, and whom each waits for."""
+        groups = await self._groups.open_groups(OpenGroups(size, first_id(cursor), limit + 1))
+        next_cursor = f"{groups[limit].id:x}" if len(groups) > limit else None
+        now = time.time()
+        return json_response({"groups": [_listed(group, now) for group in groups[:limit]], "next_cursor": next_cursor})
+
+
+def _listed(group: Group, now: float) -> Json:
+    return {
+        "group_id": group.group_id,
+        "train": group.train,
+        "size": group.size,
+        "age": now - seconds(group.id),
+        "rewarded": group.rewarded,
+        "failed": group.ended - group.rewarded,
+        "waiting_for": [member.session or None for member in group.running()],
+        "missing": max((group.sessions or group.size) - len(group.members), 0),
+    }

@@ -1,0 +1,67 @@
+"""What a trainer may say of a session, alone or for a whole group, and how it is told of one that was opened."""
+
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import msgspec
+from fastapi import Request
+from msgspec import Meta, Struct
+
+from slime_router.config import History
+from slime_router.errors import BadParameter
+from slime_router.generation import Json
+from slime_router.protocols.base import checked_sampling, with_whole_numbers
+from slime_router.rollouts.model import Setup
+from slime_router.text.template import RESERVED_KWARGS
+
+# Sums of squares of larger ones would overflow.
+LARGEST_REWARD = 1e100
+LONGEST_TIMEOUT = 1e9
+
+RewardValue = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
+GroupName = str | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class SessionBody(Struct, forbid_unknown_fields=True, kw_only=True):
+    group_id: GroupName | None = None
+    metadata: Any = None
+    sampling_params: Json | None = None
+    history: History | None = None
+    train: bool | None = None
+    timeout: Annotated[float, Meta(gt=0, le=LONGEST_TIMEOUT)] | None = None
+    timeout_reward: RewardValue | None = None
+    max_length: Annotated[int, Meta(ge=2, le=2**31)] | None = None
+    adapter: str | None = None
+    chat_template_kwargs: Json | None = None
+    return_routed_experts: bool | None = None
+    train_model: str | None = None
+
+    def setup(self) -> Setup:
+        """Without a key."""
+        sampling = checked_sampling(with_whole_numbers(self.sampling_params or {}), "sampling_params").values
+        if sampling.get("n") not in (None, 1) or sampling.get("max_new_tokens") == 0:
+            raise BadParameter("sampling_params", "cannot force n, or a max_new_tokens of 0")
+        if self.timeout_reward is not None and self.timeout is None:
+            raise BadParameter("timeout_reward", "needs a timeout")
+        reserved = (self.chat_template_kwargs or {}).keys() & RESERVED_KWARGS
+        if reserved:
+            raise BadParameter("chat_template_kwargs", f"cannot set {min(reserved)}")
+        return Setup(
+            group_id=self.group_id,
+            metadata=msgspec.json.encode(self.metadata),
+            train=self.train is not False,
+            sampling=msgspec.json.encode({name: value for name, value in sampling.items() if name != "n"}),
+            history=self.history or "",
+            timeout=self.timeout,
+            timeout_reward=self.timeout_reward,
+            max_length=self.max_length,
+            adapter=self.adapter,
+            template_arguments=msgspec.json.encode(self.chat_template_kwargs or {}),
+            routed_experts=bool(self.return_routed_experts),
+            train_model=self.train_model,
+        )
+
+
+def described(request: Request, session: str, key: str, rollout: int) -> Json:
+    base_url = f"{str(request.base_url).rstrip('/')}/sessions/{quote(session, safe='')}"
+    return {"session_id": session, "base_url": base_url, "key": key, "rollout_id": f"{rollout:x}"}

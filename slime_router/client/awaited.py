@@ -1,0 +1,97 @@
+"""The client whose calls are awaited."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from typing import Any, Self, Unpack
+
+import httpx
+
+from slime_router.client.calls import Api, Call, Session, result_of, shards_in, unless_it_has_ended
+from slime_router.client.paging import RETRY_SECONDS, Gathering, next_cursor
+from slime_router.client.types import GroupPage, Json, Row, RowPage, Setup
+from slime_router.errors import RouterError
+
+
+class AsyncClient(Api[Awaitable[Json]]):
+    """`Client`, to be awaited."""
+
+    def __init__(
+        self, url: str = "http://127.0.0.1:30000", *, api_key: str | None = None, timeout: float | None = None
+    ) -> None:
+        super().__init__(url, api_key, timeout)
+        self._http = httpx.AsyncClient(**self._options)
+
+    async def _send(self, call: Call) -> Any:
+        if call.session and self._shards is None:
+            self._shards = shards_in(await self._http.get(self.url + "/health"))
+        try:
+            return result_of(await self._http.request(**self._request(call)))
+        except httpx.ConnectError:
+            return result_of(await self._http.request(**self._request(call._replace(session=None))))
+
+    async def page(self, **query: Any) -> RowPage:
+        """One reply of `GET /trajectories`. With `finished=True`, keep its `next_cursor` to take each rollout once."""
+        page: RowPage = await self._send(self._page_call(query))
+        return page
+
+    async def trajectories(self, **query: Any) -> AsyncIterator[Row]:
+        """Every row that passes the filters of `GET /trajectories`."""
+        while True:
+            page = await self.page(**query)
+            for row in page["trajectories"]:
+                yield row
+            query["cursor"] = next_cursor(page)
+            if query["cursor"] is None:
+                return
+
+    async def groups(
+        self, count: int, *, cursor: str | None = None, timeout: float | None = None, **query: Any
+    ) -> GroupPage:
+        """Wait for the next `count` groups of `GET /groups`. After `timeout` seconds, the reply has those so far."""
+        gathering = Gathering(count, cursor, timeout, self._timeout, query)
+        while True:
+            try:
+                if not gathering.add(await self._send(gathering.call)):
+                    return gathering.result
+            except (RouterError, httpx.TransportError) as error:
+                if not gathering.retries(error):
+                    return gathering.result
+                await asyncio.sleep(RETRY_SECONDS)
+
+    @asynccontextmanager
+    async def session(
+        self,
+        session_id: str | None = None,
+        *,
+        delete: bool = False,
+        open: bool = False,
+        policy_reward: float | None = 0.0,
+        **setup: Unpack[Setup],
+    ) -> AsyncIterator[Session[Awaitable[Json]]]:
+        """With `open` or any `setup` it is opened first, and has a `key`. With `delete` it is forgotten at the end.
+
+        An exception that leaves the block ends the episode, as `fail` does.
+        """
+        session = Session(self, session_id, policy_reward)
+        if open or setup:
+            session.key = (await self.open_session(session.id, **setup))["key"]
+        try:
+            yield session
+        except BaseException as error:
+            if not delete:
+                with unless_it_has_ended(session.id):
+                    await session._end_after(error)
+            raise
+        finally:
+            if delete:
+                await self.delete_session(session.id)
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()

@@ -1,0 +1,232 @@
+"""The calls that both clients have, apart from how they are sent."""
+
+import logging
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, NamedTuple, TypeVar, Unpack
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from slime_router.client.types import Json, Settings, Setup
+from slime_router.config import key_header
+from slime_router.errors import RouterError, message_in
+from slime_router.shards.owners import shard_of
+from slime_router.web.urls import base_url
+
+logger = logging.getLogger(__name__)
+R = TypeVar("R")  # A reply, or something to await for one.
+
+
+class Call(NamedTuple):
+    method: str
+    path: str
+    session: str | None
+    body: Any = None
+    query: Json | None = None
+
+
+def given(**values: Any) -> Json:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    """Values as a trainer holds them: arrays and tensors, numpy's numbers, paths."""
+    if isinstance(value, Mapping):
+        return {str(_plain(key)): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not all(type(item) is int for item in value):
+        return list(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _encode(body: Any) -> bytes:
+    """NaN and Infinity become null."""
+    return msgspec.json.encode(_plain(body), enc_hook=str)
+
+
+def query_of(query: Json) -> Json:
+    """`metadata={"task": 7}` is `metadata.task=7`."""
+    metadata = {f"metadata.{key}": value for key, value in (query.pop("metadata", None) or {}).items()}
+    return given(**query, **metadata)
+
+
+def result_of(response: httpx.Response) -> Any:
+    if response.is_error:
+        raise RouterError(message_in(response.content), response.status_code)
+    return response.json()
+
+
+def shards_in(health: httpx.Response) -> list[str] | None:
+    """None while some shard is still starting."""
+    if health.status_code == 503:
+        return None
+    return list(result_of(health).get("shards", []))
+
+
+class Api(Generic[R]):
+    """An error reply raises `RouterError`."""
+
+    def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
+        self.url = base_url(url)
+        self._timeout = timeout
+        self._shards: list[str] | None = None
+        self._options: Json = {
+            "headers": key_header(api_key) | {"Content-Type": "application/json"},
+            "timeout": httpx.Timeout(timeout, connect=30),
+            "limits": httpx.Limits(max_connections=None),
+            "trust_env": False,
+        }
+
+    def _send(self, call: Call) -> R:
+        raise NotImplementedError
+
+    def _request(self, call: Call) -> Json:
+        url = self.url
+        if self._shards and call.session:
+            url = self._shards[shard_of(call.session, len(self._shards))]
+        content = None if call.body is None else _encode(call.body)
+        return {"method": call.method, "url": url + call.path, "content": content, "params": call.query}
+
+    @staticmethod
+    def _page_call(query: Json) -> Call:
+        return Call("GET", "/trajectories", query.get("session_id"), query=query_of(query))
+
+    def generate(
+        self,
+        text: str | None = None,
+        *,
+        input_ids: Sequence[int] | None = None,
+        sampling_params: Mapping[str, Any] | None = None,
+        session_id: str | None = None,
+        **fields: Any,
+    ) -> R:
+        """SGLang's `/generate`, not streamed. `fields` go into its body."""
+        body = given(text=text, input_ids=input_ids, sampling_params=sampling_params, session_id=session_id) | fields
+        return self._send(Call("POST", "/generate", session_id, body))
+
+    def retrieve(self, text: str, *, session_id: str | None = None, strict: bool = False) -> R:
+        """The tokens, logprobs and loss mask behind a text."""
+        return self._send(
+            Call("POST", "/retrieve_from_text", session_id, given(text=text, session_id=session_id, strict=strict))
+        )
+
+    def reward(
+        self,
+        reward: float,
+        *,
+        session_id: str | None = None,
+        trajectory_id: str | None = None,
+        text: str | None = None,
+        group_id: str | int | None = None,
+        metadata: Any = None,
+        tokens: Sequence[int] | None = None,
+        train: bool | None = None,
+        parts: Mapping[str, float] | None = None,
+        finish: bool = True,
+    ) -> R:
+        """Reward a session, a trajectory, a text or its tokens. Unless `finish` is false, that ends its rollout."""
+        target = given(session_id=session_id, trajectory_id=trajectory_id, text=text, tokens=tokens)
+        labels = given(group_id=group_id, metadata=metadata, train=train)
+        body = target | labels | given(reward=float(reward), parts=parts, finish=finish)
+        return self._send(Call("POST", "/rewards", session_id, body))
+
+    def rewards(self, rewards: Iterable[Mapping[str, Any]]) -> R:
+        """Many at once, each a body of `POST /rewards`."""
+        return self._send(Call("POST", "/rewards", None, list(rewards)))
+
+    def fail(
+        self,
+        session_id: str,
+        *,
+        group_id: str | int | None = None,
+        metadata: Any = None,
+        policy_reward: float | None = 0.0,
+    ) -> R:
+        """End an episode that went wrong, so that its group does not wait. The reply's `fault` says whose it was.
+
+        After a reply that was cut off, malformed or too long it is the policy's: the episode gets `policy_reward`, and
+        trains. Otherwise, or if that is None, it gives no row.
+        """
+        body = given(
+            session_id=session_id, failed=True, group_id=group_id, metadata=metadata, policy_reward=policy_reward
+        )
+        return self._send(Call("POST", "/rewards", session_id, body))
+
+    def open_session(self, session_id: str, **setup: Unpack[Setup]) -> R:
+        """Begin a rollout. The reply has a `base_url` and a `key` for its agent."""
+        return self._send(Call("PUT", f"/sessions/{quote(session_id, safe='')}", session_id, setup))
+
+    def suspend(self, session_id: str, *, suspended: bool = True) -> R:
+        """Keep a session's generations off the workers, or let them go on."""
+        return self._send(Call("POST", "/suspend", session_id, {"session_id": session_id, "suspended": suspended}))
+
+    def delete_session(self, session_id: str) -> R:
+        return self._send(Call("DELETE", f"/sessions/{quote(session_id, safe='')}", session_id))
+
+    def open_group(self, group_id: str | int, size: int, *, spare: int = 0, **setup: Unpack[Settings]) -> R:
+        """Begin a group. The reply's `sessions` has a `session_id`, a `base_url` and a `key` for each agent."""
+        body = {"group_id": group_id, "size": size, "spare": spare, **setup}
+        return self._send(Call("PUT", f"/groups/{quote(str(group_id), safe='')}", None, body))
+
+    def close_group(self, group_id: str | int) -> R:
+        """Complete a group now, with the rollouts that have finished."""
+        return self._send(Call("POST", f"/groups/{quote(str(group_id), safe='')}/close", None))
+
+    def open_groups(self, **query: Any) -> R:
+        """The groups that are not complete, and whom each waits for."""
+        return self._send(Call("GET", "/groups/open", None, query=query_of(query)))
+
+    def open_sessions(self, **query: Any) -> R:
+        """The sessions whose episode has not ended."""
+        return self._send(Call("GET", "/sessions", None, query=query_of(query)))
+
+
+class Session(Generic[R]):
+    """A client's calls, for one rollout."""
+
+    def __init__(self, client: Api[R], session_id: str | None, policy_reward: float | None = 0.0) -> None:
+        self._client = client
+        self._policy_reward = policy_reward
+        self.id = session_id or uuid.uuid4().hex
+        self.url = f"{client.url}/sessions/{quote(self.id, safe='')}"  # A base URL for an SDK.
+        self.key: str | None = None  # Its own, if it was opened.
+
+    def generate(self, text: str | None = None, **options: Any) -> R:
+        return self._client.generate(text, session_id=self.id, **options)
+
+    def retrieve(self, text: str, *, strict: bool = False) -> R:
+        return self._client.retrieve(text, session_id=self.id, strict=strict)
+
+    def reward(
+        self,
+        reward: float,
+        *,
+        group_id: str | int | None = None,
+        metadata: Any = None,
+        parts: Mapping[str, float] | None = None,
+        finish: bool = True,
+    ) -> R:
+        return self._client.reward(
+            reward, session_id=self.id, group_id=group_id, metadata=metadata, parts=parts, finish=finish
+        )
+
+    def fail(self, *, group_id: str | int | None = None, metadata: Any = None) -> R:
+        return self._client.fail(self.id, group_id=group_id, metadata=metadata, policy_reward=self._policy_reward)
+
+    def _end_after(self, error: BaseException) -> R:
+        """An interruption, such as Ctrl-C or a cancelled task, is never the policy's fault."""
+        if isinstance(error, Exception):
+            return self.fail()
+        return self._client.fail(self.id, policy_reward=None)
+
+
+@contextmanager
+def unless_it_has_ended(session: str) -> Iterator[None]:
+    """For ending an episode while another exception is on its way, which this must not hide."""
+    try:
+        yield
+    except (RouterError, httpx.TransportError) as error:
+        if getattr(error, "status", None) != 409:
+            logger.warning("the episode of session %s could not be ended, so its group may wait: %r", session, error)

@@ -1,0 +1,84 @@
+"""What a generation does after an abort or a failure. Nothing here has an effect."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from slime_router.generation import AbortMode
+
+BACK_OFF_SECONDS = 0.05
+MAX_BACK_OFF_SECONDS = 1.0
+# A change of version explains an abort only if we heard of it this recently. Workers are asked every second.
+UPDATE_EXPLAINS_SECONDS = 1.5
+
+
+class Next(Enum):
+    FINISH = auto()  # The tokens so far are a whole reply.
+    RETURN = auto()  # Answer with an abort, and the tokens so far.
+    RESUME = auto()  # Send the prompt and the tokens so far, with what is left of the budget.
+    RESTART = auto()  # Send the prompt again, and drop the tokens so far.
+    ASK_WORKER = auto()  # Find out whether the abort was for a weight update, and decide again.
+
+
+class Progress(NamedTuple):
+    """A generation, when one of its attempts has ended early."""
+
+    mode: AbortMode
+    has_tokens: bool = True
+    is_complete: bool = False
+    has_one_version: bool = True
+    is_resumable: bool = True  # It would go on as if it had never been interrupted.
+    is_streamed: bool = False  # Its client has the tokens so far.
+    is_stopped: bool = False
+    is_suspended: bool = False
+
+
+def how_to_go_on(progress: Progress) -> Next:
+    if not progress.has_tokens or (progress.is_resumable and progress.mode != "restart"):
+        return Next.RESUME
+    return Next.RETURN if progress.is_streamed else Next.RESTART
+
+
+def after_abort(progress: Progress, aborts_left: int, was_update: bool | None = None) -> Next:
+    """`was_update` is None until the worker has been asked."""
+    if progress.is_stopped:
+        return Next.RETURN
+    if progress.is_suspended:
+        return Next.FINISH if progress.is_complete else how_to_go_on(progress)
+    if progress.mode == "return":
+        return Next.RETURN
+    if progress.is_complete and (progress.mode != "restart" or progress.has_one_version):
+        return Next.FINISH
+    if aborts_left <= 0:
+        return Next.RETURN
+    if progress.mode == "update" and not was_update:
+        return Next.ASK_WORKER if was_update is None else Next.RETURN
+    return how_to_go_on(progress)
+
+
+def after_failure(progress: Progress) -> Next:
+    """For a worker that failed after it had sent some tokens."""
+    return Next.FINISH if progress.is_complete else how_to_go_on(progress)
+
+
+class WorkerNews(NamedTuple):
+    """What a worker says of itself just after an abort. The times are of `time.monotonic`."""
+
+    is_paused: bool
+    version_changed: bool  # Since the attempt began.
+    version_at: float
+    resumed_at: float
+
+
+def explains_abort(news: WorkerNews, aborted_at: float, *, began_paused: bool) -> bool:
+    """Whether the abort was for a weight update: it does not say why it happened."""
+    if news.is_paused:
+        return True
+    if not news.version_changed:
+        return False
+    if began_paused and news.version_at <= news.resumed_at:
+        return False  # That update was over before this attempt ran.
+    return news.version_at > aborted_at - UPDATE_EXPLAINS_SECONDS
+
+
+def back_off_seconds(fruitless_attempts: int) -> float:
+    return min(BACK_OFF_SECONDS * 2.0 ** (fruitless_attempts - 1), MAX_BACK_OFF_SECONDS)

@@ -1,0 +1,171 @@
+"""Adding one attempt's chunks to a generation's output, and working out which weights sampled them."""
+
+from typing import Any, Self
+
+from slime_router.generate.output import TOP_LOGPROBS, TOP_P, MaskedSpan, Output
+from slime_router.generation import Chunk, Column, Finish, Original, VersionSpan, WorkerRequest
+from slime_router.versions import Versions
+
+
+class Gatherer:
+    """However its `with` block ends, the output then has a version for every token that arrived."""
+
+    def __init__(self, output: Output, request: WorkerRequest, version: str, versions: Versions) -> None:
+        """`version` is the last that the worker is known to have had before it got the request."""
+        self._output = output
+        self._request = request
+        self._version = version
+        self._versions = versions
+        self._base = len(output.ids)
+        self.count = 0
+        self._sightings: list[VersionSpan] = []  # What the chunks' own versions prove.
+        self._last: Chunk | None = None
+        self._original: Original | None = None
+        self._text_before = len(output.decoded) if self._base else 0
+
+    def __enter__(self) -> Self:
+        self._output.finish = None
+        return self
+
+    def add(self, chunk: Chunk) -> None:
+        output = self._output
+        if not output.ids and chunk.text:
+            output.decoded.begins_as(chunk.text)
+        self._add_tokens(chunk)
+        self._note_version(chunk)
+        self._note_prompt(chunk)
+        self._note_original(chunk)
+        self._last = chunk
+        output.finish = self._finish(chunk)
+        found = None
+        if not chunk.stops_checked:
+            found = output.decoded.first_stop()
+        elif self._base:
+            found = output.decoded.first_stop(across=self._text_before)  # Which the worker cannot see.
+        if found:
+            output.end_at(found)
+
+    def _finish(self, chunk: Chunk) -> Finish | None:
+        """Not every engine names the end token that it stopped at."""
+        output = self._output
+        is_unnamed = chunk.finish == Finish("stop") and chunk.original is None
+        if is_unnamed and self.count and output.request.sampling.stops_at(output.ids[-1], output.model.stop_ids):
+            return Finish("stop", output.ids[-1])
+        return chunk.finish
+
+    def _add_tokens(self, chunk: Chunk) -> None:
+        output = self._output
+        start = len(output.ids)
+        output.ids += chunk.ids
+        self.count += len(chunk.ids)
+        self._write_last(output.logprobs, chunk.logprobs)
+        output.logprobs += [None] * (len(output.ids) - len(output.logprobs))
+        if chunk.misaligned:
+            output.masked.append(MaskedSpan("misaligned_logprobs", start, len(output.ids)))
+        columns = dict(chunk.original.columns) if chunk.original else {}
+        if chunk.top_logprobs:
+            columns[TOP_LOGPROBS] = Column(chunk.top_logprobs, required=True)
+        if chunk.top_p:
+            columns[TOP_P] = Column(chunk.top_p, required=True)
+        for name, (values, required) in columns.items():
+            self._write_last(output.columns.setdefault(name, Column([], required)).values, values)
+
+    def _write_last(self, column: list[Any], values: list[Any]) -> None:
+        """Make `values` the entries of the last tokens, unless that would leave a gap before them."""
+        first = len(self._output.ids) - len(values)
+        if values and self._base <= first <= len(column):
+            column[first:] = values
+
+    def _note_version(self, chunk: Chunk) -> None:
+        """A chunk names the version at its own time. Its tokens may be as old as the chunk before."""
+        if chunk.began_under and not self._sightings:
+            self._version = chunk.began_under
+        now = chunk.version or self._version
+        self._output.version = now
+        if chunk.ids:
+            version, through = self._versions.between(self._version, now)
+            _append(self._sightings, VersionSpan(version, self.count - len(chunk.ids), self.count, through))
+            self._version = now
+
+    def may_be_as_new_as(self, version: str) -> None:
+        """For chunks that named no version, and were never followed by one that did."""
+        if self._versions.rank(version) > self._versions.rank(self._version):
+            self._sightings = [VersionSpan(self._version, 0, self.count, version)]
+
+    def _note_prompt(self, chunk: Chunk) -> None:
+        """The client's prompt is the first attempt's."""
+        if self._base:
+            return
+        output = self._output
+        output.prompt_ids = chunk.prompt_ids or output.prompt_ids
+        if chunk.prompt_tokens is not None:
+            output.prompt_tokens = chunk.prompt_tokens
+            output.cached_tokens = chunk.cached_tokens
+
+    def _note_original(self, chunk: Chunk) -> None:
+        """The one rule for passing bytes straight through: both edges speak one dialect, and it is a single attempt."""
+        output, original = self._output, chunk.original
+        output.verbatim = None
+        output.workers_text = None
+        if not self._base and not self._request.stream:
+            output.workers_text = chunk.text
+        if original is None:
+            return
+        if self._original is not None:
+            output.originals.pop()
+        output.originals.append(original)
+        self._original = original
+        if not self._base and original.forwardable and original.dialect == output.request.dialect:
+            output.verbatim = original.body
+            output.verbatim_chars += len(chunk.text or "")
+
+    def __exit__(self, *error: object) -> None:
+        output, last = self._output, self._last
+        if last is None or not self.count:
+            return
+        total = len(output.ids)
+        for span in self._spans(last):
+            end = min(self._base + span.end, total)
+            _append(output.spans, VersionSpan(span.version, self._base + span.start, end, span.through))
+        if self._base and last.prompt_tokens not in (None, self._request.length):
+            output.masked.append(MaskedSpan("unknown_context", self._base, total))
+        if last.experts and self._request.experts_start is not None:
+            self._add_experts(last.experts, self._request.experts_start)
+
+    def _spans(self, last: Chunk) -> list[VersionSpan]:
+        if last.spans is None:
+            return self._sightings
+        if _cover(last.spans, self.count):
+            return last.spans
+        if not self._request.stream:
+            self._output.masked.append(MaskedSpan("unknown_version", self._base, len(self._output.ids)))
+        return self._sightings
+
+    def _add_experts(self, rows: bytes, start: int) -> None:
+        """There is a row for each position but the last."""
+        output = self._output
+        dropped = self._base + self.count - len(output.ids)  # Tokens beyond a stop string.
+        end = self._request.length + self.count - 1
+        if dropped:
+            row_bytes = len(rows) // max(end - start, 1)
+            rows = rows[: (end - dropped - start) * row_bytes]
+        output.experts += rows
+        output.experts_end = end - dropped
+
+
+def _cover(spans: list[VersionSpan], count: int) -> bool:
+    position = 0
+    for span in spans:
+        if span.start != position or span.end < position:
+            return False
+        position = span.end
+    return position == count
+
+
+def _append(spans: list[VersionSpan], span: VersionSpan) -> None:
+    if span.end <= span.start:
+        return
+    if spans and (spans[-1].version, spans[-1].through) == (span.version, span.through):
+        spans[-1].end = span.end
+    else:
+        spans.append(span)

@@ -1,0 +1,257 @@
+"""Turning a generation's output into a recorded turn, with whatever cannot be proved masked."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+
+import msgspec
+
+from radix import experts
+from radix.pending import PendingTurn
+from radix.spelling import Alignment, spell_ids
+from radix.trajectory import flatten
+from radix.turn import Span, pack_ids, pack_logprobs, unpack_ids
+from slime_router.generate.execute import Execution
+from slime_router.generate.output import TOP_P, MaskedSpan, Output
+from slime_router.generate.prepare import search_for, unexpanded_ids
+from slime_router.generate.prepared import Prepared
+from slime_router.generation import GenerationRequest
+from slime_router.rollouts.model import State
+from slime_router.rollouts.rollouts import Rollouts
+from slime_router.rollouts.turns import Begun, Turns
+from slime_router.text.ids import parse_ids
+
+logger = logging.getLogger(__name__)
+
+# Below this a logprob stands for minus infinity. Rounding can put one just above zero.
+LOWEST_LOGPROB = -1e38
+HIGHEST_LOGPROB = 1e-3
+ANY_ID = 2**32
+
+
+class Circumstances(NamedTuple):
+    is_choice: bool  # It is one of several replies to a single call.
+    client_left: bool
+
+
+class Recorder:
+    def __init__(self, rollouts: Rollouts, turns: Turns) -> None:
+        self._turns = turns
+        self._forest = rollouts.forest
+        self._versions = rollouts.versions
+        self._stats = rollouts.stats
+
+    async def record(self, execution: Execution, prepared: Prepared, circumstances: Circumstances) -> None:
+        """Also leaves in the output the routed experts that the client asked for."""
+        output, request = execution.output, prepared.request
+        if not output.ids:
+            self._stats["unrecorded.no_tokens"] += 1
+        elif not request.media:
+            await self._record(execution, prepared, (prepared.rollout, prepared.pending), circumstances)
+        elif output.prompt_ids:
+            with self._as_processed(prepared, output.prompt_ids) as begun:
+                await self._record(execution, prepared, begun, circumstances)
+        else:
+            self._stats["unrecorded.no_prompt_ids"] += 1
+            logger.warning("rid=%s: not recorded: the worker did not return the prompt's ids", request.rid)
+
+    @contextmanager
+    def _as_processed(self, prepared: Prepared, ids: list[int]) -> Iterator[Begun]:
+        """With media, the worker makes its own prompt ids. The turn is linked by those."""
+        request, sent = prepared.request, prepared.pending
+        if prepared.rollout.state is State.GONE or flatten(sent.path()).ids.tolist() == ids[: sent.reused]:
+            sent.context = pack_ids(ids[sent.reused :])
+            sent.spelled_context = b""
+            yield prepared.rollout, sent
+            return
+        match = self._forest.by_ids.find_one(spell_ids(ids), search_for(request))
+        if match and match.cached.tree.state == "loading":
+            match = None
+        with self._turns.begin(request.session, match, prepared.rollout) as (rollout, pending):
+            pending.context = pack_ids(ids[pending.reused :])
+            pending.fork = "retokenized"
+            pending.judge_link(self._forest.vocabulary)
+            yield rollout, pending
+
+    async def _record(
+        self, execution: Execution, prepared: Prepared, begun: Begun, circumstances: Circumstances
+    ) -> None:
+        assert execution.route is not None
+        rollout, pending = begun
+        output, place = execution.output, execution.route.place
+        request = output.request
+        sound = _sound_tokens(output)
+        logprobs = self._masked(request, output, _masked_spans(output, sound, pending.length))
+        alignment = self._align(output, sound)
+        extras: dict[str, Any] = {}
+        flags = request.flags
+        if prepared.conversation:
+            if output.parsed().malformed:
+                flags += ("malformed_call",)
+            named = prepared.conversation.name_reply(output.text, output.parsed(), alignment.text)
+            extras["tag"], extras["note"], output.name = named
+        if circumstances.client_left and output.finish_type == "abort":
+            flags += ("client_left",)
+        if request.media:
+            extras["own_unexpanded"] = self._unexpanded(prepared, pending)
+        top_p = output.whole_column(TOP_P)
+        if top_p:
+            extras["top_p_ids"] = pack_ids(list(chain.from_iterable(top_p)))
+            extras["top_p_offsets"] = pack_ids([0, *accumulate(map(len, top_p))])
+        if output.experts:
+            extras["experts"] = self._new_experts(prepared, output, pending.length + len(output.ids) - 1)
+            extras["experts_start"] = prepared.known_experts
+        turn = pending.turn(
+            id=self._turns.clock.next(),
+            sampled=pack_ids(output.ids),
+            logprobs=pack_logprobs(logprobs),
+            spans=self._spans(output, execution.epoch),
+            shown=alignment.shown,
+            finish=output.finish_type,
+            params=msgspec.json.encode(request.sampling.values),
+            logprobs_mode=output.logprobs_mode,
+            worker=place.address,
+            rank=place.rank,
+            adapter=request.adapter,
+            media=request.media,
+            choice=circumstances.is_choice,
+            retry=request.is_retry,
+            model=request.caller.model,
+            agent=request.caller.agent,
+            flags=tuple(dict.fromkeys(flags)),
+            **extras,
+        )
+        if await self._turns.record(rollout, pending, turn, alignment.text):
+            output.rollout = rollout.id
+            self._count(pending, turn.length)
+
+    def _masked(self, request: GenerationRequest, output: Output, spans: list[MaskedSpan]) -> list[float]:
+        """The logprobs, with NaN for each token in a span. A token is counted under its first cause."""
+        logprobs: list[Any] = output.logprobs
+        if not spans:
+            return logprobs
+        logprobs = [value or 0.0 for value in logprobs]
+        for cause, start, end in spans:
+            for index in range(start, min(end, len(logprobs))):
+                if not math.isnan(logprobs[index]):
+                    self._stats[f"tokens_masked.{cause}"] += 1
+                    logprobs[index] = math.nan
+        causes = ", ".join(sorted({span.cause for span in spans}))
+        logger.warning("rid=%s session=%r: sampled tokens are masked: %s", request.rid, request.session, causes)
+        return logprobs
+
+    def _spans(self, output: Output, began_in_epoch: int) -> tuple[Span, ...]:
+        versions, spans = self._versions, []
+        for span in output.spans:
+            # A relaunch may have ended the request's epoch since, and the new one not have got this far.
+            epoch = versions.epoch if versions.reached(span.through or span.version) else began_in_epoch
+            spans.append(Span(span.version, epoch, span.start, span.end, span.through))
+            if span.through:
+                self._stats["tokens_in_version_ranges"] += span.end - span.start
+        return tuple(spans)
+
+    def _align(self, output: Output, sound: int) -> Alignment:
+        """Which tokens the client has seen in the text. No later prompt may take up one after the `sound` ones."""
+        assert output.finish is not None
+        vocabulary, ids, text = self._forest.vocabulary, output.ids, output.text.encode()
+        hides_specials = output.request.sampling.hides_specials
+        alignment = vocabulary.align(ids, text, hides_specials) or vocabulary.align(ids, text, not hides_specials)
+        if alignment is None:
+            self._stats["text_mismatches"] += 1
+            ends_in_stop_token = isinstance(output.finish.matched, int)
+            count = min(len(ids) - int(ends_in_stop_token), sound)
+            return vocabulary.align_first(ids, count, hides_specials, strips_space=False)
+        shown = alignment.shown
+        if shown.tokens > sound:
+            return vocabulary.align_first(ids, sound, shown.hides_specials, shown.strips_space)
+        return alignment
+
+    def _unexpanded(self, prepared: Prepared, pending: PendingTurn) -> bytes:
+        """The turn's context as it was sent, if the worker has expanded placeholders in it."""
+        sent = parse_ids(b"".join(prepared.ids), ANY_ID)
+        known = unexpanded_ids(pending.path())
+        if sent == known + pending.context:
+            return b""
+        if sent.startswith(known):
+            return sent[len(known) :]
+        # The worker tokenized an earlier reply differently, so only their texts line up.
+        text, known_text = (self._forest.vocabulary.spell(unpack_ids(ids)) for ids in (sent, known))
+        if not text.startswith(known_text):
+            return b""
+        return prepared.model.encoder.encode_after(text[len(known_text) :])
+
+    def _new_experts(self, prepared: Prepared, output: Output, end: int) -> bytes:
+        """The rows of routed experts that are not recorded yet, up to position `end`."""
+        fetched, wanted, known = output.experts, output.request.experts_start, prepared.known_experts
+        if wanted is None or end <= known:
+            return b""
+        size = experts.row_bytes(prepared.ancestors[-1][0]) if known else len(fetched) // end
+        if known and len(fetched) == size * end:
+            fetched = fetched[size * known :]  # A worker that always sends all rows.
+        elif len(fetched) != size * (end - known):
+            rid = output.request.rid
+            logger.warning("rid=%s: routed experts are not recorded: they do not fit %d rows", rid, end - known)
+            return b""
+        elif wanted == known:
+            return fetched
+        earlier = experts.rows_between(prepared.ancestors, wanted, known)
+        output.replace_experts(b"".join([*earlier, memoryview(fetched)[max(wanted - known, 0) * size :]]))
+        return fetched
+
+    def _count(self, pending: PendingTurn, sampled: int) -> None:
+        stats = self._stats
+        stats["turns"] += 1
+        stats["sampled_tokens"] += sampled
+        if pending.fork:
+            stats[f"forks.{pending.fork}"] += 1
+        if pending.parent is None:
+            return
+        left_out = pending.parent.turn.length - pending.kept
+        if pending.link == "whole":
+            stats["tokens_left_out.hidden_tail"] += left_out
+        elif pending.link == "cut":
+            stats["tokens_left_out.trimmed"] += left_out
+
+
+def _sound_tokens(output: Output) -> int:
+    """How many tokens come before the first id that the model does not have."""
+    rows = output.model.embedding_rows
+    if max(output.ids) < rows:
+        return len(output.ids)
+    return next(index for index, token in enumerate(output.ids) if token >= rows)
+
+
+def _masked_spans(output: Output, sound: int, prompt_length: int) -> list[MaskedSpan]:
+    assert output.finish is not None
+    total = len(output.ids)
+    spans = []
+    if sound < total:
+        # What follows such an id has a context that no model can have had.
+        spans.append(MaskedSpan("impossible_token", sound, total))
+    spans += output.masked
+    spans += _without_sound_logprobs(output.logprobs)
+    if output.finish.numerical_failure:
+        spans.append(MaskedSpan("nan_stop", 0, total))
+    if output.prompt_tokens not in (None, prompt_length):
+        spans.append(MaskedSpan("unknown_context", 0, total))
+    return spans
+
+
+def _without_sound_logprobs(logprobs: list[Any]) -> list[MaskedSpan]:
+    try:
+        if sum(logprobs) > LOWEST_LOGPROB and max(logprobs) <= HIGHEST_LOGPROB:
+            return []
+    except TypeError:
+        pass  # There is a None among them.
+    spans = []
+    for index, value in enumerate(logprobs):
+        if value is None:
+            spans.append(MaskedSpan("missing_logprob", index, index + 1))
+        elif not value > LOWEST_LOGPROB:
+            spans.append(MaskedSpan("nonfinite_logprob", index, index + 1))
+        elif value > HIGHEST_LOGPROB:
+            spans.append(MaskedSpan("impossible_logprob", index, index + 1))
+    return spans

@@ -1,0 +1,227 @@
+"""A model that the router serves: its tokenizer and chat template, and the fleet of workers that run it."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from radix.encoder import PROBE
+from radix.turn import unpack_ids
+from slime_router.config import MB, Config
+from slime_router.engines.base import Network
+from slime_router.errors import RouterError, Unreachable
+from slime_router.fleet.admission import Admission
+from slime_router.fleet.fleet import Fleet
+from slime_router.fleet.placement import NO_WORKERS, Place, Placement
+from slime_router.fleet.worker import Worker
+from slime_router.pacing import Pacer
+from slime_router.rollouts.rollouts import Rollouts
+from slime_router.text.conversation import ChatModel
+from slime_router.text.model import Model, load_model
+from slime_router.text.parser import ReplyParsers, WorkersParsers
+from slime_router.text.template import ChatTemplate, read_template
+from slime_router.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+PROMPT_CACHE_BYTES = 16 * MB
+
+
+class ModelFiles(NamedTuple):
+    """What the settings name. It is read first, so that a fault in it shows before a store is opened."""
+
+    model: Model | None
+    template: str | None
+
+    @classmethod
+    def read(cls, config: Config) -> "ModelFiles":
+        template = read_template(config.chat_template) if config.chat_template else None
+        model = load_model(config.hf_checkpoint, config.trust_remote_code) if config.hf_checkpoint else None
+        return cls(model, template)
+
+
+class ServedModel:
+    """It is `--hf-checkpoint`, or else the model of the first worker to join. Until then, asking for it is a 503."""
+
+    def __init__(self, config: Config, files: ModelFiles, rollouts: Rollouts, pacer: Pacer) -> None:
+        self.stats = rollouts.stats
+        self.fleet = Fleet(config, Network(config, pacer), rollouts.versions, self.meet)
+        self.placement = Placement(self.fleet)
+        self.admission = Admission(self._kv_tokens, self.stats, config.shards)
+        self.admits = config.policy == "rollout_aware"
+        self._config = config
+        self._pacer = pacer
+        self._rollouts = rollouts
+        self._template = files.template
+        self._loaded: tuple[Model, Tokenizer] | None = None
+        self._chat_models: dict[bool, ChatModel] = {}  # Without tools, and with.
+        self._reply_marker: str | None = None
+        self._loading = asyncio.Lock()
+        self._why_none = "no worker has answered so far: GET /workers shows their states"
+        if files.model:
+            rollouts.use_vocabulary(files.model.name, files.model.encoder.vocabulary)
+            self._use(files.model)
+
+    def _kv_tokens(self, place: Place) -> int:
+        worker = self.fleet.workers.get(place.address)
+        return worker.engine.kv_tokens if worker else 0
+
+    def _use(self, model: Model) -> None:
+        cache_bytes = min(PROMPT_CACHE_BYTES, self._config.max_cache_mb * MB / 16)
+        self._loaded = model, Tokenizer(model.encoder, cache_bytes, self._pacer, self._config.max_prompt_mb)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded is not None
+
+    def _require(self) -> tuple[Model, Tokenizer]:
+        if self._loaded is None:
+            reason = self._why_none if self.fleet.workers else NO_WORKERS
+            raise RouterError(f"the router has no tokenizer yet, because {reason}", 503)
+        return self._loaded
+
+    @property
+    def model(self) -> Model:
+        return self._require()[0]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._require()[1]
+
+    @property
+    def names(self) -> list[str]:
+        """What the workers call it, and last what we do."""
+        served = [worker.config.served_model_name for worker in self.fleet.workers.values()]
+        if self._loaded or not any(served):
+            served.append(self.model.name)
+        return [name for name in served if name]
+
+    @property
+    def most_tokens(self) -> int | None:
+        """The longest context of any worker, if they all name theirs."""
+        lengths = [worker.config.most_tokens or 0 for worker in self.fleet.live()]
+        if not lengths or not all(lengths):
+            return None
+        return max(lengths)
+
+    async def chat_model(self, *, with_tools: bool) -> ChatModel:
+        """Made at the first chat request, since that imports transformers."""
+        if with_tools not in self._chat_models:
+            async with self._loading:
+                if with_tools not in self._chat_models:
+                    workers = list(self.fleet.workers.values())
+                    self._chat_models[with_tools] = await asyncio.to_thread(self._load_chat_model, workers, with_tools)
+        return self._chat_models[with_tools]
+
+    async def reply_marker(self) -> str:
+        """What opens the assistant's reply in a prompt. Empty without a usable chat template."""
+        if self._reply_marker is None:
+            self._require()
+            try:
+                self._reply_marker = (await self.chat_model(with_tools=False)).template.reply_marker
+            except RouterError as error:
+                logger.warning("shard 0 will serve all prompts without a session: %s", error)
+                self._reply_marker = ""
+        return self._reply_marker
+
+    def _load_chat_model(self, workers: list[Worker], with_tools: bool) -> ChatModel:
+        model = self.model
+        own = (model.tool_template if with_tools else None) or model.chat_template or model.tool_template
+        source = self._template or _workers_template(workers) or own
+        if source is None:
+            raise RouterError(f"{model.name} has no chat template: pass --chat-template")
+        template = ChatTemplate(source, model.special_tokens)
+        theirs = WorkersParsers(
+            calls=next(filter(None, (worker.config.tool_call_parser for worker in workers)), None),
+            thinks=any(worker.config.reasoning_parser for worker in workers),
+            can_be_asked=any(map(parses_replies, workers)),
+        )
+        end_tokens = tuple(filter(None, (model.encoder.vocabulary.decode([token]) for token in model.stop_ids)))
+        parsers = ReplyParsers(model, template, self._config.reply_format, theirs)
+        return ChatModel(template, parsers, end_tokens, sees_images=model.sees_images and template.shows_images)
+
+    async def meet(self, worker: Worker) -> None:
+        """For a worker that is joining."""
+        if self._loaded is None:
+            async with self._loading:
+                if self._loaded is None:
+                    await self._take_from(worker)
+        if self._loaded:
+            await self._compare_tokenizers(worker)
+
+    async def _take_from(self, worker: Worker) -> None:
+        reasons = []
+        for name in worker.config.model_names:
+            try:
+                model = await asyncio.to_thread(load_model, name, self._config.trust_remote_code)
+                await self._rollouts.use_vocabulary_while_serving(model.name, model.encoder.vocabulary)
+            except RouterError as error:
+                reasons.append(str(error))
+            else:
+                self._use(model)
+                return
+        reason = next(iter(reasons), "it does not name its model")
+        self._why_none = f"it could not take one from worker {worker.url} ({reason}): pass --hf-checkpoint"
+        logger.error("the router has no tokenizer, because %s", self._why_none)
+
+    async def _compare_tokenizers(self, worker: Worker) -> None:
+        try:
+            theirs = await worker.engine.tokenize(PROBE)
+        except Unreachable:
+            theirs = None
+        if theirs is None:
+            worker.tokenizer_agrees = None
+            logger.warning("worker %s did not tokenize a text for us, so its tokenizer is unchecked", worker.url)
+            return
+        if self.model.sees_images:
+            await self._follow_image_processor(theirs)
+        ours = _probe_ids(self.model)
+        worker.tokenizer_agrees = ours == theirs or self._only_splits_differently(worker, ours, theirs)
+        if not worker.tokenizer_agrees:
+            logger.error(
+                "TOKENIZER MISMATCH: worker %s and %r give different ids for the same text, so it gets no text or "
+                "chat prompts. Check --hf-checkpoint. Worker: %s. Router: %s",
+                worker.url,
+                self.model.name,
+                theirs,
+                ours,
+            )
+
+    async def _follow_image_processor(self, theirs: list[int]) -> None:
+        """SGLang tokenizes by a vision model's processor, which may not split text as the `tokenizer.json` does."""
+        async with self._loading:
+            if _probe_ids(self.model) == theirs or any(worker.tokenizer_agrees for worker in self.fleet.live()):
+                return
+            try:
+                name, trust = self.model.name, self._config.trust_remote_code
+                rebuilt = await asyncio.to_thread(load_model, name, trust, rebuilt=True)
+            except RouterError as error:
+                logger.warning("the tokenizer of the model's image processor could not be tried: %s", error)
+                return
+            same_tokens = rebuilt.encoder.vocabulary.pieces == self.model.encoder.vocabulary.pieces
+            if same_tokens and _probe_ids(rebuilt) == theirs:
+                self._use(rebuilt)
+
+    def _only_splits_differently(self, worker: Worker, ours: list[int], theirs: list[int]) -> bool:
+        """That does no harm if the worker is never sent text. vLLM does not follow every `tokenizer.json` exactly."""
+        vocabulary = self.model.encoder.vocabulary
+        return worker.engine.forwards != "everything" and vocabulary.spell(ours) == vocabulary.spell(theirs)
+
+
+def _probe_ids(model: Model) -> list[int]:
+    return list(unpack_ids(model.encoder.encode_prompt(PROBE)))
+
+
+def parses_replies(worker: Worker) -> bool:
+    return worker.engine.parses_replies and worker.config.tool_call_parser is not None
+
+
+def _workers_template(workers: list[Worker]) -> str | None:
+    """The file that a worker was started with, if this machine has it too."""
+    name = next(filter(None, (worker.config.chat_template for worker in workers)), None)
+    if name is None:
+        return None
+    if name.endswith(".jinja") and Path(name).is_file():
+        return read_template(name)
+    logger.warning("a worker has the chat template %r, which the router cannot read: pass it as --chat-template", name)
+    return None

@@ -1,1 +1,0 @@
-"""Memory and SQLite as one thing: sessions, turns, rewards and retention."""

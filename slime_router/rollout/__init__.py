@@ -1,1 +1,0 @@
-"""The one pipeline: prepare, place, execute, record. It names no engine's field."""

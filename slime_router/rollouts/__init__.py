@@ -1,0 +1,1 @@
+"""The only owner of sessions, turns, rewards, groups and delivery."""

@@ -1,0 +1,72 @@
+"""When open rollouts time out. Their time runs only while the router is up and the fleet can generate."""
+
+import math
+import time
+
+from msgspec import Struct
+
+from slime_router.rollouts.model import Rollout, State
+from slime_router.rollouts.store.writer import Store
+
+SAVE_SECONDS = 1
+
+
+class SavedClock(Struct):
+    stopped_for: float = 0.0
+    running_at: float | None = None  # When it was last saved, if any rollout had a deadline then.
+
+
+class Deadlines:
+    """Each is a reading of `now`."""
+
+    def __init__(self, store: Store) -> None:
+        """It blocks, so it is for before serving."""
+        self._store = store
+        self._due = dict(store.database.deadlines())  # By rollout. A suspended one has none.
+        self._earliest = min(self._due.values(), default=math.inf)
+        self._saved = store.database.get("clock", SavedClock)  # None until a session has had a timeout.
+        self._ticked_at = self._saved_at = time.time()
+        self._stopped_for = 0.0
+        if self._saved:
+            downtime = self._ticked_at - (self._saved.running_at or self._ticked_at)
+            self._stopped_for = self._saved.stopped_for + max(downtime, 0)
+
+    def __len__(self) -> int:
+        return len(self._due)
+
+    def now(self) -> float:
+        """Unix time, less all the time in which no episode could go on."""
+        return time.time() - self._stopped_for
+
+    def is_past(self, rollout: Rollout) -> bool:
+        return rollout.deadline is not None and not rollout.is_suspended and rollout.deadline <= self.now()
+
+    def follow(self, rollout: Rollout) -> None:
+        if rollout.deadline is None or rollout.is_suspended or rollout.state is not State.OPEN:
+            self.forget(rollout.id)
+            return
+        self._due[rollout.id] = rollout.deadline
+        self._earliest = min(self._earliest, rollout.deadline)
+
+    def forget(self, rollout: int) -> None:
+        self._due.pop(rollout, None)
+
+    def tick(self, *, is_stopped: bool) -> list[int]:
+        """The rollouts whose time is up. They are named again at each tick, until they end or are forgotten."""
+        previous, self._ticked_at = self._ticked_at, time.time()
+        if is_stopped:
+            self._stopped_for += self._ticked_at - previous
+        if self._ticked_at - self._saved_at >= SAVE_SECONDS:
+            self.save()
+        now = self.now()
+        if now < self._earliest:
+            return []
+        self._earliest = min(self._due.values(), default=math.inf)
+        return [rollout for rollout, deadline in self._due.items() if deadline <= now]
+
+    def save(self) -> None:
+        self._saved_at = time.time()
+        clock = SavedClock(self._stopped_for, self._saved_at if self._due else None)
+        if clock != self._saved and (self._saved or self._due):
+            self._saved = clock
+            self._store.write_behind(lambda database: database.put("clock", clock))

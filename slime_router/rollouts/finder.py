@@ -1,0 +1,170 @@
+"""Finding the turns that a text or ids continue, whether their rollout is in memory or only in the store."""
+
+import logging
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+
+import numpy as np
+
+from radix.fingerprints import BloomFilter, fingerprints, landmarks, tag_fingerprint
+from radix.index import Index, Match, Search, not_continued
+from slime_router.pacing import Pacer
+from slime_router.rollouts.cache import Cache, CachedRollout
+from slime_router.rollouts.loader import Loader
+from slime_router.rollouts.store.database import Database
+from slime_router.rollouts.store.writer import Store
+from slime_router.tasks import Background
+
+logger = logging.getLogger(__name__)
+
+MAX_HITS = 256
+# Where many rollouts say the same, they are loaded a few at a time until one is free to take.
+MAX_LOADED = 8
+MAX_ROUNDS = 32
+# A lookup that takes more fingerprints than this may give way to other work, and so looks in memory again.
+QUICK_BYTES = 32_768
+READ_AT_ONCE = 20_000
+FILED_AT_ONCE = 256
+# The filter cannot forget, so it is made anew once it has taken this many fingerprints more than it began with.
+STALE_FINGERPRINTS = 1_000_000
+
+
+class Finder:
+    def __init__(self, cache: Cache, store: Store, loader: Loader, pacer: Pacer) -> None:
+        self._cache = cache
+        self._forest = cache.forest
+        self._store = store
+        self._loader = loader
+        self._pacer = pacer
+        self._filter = BloomFilter()
+        self._next_filter: BloomFilter | None = None
+        self._stale_at = STALE_FINGERPRINTS
+        self._background = Background()
+
+    def restore(self, database: Database) -> None:
+        """Give landmarks to the rollouts that stay out of memory and lack them. It blocks, so it is for start-up."""
+        lacking = [rollout for rollout in database.unfindable() if rollout not in self._cache.rollouts]
+        if len(lacking) > FILED_AT_ONCE:
+            logger.info("indexing %d stored rollouts, which is needed only once", len(lacking))
+        for first in range(0, len(lacking), FILED_AT_ONCE):
+            with database.transaction():
+                for rollout_id in lacking[first : first + FILED_AT_ONCE]:
+                    with self._loader.visit(database, rollout_id) as rollout:
+                        database.set_landmarks(rollout_id, landmarks(self._forest, rollout.tree))
+        last = -(2**63)
+        while values := database.fingerprints_after(last, READ_AT_ONCE):
+            self._filter.add(values)
+            last = values[-1]
+        self._stale_at += self._filter.added
+
+    async def close(self) -> None:
+        await self._background.close()
+
+    def remember(self, rollout: CachedRollout) -> None:
+        """For a rollout that is about to leave memory."""
+        found, rollout_id = landmarks(self._forest, rollout.tree), rollout.id
+        for bloom in filter(None, (self._filter, self._next_filter)):
+            bloom.add(landmark.fingerprint for landmark in found)
+        self._store.write_behind(lambda database: database.set_landmarks(rollout_id, found))
+        if self._filter.added > self._stale_at and self._next_filter is None:
+            self._next_filter = BloomFilter()
+            self._background.spawn(self._renew_filter(self._store, self._next_filter))
+
+    async def _renew_filter(self, store: Store, bloom: BloomFilter) -> None:
+        last = -(2**63)
+        try:
+            while values := await store.read(lambda database: database.fingerprints_after(last, READ_AT_ONCE)):  # noqa: B023
+                bloom.add(values)
+                last = values[-1]
+            self._filter = bloom
+        finally:
+            self._next_filter = None
+            self._stale_at = self._filter.added + STALE_FINGERPRINTS
+
+    @asynccontextmanager
+    async def find(self, index: Index, key: bytes, search: Search) -> AsyncIterator[list[Match]]:
+        """The best matches, never from a rollout that is half loaded. Read them before the next await.
+
+        A session that `search` names must be held already.
+        """
+        with ExitStack() as pins:
+            matches = await self._in_memory(index, key, search, pins)
+            if self._filter.added and not search.session:
+                if matches:
+                    pins.enter_context(self._cache.pinned(self._cache.owner(matches[0].cached.tree)))
+                shortest = _shortest_better(matches, search)
+                hits: list[int] = []
+                await self._pacer.run(self._probe(key, shortest, hits))
+                if hits or len(key) - shortest > QUICK_BYTES:
+                    async with AsyncExitStack() as held:
+                        tried: set[int] = set()
+                        for _ in range(MAX_ROUNDS):
+                            has_more = await self._bring_back(hits, search.session is None, tried, held)
+                            matches = await self._in_memory(index, key, search, pins)
+                            if not has_more or (matches and search.prefer(matches[0].cached)):
+                                break
+                        yield matches
+                    return
+                if matches and any(match.cached.tree.state == "removed" for match in matches):
+                    matches = index.find(key, search)
+            yield matches
+
+    async def recall(self, tags: Sequence[bytes], held: AsyncExitStack) -> None:
+        """Hold the rollout without a session that has the latest of these tags."""
+        if not tags or not self._filter.added:
+            return
+        for cached in self._forest.tagged(tags[-1]):
+            if not_continued(cached) and cached.tree.state != "loading":
+                return
+        hits = self._filter.passing(np.fromiter(map(tag_fingerprint, tags), np.int64))
+        await self._bring_back(hits, False, set(), held)
+
+    async def _in_memory(self, index: Index, key: bytes, search: Search, pins: ExitStack) -> list[Match]:
+        while True:
+            if index is self._forest.by_text and self._forest.by_text.undecoded:
+                await self._pacer.run(self._decode_for(key, search.session, pins))
+            matches = index.find(key, search)
+            loading = next((match.cached.tree for match in matches if match.cached.tree.state == "loading"), None)
+            if loading is None:
+                return matches
+            await self._loader.until_loaded(loading.id)
+
+    def _decode_for(self, key: bytes, session: str | None, pins: ExitStack) -> Iterator[None]:
+        cache = self._cache
+        if not session:
+            return self._forest.decode_for(
+                key, session, lambda tree: pins.enter_context(cache.pinned(cache.owner(tree)))
+            )
+        if session in cache.sessions:
+            return self._forest.decode(cache.sessions[session].tree)
+        return iter(())
+
+    def _probe(self, key: bytes, shortest: int, hits: list[int]) -> Iterator[None]:
+        for values in fingerprints(key, shortest):
+            hits += self._filter.passing(values)
+            del hits[:-MAX_HITS]
+            yield
+
+    async def _bring_back(self, hits: list[int], with_sessions: bool, tried: set[int], held: AsyncExitStack) -> bool:
+        """A few of the rollouts at the last of the `hits` that is a real landmark. Returns whether there are more."""
+        if not hits:
+            return False
+
+        limit = len(tried) + MAX_LOADED + 1
+
+        def at_last_hit(database: Database) -> list[int]:
+            listings = (database.at_landmark(hit, with_sessions, limit) for hit in reversed(hits))
+            return next(filter(None, listings), [])
+
+        untried = [rollout for rollout in await self._store.read(at_last_hit) if rollout not in tried]
+        for rollout in untried[:MAX_LOADED]:
+            tried.add(rollout)
+            await held.enter_async_context(self._loader.hold(rollout))
+        return len(untried) > MAX_LOADED
+
+
+def _shortest_better(matches: list[Match], search: Search) -> int:
+    """How far into the key a stored rollout must reach, to be a better match than those in memory."""
+    if matches and matches[0].whole and matches[0].cached.leaf and search.prefer(matches[0].cached):
+        return matches[0].end + 1
+    return 0

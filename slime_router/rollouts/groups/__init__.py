@@ -1,0 +1,1 @@
+"""Which rollouts are compared with each other, and the advantages that follow."""

@@ -1,0 +1,167 @@
+"""A rollout, and what a trainer says of it. Only `records.apply` changes one.
+
+The store writes `Reward` and `Setup` by field name, so a field may be added, with a default, but never renamed.
+"""
+
+from enum import StrEnum
+from itertools import chain
+from typing import Literal
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from radix.turn import Path, Turn
+
+GroupId = str | int | None
+# Why a rollout ended. One that `failed` by the policy's fault has a reward all the same.
+Ending = Literal["rewarded", "failed", "timeout", "cancelled"]
+# Why its latest request got no reply: the prompt was too long, or a worker or the router let it down.
+Setback = Literal["", "overflow", "infrastructure"]
+Outcome = Literal["rewarded", "timeout", "overflow", "failed"]
+Fault = Literal["policy", "infrastructure", "unknown"]
+
+
+class State(StrEnum):
+    OPEN = "open"
+    AWAITING_TRAINER = "awaiting_trainer"  # It has its reward, and is never dropped.
+    DELIVERED = "delivered"
+    FAILED = "failed"  # It ended without a reward, so no trainer waits for it.
+    GONE = "gone"  # It was deleted, or has left memory. The store never holds this.
+
+
+class Reward(Struct, frozen=True, gc=False, omit_defaults=True):
+    value: float
+    group_id: GroupId = None
+    metadata: bytes = b"null"  # JSON.
+    train: bool = True
+    failed: bool = False  # The episode ended without a reward, so `value` means nothing.
+    parts: dict[str, float] | None = None
+
+
+class Declaration(Struct, frozen=True, gc=False, array_like=True):
+    """A group that a trainer began with `PUT /groups/{id}`."""
+
+    id: int
+    size: int
+    sessions: int  # `size` and the spares.
+
+
+class Setup(Struct, frozen=True, gc=False, omit_defaults=True):
+    """What a trainer said of a session when it opened it."""
+
+    group_id: GroupId = None
+    metadata: bytes = b"null"  # JSON.
+    train: bool = True
+    sampling: bytes = b"{}"  # JSON.
+    history: str = ""
+    key: bytes = b""  # A digest.
+    declared: Declaration | None = None
+    timeout: float | None = None
+    timeout_reward: float | None = None
+    max_length: int | None = None
+    adapter: str | None = None
+    template_arguments: bytes = b"{}"  # JSON.
+    routed_experts: bool = False
+    train_model: str | None = None
+
+
+NO_SETUP = Setup()
+# The key of a reward given to a whole session rather than to one of its turns.
+WHOLE_ROLLOUT = 0
+
+
+class Rollout(Struct, gc=False, eq=False, kw_only=True):
+    """One use of a session, or one tree of turns without a session. Turns and rewards are by turn id, oldest first."""
+
+    id: int
+    session: str
+    state: State = State.OPEN
+    setup: Setup = NO_SETUP
+    turns: dict[int, Turn] = field(default_factory=dict)
+    rewards: dict[int, Reward] = field(default_factory=dict)
+    changed: int = 0  # The stamp of its latest record; 0 while the store does not know it.
+    finished: int = 0  # The stamp of the record that ended it.
+    ending: Ending | None = None
+    setback: Setback = ""
+    replaced: bool = False  # Its session's id has been used again.
+    # The next two are readings of `Deadlines.now`.
+    deadline: float | None = None
+    suspended_at: float | None = None
+
+    @property
+    def labels(self) -> Reward | Setup:
+        """Whichever last gave its `group_id`, `metadata` and `train`."""
+        return next(reversed(self.rewards.values()), None) or self.setup
+
+    @property
+    def was_opened(self) -> bool:
+        return bool(self.setup.key)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.rewards) and all(reward.failed for reward in self.rewards.values())
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.suspended_at is not None
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether its generations must stop, and its key opens nothing any more."""
+        return self.state is State.GONE or self.ending in ("failed", "timeout", "cancelled")
+
+    @property
+    def outcome(self) -> Outcome | None:
+        if self.ending is None:
+            return None
+        if self.ending == "timeout":
+            return "timeout"
+        if self.setback == "overflow":
+            return "overflow"
+        return "failed" if self.failed else "rewarded"
+
+    @property
+    def fault(self) -> Fault:
+        """Whose fault it would be, if its agent gave up now."""
+        last = next(reversed(self.turns.values()), None)
+        if self.setback == "infrastructure":
+            return "infrastructure"
+        if last is None:
+            return "unknown"
+        if self.setback == "overflow" or last.finish == "length" or "malformed_call" in last.flags:
+            return "policy"
+        if last.finish == "abort" and "client_left" not in last.flags:
+            return "infrastructure"
+        return "unknown"
+
+    def reward_of(self, turn: int) -> Reward | None:
+        """A leaf's own reward, else the session's, else the latest that another turn got."""
+        rewards = (self.rewards.get(turn), self.rewards.get(WHOLE_ROLLOUT))
+        for reward in chain(rewards, reversed(self.rewards.values())):
+            if reward is not None and not reward.failed:
+                return reward
+        return None
+
+    def unlinked(self) -> "Rollout":
+        """For sending to another shard, where `linked` undoes it."""
+        return replace(self, turns={key: turn.unlinked() for key, turn in self.turns.items()})
+
+    def linked(self) -> "Rollout":
+        turns: dict[int, Turn] = {}
+        for key, turn in self.turns.items():
+            turns[key] = turn.linked(turns)
+        return replace(self, turns=turns)
+
+    def path_to(self, leaf: Turn) -> Path:
+        path = [(leaf, leaf.length)]
+        turn = leaf
+        while turn.parent:
+            parent = self.turns[turn.parent]
+            path.append((parent, turn.kept))
+            turn = parent
+        return path[::-1]
+
+
+def name_of(group_id: GroupId) -> str | None:
+    """`7` and `"7"` name the same group."""
+    return None if group_id is None else str(group_id)

@@ -1,0 +1,63 @@
+"""The data folder: its files, and who may write to them."""
+
+import fcntl
+from contextlib import closing
+from pathlib import Path
+from typing import BinaryIO
+
+from slime_router.rollouts.store.database import Database, store_path
+from slime_router.rollouts.store.sqlite import StoreError, log_path
+
+# In the first file, `files` counts the folder's files, and `shards` the shards that they are arranged for, or is this.
+MOVING = -1
+
+
+def lock(folder: Path, shard: int) -> BinaryIO:
+    """Become the only writer of a shard's store, until the file is closed or the process dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = store_path(folder, shard).with_suffix(".lock").open("ab")
+    except OSError as error:
+        raise StoreError(f"cannot use {folder} as the data folder: {error.strerror}") from None
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        file.close()
+        if isinstance(error, BlockingIOError):
+            raise StoreError(f"{folder} is in use by another router") from None
+        raise StoreError(f"{folder} cannot be locked: {error}") from None
+    return file
+
+
+def stores(folder: Path) -> list[Path]:
+    """Every shard's file, or an error if one is missing."""
+    with closing(Database(store_path(folder, 0), write=False)) as first:
+        paths = [store_path(folder, shard) for shard in range(first.get("files", int) or 1)]
+    for path in paths:
+        if not path.is_file():
+            raise StoreError(f"{path} is missing, but the store has {len(paths)} shards; bring it into the folder")
+    return paths
+
+
+class ReadOnlyStore:
+    """One file of a folder, for `export` and `view`. It writes nothing, and follows a router that starts or stops."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._open()
+
+    def _open(self) -> None:
+        self._seen = self._signature()
+        self._database = Database(self.path, write=False)
+
+    def _signature(self) -> tuple[bool, int]:
+        return log_path(self.path).exists(), self.path.stat().st_mtime_ns if self.path.exists() else 0
+
+    def current(self) -> Database:
+        if self._database.file.is_snapshot and self._signature() != self._seen:
+            self._database.close()
+            self._open()
+        return self._database
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,1 @@
+"""Several routers that act as one: who owns what, forwarding, merging and starting."""

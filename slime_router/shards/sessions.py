@@ -1,0 +1,85 @@
+"""Opening, suspending and deleting sessions, and checking their keys, on whichever shard owns each."""
+
+import hmac
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from slime_router.generate import aborts
+from slime_router.generate.pipeline import Pipeline
+from slime_router.rollouts import sessions
+from slime_router.rollouts.keys import SessionKey, new_key
+from slime_router.rollouts.model import Setup
+from slime_router.rollouts.reader import OpenSessions
+from slime_router.rollouts.rollouts import Rollouts
+from slime_router.rollouts.store.database import OpenSession
+from slime_router.shards.peers import Shards
+
+
+class Opening(Struct):
+    session: str
+    setup: Setup
+
+
+class Opened(NamedTuple):
+    session: str
+    key: str
+    rollout: int
+
+
+class Running(NamedTuple):
+    stored: OpenSession
+    in_flight: int
+
+
+class ShardSessions:
+    def __init__(self, pipeline: Pipeline, rollouts: Rollouts, shards: Shards) -> None:
+        self._pipeline = pipeline
+        self._rollouts = rollouts
+        self._shards = shards
+        self._open = shards.operation(self._open_here)
+        self._delete = shards.operation(self._delete_here)
+        self._has_key = shards.operation(self._has_key_here)
+        self._suspend = shards.operation(self._suspend_here)
+        self._running = shards.operation(self._running_here)
+
+    async def open(self, session: str, setup: Setup) -> Opened:
+        key, digest = new_key(session)
+        rollout = await self._open.at(self._shards.owner(session), Opening(session, replace(setup, key=digest)))
+        return Opened(session, key, rollout)
+
+    async def _open_here(self, opening: Opening) -> int:
+        if opening.setup.group_id is not None and not opening.setup.declared:
+            await self._pipeline.served.fleet.refresh()  # Its version keeps two uses of a group's name apart.
+        return await sessions.open_session(self._rollouts, opening.session, opening.setup)
+
+    async def is_current(self, key: SessionKey) -> bool:
+        return await self._has_key.at(self._shards.owner(key.session), key)
+
+    async def _has_key_here(self, key: SessionKey) -> bool:
+        async with self._rollouts.hold(key.session) as rollout:
+            return rollout is not None and not rollout.is_cut_off and hmac.compare_digest(rollout.setup.key, key.digest)
+
+    async def delete(self, session: str) -> bool:
+        return await self._delete.at(self._shards.owner(session), session)
+
+    async def _delete_here(self, session: str) -> bool:
+        return await sessions.delete(self._rollouts, session)
+
+    async def suspend(self, session: str, suspended: bool) -> None:
+        await self._suspend.at(self._shards.owner(session), (session, suspended))
+
+    async def _suspend_here(self, order: tuple[str, bool]) -> None:
+        rollout = await sessions.suspend(self._rollouts, *order)
+        if rollout is not None:
+            await aborts.take_off_workers(list(self._pipeline.jobs.of(rollout.id)), lambda: rollout.is_suspended)
+
+    async def running(self, query: OpenSessions) -> list[Running]:
+        """The open sessions of all shards, oldest first."""
+        found = [one for listed in await self._running.everywhere(query) for one in listed]
+        return sorted(found, key=lambda one: one.stored.rollout)[: query.limit]
+
+    async def _running_here(self, query: OpenSessions) -> list[Running]:
+        found = await self._rollouts.reader.read(query)
+        return [Running(stored, len(self._pipeline.jobs.of(stored.rollout))) for stored in found.sessions]

@@ -1,0 +1,76 @@
+import pytest
+
+from slime_router.generate.decisions import Next, Progress, WorkerNews, after_abort, after_failure, explains_abort
+from slime_router.generation import Sampling
+
+FINISH, RETURN, RESUME, RESTART, ASK_WORKER = Next
+
+
+@pytest.mark.parametrize(
+    ("progress", "aborts_left", "was_update", "expected"),
+    [
+        (Progress("resume"), 1, None, RESUME),
+        (Progress("resume"), 0, None, RETURN),
+        (Progress("resume", is_complete=True), 0, None, FINISH),
+        (Progress("resume", is_stopped=True, is_complete=True), 1, None, RETURN),
+        (Progress("resume", is_resumable=False), 1, None, RESTART),
+        (Progress("resume", is_resumable=False, is_streamed=True), 1, None, RETURN),
+        (Progress("resume", is_resumable=False, has_tokens=False), 1, None, RESUME),
+        (Progress("return", is_complete=True), 1, None, RETURN),
+        (Progress("return", is_suspended=True), 0, None, RESUME),
+        (Progress("return", is_suspended=True, is_complete=True), 0, None, FINISH),
+        (Progress("restart"), 1, None, RESTART),
+        (Progress("restart", is_complete=True), 1, None, FINISH),
+        (Progress("restart", is_complete=True, has_one_version=False), 1, None, RESTART),
+        (Progress("update"), 1, None, ASK_WORKER),
+        (Progress("update"), 0, None, RETURN),
+        (Progress("update"), 1, True, RESUME),
+        (Progress("update"), 1, False, RETURN),
+        (Progress("update", is_stopped=True), 1, True, RETURN),
+    ],
+)
+def test_after_an_abort(progress, aborts_left, was_update, expected):
+    assert after_abort(progress, aborts_left, was_update) is expected
+
+
+@pytest.mark.parametrize(
+    ("progress", "expected"),
+    [
+        (Progress("return"), RESUME),
+        (Progress("restart"), RESTART),
+        (Progress("restart", is_complete=True), FINISH),
+        (Progress("resume", is_resumable=False, is_streamed=True), RETURN),
+    ],
+)
+def test_after_a_failure(progress, expected):
+    assert after_failure(progress) is expected
+
+
+@pytest.mark.parametrize(
+    ("news", "began_paused", "expected"),
+    [
+        (WorkerNews(True, False, 0, 0), False, True),
+        (WorkerNews(False, False, 99.9, 0), False, False),
+        (WorkerNews(False, True, 99.9, 0), False, True),
+        (WorkerNews(False, True, 90, 0), False, False),
+        (WorkerNews(False, True, 99.8, 99.9), True, False),
+    ],
+)
+def test_whether_an_update_explains_an_abort_at_time_100(news, began_paused, expected):
+    assert explains_abort(news, 100, began_paused=began_paused) is expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "forced", "expected"),
+    [
+        ({"temperature": 0, "top_k": 3}, {"temperature": 1}, {"temperature": 1, "top_k": 3}),
+        ({"max_new_tokens": 5}, {"max_new_tokens": 9}, {"max_new_tokens": 5}),
+        ({"max_new_tokens": 50}, {"max_new_tokens": 9}, {"max_new_tokens": 9}),
+        ({"max_new_tokens": None}, {"max_new_tokens": 9}, {"max_new_tokens": 9}),
+        ({}, {"max_new_tokens": 900}, {"max_new_tokens": 900}),
+        ({"stop": "a"}, {"stop": ["b", "a"]}, {"stop": ["a", "b"]}),
+        ({"stop": "a"}, {"stop": []}, {"stop": ["a"]}),
+    ],
+)
+def test_a_sessions_sampling(asked, forced, expected):
+    assert Sampling(asked).forced(forced).values == expected

@@ -44,8 +44,8 @@ async def rollout(client, http, group, questions):
                 messages.append(choice["message"])
                 reward += (choice["finish_reason"] == "stop" and bool(choice["message"]["content"])) / len(questions)
         except httpx.HTTPError as error:
-            print(f"an episode failed: {error}")
-            await session.fail()
+            ended = await session.fail()  # If the model was to blame, the episode trains with reward 0.
+            print(f"an episode failed (fault: {ended['fault']}): {error}")
         else:
             await session.reward(reward)
 

@@ -19,7 +19,7 @@ with (
     command = [sys.executable, Path(__file__).with_name("agent.py")]
     agent = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
     if agent.returncode:
-        session.fail()
+        session.fail()  # If the model's last reply was to blame, the episode trains with reward 0.
     else:
         session.reward(float("snow" in agent.stdout.lower()))
     for row in client.trajectories(session_id=session.id):

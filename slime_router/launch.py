@@ -13,11 +13,13 @@ import httpx
 
 from slime_router.errors import RouterError
 
+PORTS = range(10_000, 30_000)  # Below those that the kernel hands to outgoing connections.
+
 
 def free_port(run: int = 1) -> int:
-    """The first of `run` consecutive free ports, below those that the kernel hands to outgoing connections."""
+    """The first of `run` consecutive free ports."""
     for _ in range(1000):
-        first = 10_000 + time.perf_counter_ns() // 100 % 20_000
+        first = PORTS[time.perf_counter_ns() // 100 % (len(PORTS) - run)]
         try:
             for port in range(first, first + run):
                 socket.create_server(("127.0.0.1", port)).close()

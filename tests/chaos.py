@@ -91,7 +91,7 @@ class Chaos:
             worker.improvise = self._improvise
 
     def _improvise(self, generation):
-        """A reply begins with a number that its neighbours lack, so that a retried turn is not taken for the first try."""
+        """A reply begins with a number that its neighbours lack, so that a retry is not taken for the first try."""
         decode = self.workers[0].text
         words = [*self.chance.choices(WORDS, k=self.chance.randint(1, 3)), *[ABORT] * (self.chance.random() < 0.05)]
         if decode(generation.prompt[-4:]).endswith("assistant\n"):

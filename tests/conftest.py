@@ -5,6 +5,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.harness")
 
+from slime_router import launch  # noqa: E402
 from slime_router.generate import served_model  # noqa: E402
 from tests.harness import models  # noqa: E402
 from tests.harness.rig import Rig  # noqa: E402
@@ -12,6 +13,10 @@ from tests.harness.rig import Rig  # noqa: E402
 # Routers keep their default folders there, also those that run in processes of their own.
 _state = tempfile.TemporaryDirectory(prefix="slime-router-state-")
 os.environ["XDG_STATE_HOME"] = _state.name
+
+# A port is free for a while before its server takes it, so processes that test in parallel each have their own.
+_share = len(launch.PORTS) // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+launch.PORTS = launch.PORTS[_share * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) :][:_share]
 
 # Reading a tokenizer takes longer than most tests do.
 served_model.load_model = models.load

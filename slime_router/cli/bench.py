@@ -19,6 +19,7 @@ Suite = Literal[
     "long-context",
     "experts",
     "stalls",
+    "sessions",
     "step",
     "streams",
     "storage",

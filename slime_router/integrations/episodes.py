@@ -119,7 +119,13 @@ async def _begin(args: Any, client: AsyncClient, sample: Any, sampling: Json, ev
     sample.reward, sample.remove_sample = None, False
     forced = {name: value for name, value in sampling.items() if name not in NOT_FORCED and value is not None}
     group = None if evaluation else sample.group_index
-    opened = await client.open_session(session, group_id=group, sampling_params=forced, train=not evaluation)
+    opened = await client.open_session(
+        session,
+        group_id=group,
+        sampling_params=forced,
+        train=not evaluation,
+        return_routed_experts=getattr(args, "use_rollout_routing_replay", False),
+    )
     return Episode(session, asyncio.ensure_future(agent(opened["base_url"], opened["key"], sample)))
 
 
@@ -144,7 +150,7 @@ async def _samples(args: Any, client: AsyncClient, episode: Episode, sample: Any
         logger.warning("the agent of session %s sampled nothing that can train: does it use base_url?", episode.session)
         return _failed(args, sample)
     if with_experts and not all(row["routed_experts"] for row in rows):
-        raise RouterError("routing replay needs an agent that calls /generate with return_routed_experts")
+        raise RouterError("routing replay needs workers that were started with --enable-return-routed-experts")
     shaper = Shaper(experts_top_k=getattr(args, "moe_router_topk", None))
     samples = Branches()
     for row in rows:

@@ -144,6 +144,18 @@ async def test_forks_and_failures_leave_the_baseline_right(args, router, caplog)
     assert (reported["group_id"], [row["advantage"] for row in reported["trajectories"]]) == (5, [-1, -1, 0, 1])
 
 
+async def test_an_agent_that_raises_after_a_reply_that_was_cut_off_trains_on_a_low_reward(args, worker):
+    args.slime_router_policy_reward = -1
+    sampled = [*worker.say("One"), worker.eos, *worker.say(" on and on")]
+    [sample] = await slime.generate(args, Sample(prompt="Crash"), SAMPLING | {"max_new_tokens": 3})
+    assert (trained(sample), sample.reward, sample.status, sample.remove_sample) == (
+        sampled,
+        -1,
+        Status.truncated,
+        False,
+    )
+
+
 async def test_a_failed_sample_that_is_run_again_starts_afresh(args):
     failed = await slime.generate(args, Sample(prompt="Crash"), SAMPLING)
     failed.prompt = "Unjudged"

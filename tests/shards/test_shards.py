@@ -6,6 +6,7 @@ import random
 import re
 import tempfile
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ from slime_router import AsyncClient, RouterError, SlimeRouter, launch
 from slime_router.cli import app
 from slime_router.cluster import start_shards
 from slime_router.config import Config
+from slime_router.shards.arrange import prepare_folder
 from slime_router.shards.owners import shard_of
 from tests import chaos
 from tests.harness import models
@@ -191,10 +193,27 @@ async def test_a_child_shard_is_started_again_and_never_outlives_its_parent(rig,
         await until(lambda: not any(map(listening, children)), 60)
 
 
+async def test_a_killed_shard_repeats_no_rollout_of_a_group_whose_name_is_used_again(rig, worker):
+    with launch.slime_router("serve", "--shards", 2, "--worker-urls", worker.url, port=launch.free_port(2)) as process:
+        await asyncio.to_thread(process.wait)
+        shards, cursor = [rig.http(f"http://127.0.0.1:{process.port + shard}") for shard in (0, 1)], None
+        for use, victim in enumerate([shards[1], shards[0], None]):
+            names = [f"{use}-{member}" for member in range(8)]
+            for name in names:
+                await shards[0].generate("Q:", name)
+                await shards[0].reward(use, session_id=name, group_id="task")
+            cursor = (page := await shards[0].groups(cursor=cursor, wait=20))["next_cursor"]
+            assert [[row["session_id"] for row in group["trajectories"]] for group in page["groups"]] == [names]
+            if victim:
+                (old := process_of(victim)).kill()
+                await until(lambda: process_of(victim) not in (None, old), 90)  # noqa: B023
+
+
 async def two_routers(rig, worker):
     """Two shards in this process, of which only the first is serving."""
     served = [Served(None), Served(None)]
     config = Config(hf_checkpoint=models.smol(), worker_urls=(worker.url,), shards=2)
+    config = replace(config, data_dir=str(prepare_folder(config)))
     for index, one in enumerate(served):
         one.app = SlimeRouter(config, _shard=index, _shard_urls=[each.url for each in served]).app
     await rig.serve(served[0])

@@ -7,11 +7,16 @@ from types import SimpleNamespace
 
 import openai
 import pytest
+from rich.console import Console
+from tokenizers import Tokenizer
 
+from slime_router import launch
 from slime_router.api.control import FOR_ALL
+from slime_router.cli import app
+from slime_router.text.model import model_folder
 from tests.harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -35,11 +40,11 @@ async def run(router, page, **names):
     return names
 
 
-async def test_getting_started_gives_a_batch_and_its_group_a_tree(router):
+async def test_getting_started_gives_a_batch_and_a_group_gives_a_tree(router):
     batch = (await run(router, "getting-started.md"))["batch"]
     assert (len(batch["rewards"]), int(batch["loss_mask"].sum())) == (4, 12)
     tree = (await run(router, "groups.md"))["batch"]
-    assert (len(tree["advantages"]), len(tree["labels"])) == (4, 12)
+    assert (len(tree["advantages"]), len(tree["labels"])) == (4, 8)
 
 
 async def test_an_agent_needs_only_the_key_of_its_session(router):
@@ -54,6 +59,37 @@ async def test_an_agent_needs_only_the_key_of_its_session(router):
 async def test_the_agent_for_slime_gives_a_reward(router):
     agent, opened = (await run(router, "slime.md"))["agent"], await router.open("s")
     assert await agent(opened["base_url"], opened["key"], SimpleNamespace(prompt="Hi", label="ok")) == 1
+
+
+async def test_the_readmes_requests_give_the_fields_that_it_shows(router):
+    [console] = blocks("../README.md", "console")
+    for call in console.replace("\\\n", "").split("$ curl ")[1:]:
+        command, shown = call.replace("127.0.0.1:30000", router.url).split("\n", 1)
+        reply = await asyncio.to_thread(subprocess.check_output, ["bash", "-c", f"curl -fsS --noproxy '*' {command}"])
+        assert set(re.findall(rb'"\w+":', shown.encode())) <= set(re.findall(rb'"\w+":', reply))
+
+
+def test_the_trie_is_a_library():
+    program = blocks("matching.md", "python")[0].replace("Tokenizer.from_pretrained(", "from_cache(")
+    names = {"from_cache": lambda name: Tokenizer.from_file(str(model_folder(name) / "tokenizer.json"))}
+    exec(program, names)
+    assert (names["token_ids"][:2], names["logp"][:2], names["loss_mask"]) == ([26843, 665], [0, -1.5], [0, 1, 0, 0])
+
+
+@pytest.mark.slow
+async def test_shards_start_from_a_trainers_namespace(worker, capsys):
+    program, port = blocks("shards.md", "python")[0], launch.free_port(2)
+    await asyncio.to_thread(exec, program.replace("30000", str(port)).replace("127.0.0.1:31000", worker.url), {})
+    assert f"http://127.0.0.1:{port + 1}" in capsys.readouterr().out
+
+
+def test_every_flag_of_ours_that_is_shown_exists(capsys):
+    for command in ("serve", "export", "verify", "view", "worker", "bench"):
+        app([command, "--help"], console=Console(width=400))
+    known = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+    for page in set(PAGES) - {ROOT / "CHANGELOG.md"}:
+        for line in re.findall(r"slime-router (?:serve|export|verify|view|worker|bench)\b[^`\n]*", page.read_text()):
+            assert set(re.findall(r"--[a-z-]+", line)) <= known | {"--help"}, line
 
 
 def anchors(page):

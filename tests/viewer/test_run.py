@@ -1,9 +1,11 @@
 """Whether the run is healthy, while it runs and afterwards."""
 
 import asyncio
+import os
 import signal
 import sys
 
+import pytest
 from playwright.async_api import expect
 
 from tests.harness.serving import until
@@ -69,15 +71,31 @@ async def test_health_by_version_and_events(rig, page):
         await expect(page.locator(".events")).to_contain_text(text)
 
 
-async def test_view_opens_a_store_and_changes_nothing(rig, worker, page, tmp_path):
+async def test_a_rollout_shows_its_outcome_and_the_parts_of_its_reward(router, page):
+    opened = await router.open("s", max_length=8)
+    await router.generate("Q:", "s")
+    assert (await router.send("Q: ok<|im_end|>" + " more" * 9, "s")).status == 400
+    await router.reward(0.5, session_id="s", parts={"tests": 1, "length": -0.5})
+    await page.goto(f"{router.url}/ui#/rollouts/{opened['rollout_id']}")
+    for text in ("overflow", "tests 1", "length -0.5"):
+        await expect(page.get_by_text(text, exact=True)).to_be_visible()
+
+
+@pytest.mark.parametrize("is_read_only", [False, True])
+async def test_view_opens_a_store_and_changes_nothing(rig, worker, page, tmp_path, is_read_only):
     routers = await rig.shards(worker, data_dir=str(tmp_path))
     for session in "abcd":
         worker.say(" Said by ", session)
         await routers[0].generate("Q:", session)
     for router in routers:
         await router.stop()
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*.db")}
-    command = sys.executable, "-m", "slime_router", "view", "--data-dir", tmp_path, "--port", "0"
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    command = [sys.executable, "-m", "slime_router", "view", "--data-dir", tmp_path, "--port", "0"]
+    if is_read_only:
+        for path in (*before, tmp_path):
+            path.chmod(0o555)
+        if os.geteuid() == 0:  # Root would write all the same.
+            command = ["setpriv", "--bounding-set=-dac_override", *command]
     view = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     try:
         await page.goto((await view.stdout.readline()).decode().split()[-1])
@@ -88,8 +106,8 @@ async def test_view_opens_a_store_and_changes_nothing(rig, worker, page, tmp_pat
     finally:
         view.send_signal(signal.SIGTERM)
         await view.wait()
-    assert len(before) == 2 and {path: path.read_bytes() for path in before} == before
-    assert not list(tmp_path.rglob("*.catalog"))
+        tmp_path.chmod(0o755)
+    assert len(before) == 2 and {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 async def test_the_api_reference_needs_no_internet(router, page):

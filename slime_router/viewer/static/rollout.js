@@ -40,6 +40,7 @@ function outlineItem(turn, depth, number, isShown) {
       turn.status && badge(turn.status, turn.not_exported ? "held" : turn.status),
       turn.not_exported && badge("not exported", "held"),
       turn.reward !== null && badge(`reward ${figure(turn.reward)}`, "reward"),
+      Object.entries(turn.parts ?? {}).map(([name, value]) => badge(`${name} ${figure(value)}`, "reward")),
       turn.flags.filter((flag) => flag !== "forked").map((flag) => badge(flag, "flag")),
     ),
   );
@@ -81,6 +82,7 @@ export async function showRollout(page) {
     "div",
     { className: "title" },
     h("h2", {}, clipped(data.session || `Rollout ${data.id}`)),
+    ![null, "rewarded"].includes(data.outcome) && badge(data.outcome, "held"),
     data.group_id !== null && clipped(link("group", { name: data.group_id }, `Group ${data.group_id}`)),
     data.metadata !== "null" && clipped(h("code", {}, data.metadata)),
   );

@@ -137,7 +137,7 @@ class Chaos:
         """Each has its own number as its reward, and says it in each prompt."""
         kind = self.chance.choice(["text", "text", "stream", "ids", "ids", "ids", "chat", "reasoning chat"])
         session = f"s{number}" if number % 2 else None
-        text, messages, replies = f"Task {number}:", [], []
+        text, messages, replies, whole = f"Task {number}:", [], [], 0
         ids = self.workers[0].ids(text)
         for turn in range(TURNS_PER_ROLLOUT):
             if turn == TURNS_PER_ROLLOUT - 2 and number % SLOW_EVERY == 0:
@@ -146,14 +146,15 @@ class Chaos:
                 messages.append({"role": "user", "content": text + THINK_FIRST * (kind != "chat")})
                 reply = await self._post("/v1/chat/completions", {"messages": messages, "session_id": session})
                 messages.append(message := reply["choices"][0]["message"])
-                said = message["content"]
+                said, finish = message["content"], reply["choices"][0]["finish_reason"]
             else:
                 prompt = {"input_ids": ids} if kind == "ids" else {"text": text, "stream": kind == "stream"}
                 reply = await self._post("/generate", prompt | {"session_id": session})
-                said = reply["text"]
+                said, finish = reply["text"], reply["meta_info"]["finish_reason"]["type"]
                 target = {"tokens": ids + reply["output_ids"]} if kind == "ids" else {"text": text + said}
                 text, ids = f"{text}{said}<|im_end|>\nGo on:", [*ids, *reply["output_ids"], 198]
             replies.append(said.strip())
+            whole = whole if finish == "abort" else len(replies)
             self.result.turns += 1
             if not replies[-1]:
                 break  # An abort without a token. Nothing can continue that.
@@ -165,7 +166,7 @@ class Chaos:
             target = {"session_id": session}
         elif kind.endswith("chat"):
             target = {"text": last_prompt + self._raw(message)}
-        self.unread[number] = replies
+        self.unread[number] = replies[:whole]  # An aborted end is left out, so that the whole turns train.
         await self._post("/rewards", target | {"reward": number}, may_have_arrived=True)
 
     @staticmethod
@@ -317,7 +318,11 @@ class Chaos:
         result.repeated_rollouts += replies is None
         result.wrong_rewards += any(row["reward"] != number for row in rows)
         texts = [worker.text(trained(row)) for row in rows]
-        result.split_rollouts += not all(any(reply in text for text in texts) for reply in replies or ())
+        missing = [reply for reply in replies or () if not any(reply in text for text in texts)]
+        if missing:
+            result.split_rollouts += 1
+            whole = [(row["session_id"], row["status"], worker.text(row["tokens"])) for row in rows[-2:]]
+            print(f"of {replies}, {missing} do not train in {whole}", file=sys.stderr, flush=True)
 
     def _explain(self, row):
         """Each trained token's position, with the versions under which it really was sampled so."""

@@ -46,7 +46,8 @@ class GroupChaos:
         await trainers
         for _ in range(LAST_WAIT_SECONDS):
             waiting = (await self._chaos.send("GET", "/groups/open"))["groups"]
-            self.result.left_waiting = sum(not group["train"] for group in waiting)
+            # The rest of a use that was given up is shown as missing members, until its name is used again.
+            self.result.left_waiting = sum(bool(group["waiting_for"]) or not group["missing"] for group in waiting)
             if not await self._read() and not self.result.left_waiting:
                 return
 
@@ -66,6 +67,8 @@ class GroupChaos:
         else:
             sessions = [f"g{number}-{member}" for member in range(SIZE)]
         fates = self._chance.choices(list(FATES), list(FATES.values()), k=len(sessions))
+        if not is_declared:  # Else two uses of the name could run at once under the same weights, and look like one.
+            fates[-1] = self._chance.choice(["rewarded", "failed", "tried again"])
         self.result.fates.update(fates)
         for session, fate in zip(sessions, fates, strict=True):
             for _ in range((not is_declared) + (fate == "tried again")):

@@ -94,6 +94,10 @@ def groups_of(entries, size, at_once):
         (2, "^a ^b ^c a b v2 ^d ^f c d f", ["complete ab", "incomplete c", "complete df"]),
         (2, "^a ^b ^c a b v2 ^d ^f d c f", ["complete ab", "late c", "complete df"]),
         (2, "+a +b +c a b v2 +d +f d c f", ["complete ab", "incomplete ", "late c", "complete df"]),
+        # Or the weights moved while a group was being opened. Then the rest of it joins no later one.
+        (2, "+a +b a +c v2 +d d +f +g f g", ["incomplete ", "incomplete d", "complete fg", "open ab"]),
+        (2, "v3 +a e2 +b b +c +d c d", ["incomplete ", "incomplete b", "complete cd"]),
+        (2, "+a +b a +c +d v2 +d c d", ["complete cd", "open ab"]),
         # The trainer resumes from a checkpoint.
         (3, "v3 ^a ^b a b v4 e3 ^c ^d ^f c d f", ["incomplete ab", "complete cdf"]),
         (3, "v3 +a +b v4 e3 +c +d +f c d f", ["incomplete ", "complete cdf"]),

@@ -40,6 +40,8 @@ class Group(Struct, omit_defaults=True, kw_only=True):
     ended: int = 0
     rewarded: int = 0
     cancelling: list[Member] = field(default_factory=list)  # They were running when it closed.
+    # It may be only the rest of a use whose first members were given up. Then that use ends with this many members.
+    may_end_at: frozenset[int] = frozenset()
 
     @property
     def name(self) -> str:
@@ -81,8 +83,10 @@ Use = Literal["same", "earlier", "later"]
 def use_of(newcomer: Member, group: Group, previous: Group | None) -> Use:
     """Whether a rollout that names a group belongs to this use of the name. `previous` is the use before this one.
 
-    Under the same weights it always does: then only the order of opening keeps uses apart.
+    Under the same weights only the order of opening keeps uses apart.
     """
+    if len(group.members) in group.may_end_at and _may_follow(newcomer, group):
+        return "later"
     members = list(group.members.values()) if _may_differ(newcomer, group) else []
     earlier = [member for member in members if member.rollout < newcomer.rollout]
     later = [member for member in members if member.rollout > newcomer.rollout]
@@ -91,6 +95,26 @@ def use_of(newcomer: Member, group: Group, previous: Group | None) -> Use:
     if any(_are_apart([newcomer], member, previous) for member in later):
         return "earlier"
     return "same"
+
+
+def _may_follow(newcomer: Member, group: Group) -> bool:
+    """False only if it was started together with the group's members."""
+    has_outlived = any(0 < member.finished < newcomer.rollout for member in group.members.values())
+    return has_outlived or _may_differ(newcomer, group)
+
+
+def possible_ends(given_up: Group, newcomer: Member) -> frozenset[int]:
+    """For the group that a newcomer begins: `may_end_at`, should it belong with those before it after all."""
+    if all(_was_outlived(member, newcomer) for member in given_up.members.values()):
+        return frozenset()
+    count = len(given_up.members)
+    return frozenset(end - count for end in (given_up.size, *given_up.may_end_at) if end > count)
+
+
+def _was_outlived(earlier: Member, later: Member) -> bool:
+    """It finished, and then the weights moved."""
+    has_moved = later.began_under is not None and earlier.ended_under != later.began_under.version
+    return 0 < earlier.finished < later.rollout and has_moved
 
 
 def _may_differ(newcomer: Member, group: Group) -> bool:
@@ -112,7 +136,7 @@ def _are_apart(earlier: list[Member], later: Member, previous: Group | None) -> 
     if previous is not None and all(not previous.closed or member.rollout < previous.closed for member in older):
         return True
     # ... or they finished, and then the weights moved.
-    outlived = [0 < member.finished < later.rollout and member.ended_under != weights.version for member in earlier]
+    outlived = [_was_outlived(member, later) for member in earlier]
     if later.opened and previous is None:
         # A trainer with few sandboxes opens a group bit by bit. Had it begun another, `straddles` will show that.
         return all(outlived)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from radix.clock import origin
-from slime_router.rollouts.groups.group import Group, GroupState, Member, straddles, use_of
+from slime_router.rollouts.groups.group import Group, GroupState, Member, possible_ends, straddles, use_of
 from slime_router.rollouts.groups.table import ONLY_DECLARED, GroupTable
 from slime_router.rollouts.model import Declaration
 from slime_router.rollouts.store.log import Entry, has_passed
@@ -120,7 +120,8 @@ class _Grouper:
         is_second_try = self._is_named_by_entry(group)
         if is_second_try and not group.sessions:
             newer = [one for one in self._table.with_room(group.name, group.train) if one > group.id]
-            is_second_try = not newer and use_of(member, _without(group, rollout), self._before(group)) == "same"
+            fits = not group.ended or use_of(member, _without(group, rollout), self._before(group)) == "same"
+            is_second_try = fits and not newer
         if not is_second_try:
             self._fail(rollout)
             return False
@@ -149,17 +150,20 @@ class _Grouper:
     def _join(self, member: Member) -> None:
         entry = self._entry
         assert entry.group is not None
+        may_end_at: frozenset[int] = frozenset()
         for group in filter(None, map(self._get, self._table.with_room(entry.group, entry.train))):
             match use_of(member, group, self._before(group)):
                 case "same":
                     self._add(group, member)
                     return
                 case "later":
+                    may_end_at = possible_ends(group, member)
                     self._close(group, GroupState.INCOMPLETE)
                 case "earlier":
                     self._count_as_late(member)
                     return
         group = self._begin(entry.stamp, self._table.size)
+        group.may_end_at = may_end_at
         previous = self._before(group)
         if previous is not None and previous.state is GroupState.OPEN:
             self._take_back_second_tries(previous, group, member)
@@ -192,6 +196,7 @@ class _Grouper:
             return
         had_room = group.has_room
         group.put(member)
+        group.may_end_at = frozenset(end for end in group.may_end_at if end >= len(group.members))
         if group.is_complete:
             self._close(group, GroupState.COMPLETE)
         elif group.has_room != had_room:

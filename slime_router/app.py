@@ -17,7 +17,7 @@ from fastapi_offline import FastAPIOffline
 from radix import StringRadixTrie
 from slime_router import engines, process, server
 from slime_router.api.access import AccessControl
-from slime_router.api.control import ControlRoutes
+from slime_router.api.control import FOR_ALL, ControlRoutes
 from slime_router.api.generation import GenerationRoutes
 from slime_router.api.groups import GroupRoutes
 from slime_router.api.middleware import RadixTreeMiddleware
@@ -96,6 +96,7 @@ class SlimeRouter:
             title="slime-router",
             version=version("slime-router"),
             lifespan=self._lifespan,
+            openapi_tags=[{"name": "fleet control", "description": f"For every live worker: {', '.join(FOR_ALL)}"}],
             redoc_url=None,
             static_url="/docs/static",
             swagger_ui_parameters={"validatorUrl": None},  # Else the page shows a badge from the internet.
@@ -120,7 +121,8 @@ class SlimeRouter:
             LiveViewer(services, self._explorer),
             ControlRoutes(services),
         ):
-            app.include_router(routes.router)
+            # Not `include_router`, which sets each route up again at the first request, and so stalls the loop.
+            app.router.routes += routes.router.routes
 
         # The last to be added is the first to see a request.
         app.add_middleware(RadixTreeMiddleware, router=self)
@@ -151,7 +153,6 @@ class SlimeRouter:
     def _server(self) -> server.Server:
         config, jobs = self._services.config, self._services.pipeline.jobs
         _warn_if_open(config)
-        self.app.openapi()  # FastAPI sets its routes up when they are first needed, which would stall the loop.
         tune = not config.no_process_tuning
         return server.Server(
             self.app,

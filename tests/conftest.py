@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -7,6 +8,7 @@ pytest.register_assert_rewrite("tests.harness")
 
 from slime_router import launch  # noqa: E402
 from slime_router.generate import served_model  # noqa: E402
+from slime_router.rollouts.store import writer  # noqa: E402
 from tests.harness import models  # noqa: E402
 from tests.harness.rig import Rig  # noqa: E402
 
@@ -17,6 +19,12 @@ os.environ["XDG_STATE_HOME"] = _state.name
 # A port is free for a while before its server takes it, so processes that test in parallel each have their own.
 _share = len(launch.PORTS) // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
 launch.PORTS = launch.PORTS[_share * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) :][:_share]
+
+# Full collections would walk all that torch and the SDKs have defined, again and again.
+gc.set_threshold(20_000, 20, 20)
+
+# Each of a thousand routers would write its whole reserve.
+writer.RESERVE_BYTES = 2**20
 
 # Reading a tokenizer takes longer than most tests do.
 served_model.load_model = models.load

@@ -4,7 +4,6 @@ No route that changes a worker goes to just one in silence: it goes to all, or i
 """
 
 import logging
-from collections.abc import Awaitable, Callable
 
 from fastapi import Request, Response
 from msgspec import Struct
@@ -100,10 +99,6 @@ class ControlRoutes(Routes):
 
         router = self.router
         router.post("/abort_request", openapi_extra=documented(Abort))(self.abort_request)
-        for path, seconds in FOR_ALL.items():
-            route = self._for_all(path, seconds)
-            router.post(path, summary=f"{path} on every live worker")(route)
-            router.api_route(path, methods=["GET", "PUT"], include_in_schema=False)(route)
         methods = [*READING_METHODS, "POST", "PUT", "PATCH", "DELETE"]
         router.api_route("/{path:path}", methods=methods, include_in_schema=False)(self.any_other)
 
@@ -120,16 +115,13 @@ class ControlRoutes(Routes):
         is_receiver = order.receiver == self.shards.index
         await aborts.abort(self.fleet, self.pipeline.jobs, order.rid, tell_all_workers=is_receiver)
 
-    def _for_all(self, path: str, seconds: float) -> Callable[[Request], Awaitable[Response]]:
-        async def control(request: Request) -> Response:
-            exchange = self.exchange(request)
-            body = await exchange.body()
-            exchange.parse(body, Json)
-            method = "POST" if path == "/flush_cache" else request.method
-            headers = {name: value for name, value in forwarded_headers(exchange).items() if name.startswith("x-")}
-            return await self._send_to_all(Control(method, path, request.url.query, body or b"{}", headers, seconds))
-
-        return control
+    async def _for_all(self, request: Request) -> Response:
+        exchange, path = self.exchange(request), request.scope["path"]
+        body = await exchange.body()
+        exchange.parse(body, Json)
+        method = "POST" if path == "/flush_cache" else request.method
+        headers = {name: value for name, value in forwarded_headers(exchange).items() if name.startswith("x-")}
+        return await self._send_to_all(Control(method, path, request.url.query, body or b"{}", headers, FOR_ALL[path]))
 
     async def _send_to_all(self, control: Control) -> Response:
         fleet = self.fleet
@@ -149,7 +141,9 @@ class ControlRoutes(Routes):
                 self.fleet.workers[address].engine.follow(done.control)
         await self.fleet.check(self.fleet.live())
 
-    async def any_other(self) -> Response:
+    async def any_other(self, request: Request) -> Response:
+        if request.scope["path"] in FOR_ALL and request.method in ("GET", "POST", "PUT"):
+            return await self._for_all(request)
         return ExchangeResponse(self.config, self._to_one)
 
     async def _to_one(self, exchange: Exchange) -> None:

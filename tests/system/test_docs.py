@@ -11,7 +11,6 @@ from rich.console import Console
 from tokenizers import Tokenizer
 
 from slime_router import launch
-from slime_router.api.control import FOR_ALL
 from slime_router.cli import app
 from slime_router.text.model import model_folder
 from tests.harness import ROOT
@@ -30,7 +29,7 @@ async def test_every_route_has_an_example_that_works(router, worker):
     script = "\n".join(["set -e", addresses, curl, *examples])
     done = await asyncio.to_thread(subprocess.run, ["bash", "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-500:] + done.stderr
-    paths = (await router.get("/openapi.json")).ok["paths"].keys() - FOR_ALL.keys()
+    paths = (await router.get("/openapi.json")).ok["paths"]
     assert [path for path in paths if "$ROUTER" + path.partition("{")[0] not in script] == []
 
 

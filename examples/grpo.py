@@ -62,11 +62,10 @@ async def keep_rolling(client, http, size, room):
 
 def learn(model, optimizer, groups):
     """One clipped policy-gradient step. Returns how far the importance ratio strayed from 1."""
-    batches = [collate(group["trajectories"], layout="tree") for group in groups]
+    batches = [collate(group["trajectories"], layout="tree", config=model.config) for group in groups]
     tokens, furthest = sum(len(batch["labels"]) for batch in batches), 0.0
     for batch in batches:
-        inputs = {name: batch[name][None] for name in ("input_ids", "position_ids")}
-        logits = model(**inputs, attention_mask=batch["attention_mask"], logits_to_keep=batch["sources"]).logits[0]
+        logits = model(**batch["model_inputs"]).logits.flatten(0, 1)[batch["sources"]]
         logprobs = logits.log_softmax(-1).gather(1, batch["labels"][:, None])[:, 0]
         ratio, advantages = (logprobs - batch["rollout_logp"]).exp(), batch["advantages"][batch["rows"]]
         (-torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).sum() / tokens).backward()

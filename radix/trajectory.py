@@ -79,3 +79,23 @@ def top_p_sets(path: Path, tokens: Tokens) -> TopPSets | None:
         parts.append(ids[np.repeat(wanted, np.diff(offsets))])
         sizes[turn.start : turn.start + kept] = np.diff(offsets) * wanted
     return TopPSets(np.concatenate(parts), np.concatenate(([0], np.cumsum(sizes))))
+
+
+def top_tokens(path: Path, tokens: Tokens) -> tuple[list[list[int]], list[list[float]]] | None:
+    """The likeliest ids and their logprobs, at each position that trains. None if a worker did not report some."""
+    trains = tokens.trains
+    ids: list[list[int]] = [[]] * len(tokens.ids)
+    logprobs: list[list[float]] = [[]] * len(tokens.ids)
+    for turn, kept in path:
+        wanted = np.flatnonzero(trains[turn.start : turn.start + kept])
+        if not len(wanted):
+            continue
+        if not turn.top_ids:
+            return None
+        own_ids = np.frombuffer(turn.top_ids, "<u4").reshape(turn.length, -1)
+        own_logprobs = np.frombuffer(turn.top_logprobs, "<f4").reshape(turn.length, -1)
+        counts = (~np.isnan(own_logprobs)).sum(axis=1)
+        for index in wanted.tolist():
+            ids[turn.start + index] = own_ids[index, : counts[index]].tolist()
+            logprobs[turn.start + index] = own_logprobs[index, : counts[index]].tolist()
+    return ids, logprobs

@@ -44,6 +44,8 @@ class Span(Struct, frozen=True, gc=False, array_like=True):
     start: int
     end: int
     through: str = ""  # The newest that is possible, if the worker could not vouch for `version`.
+    kv_version: str = ""  # Other weights, whose KV may have been read.
+    adapter_load: int = 0  # How many adapters had been loaded: up to its own, or for the base model up to then.
 
     @property
     def newest(self) -> str:
@@ -94,6 +96,9 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     experts_start: int = 0
     top_p_ids: bytes = b""  # The tokens that top-p left to choose from, for one sampled token after another,
     top_p_offsets: bytes = b""  # and where each one's begin. There is one more offset than sampled tokens.
+    top_ids: bytes = b""  # The likeliest tokens, equally many for each sampled token,
+    top_logprobs: bytes = b""  # and their logprobs as float32. NaN marks a place that is empty.
+    layers: bytes = b""  # JSON, if the model has layers that do not see the whole context through attention.
     tag: bytes = b""  # A second name to find the turn by,
     note: bytes = b""  # and what whoever named it wants back with it.
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, fields
+from ipaddress import ip_network
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -16,6 +17,7 @@ ReplyFormat = Literal["auto", "none", "hermes", "qwen_xml", "glm", "deepseek", "
                       "gpt_oss", "kimi", "lfm2", "llama3", "mistral", "mistral_list", "olmo3"]  # fmt: skip
 History = Literal["template", "append"]
 MB = 2**20
+LISTS = ("worker_urls", "trusted_networks", "image_hosts")
 MAY_BE_ZERO = ("port", "drain_timeout")
 
 # What slime and miles call our settings.
@@ -61,11 +63,11 @@ class Config:
     on_abort: OnAbort = "auto"
     """What to do with an aborted generation."""
     max_attempts: int = 5
-    """Aborts after which a generation is returned as far as it got."""
+    """Aborts under one weight version after which a generation is returned as far as it got."""
     timeout: float | None = None
     """Seconds that one attempt may take. Default: no limit."""
-    max_connections: int | None = None
-    """Most generations sent to workers at once; the rest wait in the router. Default: no limit."""
+    accept_raw_logprobs: bool = False
+    """The trainer wants logprobs from before temperature and penalties, where workers give those."""
     policy: Policy = "cache_aware"
     """How a worker is chosen."""
     stream_interval: int = 64
@@ -90,6 +92,10 @@ class Config:
     """Key for generation."""
     admin_key: str | None = None
     """Key for every route."""
+    trusted_networks: tuple[str, ...] = ()
+    """Addresses or CIDR networks from which a request without any key counts as the admin's."""
+    image_hosts: tuple[str, ...] = ()
+    """Hosts whose URLs agents may give as images. Default: only data: URLs."""
     worker_api_key: str | None = None
     """Key that the router sends to workers."""
     worker_admin_key: str | None = None
@@ -135,11 +141,19 @@ class Config:
             raise RouterError("--shards with --api-key needs --admin-key too: shards use it to reach each other")
         if "" in (self.api_key, self.admin_key):
             raise RouterError("--api-key and --admin-key must not be empty")
+        if self.trusted_networks and not self.admin_key:
+            raise RouterError("--trusted-networks needs --admin-key, without which every address is trusted")
+        for network in self.trusted_networks:
+            try:
+                ip_network(network, strict=False)
+            except ValueError as error:
+                raise RouterError(f"--trusted-networks: {error}") from None
 
     def _tidy(self) -> None:
         """Take settings as people type them."""
-        urls = tuple(url for given in self.worker_urls for url in given.replace(",", " ").split())
-        object.__setattr__(self, "worker_urls", urls)
+        for name in LISTS:
+            items = tuple(item for given in getattr(self, name) for item in given.replace(",", " ").split())
+            object.__setattr__(self, name, items)
         for name in ("hf_checkpoint", "data_dir", "chat_template"):
             if getattr(self, name):
                 object.__setattr__(self, name, os.path.expanduser(getattr(self, name)))
@@ -159,8 +173,9 @@ class Config:
                 value = os.fspath(value)
             if value is not None:
                 found[field.name] = value
-        if isinstance(found.get("worker_urls"), str):
-            found["worker_urls"] = found["worker_urls"].split()
+        for name in LISTS:
+            if isinstance(found.get(name), str):
+                found[name] = [found[name]]
         try:
             return msgspec.convert(found, cls, strict=False)
         except msgspec.ValidationError as error:

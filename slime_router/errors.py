@@ -68,6 +68,20 @@ class WorkerError(RouterError):
         self.content_type = content_type
 
 
+class Paused(WorkerError):
+    """The worker refuses requests until its pause is over."""
+
+
+class RawLogprobs(RouterError):
+    def __init__(self, whose: str, status: int = 400) -> None:
+        super().__init__(
+            f"{whose} logprobs are raw: they leave out the temperature and penalties of the sampling, so importance "
+            "ratios would be wrong. Start vLLM with --logprobs-mode processed_logprobs, or sample at temperature 1. "
+            "If the trainer computes its own logprobs at temperature 1, start the router with --accept-raw-logprobs",
+            status,
+        )
+
+
 class ErrorInStream(WorkerError):
     """An error that a worker sent under HTTP 200: as an event, or as an abort with a status of its own."""
 

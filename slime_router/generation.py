@@ -5,9 +5,12 @@ A protocol turns a client's request into a `GenerationRequest`. For each attempt
 may carry the worker's own bytes for a client that speaks the same dialect.
 """
 
+import hashlib
+import os
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
@@ -16,7 +19,7 @@ Json = dict[str, Any]
 # In a message with `images`, a list of URLs, each has its place in the content marked by `IMAGE`.
 Message = Json
 Tool = Json
-AbortMode = Literal["resume", "update", "restart", "return"]
+AbortMode = Literal["auto", "resume", "update", "restart", "return"]
 # What a logprob is of. `raw`: the model's own distribution. `tempered`: that after temperature, penalties and biases.
 # `processed`: that after top-k, top-p and min-p as well.
 LogprobsMode = Literal["raw", "tempered", "processed"]
@@ -36,7 +39,18 @@ TRUNCATIONS = {"top_k": (None, -1, 0), "top_p": (None, 1), "min_p": (None, 0)}  
 # JSON has no minus infinity, so the lowest float32 stands for it.
 MINUS_INFINITY = -3.4028234663852886e38
 
+# As the first row of routed experts that the client wants: past any prompt, so it is sent none.
+ONLY_RECORDED = 2**31
+SALTS = ("extra_key", "cache_salt")  # Requests share KV only if these are equal.
+PROBE_PREFIX = "slime-router-"  # Of the rid of a request that the router makes for itself.
+RID_PREFIX = "~"  # Of a rid that the router chooses for a client's request.
+RID_LENGTH = 25
+
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+
+
+def new_rid(prefix: str = RID_PREFIX) -> str:
+    return prefix + os.urandom(RID_LENGTH // 2).hex()
 
 
 class SamplingSchema(Struct):
@@ -113,7 +127,20 @@ class Sampling:
 
     @property
     def same_in_every_mode(self) -> bool:
-        return self.temperature == 1 and not self.bias and not self.truncation
+        return not self.reshapes_logits and not self.truncation
+
+    @property
+    def reshapes_logits(self) -> bool:
+        """Then raw logprobs are not those of the distribution that is sampled."""
+        return self.temperature != 1 or bool(self.bias)
+
+    def for_sibling(self, number: int) -> "Sampling":
+        """Choices, and members of a group, that were given one seed would all be the same reply."""
+        seed = self.values.get("sampling_seed")
+        if seed is None or not number:
+            return self
+        digest = hashlib.sha256(f"{seed} {number}".encode()).digest()
+        return Sampling(self.values | {"sampling_seed": int.from_bytes(digest[:4]) // 2})
 
     def stops_at(self, token: int, end_tokens: frozenset[int]) -> bool:
         if self.values.get("ignore_eos"):
@@ -167,6 +194,7 @@ class ChatPrompt:
     prefill: str = ""  # The start of the reply, written by the client.
     forced_call: bool = False  # A grammar makes the reply a JSON list of calls.
     one_call: bool = False
+    no_call: bool = False  # The whole reply is content.
 
 
 @dataclass
@@ -187,6 +215,11 @@ class Caller(NamedTuple):
     key: bytes = b""  # The digest of the session's own key, if that is what let the request in.
     is_restricted: bool = False  # The router has keys, and the request had neither the admin's nor a session's.
 
+    @property
+    def is_agent(self) -> bool:
+        """It may only generate, and may be running code that the model wrote."""
+        return bool(self.key) or self.is_restricted
+
 
 NOBODY = Caller()
 Prompt = TextPrompt | IdsPrompt | ChatPrompt
@@ -203,7 +236,9 @@ class GenerationRequest(Struct, frozen=True):
     stream: bool = False
     adapter: str = ""
     media: tuple[str, ...] = ()  # Digests. The media themselves are among `extras`.
+    wants_logprobs: bool = False  # The client reads them from the reply.
     top_logprobs: int = 0
+    sampling_mask: bool = False  # Record the tokens that top-k and top-p left to choose from.
     experts_start: int | None = None  # The first row of routed experts that the client wants, if it wants any.
     routing_key: bytes = b""
     dialect: str = ""  # A worker that speaks this one may answer the client in its own bytes.
@@ -216,6 +251,12 @@ class GenerationRequest(Struct, frozen=True):
     caller: Caller = NOBODY
     flags: tuple[str, ...] = ()  # For its turn.
     reasons_first: bool = False  # The prompt opens the reasoning, so a grammar applies only once that is closed.
+
+    @property
+    def own_salt(self) -> bytes:
+        """Empty unless the client chose which requests may share KV with this one."""
+        given = [self.extras[name] for name in SALTS if name in self.extras]
+        return msgspec.json.encode(given) if given else b""
 
     @property
     def as_text(self) -> bool:
@@ -268,6 +309,7 @@ class WorkerRequest:
     rank: int | None  # Of the worker that reads the prompt.
     experts_start: int | None
     stream_interval: int = 1  # Unless `sampling` has its own.
+    salt: str = ""  # The router's, which keeps the KV of other weights away from it.
 
 
 class Finish(Struct, frozen=True, gc=False):
@@ -284,6 +326,7 @@ class VersionSpan(Struct, gc=False, omit_defaults=True):
     start: int
     end: int
     through: str = ""
+    kv_version: str = ""  # Other weights, whose KV it may have read.
 
 
 class Column(NamedTuple):
@@ -315,6 +358,7 @@ class Chunk(Struct, kw_only=True):
     misaligned: bool = False  # The worker's logprobs were for other tokens than `ids`, and are left out.
     top_logprobs: list[Alternatives] = []
     top_p: list[list[int]] = []  # The tokens that top-p left to choose from.
+    top_p_logprobs: list[float] = []  # Each token's logprob among just those, if that is not what `logprobs` are.
     text: str | None = None  # The worker's text for just these tokens, if it gives one.
     version: str | None = None  # The worker's weight version when it sent this.
     began_under: str | None = None  # Its version when it began to sample, if the engine knows better than the fleet.

@@ -11,6 +11,7 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
     "reused_tokens": ("Prompt tokens that came from the cache.", ()),
     "sampled_tokens": ("Tokens sampled in recorded turns.", ()),
     "tokens_in_version_ranges": ("Sampled tokens whose weight version is known only as a range.", ()),
+    "tokens_on_old_kv": ("Sampled tokens that may have read the KV of other weights.", ()),
     "turns": ("Turns recorded.", ()),
     "rollouts": ("Rollouts begun.", ()),
     "trajectories": ("Trajectories begun.", ()),

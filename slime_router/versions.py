@@ -7,7 +7,8 @@ import math
 import time
 from bisect import bisect_left, insort
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from radix.turn import DEFAULT_VERSION
 
@@ -48,6 +49,40 @@ class Weights(Struct, frozen=True, gc=False, array_like=True):
     epoch_began: float = 0.0
 
 
+class Adapter(Struct, frozen=True):
+    load: int  # How many adapters had been loaded, with this one.
+    path: str | None  # None until a worker has said.
+    time: float
+
+
+class Adapters(Struct):
+    """LoRA adapters are weights too: each one that is loaded leaves what earlier ones sampled a step behind."""
+
+    loads: int = 0
+    loaded: dict[str, Adapter] = {}  # By name.
+
+    def load(self, name: str, path: str | None = None, *, counts: bool = True) -> None:
+        self.loads += counts
+        self.loaded.pop(name, None)
+        self.loaded[name] = Adapter(self.loads, path, time.time())
+        if len(self.loaded) > MAX_KNOWN:
+            del self.loaded[next(iter(self.loaded))]
+
+    def see(self, name: str, path: str, *, counts: bool = True) -> None:
+        """A worker has begun to list it. The other workers will too, and that is still one load."""
+        known = self.loaded.get(name)
+        if known is None or known.path not in (None, path):
+            self.load(name, path, counts=counts)
+        else:
+            self.loaded[name] = replace(known, path=path)
+
+    def load_of(self, name: str) -> int:
+        """An adapter that is not known yet is taken to be the next. The base model, `""`, is always the latest."""
+        if not name:
+            return self.loads
+        return self.loaded[name].load if name in self.loaded else self.loads + 1
+
+
 class SavedVersions(Struct):
     epoch: int
     current: str
@@ -55,6 +90,7 @@ class SavedVersions(Struct):
     interrupted: tuple[int, str] | None = None
     outages: tuple[int, ...] = ()
     starts: dict[int, EpochStart] = {}
+    adapters: Adapters = field(default_factory=Adapters)
 
 
 class Versions:
@@ -70,6 +106,7 @@ class Versions:
         self._interrupted: tuple[int, str] | None = None
         self._outages: tuple[int, ...] = ()  # Epochs that turned out to be no relaunch. They are older than all.
         self._starts: dict[int, EpochStart] = {}  # Of each epoch but the first.
+        self.adapters = saved.adapters if saved else Adapters()
         if saved:
             self.epoch, self.current = saved.epoch, saved.current
             self._interrupted, self._outages = saved.interrupted, saved.outages
@@ -80,13 +117,14 @@ class Versions:
             self._starts |= saved.starts
 
     @property
-    def state(self) -> tuple[int, str, int]:
+    def state(self) -> tuple[object, ...]:
         """Changes whenever `save` would give something new."""
-        return self.epoch, self.current, self._sightings
+        return self.epoch, self.current, self._sightings, self.adapters.loads, len(self.adapters.loaded)
 
     def save(self) -> SavedVersions:
         seen, starts = list(self._ranks), dict(self._starts)
-        return SavedVersions(self.epoch, self.current, seen, self._interrupted, self._outages, starts)
+        adapters = Adapters(self.adapters.loads, dict(self.adapters.loaded))
+        return SavedVersions(self.epoch, self.current, seen, self._interrupted, self._outages, starts, adapters)
 
     def weights(self, version: str | None = None, epoch: int | None = None) -> Weights:
         """By default, the fleet's."""

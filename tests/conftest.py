@@ -24,7 +24,7 @@ launch.PORTS = launch.PORTS[_share * int(os.environ.get("PYTEST_XDIST_WORKER", "
 gc.set_threshold(20_000, 20, 20)
 
 # Each of a thousand routers would write its whole reserve.
-writer.RESERVE_BYTES = 2**20
+writer.WAL_BYTES = 2**20
 
 # Reading a tokenizer takes longer than most tests do.
 served_model.load_model = models.load

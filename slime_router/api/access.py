@@ -4,6 +4,7 @@ import base64
 import binascii
 import hmac
 from contextlib import suppress
+from ipaddress import ip_address, ip_network
 from typing import Protocol
 from urllib.parse import quote, unquote
 
@@ -13,6 +14,7 @@ from slime_router.config import Config
 from slime_router.errors import RouterError, StaleKey
 from slime_router.protocols import PROTOCOLS, error_body
 from slime_router.rollouts.keys import SessionKey, read_key
+from slime_router.shards.peers import FORWARDED
 from slime_router.web.exchange import KEY_DIGEST, RESTRICTED, SENT_PATH, URL_SESSION, Disconnected, Exchange
 
 # All that `--api-key` allows. Anything else needs the admin key, so an unforeseen path is closed, not open.
@@ -55,6 +57,7 @@ class AccessControl:
         self.app = app
         self._config = config
         self._router = router
+        self._trusted = [ip_network(network, strict=False) for network in config.trusted_networks]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or URL_SESSION in scope:
@@ -65,6 +68,10 @@ class AccessControl:
         session, path = split_path(sent)
         scope = {**scope, "path": path, URL_SESSION: session, SENT_PATH: sent}
         exchange = Exchange(scope, receive, send, self._config)
+        if self._trusted and self._is_trusted(exchange):
+            # As a header, so that it goes along to another shard.
+            scope["headers"] = [*scope["headers"], (b"x-api-key", (self._config.admin_key or "").encode())]
+            exchange = Exchange(scope, receive, send, self._config)
         try:
             await self._admit(exchange)
         except RouterError as error:
@@ -72,6 +79,16 @@ class AccessControl:
             return
         with suppress(Disconnected):
             await self.app(scope, receive, send)
+
+    def _is_trusted(self, exchange: Exchange) -> bool:
+        """A request that another shard passes on has that shard's address, and not its client's."""
+        if any(_offered_keys(exchange)) or FORWARDED in exchange.headers or not exchange.scope.get("client"):
+            return False
+        try:
+            address = ip_address(exchange.scope["client"][0].removeprefix("::ffff:"))
+        except ValueError:
+            return False
+        return any(address in network for network in self._trusted)
 
     async def _admit(self, exchange: Exchange) -> None:
         scope, offered = exchange.scope, _offered_keys(exchange)

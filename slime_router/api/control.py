@@ -4,6 +4,7 @@ No route that changes a worker goes to just one in silence: it goes to all, or i
 """
 
 import logging
+import time
 
 from fastapi import Request, Response
 from msgspec import Struct
@@ -87,6 +88,7 @@ class AbortOrder(Struct):
 class Done(Struct):
     control: Control
     addresses: list[str]  # Of the workers that took it.
+    began: float
 
 
 class ControlRoutes(Routes):
@@ -128,18 +130,18 @@ class ControlRoutes(Routes):
         await fleet.check(worker for worker in fleet.workers.values() if not worker.alive)
         if not fleet.live():
             raise RouterError(f"no worker is up to take {control.path}", 503)
+        await self.services.served.sentinels.stand_down()  # Some control is refused while any request runs.
+        began = time.time()
         answers = await fan_out((worker, worker.engine.control(control)) for worker in fleet.live())
-        done = Done(control, [answer.worker.address for answer in answers if answer.succeeded])
+        done = Done(control, [answer.worker.address for answer in answers if answer.succeeded], began)
         await self._follow.where_possible(done)
         require_all(control.path, answers)
         first = answers[0].body
         return Response(first, media_type=JSON.decode() if first.startswith(b"{") else "text/plain")
 
     async def _follow_here(self, done: Done) -> None:
-        for address in done.addresses:
-            if address in self.fleet.workers:
-                self.fleet.workers[address].engine.follow(done.control)
-        await self.fleet.check(self.fleet.live())
+        await self.fleet.follow(done.control, done.addresses, done.began)
+        await self.services.workers.store_registrations()
 
     async def any_other(self, request: Request) -> Response:
         if request.scope["path"] in FOR_ALL and request.method in ("GET", "POST", "PUT"):

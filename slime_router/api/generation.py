@@ -25,9 +25,11 @@ class GenerationRoutes(Routes):
         self.router.get("/v1/models")(self.models)
 
     async def models(self) -> Response:
-        """The one model that the router serves. Requests may call it by any name."""
+        """The one model that the router serves, and then its adapters. Any other name means the model too."""
+        await self.fleet.refresh()
         model = {"id": self.pipeline.served.names[0], "object": "model", "created": 0, "owned_by": "slime-router"}
-        return json_response({"object": "list", "data": [model]})
+        adapters = [model | {"id": name, "parent": model["id"]} for name in self.fleet.versions.adapters.loaded]
+        return json_response({"object": "list", "data": [model, *adapters]})
 
 
 def _route(protocol: Protocol, services: Services) -> Callable[[], Awaitable[Response]]:

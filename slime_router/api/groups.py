@@ -4,8 +4,10 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Awaitable
 from typing import Annotated
 
+import msgspec
 from fastapi import Query, Request, Response
 from msgspec import Meta
 from msgspec.structs import replace
@@ -15,7 +17,7 @@ from slime_router.api.query import MAX_LIMIT, Limit, first_id
 from slime_router.api.routes import Routes, documented
 from slime_router.api.setups import SessionBody, described
 from slime_router.errors import BadParameter, RouterError
-from slime_router.generation import Json
+from slime_router.generation import Json, Sampling
 from slime_router.rollouts.groups.group import Group
 from slime_router.rollouts.model import Declaration, Setup, name_of
 from slime_router.services import Services
@@ -58,10 +60,14 @@ class GroupRoutes(Routes):
     async def _open_all(self, setup: Setup, count: int) -> list[Opened]:
         """If one cannot be opened, the group is closed, so that it does not wait for sessions that nobody was given."""
         prefix = secrets.token_hex(8)
-        names = [f"{prefix}-{number}" for number in range(count)]
-        opened = []
+        sampling, opened = Sampling(msgspec.json.decode(setup.sampling)), []
+
+        def open_one(number: int) -> Awaitable[Opened]:
+            own = replace(setup, sampling=msgspec.json.encode(sampling.for_sibling(number).values))
+            return self._sessions.open(f"{prefix}-{number}", own)
+
         for first in range(0, count, OPENED_AT_ONCE):
-            openings = (self._sessions.open(name, setup) for name in names[first : first + OPENED_AT_ONCE])
+            openings = map(open_one, range(count)[first : first + OPENED_AT_ONCE])
             for result in await asyncio.gather(*openings, return_exceptions=True):
                 if isinstance(result, BaseException):
                     await self._close_unopened(str(setup.group_id))

@@ -41,6 +41,7 @@ async def row_filter(
     routed_experts: bool = False,
     text: bool = False,
     top_p: bool = False,
+    top_logprobs: bool = False,
     layout: Layout = "flat",
 ) -> Filter:
     given = request.query_params
@@ -70,6 +71,7 @@ async def row_filter(
         routed_experts=routed_experts,
         text=text,
         top_p=top_p,
+        top_logprobs=top_logprobs,
         layout=layout,
     )
 

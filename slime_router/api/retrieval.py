@@ -10,10 +10,10 @@ from radix.index import Search
 from radix.retrieval import retrieve
 from radix.trajectory import flatten
 from slime_router.api.routes import Routes, documented
-from slime_router.errors import RouterError
+from slime_router.errors import RawLogprobs, RouterError
 from slime_router.export.rows import raw_columns
 from slime_router.rollouts import delivery
-from slime_router.rollouts.trajectories import describe_versions
+from slime_router.rollouts.trajectories import describe_versions, has_raw_logprobs
 from slime_router.services import Services
 from slime_router.web.exchange import json_response
 
@@ -86,6 +86,8 @@ class RetrievalRoutes(Routes):
             )
             found = retrieve(vocabulary, key, matches)
             is_finished = bool(matches and self.rollouts.cache.owner(matches[0].cached.tree).finished)
+        if has_raw_logprobs(found.path) and not self.config.accept_raw_logprobs:
+            raise RawLogprobs("this text is not handed out, since its", 409)
         rest = b""
         if not matches:
             rest, _ = await self.pipeline.served.tokenizer.prompt(lookup.text)

@@ -10,13 +10,14 @@ from msgspec import Meta, Struct
 from slime_router.config import History
 from slime_router.errors import BadParameter
 from slime_router.generation import Json
-from slime_router.protocols.base import checked_sampling, with_whole_numbers
+from slime_router.protocols.base import checked_sampling, with_numbers
 from slime_router.rollouts.model import Setup
 from slime_router.text.template import RESERVED_KWARGS
 
 # Sums of squares of larger ones would overflow.
 LARGEST_REWARD = 1e100
 LONGEST_TIMEOUT = 1e9
+MAX_TOP_LOGPROBS = 1024
 
 RewardValue = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
 GroupName = str | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -34,11 +35,13 @@ class SessionBody(Struct, forbid_unknown_fields=True, kw_only=True):
     adapter: str | None = None
     chat_template_kwargs: Json | None = None
     return_routed_experts: bool | None = None
+    return_sampling_mask: bool | None = None
+    top_logprobs_num: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     train_model: str | None = None
 
     def setup(self) -> Setup:
         """Without a key."""
-        sampling = checked_sampling(with_whole_numbers(self.sampling_params or {}), "sampling_params").values
+        sampling = checked_sampling(with_numbers(self.sampling_params or {}), "sampling_params").values
         if sampling.get("n") not in (None, 1) or sampling.get("max_new_tokens") == 0:
             raise BadParameter("sampling_params", "cannot force n, or a max_new_tokens of 0")
         if self.timeout_reward is not None and self.timeout is None:
@@ -58,6 +61,8 @@ class SessionBody(Struct, forbid_unknown_fields=True, kw_only=True):
             adapter=self.adapter,
             template_arguments=msgspec.json.encode(self.chat_template_kwargs or {}),
             routed_experts=bool(self.return_routed_experts),
+            sampling_mask=bool(self.return_sampling_mask),
+            top_logprobs=self.top_logprobs_num or 0,
             train_model=self.train_model,
         )
 

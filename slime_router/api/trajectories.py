@@ -129,5 +129,7 @@ class TrajectoryRoutes(Routes):
             if not page.more:
                 soon = min(deadline, time.monotonic() + LOOK_AGAIN_SECONDS)
                 await self._reader.until_logged(session, positions, soon, is_over)
+        if not self.config.accept_raw_logprobs:
+            page.refuse_raw_logprobs()
         if str(page.cursor) != start:
             await self._reader.await_receipt(Receipt(reader, str(page.cursor), start, page.done_with), session)

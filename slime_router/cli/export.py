@@ -46,6 +46,7 @@ def export(
     rolled_back: bool = False,
     routed_experts: bool = False,
     experts_top_k: int | None = None,
+    top_logprobs: bool = False,
     cursor_file: Path | None = None,
     step: int = 0,
     admin_key: Annotated[str | None, Parameter(env_var="SLIME_ROUTER_ADMIN_KEY")] = None,
@@ -77,6 +78,7 @@ def export(
     rolled_back: Keep the groups that were sampled by weights which were later rolled back.
     routed_experts: Add the routed experts.
     experts_top_k: Experts per layer and token, to shape them for slime and verl.
+    top_logprobs: Add the sampler's likeliest tokens.
     cursor_file: Take only the rollouts finished since the last export with this file, and update it.
     step: The `rollout_id` of a slime file.
     """
@@ -115,7 +117,8 @@ def export(
         per_turn=per_turn,
         routed_experts=routed_experts,
         text=format == "slime",
-        top_p=format == "slime",
+        top_p=True,
+        top_logprobs=top_logprobs,
     )
     if data_dir:
         opened = sources.from_folder(data_dir.expanduser(), wanted, grouping)

@@ -23,6 +23,7 @@ def verify(
     *,
     model: str | None = None,
     worker_url: str | None = None,
+    adapter: str | None = None,
     tolerance: float = 1e-3,
     weight_version: str | None = None,
     device: str | None = None,
@@ -36,6 +37,7 @@ def verify(
     file: A JSONL or Parquet export.
     model: Score here, with this model name or folder.
     worker_url: Score on this worker.
+    adapter: Judge the turns of this LoRA adapter: its name on the worker, or with --model, NAME=FOLDER.
     tolerance: The largest gap allowed for any token.
     weight_version: Judge only the tokens of this version.
     """
@@ -50,9 +52,9 @@ def verify(
         scorer: verifying.Scorer
         if model:
             require("torch", "torch", "--model")
-            scorer = ModelScorer(model, device, trust_remote_code)
+            scorer = ModelScorer(model, device, trust_remote_code, adapter)
         else:
-            scorer = stack.enter_context(worker_scorer(base_url(worker_url or ""), worker_api_key))
+            scorer = stack.enter_context(worker_scorer(base_url(worker_url or ""), worker_api_key, adapter))
         rows = track(read_rows(file), "scoring", console=progress, transient=True, disable=not progress.is_terminal)
         report = verifying.verify(rows, scorer, weight_version)
 

@@ -19,6 +19,8 @@ class Settings(TypedDict, total=False):
     adapter: str
     chat_template_kwargs: Mapping[str, Any]
     return_routed_experts: bool
+    return_sampling_mask: bool
+    top_logprobs_num: int
     train_model: str
 
 
@@ -31,6 +33,7 @@ class VersionSpan(TypedDict):
     start: int
     end: int
     through: NotRequired[str]
+    kv_version: NotRequired[str]
     epoch: NotRequired[int]
 
 
@@ -45,6 +48,7 @@ class Turn(TypedDict):
     time: float
     flags: list[str]
     adapter: NotRequired[str]
+    adapter_load: NotRequired[int]
     images: NotRequired[list[str]]
 
 
@@ -64,10 +68,13 @@ class Row(TypedDict):
     parts: dict[str, float] | None
     metadata: Any
     advantage: NotRequired[float]  # In a group.
+    model_layers: NotRequired[Json]  # If a tree batch needs more than its plain mask.
     # Each of these is there if the query asks for it.
     routed_experts: NotRequired[str | None]
     top_p_token_ids: NotRequired[list[int] | None]
     top_p_token_offsets: NotRequired[list[int] | None]
+    top_ids: NotRequired[list[list[int]] | None]
+    top_logp: NotRequired[list[list[float]] | None]
     prompt: NotRequired[str]
     response: NotRequired[str]
     shared: NotRequired[Json | None]

@@ -50,6 +50,8 @@ class RuntimeConfig(Struct, kw_only=True):
     skip_tokenizer_init: bool = False
     logprobs_mode: LogprobsMode = "tempered"
     random_seed: int | None = None
+    returns_sampling_mask: bool | None = None  # Only for an engine that decides this at its launch, as is the next.
+    returns_routed_experts: bool | None = None
     extras: dict[str, Any] = {}
 
     @property
@@ -89,6 +91,7 @@ class RuntimeConfig(Struct, kw_only=True):
 class Status(NamedTuple):
     version: str | None  # None if it does not say.
     paused: bool | None  # None if only `Engine.wait_until_running` can tell.
+    adapters: dict[str, str] | None = None  # Their paths by name, the oldest first. None if it does not say.
 
 
 class Load(Struct):
@@ -154,6 +157,8 @@ class Engine(ABC):
     forwards: ClassVar[Literal["everything", "its own routes", "nothing"]] = "its own routes"
     streams_versions: ClassVar[bool] = True  # False if only the last chunk of a stream has a version.
     parses_replies: ClassVar[bool] = False
+    takes_salt: ClassVar[bool] = False
+    has_abort_all: ClassVar[bool] = False  # A trainer can end all of its requests behind our back.
     is_router: ClassVar[bool] = False  # It stands before many workers, so its replies can go back to an older version.
 
     def __init__(self, address: str, network: Network) -> None:
@@ -204,7 +209,7 @@ class Engine(ABC):
         """Begin with what another shard has kept."""
 
     async def wait_until_running(self) -> None:  # noqa: B027
-        """Return once the worker is not paused. It is called only if `status` cannot say."""
+        """Return once the worker would run a request: it is neither paused nor loading weights."""
 
     async def load(self) -> Load | None:
         return None
@@ -224,7 +229,7 @@ class Engine(ABC):
     async def detokenize(self, ids: Sequence[int]) -> str:
         raise RouterError(f"a {self.title} worker cannot be used for scoring: use --model")
 
-    async def score(self, ids: Sequence[int]) -> list[float]:
+    async def score(self, ids: Sequence[int], adapter: str | None) -> list[float]:
         """The logprob of every token but the first, at temperature 1."""
         raise RouterError(f"a {self.title} worker cannot be used for scoring: use --model")
 
@@ -277,3 +282,10 @@ def with_ids(fields: Json, name: str, ids: list[bytes]) -> list[bytes]:
     """A JSON body with spelled ids as one more field. It is in pieces, so that a long prompt is copied only once."""
     *pieces, last = filter(None, ids)
     return [msgspec.json.encode(fields)[:-1], b',"%b":[' % name.encode(), *pieces, last.removesuffix(b","), b"]}"]
+
+
+def spliced_experts(prefilled: bytes, decoded: bytes) -> bytes:
+    """The prefill worker's rows, which are the prompt's, and then the decode worker's. None without the first."""
+    if not prefilled:
+        return b""
+    return prefilled + decoded[len(prefilled) :]

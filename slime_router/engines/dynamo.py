@@ -17,7 +17,7 @@ from slime_router.engines.openai_style import expect_ok, failure, read_stream, s
 from slime_router.engines.sampling import Count, FullSampling
 from slime_router.engines.sglang_replies import Meta, add_logprobs, finish_of
 from slime_router.errors import NotAWorker, Unreachable
-from slime_router.generation import Chunk, Json, WorkerRequest
+from slime_router.generation import SALTS, Chunk, Json, WorkerRequest
 from slime_router.versions import DEFAULT
 from slime_router.web.connection import Endpoint
 
@@ -38,6 +38,7 @@ class Dynamo(Gated):
     name = "dynamo"
     title = "Dynamo"
     lacks = ()
+    takes_salt = True
     is_router = True
 
     def __init__(self, address: str, network: Network) -> None:
@@ -88,6 +89,9 @@ def _fields(request: WorkerRequest, sampling: FullSampling) -> Json:
     params = {name: value for name, value in msgspec.structs.asdict(sampling).items() if value is not None}
     params["max_new_tokens"] = sampling.max_new_tokens
     fields: Json = {"sampling_params": params, "return_logprob": True, "stream": True, "rid": request.rid}
+    fields |= {name: request.generation.extras[name] for name in SALTS if name in request.generation.extras}
+    if request.salt:
+        fields["extra_key"] = request.salt
     if request.generation.adapter:
         fields["lora_path"] = request.generation.adapter
     if request.generation.top_logprobs:

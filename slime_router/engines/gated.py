@@ -10,9 +10,11 @@ from slime_router.engines.base import Control, Engine, Kept, Network, Status
 from slime_router.engines.gate import Gate, Ticket
 from slime_router.engines.sampling import FullSampling, full_sampling
 from slime_router.errors import PrefillFailed, RouterError, Unreachable, WorkerError
-from slime_router.generation import Chunk, Finish, WorkerRequest
+from slime_router.generation import SALTS, Chunk, Finish, WorkerRequest, new_rid
 from slime_router.versions import DEFAULT
 from slime_router.web.client import Answer
+
+REPLAY_FIELDS = ("return_sampling_mask", "return_routed_experts")
 
 
 class Gated(Engine):
@@ -29,7 +31,7 @@ class Gated(Engine):
         """As `generate`, once the gate is open. After an abort it may raise, or end without a finish."""
 
     async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
-        sampling = full_sampling(request, self.title, self.lacks)
+        sampling = full_sampling(request, self.title, (*self.lacks, *REPLAY_FIELDS), SALTS if self.takes_salt else ())
         finished = False
         with self.gate.ticket(request.rid) as ticket:
             try:
@@ -49,6 +51,11 @@ class Gated(Engine):
 
     def kept_status(self) -> Status:
         return Status(self.gate.version or DEFAULT, self.gate.paused)
+
+    async def wait_until_running(self) -> None:
+        while self.gate.paused:
+            with self.gate.ticket(new_rid()) as ticket:
+                await ticket.may_run()
 
     async def abort(self, rid: str | None) -> Answer:
         self.gate.abort(rid)

@@ -1,5 +1,6 @@
 """What the HTTP servers of vLLM, TensorRT-LLM and Dynamo have in common: models, sampling, streams, errors."""
 
+import secrets
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
@@ -25,6 +26,7 @@ class ModelCard(Struct):
     id: str
     owned_by: str | None = None
     root: str | None = None
+    parent: str | None = None  # Only an adapter has one.
     max_model_len: int | None = None
     context_window: int | None = None
 
@@ -52,17 +54,28 @@ class Event(Protocol):
 E = TypeVar("E", bound=Event)
 
 
-async def served_model(engine: Engine, owner: str) -> ModelCard:
-    """Each of these engines lists its model under its own name, which proves what it is."""
+async def model_cards(engine: Engine) -> list[ModelCard]:
     status, body = await engine.get("/v1/models")
     if status >= 500:
         raise Unreachable(f"/v1/models answered {status}")
     if status in (401, 403):
         raise NotAWorker(f"/v1/models answered {status}: check --worker-api-key")
     try:
-        cards = msgspec.json.decode(body, type=ModelList).data
+        return msgspec.json.decode(body, type=ModelList).data
     except ValueError:
-        cards = []
+        return []
+
+
+def adapters_in(cards: list[ModelCard]) -> dict[str, str]:
+    return {card.id: card.root or "" for card in cards if card.parent}
+
+
+async def served_model(engine: Engine, owner: str) -> ModelCard:
+    return card_of(owner, await model_cards(engine))
+
+
+def card_of(owner: str, cards: list[ModelCard]) -> ModelCard:
+    """Each of these engines lists its model under its own name, which proves what it is."""
     for card in cards:
         if card.owned_by == owner:
             return card
@@ -89,9 +102,11 @@ def sampling_fields(request: WorkerRequest, sampling: FullSampling) -> Json:
     }
 
 
-def _seed(request: WorkerRequest, sampling: FullSampling) -> int | None:
+def _seed(request: WorkerRequest, sampling: FullSampling) -> int:
     """Their seed starts one sequence of random numbers. A resumed part must not draw the same again."""
-    if sampling.sampling_seed is None or not request.resumed:
+    if sampling.sampling_seed is None:
+        return secrets.randbits(62)  # Every server starts from the same one, so replicas would sample alike.
+    if not request.resumed:
         return sampling.sampling_seed
     return sampling.sampling_seed + request.length
 

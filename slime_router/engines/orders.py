@@ -51,3 +51,22 @@ def read(control: Control, kind: type[T]) -> T:
 
 def no_such_order(engine: str, control: Control) -> RouterError:
     return RouterError(f"{engine} has nothing that {control.path} could be translated to")
+
+
+class Effects(Struct):
+    """Read from a body that the workers have judged already."""
+
+    lora_name: object = None
+    flush_cache: object = True
+
+
+def adapter_in(control: Control) -> str:
+    """The name of the adapter that it loads or unloads, if any."""
+    name = read(control, Effects).lora_name if control.path.endswith("load_lora_adapter") else None
+    return name if isinstance(name, str) else ""
+
+
+def empties_cache(control: Control) -> bool:
+    if control.path.startswith("/update_weights_from_"):
+        return read(control, Effects).flush_cache is True
+    return control.path == "/flush_cache"

@@ -82,14 +82,17 @@ def _is_given(value: Any) -> bool:
 
 def _named_fields(request: WorkerRequest) -> list[str]:
     generation = request.generation
-    fields = {"lora_path": generation.adapter, "top_logprobs_num": generation.top_logprobs}
+    fields = {
+        "lora_path": generation.adapter,
+        "top_logprobs_num": generation.top_logprobs,
+        "return_sampling_mask": generation.sampling_mask,
+        "return_routed_experts": request.experts_start is not None,
+    }
     return [name for name, value in fields.items() if value]
 
 
 def _sglangs_own(request: WorkerRequest, taken: Collection[str]) -> list[str]:
     names = []
-    if request.experts_start is not None:
-        names.append("return_routed_experts")
     for name, value in request.generation.extras.items():
         spelled = msgspec.json.encode(value)
         scores_no_prompt = name == "logprob_start_len" and spelled == b"-1"

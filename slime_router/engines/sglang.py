@@ -6,6 +6,7 @@ import random
 import re
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
@@ -19,12 +20,14 @@ from slime_router.engines.base import (
     Network,
     RuntimeConfig,
     Status,
+    spliced_experts,
     with_ids,
 )
+from slime_router.engines.openai_style import adapters_in, model_cards
 from slime_router.engines.sglang_batches import as_few_as_possible
 from slime_router.engines.sglang_replies import EventReader, read_reply, with_prompt_scores
 from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, WorkerError
-from slime_router.generation import Chunk, Json, Parsed, Tool, WorkerRequest
+from slime_router.generation import PROBE_PREFIX, Chunk, Json, Parsed, Tool, WorkerRequest, new_rid
 from slime_router.web.client import Answer
 from slime_router.web.connection import Connection, Endpoint
 from slime_router.web.exchange import Exchange
@@ -41,7 +44,7 @@ PROOF = ("model_path", "tokenizer_path", "served_model_name", "weight_version")
 EXTRAS = ("version", "tp_size", "pp_size", "ep_size", "page_size", "max_req_input_len", "max_queued_requests", "dtype",
           "enable_lora", "enable_return_routed_experts", "speculative_algorithm", "model_type",
           "disable_radix_cache", "enable_hierarchical_cache")  # fmt: skip
-# SGLang looks at a request only once a pause is over. This one it then refuses, so it never samples.
+# SGLang looks at a request only once a pause or an update is over. This one it then refuses, so it never samples.
 PAUSE_PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 0, "temperature": -1}}
 LONGEST_PAUSE_SECONDS = 3600
 GENERATING_ROUTES = ("/generate", "/v1/chat/completions", "/v1/completions")
@@ -59,11 +62,28 @@ class Loads(msgspec.Struct):
     loads: list[RankLoad] = []
 
 
+class Pairing(NamedTuple):
+    fields: Json  # They tell the decode server where to look for the prompt's KV.
+    prefilling: asyncio.Task[bytes | None] | None = None  # Gives the prefill server's reply.
+
+    async def completed(self, chunk: Chunk, request: WorkerRequest) -> Chunk:
+        """A decode server has zeros for the routed experts of the prompt, which it never ran."""
+        if self.prefilling is None or not chunk.experts:
+            return chunk
+        reply = await asyncio.shield(self.prefilling)
+        chunk.experts = spliced_experts(read_reply(reply, request).experts if reply else b"", chunk.experts)
+        if chunk.original:
+            chunk.original.forwardable = False
+        return chunk
+
+
 class SGLang(Engine):
     name = "sglang"
     title = "SGLang"
     forwards = "everything"
     parses_replies = True
+    takes_salt = True
+    has_abort_all = True
 
     def __init__(self, address: str, network: Network) -> None:
         super().__init__(address, network)
@@ -81,8 +101,8 @@ class SGLang(Engine):
     async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
         fields = _fields(request)
         connection = await self._endpoint.connect()
-        with connection, self._prefilling(prefill, request, fields, connection) as pair_fields:
-            parts = _encode(fields | pair_fields, request)
+        with connection, self._prefilling(prefill, request, fields, connection) as pair:
+            parts = _encode(fields | pair.fields, request)
             connection.send(self._endpoint.request(*parts, headers=_routing_header(request)))
             await connection.head()
             if request.stream:
@@ -91,19 +111,19 @@ class SGLang(Engine):
                     for event in as_few_as_possible(events, reader.mode):
                         # After the last event we read on to the end, so that the connection can be used again.
                         if not reader.finished:
-                            yield reader.read(event)
+                            yield await pair.completed(reader.read(event), request)
                 return
             body = await read_body(connection.read)
         await self.network.pacer.step(len(body))
-        yield read_reply(body, request)
+        yield await pair.completed(read_reply(body, request), request)
 
     @contextmanager
     def _prefilling(
         self, prefill: Engine | None, request: WorkerRequest, fields: Json, connection: Connection
-    ) -> Iterator[Json]:
-        """Both servers of a pair get the request at once. Gives the fields that say where this one is to look."""
+    ) -> Iterator[Pairing]:
+        """Both servers of a pair get the request at once."""
         if prefill is None:
-            yield _rank("routed_dp_rank", request)
+            yield Pairing(_rank("routed_dp_rank", request))
             return
         room = _new_room(prefill)
         body = b"".join(_encode(fields | room | _rank("routed_dp_rank", request) | {"stream": False}, request))
@@ -111,17 +131,18 @@ class SGLang(Engine):
         failures: list[Unreachable | WorkerError] = []
         decoding = True
 
-        async def send() -> None:
+        async def send() -> bytes | None:
             try:
-                await _send_prefill(prefill, "/generate", headers, body)
+                return await _send_prefill(prefill, "/generate", headers, body)
             except PrefillFailed as failure:
                 failures.append(failure.cause)
                 if decoding:
                     connection.close()  # The decode server would wait for a KV cache that never comes.
+                return None
 
         sending = self.network.background.spawn(send())
         try:
-            yield room | _rank("disagg_prefill_dp_rank", request)
+            yield Pairing(room | _rank("disagg_prefill_dp_rank", request), sending)
         except BaseException as error:
             sending.cancel()
             if failures and isinstance(error, ConnectionError):
@@ -143,9 +164,9 @@ class SGLang(Engine):
         version = info.get("weight_version")
         if version is not None:
             version = str(version)
-        if ready.status == 404:  # Before 0.5.23.
-            return Status(version, paused=None)
-        return Status(version, paused=ready.status == 503)
+        paused = None if ready.status == 404 else ready.status == 503  # There is no such route before 0.5.23.
+        adapters = adapters_in(await model_cards(self)) if self.config.extras.get("enable_lora") else None
+        return Status(version, paused, adapters)
 
     async def read_config(self) -> RuntimeConfig:
         return runtime_config(await self._info("server_info") | await self._info("model_info"))
@@ -165,7 +186,7 @@ class SGLang(Engine):
         return {}
 
     async def wait_until_running(self) -> None:
-        await self.post("/generate", PAUSE_PROBE, LONGEST_PAUSE_SECONDS)
+        await self.post("/generate", PAUSE_PROBE | {"rid": new_rid(PROBE_PREFIX)}, LONGEST_PAUSE_SECONDS)
 
     async def abort(self, rid: str | None) -> Answer:
         body = {"abort_all": True} if rid is None else {"rid": rid}
@@ -211,9 +232,11 @@ class SGLang(Engine):
         reply = await self.ask("/detokenize", {"tokens": ids, "skip_special_tokens": False})
         return str(reply["text"])
 
-    async def score(self, ids: Sequence[int]) -> list[float]:
-        body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 0}}
-        reply = await self.ask("/generate", body | {"return_logprob": True, "logprob_start_len": 0})
+    async def score(self, ids: Sequence[int], adapter: str | None) -> list[float]:
+        body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 0}, "rid": new_rid(PROBE_PREFIX)}
+        reply = await self.ask(
+            "/generate", body | {"return_logprob": True, "logprob_start_len": 0, "lora_path": adapter}
+        )
         return [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
 
     async def forward(self, exchange: Exchange, body: bytes, prefill: Engine | None) -> None:
@@ -264,6 +287,10 @@ def _fields(request: WorkerRequest) -> Json:
         fields.pop("logprob_start_len", None)  # The first attempt has scored the prompt.
     if generation.adapter:
         fields["lora_path"] = generation.adapter
+    if request.salt:
+        fields["extra_key"] = request.salt  # Its `cache_salt` came after 0.5.16.
+    if generation.sampling_mask:
+        fields["return_sampling_mask"] = True
     if generation.top_logprobs:
         fields["top_logprobs_num"] = generation.top_logprobs
     if request.experts_start is not None:

@@ -2,6 +2,7 @@
 
 import base64
 import struct
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from slime_router.web.json_body import decode_reply
 DIALECT = "sglang"
 # Fields of `meta_info` that a chunk has a name for, or that hold lists which are not per token.
 NAMED = ("output_token_logprobs", "output_top_logprobs")
+SAMPLING_MASK, SAMPLING_LOGPROBS = "output_token_sampling_mask", "output_token_sampling_logprobs"
 NOT_PER_TOKEN = ("input_", "spec_", "top_p_token_", "weight_versions", "cached_tokens")
 
 StreamMode = Literal["incremental", "cumulative"]
@@ -98,10 +100,12 @@ def read_reply(body: bytes, request: WorkerRequest) -> Chunk:
     chunk.text = reply.text
     chunk.prompt_ids = reply.prompt_token_ids
     chunk.original = _original(body, request, has_text=reply.text is not None)
-    if request.resumed or meta.finish_reason.type == "abort":  # Only then may it be joined to another attempt.
+    may_be_joined = request.resumed or meta.finish_reason.type == "abort"
+    if may_be_joined or request.generation.sampling_mask:
         for key, raw in (decode_reply(body, Undecoded).meta_info or {}).items():
             if _may_be_column(key, raw):
                 _add_column(chunk.original, key, decode_reply(bytes(raw), object), (len(ids),))
+        _take_sampling_mask(chunk)
     return chunk
 
 
@@ -148,6 +152,7 @@ class EventReader:
         for key, raw in fields.items():
             if new >= 0 and _may_be_column(key, raw):
                 _add_column(chunk.original, key, self._entries(key, raw, object, new), (new, had + new))
+        _take_sampling_mask(chunk)
         self.finished = chunk.finish is not None
         if self._incremental and chunk.finish and chunk.finish.type == "abort":
             chunk.original.forwardable = False  # After a retraction, it repeats what was sent.
@@ -209,6 +214,18 @@ def _chunk(meta: Progress, body: bytes, ids: list[int], total: int) -> Chunk:
     return chunk
 
 
+def _take_sampling_mask(chunk: Chunk) -> None:
+    """From the worker's own fields into those that every engine has."""
+    assert chunk.original is not None
+    columns = chunk.original.columns
+    if SAMPLING_MASK not in columns:
+        return
+    with suppress(msgspec.ValidationError):  # Then the turn has no masks, and its row says so.
+        chunk.top_p = msgspec.convert(columns[SAMPLING_MASK].values, list[list[Count]])
+        if SAMPLING_LOGPROBS in columns:  # With `sampling_logprobs_mode`, these may be lists.
+            chunk.top_p_logprobs = msgspec.convert(columns[SAMPLING_LOGPROBS].values, list[float])
+
+
 def finish_of(reason: FinishReason, tokens: int) -> Finish:
     # A request that is aborted in the queue although it has tokens was retracted. If its rid is used again, SGLang
     # puts stale text into the reply.
@@ -266,7 +283,7 @@ def _original(body: bytes, request: WorkerRequest, has_text: bool) -> Original:
     """A worker without a tokenizer sends no text, which a client that sent text cannot do without."""
     generation = request.generation
     if request.rid != generation.rid:
-        body = body.replace(request.rid.removeprefix(generation.rid).encode(), b"", 1)
+        body = body.replace(msgspec.json.encode(request.rid), msgspec.json.encode(generation.rid), 1)
     return Original(DIALECT, body, forwardable=has_text or not generation.as_text)
 
 

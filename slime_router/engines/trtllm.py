@@ -183,7 +183,7 @@ class TensorRTLLM(Gated):
                 super().follow(control)
 
     def kept(self) -> Kept:
-        return Kept(self.gate.version, self.gate.paused, self._adapters)
+        return Kept(self.gate.version, self.gate.paused, dict(self._adapters))
 
     def take_over(self, kept: Kept) -> None:
         super().take_over(kept)

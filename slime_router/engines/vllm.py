@@ -5,12 +5,9 @@
 
 import asyncio
 import hashlib
-import random
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
-
-import msgspec
 
 from slime_router.engines import orders, vllm_control, vllm_info
 from slime_router.engines.base import (
@@ -22,15 +19,24 @@ from slime_router.engines.base import (
     Network,
     RuntimeConfig,
     Status,
+    spliced_experts,
     with_ids,
 )
-from slime_router.engines.gate import Gate
-from slime_router.engines.openai_style import BUSY, as_prefill, expect_ok, read_stream, sampling_fields, served_model
+from slime_router.engines.openai_style import (
+    BUSY,
+    adapters_in,
+    as_prefill,
+    card_of,
+    expect_ok,
+    model_cards,
+    read_stream,
+    sampling_fields,
+)
 from slime_router.engines.sampling import FullSampling, full_sampling
 from slime_router.engines.vllm_info import ROUTE
 from slime_router.engines.vllm_replies import ABORTED, Reply, chunk_of, reply_kind
-from slime_router.errors import Unreachable, Unsupported, WorkerError
-from slime_router.generation import Chunk, Json, WorkerRequest
+from slime_router.errors import Paused, Refused, Unreachable, Unsupported, WorkerError
+from slime_router.generation import PROBE_PREFIX, SALTS, Chunk, Json, WorkerRequest, new_rid
 from slime_router.web.client import Answer
 from slime_router.web.connection import Endpoint
 from slime_router.web.json_body import decode_reply
@@ -40,7 +46,6 @@ from slime_router.web.reading import read_body
 ID_PREFIX = "generate-tokens-"
 LOWEST_TEMPERATURE = 0.01  # It would raise a lower one to this.
 PAUSE_POLL_SECONDS = 0.1
-SALTS = ("cache_salt", "extra_key")
 GRAMMARS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar", "structural_tag": "structural_tag"}
 
 
@@ -48,11 +53,13 @@ class VLLM(Engine):
     name = "vllm"
     title = "vLLM"
     streams_versions = False
+    takes_salt = True
+    has_abort_all = True
 
     def __init__(self, address: str, network: Network) -> None:
         super().__init__(address, network)
         self._endpoint = Endpoint(address + ROUTE, network.headers)
-        self._gate = Gate()  # While it is paused it refuses requests, so they wait here.
+        self._rids: set[str] = set()
         self._was_paused = False
         self._finds_stops = True  # A `--tokens-only` server cannot.
 
@@ -65,7 +72,8 @@ class VLLM(Engine):
 
     async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
         sampling = full_sampling(request, self.title, lacks=(), extras=SALTS)
-        fields = _fields(request, sampling)
+        self._require_flags(request)
+        fields, prompt_experts = _fields(request, sampling), None
         if sampling.stop and not self._finds_stops:
             fields["sampling_params"]["stop"] = []
             fields["stream"] = True  # So that the router sees the stop string in time.
@@ -74,9 +82,7 @@ class VLLM(Engine):
             worker = prefill
         elif isinstance(prefill, VLLM):
             # The decode worker samples the first token again. Were that a second, independent draw, the reply would
-            # get two chances to end at once. With one seed it is the same draw.
-            if fields["sampling_params"]["seed"] is None:
-                fields["sampling_params"]["seed"] = random.getrandbits(62)
+            # get two chances to end at once. With the one seed it is the same draw.
             with as_prefill():
                 first = await prefill._read_prompt(request, fields)
             chunk = chunk_of([first], request)
@@ -86,9 +92,19 @@ class VLLM(Engine):
                 yield chunk
                 return
             fields["kv_transfer_params"] = first.kv_transfer_params
+            prompt_experts = chunk.experts
         async with aclosing(worker._replies(request, fields)) as batches:
             async for replies in batches:
-                yield chunk_of(replies, request)
+                chunk = chunk_of(replies, request)
+                if chunk.experts and prompt_experts is not None:
+                    chunk.experts = spliced_experts(prompt_experts, chunk.experts)
+                yield chunk
+
+    def _require_flags(self, request: WorkerRequest) -> None:
+        if request.generation.sampling_mask and self.config.returns_sampling_mask is False:
+            raise Unsupported("return_sampling_mask", "needs a vLLM worker with --return-sampling-mask")
+        if request.experts_start is not None and self.config.returns_routed_experts is False:
+            raise Unsupported("return_routed_experts", "needs a vLLM worker with --enable-return-routed-experts")
 
     async def _read_prompt(self, request: WorkerRequest, fields: Json) -> Reply[Any]:
         params = fields["sampling_params"]
@@ -98,48 +114,44 @@ class VLLM(Engine):
         return reply
 
     async def _replies(self, request: WorkerRequest, fields: Json) -> AsyncGenerator[list[Reply[Any]]]:
-        """The reply, or a stream's events as they arrive. A pause is waited out."""
+        """The reply, or a stream's events as they arrive."""
         if fields["stream"]:
             fields = fields | {"stream_options": {"include_usage": True}}
         kind = reply_kind(request)
-        answered = False
-        with self._gate.ticket(request.rid) as ticket:
-            while await ticket.may_run():
-                try:
-                    with await self._endpoint.connect() as connection:
-                        connection.send(self._endpoint.request(*with_ids(fields, "token_ids", request.ids)))
-                        await expect_ok(connection)
-                        if fields["stream"]:
-                            async for events in read_stream(connection, kind):
-                                answered = True
-                                yield events
-                            return
-                        body = await read_body(connection.read)
-                except WorkerError as error:
-                    if answered or error.status != BUSY or "paused" not in str(error):
-                        raise
-                    self._hold_requests()
-                    continue
-                await self.network.pacer.step(len(body))
-                yield [decode_reply(body, kind)]
-                return
-            yield [ABORTED]
+        self._rids.add(request.rid)
+        try:
+            with await self._endpoint.connect() as connection:
+                connection.send(self._endpoint.request(*with_ids(fields, "token_ids", request.ids)))
+                await expect_ok(connection)
+                if fields["stream"]:
+                    async for events in read_stream(connection, kind):
+                        yield events
+                    return
+                body = await read_body(connection.read)
+        except WorkerError as error:
+            if error.status != BUSY or "paused" not in str(error):
+                raise
+            self._was_paused = True
+            raise Paused(error.status, error.body) from None
+        finally:
+            self._rids.discard(request.rid)
+        await self.network.pacer.step(len(body))
+        yield [decode_reply(body, kind)]
 
-    def _hold_requests(self) -> None:
-        if not self._gate.paused:
-            self._gate.paused = True
-            self.network.background.spawn(self._open_after_pause())
-
-    async def _open_after_pause(self) -> None:
-        with suppress(Unreachable):  # The requests will find that out, and go elsewhere.
+    async def wait_until_running(self) -> None:
+        while await self._may_be_paused():  # noqa: ASYNC110
             await asyncio.sleep(PAUSE_POLL_SECONDS)
-            while self._gate.tickets and await vllm_control.is_paused(self):  # noqa: ASYNC110
-                await asyncio.sleep(PAUSE_POLL_SECONDS)
-        self._gate.resume()
+
+    async def _may_be_paused(self) -> bool:
+        try:
+            return await vllm_control.is_paused(self)
+        except Unreachable as error:
+            if isinstance(error, Refused) or not self._was_paused:
+                raise
+            return True  # It does not answer that while it loads weights.
 
     async def abort(self, rid: str | None) -> Answer:
-        rids = list(self._gate.tickets) if rid is None else [rid]
-        self._gate.abort(rid)
+        rids = list(self._rids) if rid is None else [rid]
         if rid is None:
             answer = await self.post("/abort_requests", {}, ABORT_SECONDS, admin=True)
             if answer.status not in vllm_control.NO_SUCH_ROUTE:
@@ -159,16 +171,17 @@ class VLLM(Engine):
         return await vllm_control.translate(self, control)
 
     async def status(self) -> Status:
-        await served_model(self, "vllm")
+        cards = await model_cards(self)
+        card_of("vllm", cards)
         health = await self.get("/health")
         if health.status != 200:
             raise Unreachable(f"/health answered {health.status}")
         try:
             # In this order, so that a version which was set during a pause is known by the time the pause has ended.
             self._was_paused = await vllm_control.is_paused(self)
-            return Status(await vllm_control.version(self), self._was_paused)
+            return Status(await vllm_control.version(self), self._was_paused, adapters_in(cards))
         except Unreachable:
-            if not (self._was_paused or self._gate.paused):
+            if not self._was_paused:
                 raise
             return Status(None, paused=True)  # These two routes wait for as long as it is loading weights.
 
@@ -188,8 +201,10 @@ class VLLM(Engine):
     async def detokenize(self, ids: Sequence[int]) -> str:
         return str((await self.ask("/detokenize", {"tokens": ids}))["prompt"])
 
-    async def score(self, ids: Sequence[int]) -> list[float]:
-        reply = await self.ask(ROUTE, {"token_ids": ids, "sampling_params": {"max_tokens": 1, "prompt_logprobs": 0}})
+    async def score(self, ids: Sequence[int], adapter: str | None) -> list[float]:
+        params = {"max_tokens": 1, "prompt_logprobs": 0, "top_k": 1}
+        body = {"token_ids": ids, "sampling_params": params, "model": adapter, "request_id": new_rid(PROBE_PREFIX)}
+        reply = await self.ask(ROUTE, body)
         scored = zip(ids[1:], reply["prompt_logprobs"][1:], strict=True)
         return [candidates[str(token)]["logprob"] for token, candidates in scored]
 
@@ -206,13 +221,15 @@ def _fields(request: WorkerRequest, sampling: FullSampling) -> Json:
     }
     if sampling.stream_interval:
         params["stream_interval"] = sampling.stream_interval
+    if request.experts_start is not None:
+        params["routed_experts_prompt_start"] = request.experts_start
     for ours, theirs in GRAMMARS.items():
         if getattr(sampling, ours):
             params["structured_outputs"] = {theirs: getattr(sampling, ours)}
     fields: Json = {"request_id": request.rid, "sampling_params": params, "stream": request.stream}
     if generation.adapter:
         fields["model"] = generation.adapter
-    salts = [generation.extras[name] for name in SALTS if name in generation.extras]
-    if salts:
-        fields["cache_salt"] = hashlib.sha256(msgspec.json.encode(salts)).hexdigest()
+    salt = generation.own_salt or request.salt.encode()
+    if salt:
+        fields["cache_salt"] = hashlib.sha256(salt).hexdigest()
     return fields

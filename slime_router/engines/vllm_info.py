@@ -2,13 +2,13 @@
 
 import re
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from slime_router.engines.base import Engine, Load, RuntimeConfig
 from slime_router.engines.openai_style import served_model
 from slime_router.engines.vllm_control import NO_SUCH_ROUTE
 from slime_router.errors import NotAWorker, message_in
-from slime_router.generation import LogprobsMode
+from slime_router.generation import PROBE_PREFIX, LogprobsMode, new_rid
 from slime_router.web.json_body import decode_reply
 
 ROUTE = "/inference/v1/generate"
@@ -19,7 +19,11 @@ MODES: dict[str, LogprobsMode] = {"raw_logprobs": "raw", "processed_logprobs": "
 class ModelSettings(Struct):
     logprobs_mode: str
     tokenizer: str | None = None
-    seed: int | None = None
+    return_sampling_mask: bool | None = None
+
+
+class OutputSettings(Struct):
+    enable_return_routed_experts: bool | None = None
 
 
 class SchedulerSettings(Struct):
@@ -35,6 +39,7 @@ class Settings(Struct):
     model_config: ModelSettings
     scheduler_config: SchedulerSettings
     parallel_config: ParallelSettings
+    aux_output_config: OutputSettings = field(default_factory=OutputSettings)
 
 
 class ServerInfo(Struct):
@@ -60,7 +65,8 @@ def _add_settings(config: RuntimeConfig, settings: Settings) -> None:
         raise NotAWorker(f"with --logprobs-mode {model.logprobs_mode} it gives no logprobs: use {' or '.join(MODES)}")
     config.logprobs_mode = MODES[model.logprobs_mode]
     config.tokenizer_path = model.tokenizer
-    config.random_seed = model.seed
+    config.returns_sampling_mask = model.return_sampling_mask
+    config.returns_routed_experts = settings.aux_output_config.enable_return_routed_experts
     config.max_prefill_tokens = scheduler.max_num_batched_tokens
     if scheduler.max_num_seqs:  # It spreads requests over its data-parallel ranks by itself.
         config.max_running_requests = scheduler.max_num_seqs * settings.parallel_config.data_parallel_size
@@ -69,7 +75,7 @@ def _add_settings(config: RuntimeConfig, settings: Settings) -> None:
 async def _observe_mode(engine: Engine) -> LogprobsMode:
     """When top-k leaves one token, its processed logprob is 0, and its raw one is below that."""
     body = {"token_ids": [0], "sampling_params": {"max_tokens": 1, "top_k": 1, "temperature": 1, "logprobs": 0}}
-    answer = await engine.post(ROUTE, body, SLOW_SECONDS)
+    answer = await engine.post(ROUTE, body | {"request_id": new_rid(PROBE_PREFIX)}, SLOW_SECONDS)
     match decode_reply(answer.body, object):
         case {"choices": [{"logprobs": {"content": [{"logprob": 0}]}}]}:
             return "processed"
@@ -80,7 +86,11 @@ async def _observe_mode(engine: Engine) -> LogprobsMode:
 
 async def finds_stops(engine: Engine) -> bool:
     """It must refuse this request. A `--tokens-only` server does so for the stop string, and any other for the id."""
-    body = {"token_ids": [2**31 - 1], "sampling_params": {"stop": ["x"]}}
+    body = {
+        "token_ids": [2**31 - 1],
+        "sampling_params": {"stop": ["x"], "top_k": 1},
+        "request_id": new_rid(PROBE_PREFIX),
+    }
     answer = await engine.post(ROUTE, body, engine.network.check_seconds)
     if answer.status in NO_SUCH_ROUTE:
         raise NotAWorker(f"{ROUTE} answered {answer.status}: start vLLM with --enable-scale-out")

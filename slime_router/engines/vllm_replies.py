@@ -1,11 +1,14 @@
 """From vLLM's replies and streamed events, which have one shape, to chunks."""
 
+import io
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from msgspec import Raw, Struct
 
 from slime_router.engines.openai_style import Usage, add_usage, finish_of, unfloored
 from slime_router.engines.sampling import Count
+from slime_router.errors import Unreachable
 from slime_router.generation import Alternatives, Chunk, VersionSpan, WorkerRequest
 
 
@@ -31,6 +34,8 @@ class Choice(Struct, Generic[C], gc=False):
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     weight_versions: list[VersionSpan] | None = None
+    sampling_mask: list[list[Count]] | None = None
+    routed_experts: bytes | None = None  # An `.npy` file.
 
 
 class Reply(Struct, Generic[C], gc=False):
@@ -64,8 +69,13 @@ def chunk_of(replies: list[Reply[Any]], request: WorkerRequest) -> Chunk:
         chunk.logprobs = unfloored([entry.logprob for entry in entries])
         if request.generation.top_logprobs:
             chunk.top_logprobs = [_likeliest(entry, request.generation.top_logprobs) for entry in entries]
+    masks = [mask for choice in choices for mask in choice.sampling_mask or ()]
+    if len(masks) == len(ids):
+        chunk.top_p = masks
     if choices and choices[-1].finish_reason:
         last = choices[-1]
+        if last.routed_experts and request.experts_start is not None:
+            chunk.experts = _as_int32(last.routed_experts)
         chunk.finish = finish_of(choices[-1].finish_reason, last.stop_reason, aborts=("abort",))
         chunk.spans = last.weight_versions
         if chunk.spans:
@@ -73,6 +83,13 @@ def chunk_of(replies: list[Reply[Any]], request: WorkerRequest) -> Chunk:
     if replies:
         add_usage(chunk, replies[-1].usage)
     return chunk
+
+
+def _as_int32(npy: bytes) -> bytes:
+    try:
+        return bytes(np.load(io.BytesIO(npy)).astype("<i4").tobytes())
+    except (ValueError, EOFError) as error:
+        raise Unreachable(f"its routed experts are garbled: {error}") from None
 
 
 def _likeliest(entry: WithAlternatives, count: int) -> Alternatives:

@@ -1,57 +1,102 @@
 """From rows to a batch: padded, or packed as a tree in which each distinct prefix is computed once."""
 
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from slime_router.errors import RouterError
+from slime_router.export.masks import can_mask, tree_mask
+from slime_router.export.rows import refuse_raw_logprobs
 from slime_router.export.trees import whole_rows
 from slime_router.extras import require
 from slime_router.rollouts.filters import Layout
+from slime_router.text.layers import Layers, layers_of
 
 Rows = Sequence[Mapping[str, Any]]
 Arrays = dict[str, NDArray[Any]]
 
 
 def collate(
-    rows: Rows, pad_token_id: int = 0, *, tensors: Literal["torch", "numpy"] = "torch", layout: Layout = "flat"
+    rows: Rows,
+    pad_token_id: int = 0,
+    *,
+    tensors: Literal["torch", "numpy"] = "torch",
+    layout: Layout = "flat",
+    config: Any = None,
 ) -> Any:
     """A dict of tensors, from rows of either layout. It has `rewards` (NaN for none), and any `advantages`, by row.
 
     `flat` gives right-padded `input_ids`, `attention_mask`, `loss_mask` and `rollout_logp`. Position `i` of the last
     two is about token `i`, which the logits at `i - 1` predict.
 
-    `tree` gives, for each node in depth-first order, `input_ids`, `position_ids`, `parents` and `subtree_ends`; for
-    each trained token, `sources`, `labels`, `rollout_logp` and `rows`; and an `attention_mask` over the nodes.
+    `tree` gives `model_inputs` for a model of transformers, and for each trained token `sources`, `labels`,
+    `rollout_logp` and `rows`. For each node, in depth-first order, it gives `input_ids`, `position_ids`, `parents` and
+    `subtree_ends`, and an `attention_mask` over the nodes. `config` is the model's, and by default the rows say what is
+    needed of it. Where no mask can make a tree exact, there are no nodes: `input_ids` has a padded line for each row.
     """
     if layout not in ("flat", "tree"):
         raise RouterError(f"layout must be flat or tree, not {layout!r}")
-    arrays = _padded(list(whole_rows(rows)), pad_token_id) if layout == "flat" else _packed(rows)
-    arrays["rewards"] = _by_row(rows, "reward")
-    if any("advantage" in row for row in rows):
-        arrays["advantages"] = _by_row(rows, "advantage")
     convert: Callable[[NDArray[Any]], Any] = np.asarray
     if tensors != "numpy":
         require("torch", "torch", 'collate without tensors="numpy"')
         import torch
 
         convert = torch.from_numpy
-    batch = {name: convert(array) for name, array in arrays.items()}
+    labels = {"rewards": _by_row(rows, "reward")}
+    if any("advantage" in row for row in rows):
+        labels["advantages"] = _by_row(rows, "advantage")
+
+    def converted(arrays: Arrays) -> dict[str, Any]:
+        return {name: convert(array) for name, array in (arrays | labels).items()}
+
     if layout == "flat":
-        return batch
-    return TreeBatch(batch | {"attention_mask": lambda: convert(_dense_mask(arrays["subtree_ends"]))})
+        return converted(_padded(list(_trainable(rows)), pad_token_id))
+    arrays, layers = _packed(rows), _layers(rows, config)
+    if not can_mask(layers, arrays["position_ids"]):
+        lines = converted(_as_lines(list(_trainable(rows)), pad_token_id))
+        return lines | {"model_inputs": {name: lines[name] for name in ("input_ids", "attention_mask")}}
+    nodes = converted(arrays)
+    mask = cache(lambda: tree_mask(layers, arrays["subtree_ends"], arrays["position_ids"], convert))
+    as_one_line = {name: nodes[name][None] for name in ("input_ids", "position_ids")}
+    return TreeBatch(nodes | {"attention_mask": mask, "model_inputs": lambda: as_one_line | {"attention_mask": mask()}})
 
 
 class TreeBatch(UserDict[str, Any]):
-    """Its `attention_mask` is quadratic in size, and so is made only when it is first read."""
+    """Its `attention_mask` is quadratic in size, and so is made only when it or `model_inputs` is first read."""
 
     def __getitem__(self, name: str) -> Any:
         if callable(self.data[name]):
             self.data[name] = self.data[name]()
         return self.data[name]
+
+
+def _trainable(rows: Rows) -> Iterator[Mapping[str, Any]]:
+    for row in whole_rows(rows):
+        refuse_raw_logprobs(row)
+        yield row
+
+
+def _layers(rows: Rows, config: Any) -> Layers:
+    if config is not None:
+        return layers_of(config if isinstance(config, Mapping) else config.to_dict())
+    return msgspec.convert(next(filter(None, (row.get("model_layers") for row in rows)), {}), Layers)
+
+
+def _as_lines(rows: Rows, pad_token_id: int) -> Arrays:
+    """A padded batch whose trained tokens are listed as a tree's are. `sources` counts along line after line."""
+    batch = _padded(rows, pad_token_id)
+    lines, before = np.nonzero(batch["loss_mask"][:, 1:])
+    return batch | {
+        "sources": lines * batch["input_ids"].shape[1] + before,
+        "labels": batch["input_ids"][lines, before + 1],
+        "rollout_logp": batch["rollout_logp"][lines, before + 1],
+        "rows": np.ascontiguousarray(lines),
+    }
 
 
 def _by_row(rows: Rows, name: str) -> NDArray[np.float32]:
@@ -98,7 +143,7 @@ class _Branch:
 
 def _packed(rows: Rows) -> Arrays:
     """In sorted order, each row shares the most with the one before it, and what it adds is the next subtree."""
-    branches = [_Branch(index, row) for index, row in enumerate(whole_rows(rows))]
+    branches = [_Branch(index, row) for index, row in enumerate(_trainable(rows))]
     ids, positions, parents = [], [], []
     closings = []  # Nodes, with the count of all nodes at the time when their subtrees ended.
     path = np.empty(0, np.int64)  # The nodes of the row before.
@@ -130,10 +175,3 @@ def _packed(rows: Rows) -> Arrays:
 
 def _joined(pieces: Sequence[NDArray[Any]], kind: type = np.int64) -> NDArray[Any]:
     return np.concatenate([np.empty(0, kind), *pieces]).astype(kind)
-
-
-def _dense_mask(subtree_ends: NDArray[np.int64]) -> NDArray[np.float32]:
-    """To be added to the scores, which every attention of transformers takes. A node sees itself and its ancestors."""
-    nodes = np.arange(len(subtree_ends))
-    sees = (nodes[None, :] <= nodes[:, None]) & (nodes[:, None] < subtree_ends[None, :])
-    return np.where(sees, np.float32(0), np.float32(-np.inf))[None, None]

@@ -64,7 +64,7 @@ def _write(raw_rows: Iterable[Raw], file: IO[bytes], wanted: Filter, target: Tar
         case "jsonl":
             formats.write_lines(raw_rows, file)
         case "parquet":
-            formats.write_parquet(rows, file, with_experts=wanted.routed_experts, with_advantages=target.in_groups)
+            formats.write_parquet(rows, file, wanted, with_advantages=target.in_groups)
         case "verl" if target.path.suffix == ".pt":
             formats.write_torch(map(shaper.verl, rows), file, target.step)
         case "verl":
@@ -76,7 +76,9 @@ def _write(raw_rows: Iterable[Raw], file: IO[bytes], wanted: Filter, target: Tar
         case "trl":
             with grouped(raw_rows, target.path.parent) as groups:
                 shaper.warn(groups.warning("trl"))
-                columns = (*TRL_COLUMNS, "advantage") if target.in_groups else TRL_COLUMNS
+                columns: tuple[str, ...] = (*TRL_COLUMNS, "advantage") if target.in_groups else TRL_COLUMNS
+                columns += ("top_p_token_ids", "top_p_token_offsets") if wanted.top_p else ()
+                columns += ("top_ids", "top_logp") if wanted.top_logprobs else ()
                 formats.write_trl((shaper.trl(row) for row, _ in groups), file, target.path.parent, columns)
 
 

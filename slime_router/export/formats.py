@@ -19,6 +19,7 @@ from slime_router.export.pages import BYTES_PER_TOKEN
 from slime_router.export.rows import Row
 from slime_router.export.trees import whole_rows
 from slime_router.extras import require
+from slime_router.rollouts.filters import Filter
 
 Format = Literal["jsonl", "parquet", "slime", "verl", "trl"]
 
@@ -64,12 +65,12 @@ def write_torch(samples: Iterable[Row], file: IO[bytes], step: int) -> None:
         archive.writestr("rollout/version", "3\n")
 
 
-def write_parquet(rows: Iterable[Row], file: IO[bytes], with_experts: bool, with_advantages: bool) -> None:
+def write_parquet(rows: Iterable[Row], file: IO[bytes], wanted: Filter, with_advantages: bool) -> None:
     require("pyarrow", "parquet", "Parquet")
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    schema = _parquet_schema(with_experts)
+    schema = _parquet_schema(wanted)
     if with_advantages:
         schema = schema.append(pa.field("advantage", pa.float64()))
     with pq.ParquetWriter(file, schema) as writer:
@@ -86,13 +87,14 @@ def write_parquet(rows: Iterable[Row], file: IO[bytes], with_experts: bool, with
             writer.write_table(pa.Table.from_pylist(group, schema))
 
 
-def _parquet_schema(with_experts: bool) -> Any:
+def _parquet_schema(wanted: Filter) -> Any:
     import pyarrow as pa
 
     text, extent = pa.string(), [("start", pa.int32()), ("end", pa.int32())]
-    span = [("version", text), *extent, ("through", text), ("epoch", pa.int32())]
+    span = [("version", text), *extent, ("through", text), ("kv_version", text), ("epoch", pa.int32())]
     turn = [*extent, ("finish_reason", text), ("sampling_params", text), ("adapter", text), ("images", pa.list_(text))]
     turn += [
+        ("adapter_load", pa.int32()),
         ("logprobs_mode", text),
         ("model", text),
         ("agent", text),
@@ -111,8 +113,13 @@ def _parquet_schema(with_experts: bool) -> Any:
         ("reward", pa.float64()),
         ("parts", text),
         ("metadata", text),
+        ("model_layers", pa.struct([("types", pa.list_(text)), ("window", pa.int64())])),
     ]
-    if with_experts:
+    if wanted.top_p:
+        columns += [("top_p_token_ids", pa.list_(pa.int32())), ("top_p_token_offsets", pa.list_(pa.int64()))]
+    if wanted.top_logprobs:
+        columns += [("top_ids", pa.list_(pa.list_(pa.int32()))), ("top_logp", pa.list_(pa.list_(pa.float32())))]
+    if wanted.routed_experts:
         columns.append(("routed_experts", text))
     return pa.schema(columns)
 

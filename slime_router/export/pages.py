@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from radix.spelling import Vocabulary
 from radix.turn import ID_BYTES
+from slime_router.errors import RawLogprobs
 from slime_router.export.cursors import ListCursor, LogCursor
 from slime_router.export.rows import PlannedRow, RowMaker
 from slime_router.export.trees import TreeWriter
@@ -16,7 +18,7 @@ from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.model import GroupId, Rollout
 from slime_router.rollouts.reader import NEVER, Ask, CurrentVersions, Found, Listing, Logged, OfSession, in_order
 from slime_router.rollouts.store.log import Entry
-from slime_router.rollouts.trajectories import TRAINABLE, leaves
+from slime_router.rollouts.trajectories import TRAINABLE, has_raw_logprobs, leaves
 from slime_router.versions import Versions
 
 # A page ends early at either bound, so it can be short, or empty, with more to come.
@@ -64,6 +66,12 @@ class Page:
     def count(self, planned: Planned) -> None:
         self.rows += len(planned.rows)
         self.tokens += planned.tokens
+
+    def refuse_raw_logprobs(self) -> None:
+        for _, rollout, rows in chain(self.planned, *(group.members for group in self.groups)):
+            if rollout.labels.train and any(has_raw_logprobs(row.path(rollout)) for row in rows):
+                way_past = "without_flag=raw_logprobs passes over it"
+                raise RawLogprobs(f"rollout {rollout.id:x} is not handed out ({way_past}), since its", 409)
 
     def end(self) -> Json:
         """The fields that follow its rows or groups."""

@@ -1,5 +1,6 @@
 """Which rows a rollout gives under a filter, and what they hold."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,8 +9,9 @@ from msgspec import Raw
 
 from radix import experts
 from radix.spelling import Vocabulary, array_json
-from radix.trajectory import Tokens, flatten, spans_of, top_p_sets
+from radix.trajectory import Tokens, flatten, spans_of, top_p_sets, top_tokens
 from radix.turn import Path, Span
+from slime_router.errors import RawLogprobs
 from slime_router.export.trees import TreeWriter
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.model import Reward, Rollout, Setup
@@ -112,7 +114,9 @@ class RowMaker:
             return True
         if least is not None and versions.rank(span.version, span.epoch) < versions.rank(least):
             return True
-        return most is not None and versions.staleness(span.version, span.epoch) > most
+        if most is None:
+            return False
+        return max(versions.staleness(span.version, span.epoch), versions.adapters.loads - span.adapter_load) > most
 
     def tokens(self, path: Path, planned: PlannedRow, setup: Setup) -> Tokens:
         elsewhere = planned.trained_elsewhere
@@ -143,6 +147,8 @@ class RowMaker:
             "metadata": Raw(labels.metadata),
             **self._optional_fields(path, tokens),
         }
+        if path[-1][0].layers:
+            row["model_layers"] = Raw(path[-1][0].layers)
         if planned.advantage is not None:
             row["advantage"] = planned.advantage
         if self.filter.layout == "tree":
@@ -162,6 +168,8 @@ class RowMaker:
             if sets is not None:
                 fields["top_p_token_ids"] = Raw(array_json(sets.ids))
                 fields["top_p_token_offsets"] = Raw(array_json(sets.offsets))
+        if self.filter.top_logprobs:
+            fields["top_ids"], fields["top_logp"] = top_tokens(path, tokens) or (None, None)
         if self.filter.text:
             prompt_length = last.start if self.filter.per_turn else first.start
             fields["prompt"] = self.vocabulary.decode(tokens.ids[:prompt_length].tolist())
@@ -171,3 +179,10 @@ class RowMaker:
 
 def _lists(path: Path) -> Row:
     return {"weight_versions": describe_versions(path), "turns": [describe_turn(turn, kept) for turn, kept in path]}
+
+
+def refuse_raw_logprobs(row: Mapping[str, Any]) -> None:
+    """For a row that is about to lose its `turns`, which are all that says what its logprobs mean."""
+    for turn in row.get("turns") or ():
+        if "raw_logprobs" in (turn.get("flags") or ()) and any(row["loss_mask"][turn["start"] : turn["end"]]):
+            raise RawLogprobs(f"trajectory {row['id']} cannot train, since its")

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from slime_router.errors import RouterError
-from slime_router.export.rows import Row
+from slime_router.export.rows import Row, refuse_raw_logprobs
+from slime_router.generation import MINUS_INFINITY
 from slime_router.versions import DEFAULT
 
 # slime has no names for these two. They are exported only when asked for.
 SLIME_STATUS = {"trimmed": "truncated", "abandoned": "aborted"}
+BY_POSITION = ("top_p_token_offsets", "top_ids", "top_logp")
 NO_TOP_P_DATA = (
-    "some turns were sampled with top_p below 1 by a worker that did not return top_p_token_ids: "
+    "some turns were sampled with top_p below 1 without return_sampling_mask: "
     "slime refuses them unless its --rollout-top-p is 1"
 )
 
@@ -70,11 +72,33 @@ class Shaper:
         self.warn(NO_TOP_P_DATA)
         return {}
 
+    def _slime_top_k(self, row: Row) -> Row:
+        """slime wants equally many for each token. Where nothing trains, the token itself is certain."""
+        first, width = self._first(row), max(map(len, row.get("top_ids") or ()), default=0)
+        if not width:
+            return {}
+        ids, logprobs = [], []
+        for at in range(first, len(row["tokens"])):
+            own = row["top_ids"][at] or [row["tokens"][at]]
+            padding = [token for token in range(width + len(own)) if token not in own][: width - len(own)]
+            ids.append(own + padding)
+            logprobs.append((row["top_logp"][at] or [0.0]) + [MINUS_INFINITY] * len(padding))
+        return {"rollout_topk_token_ids": ids, "rollout_topk_log_probs": logprobs}
+
+    def _replay(self, row: Row) -> Row:
+        """Over the response, for trainers that have no names of their own for these."""
+        first = self._first(row)
+        fields = {name: row[name] and row[name][first:] for name in BY_POSITION if name in row}
+        if "top_p_token_ids" in row:
+            fields["top_p_token_ids"] = row["top_p_token_ids"]
+        return fields
+
     def slime(self, row: Row, group_index: int | None) -> Row:
         if row["reward"] is None:
             raise RouterError(
                 f"trajectory {row['id']} has no reward, which slime cannot load: reward it, or pass --rewarded"
             )
+        refuse_raw_logprobs(row)
         first = self._first(row)
         return {
             "index": next(self._sample_numbers),
@@ -93,6 +117,7 @@ class Shaper:
             "metadata": self._metadata(row),
             "rollout_routed_experts": self._experts(row),
             **self._top_p(row),
+            **self._slime_top_k(row),
         }
 
     def verl_as_json(self, row: Row) -> Row:
@@ -103,6 +128,7 @@ class Shaper:
         return output
 
     def verl(self, row: Row) -> Row:
+        refuse_raw_logprobs(row)
         first = self._first(row)
         versions = ["0" if version == DEFAULT else version for version in self._versions(row)]
         steps = [int(version) for version in versions if version.isdecimal()]
@@ -120,16 +146,19 @@ class Shaper:
                 name: row[name]
                 for name in ("rollout_id", "session_id", "group_id", "metadata", "outcome", "parts", "advantage")
                 if name in row
-            },
+            }
+            | {name: value for name, value in self._replay(row).items() if value is not None},
         }
 
     def trl(self, row: Row) -> Row:
+        refuse_raw_logprobs(row)
         first = self._first(row)
         return {
             "prompt_ids": row["tokens"][:first],
             "completion_ids": row["tokens"][first:],
             "logprobs": row["rollout_logp"][first:],
             "env_mask": row["loss_mask"][first:],
+            **self._replay(row),
         } | {name: row[name] for name in (*TRL_EXTRAS, "advantage") if name in row}
 
 

@@ -32,12 +32,12 @@ class _Span(Struct):
     start: int
     end: int
     through: str | None = None
+    kv_version: str | None = None
 
     @property
     def label(self) -> str:
-        if self.through:
-            return f"{self.version} to {self.through}"
-        return self.version
+        versions = f"{self.version} to {self.through}" if self.through else self.version
+        return f"{versions} on the KV of {self.kv_version}" if self.kv_version else versions
 
 
 class _Trajectory(Struct):
@@ -47,12 +47,28 @@ class _Trajectory(Struct):
     rollout_logp: list[float]
     weight_versions: list[_Span]
     turns: list[_Turn]
+    top_p_token_ids: list[int] | None = None
+    top_p_token_offsets: list[int] | None = None
+
+    def mask_at(self, position: int) -> list[int]:
+        """Empty where none was recorded."""
+        if not self.top_p_token_ids or not self.top_p_token_offsets:
+            return []
+        return self.top_p_token_ids[self.top_p_token_offsets[position] : self.top_p_token_offsets[position + 1]]
+
+
+class Distribution(NamedTuple):
+    """What a position's logprob is taken over."""
+
+    temperature: float = 1.0
+    mask: Sequence[int] = ()  # Empty for the whole vocabulary.
 
 
 class Scorer(Protocol):
-    applies_temperature: bool
+    reshapes: bool  # It can apply temperatures and masks.
+    adapter: str | None  # The name of the one that it scores with.
 
-    def score(self, ids: Sequence[int], temperatures: Sequence[float]) -> list[float]: ...
+    def score(self, ids: Sequence[int], distributions: Sequence[Distribution]) -> list[float]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
@@ -103,7 +119,7 @@ def _temperature(turn: _Turn) -> float:
     return Sampling(turn.sampling_params).temperature
 
 
-def _reshaping(turn: _Turn) -> str | None:
+def _reshaping(turn: _Turn, has_masks: bool) -> str | None:
     """A parameter that has changed its logprobs in a way that plain scoring does not repeat."""
     sampling = Sampling(turn.sampling_params)
     grammar = next((name for name in GRAMMARS if sampling.values.get(name)), None)
@@ -113,19 +129,19 @@ def _reshaping(turn: _Turn) -> str | None:
         case "tempered":
             return sampling.bias or grammar
         case "processed":
-            return sampling.bias or grammar or sampling.truncation
+            return sampling.bias or grammar or (None if has_masks else sampling.truncation)
 
 
-def _obstacle(turn: _Turn, scorer: Scorer) -> str | None:
+def _obstacle(turn: _Turn, has_masks: bool, scorer: Scorer) -> str | None:
     """Why a turn cannot be judged, if it cannot."""
     if turn.images:
         return "it had images"
-    if turn.adapter:
-        return "it used a LoRA adapter"
-    if _reshaping(turn):
-        return f"it used {_reshaping(turn)}"
-    if _temperature(turn) != 1 and not scorer.applies_temperature:
-        return "a worker scores only at temperature 1; use --model"
+    if turn.adapter != scorer.adapter:
+        return f"it used the adapter {turn.adapter}; use --adapter" if turn.adapter else "it used no adapter"
+    if _reshaping(turn, has_masks):
+        return f"it used {_reshaping(turn, has_masks)}"
+    if (_temperature(turn) != 1 or has_masks) and not scorer.reshapes:
+        return "a worker scores only at temperature 1 and without masks; use --model"
     return None
 
 
@@ -139,6 +155,8 @@ def _checked(row: Row, number: int) -> _Trajectory:
         raise RouterError(
             f"row {number} needs tokens, none negative, and a loss_mask and rollout_logp of the same length"
         )
+    if found.top_p_token_ids and len(found.top_p_token_offsets or ()) != size + 1:
+        raise RouterError(f"row {number} needs one more of top_p_token_offsets than it has tokens")
     for parts in (found.turns, found.weight_versions):
         if sum(sum(found.loss_mask[max(part.start, 1) : part.end]) for part in parts) != sum(found.loss_mask):
             raise RouterError(f"row {number} has a token with mask 1 outside its turns or its version spans")
@@ -149,13 +167,13 @@ def verify(rows: Iterable[Row], scorer: Scorer, only_version: str | None = None)
     report = Report()
     for number, row in enumerate(rows, 1):
         trajectory = _checked(row, number)
-        temperatures = _judged_positions(trajectory, scorer, report)
+        judged = _judged_positions(trajectory, scorer, report)
         spans = [span for span in trajectory.weight_versions if only_version in (None, span.label)]
-        wanted = [(span.label, at) for span in spans for at in range(span.start, span.end) if at in temperatures]
+        wanted = [(span.label, at) for span in spans for at in range(span.start, span.end) if at in judged]
         if not wanted:
             continue
         tokens = trajectory.tokens
-        scored = scorer.score(tokens, [temperatures.get(at, 1.0) for at in range(len(tokens))])
+        scored = scorer.score(tokens, [judged.get(at, Distribution()) for at in range(len(tokens))])
         for version, at in wanted:
             recorded = trajectory.rollout_logp[at]
             size = abs(scored[at - 1] - recorded)
@@ -166,14 +184,16 @@ def verify(rows: Iterable[Row], scorer: Scorer, only_version: str | None = None)
     return report
 
 
-def _judged_positions(trajectory: _Trajectory, scorer: Scorer, report: Report) -> dict[int, float]:
-    """The trained positions that can be judged, each with its temperature. The other turns go into the report."""
-    temperatures: dict[int, float] = {}
+def _judged_positions(trajectory: _Trajectory, scorer: Scorer, report: Report) -> dict[int, Distribution]:
+    """The trained positions that can be judged. The other turns go into the report."""
+    judged: dict[int, Distribution] = {}
     for index, turn in enumerate(trajectory.turns, 1):
         positions = [at for at in range(turn.start, min(turn.end, len(trajectory.tokens))) if trajectory.loss_mask[at]]
-        reason = _obstacle(turn, scorer)
+        has_masks = turn.logprobs_mode == "processed" and all(map(trajectory.mask_at, positions))
+        reason = _obstacle(turn, has_masks, scorer)
         if reason is None:
-            temperatures |= dict.fromkeys(positions, _temperature(turn))
+            temperature = _temperature(turn)
+            judged |= {at: Distribution(temperature, trajectory.mask_at(at) if has_masks else ()) for at in positions}
         elif positions:
             report.pass_over(reason, f"{trajectory.id} turn {index}")
-    return temperatures
+    return judged

@@ -28,8 +28,6 @@ LEAST_RETURNING = 0.1
 # Then a request has its turn without becoming a resident, well before an SDK gives up on it.
 LONGEST_WAIT_SECONDS = 240
 TICK_SECONDS = 0.02
-# The aborts of one `abort_all` arrive within this time.
-ABORT_WINDOW_SECONDS = 0.25
 MAX_PASSED_OVER = 32
 
 
@@ -54,19 +52,12 @@ class Lease:
     preferred: Place | None = None
     place: Place | None = None  # Once it is admitted.
     news: asyncio.Future[None] | None = None  # Done when it is admitted, or drained.
-    drained_by: str = ""  # The address of the worker that was aborted.
+    is_drained: bool = False
     waiting_since: float = 0.0
     order: QueueOrder = FIRST
     resident: Resident | None = None
     blocks: tuple[Block, ...] = ()
     is_visitor: bool = False
-
-
-@dataclass
-class AbortWindow:
-    ends: float
-    running: int
-    aborted: int = 0
 
 
 @dataclass
@@ -82,7 +73,6 @@ class Admission:
         self._residents: dict[int, tuple[Place, Resident]] = {}
         self._line: list[Lease] = []  # Those that have begun, the longest first; then new ones as they came.
         self._arrivals = count()
-        self._windows: dict[str, AbortWindow] = {}
         self._ticking: asyncio.TimerHandle | None = None
 
     @staticmethod
@@ -131,16 +121,10 @@ class Admission:
         if place is not None:
             self._fill(place)
 
-    def note_abort(self, address: str, running: int) -> None:
-        """A worker aborted an attempt unasked. If it aborts most of those `running`, a trainer has sent `abort_all`."""
-        window = self._windows.get(address)
-        if window is None or window.ends < self._now():
-            window = self._windows[address] = AbortWindow(self._now() + ABORT_WINDOW_SECONDS, running)
-        window.aborted += 1
-        if 2 * window.aborted <= window.running:
-            return
+    def drain(self) -> None:
+        """A trainer has sent `abort_all` to a worker. What waits here fares as if it had been there."""
         for lease in [lease for lease in self.waiting if lease.drains]:
-            lease.drained_by = address
+            lease.is_drained = True
             self._leave_line(lease)
 
     def waiting_by_worker(self) -> Counter[str]:
@@ -212,9 +196,6 @@ class Admission:
 
     def _fill(self, place: Place) -> None:
         self._forget_ended(place)
-        window = self._windows.get(place.address)
-        if window and window.ends > self._now():
-            return  # One that we sent now would miss an `abort_all` that we are about to recognise.
         while self._line and self._has_room(place, self._line[0]):
             lease = next((lease for lease in islice(self._line, MAX_PASSED_OVER) if place in lease.places()), None)
             if lease is None or not self._has_room(place, lease):

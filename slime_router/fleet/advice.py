@@ -3,20 +3,14 @@
 import logging
 
 from slime_router.fleet.worker import Worker
-from slime_router.generation import Sampling
 
 logger = logging.getLogger(__name__)
 
 MIXED_MODES = (
-    "the fleet mixes logprobs modes: worker %s gives %s logprobs, and worker %s %s ones. They agree only at "
-    "temperature 1 without top-k, top-p or penalties; otherwise the trainer must go by each turn's logprobs_mode"
+    "the fleet mixes logprobs modes: worker %s gives %s logprobs, and worker %s %s ones. Raw ones get no requests with "
+    "a temperature or a penalty; with top-k or top-p, the trainer must go by each turn's logprobs_mode"
 )
-SAME_SEED = "workers %s and %s have the same seed, %d, so they can sample the same replies: give each its own"
-RAW_AT_TEMPERATURE = (
-    "worker %s samples at temperature %g but gives raw logprobs, as at temperature 1. A trainer that divides its "
-    "logits by the temperature will get wrong importance ratios; vLLM has --logprobs-mode processed_logprobs"
-)
-
+SAME_SEED = "workers %s and %s were launched with the same seed, %d, so they can sample the same replies"
 THRASHING = (
     "workers had cached only %.0f%% of the history that later turns sent them again, so more rollouts seem to be open "
     "than their KV caches hold: --policy rollout_aware can make such a step much quicker"
@@ -42,10 +36,6 @@ class Advice:
                 self._warn(MIXED_MODES, worker.url, mode, other.url, other.config.logprobs_mode)
             if other is not worker and seed is not None and other.config.random_seed == seed:
                 self._warn(SAME_SEED, worker.url, other.url, seed)
-
-    def on_sample(self, worker: Worker, sampling: Sampling) -> None:
-        if worker.config.logprobs_mode == "raw" and sampling.temperature != 1:
-            self._warn(RAW_AT_TEMPERATURE, worker.url, sampling.temperature)
 
     def on_later_turn(self, history: int, cached: int) -> None:
         """For a turn on the worker that had its parent, under the same weights."""

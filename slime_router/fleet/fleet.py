@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Iterable
 
 from slime_router.config import Config
-from slime_router.engines import candidates
-from slime_router.engines.base import Network
+from slime_router.engines import candidates, orders
+from slime_router.engines.base import Control, Network
 from slime_router.errors import RouterError
 from slime_router.fleet.advice import Advice
 from slime_router.fleet.events import Events
@@ -38,6 +38,7 @@ class Fleet:
         self.workers: dict[str, Worker] = {}  # By address.
         self.advice = Advice()
         self.events = Events()
+        self.on_left: Callable[[], object] = lambda: None
         self._on_join = on_join
         self._checks: dict[Worker, HealthCheck] = {}  # A removed worker's stays until its requests have ended.
         self._starting = False
@@ -109,10 +110,19 @@ class Fleet:
         if (worker.version, worker.paused) != known:
             await self.check(self.live(), wait=REFRESH_WAIT_SECONDS)
 
-    async def check_paused(self, workers: Collection[Worker]) -> None:
-        """As `check`, and find out even of a worker that cannot say whether it is paused. That can take a second."""
-        await asyncio.gather(*(self._checks[worker].probe_pause() for worker in workers if worker in self._checks))
+    async def check_paused(self, workers: Collection[Worker]) -> bool:
+        """As `check`. Returns whether any of them is paused or loading weights, which can take a second to tell."""
         await self.check(workers)
+        if any(worker.paused and worker.reports_pause for worker in workers):
+            return True
+        checks = [self._checks[worker] for worker in workers if worker in self._checks]
+        holding = await asyncio.gather(*(check.holds_requests() for check in checks))
+        await self.check(workers)
+        return any(holding) or any(worker.paused for worker in workers)
+
+    def until_running(self, worker: Worker) -> asyncio.Task[None] | None:
+        """None for a worker that is gone."""
+        return self._checks[worker].until_running() if worker in self._checks else None
 
     async def suspect(self, worker: Worker) -> None:
         """A request failed on this worker. It may be dead, or have restarted with other weights."""
@@ -161,6 +171,7 @@ class Fleet:
 
     def left(self, worker: Worker) -> None:
         self.events.add("down", f"Worker {worker.url} is down: {worker.problem}")
+        self.on_left()
         self._settle_version()
 
     def observe(self, worker: Worker, version: str, asked_at: float) -> None:
@@ -184,6 +195,33 @@ class Fleet:
             for other in self.live():  # They may all have restarted.
                 other.reported_version = None
                 self._checks[other].request()
+
+    def observe_adapters(self, worker: Worker, listed: dict[str, str]) -> None:
+        """Trainers load adapters behind our back too. Those that a worker has when it first answers are of one age."""
+        adapters, before = self.versions.adapters, worker.adapters
+        worker.adapters = listed
+        for name, path in listed.items():
+            if before is None or before.get(name) != path:
+                adapters.see(name, path, counts=before is not None)
+        for name in before or ():
+            if not any(name in (other.adapters or ()) for other in self.workers.values()):
+                adapters.loaded.pop(name, None)
+
+    async def follow(self, control: Control, addresses: Collection[str], began: float) -> None:
+        """Note what fleet control has done at these workers. `began` is the Unix time at which it was sent."""
+        workers = [worker for address, worker in self.workers.items() if address in addresses]
+        for worker in workers:
+            worker.engine.follow(control)
+            if orders.empties_cache(control):
+                worker.salted_since.clear()
+        await self.check(self.live())
+        name, adapters = orders.adapter_in(control), self.versions.adapters
+        if not (workers and name):
+            return
+        if control.path.endswith("/unload_lora_adapter"):
+            adapters.loaded.pop(name, None)
+        elif name not in adapters.loaded or adapters.loaded[name].time < began:  # Else a check has seen this load.
+            adapters.load(name, next(((one.adapters or {}).get(name) for one in workers), None))
 
     def _settle_version(self, rejoined: bool = False) -> None:
         """The fleet's version is the newest among its live workers."""

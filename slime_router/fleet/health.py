@@ -24,6 +24,7 @@ class Listener(Protocol):
     async def joined(self, worker: Worker, version: str | None) -> None: ...
     def left(self, worker: Worker) -> None: ...
     def observe(self, worker: Worker, version: str, asked_at: float) -> None: ...
+    def observe_adapters(self, worker: Worker, adapters: dict[str, str]) -> None: ...
 
 
 class HealthCheck:
@@ -35,7 +36,7 @@ class HealthCheck:
         self._runs = Coalesced(self._check, network.background)
         self._checked_at = -math.inf
         self._load_asked_at = -math.inf
-        self._reports_pause = True
+        self._waits = Coalesced(self._until_running, network.background)
         self._pause_probe: asyncio.Task[None] | None = None
 
     def request(self) -> asyncio.Task[None]:
@@ -75,7 +76,9 @@ class HealthCheck:
         worker.reported_version = status.version
         worker.failures = 0
         worker.problem = None
-        self._reports_pause = status.paused is not None
+        if status.adapters is not None and status.adapters != worker.adapters:
+            self._fleet.observe_adapters(worker, status.adapters)
+        worker.reports_pause = status.paused is not None
         still_holds_probe = worker.paused and was_probing
         self._set_paused(still_holds_probe if status.paused is None else status.paused)
         if asked_at - self._load_asked_at >= self._config.health_check_interval:
@@ -117,6 +120,8 @@ class HealthCheck:
             worker.alive = False
             self._fleet.left(worker)
         if given_up:
+            if self._pause_probe:
+                self._pause_probe.cancel()
             for attempt in list(worker.attempts.values()):
                 attempt.end("it stopped answering health checks")
 
@@ -124,22 +129,32 @@ class HealthCheck:
     def _probing(self) -> bool:
         return self._pause_probe is not None and not self._pause_probe.done()
 
-    async def probe_pause(self) -> None:
-        """Find out whether a worker that cannot say so is paused. If it is, it counts as paused until it answers."""
-        if self._reports_pause:
-            return
-        if not self._probing:
+    def until_running(self) -> asyncio.Task[None]:
+        """Done once no pause or update holds the worker's requests, and its version since then is known."""
+        return self._waits.request()
+
+    async def _until_running(self) -> None:
+        if await self.holds_requests():
+            await asyncio.wait([self._probe()])
+        await asyncio.wait([self.request()])
+
+    def _probe(self) -> asyncio.Task[None]:
+        if self._pause_probe is None or self._pause_probe.done():
             self._pause_probe = self._network.background.spawn(self._send_probe())
-        probe = self._pause_probe
-        assert probe is not None
+        return self._pause_probe
+
+    async def holds_requests(self) -> bool:
+        """Whether it is paused or loading weights. One that cannot say so counts as paused until it answers."""
+        probe = self._probe()
         # Twice, since a worker that is only busy answers the probe about when it answers a check.
         for _ in range(2):
             await asyncio.wait([probe], timeout=PAUSE_PROBE_SECONDS / 2)
             if probe.done():
-                return
-            await asyncio.wait([self.request()])
-        if not probe.done() and not self._worker.failures:
+                return False
+            await asyncio.wait([self.request(), probe], return_when=asyncio.FIRST_COMPLETED)
+        if not (probe.done() or self._worker.failures or self._worker.reports_pause):
             self._set_paused(True)
+        return not probe.done()
 
     async def _send_probe(self) -> None:
         with suppress(Unreachable):  # Its checks will say so.

@@ -9,15 +9,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from cachetools import FIFOCache
+from cachetools import LRUCache
 from msgspec import Struct
 
 from slime_router.engines.base import Engine, Kept, Load, Role, RuntimeConfig
+from slime_router.fleet.rids import Rids
 from slime_router.versions import DEFAULT
 
 State = Literal["healthy", "paused", "stale", "down"]
 
-MAX_SPOILED_RIDS = 8192
+MAX_SALTS = 8192
 
 
 class Registration(Struct):
@@ -28,7 +29,7 @@ class Registration(Struct):
     bootstrap_port: int | None = None
     remembered: bool = False  # It came through a route, and so is kept in the store.
     engine: str | None = None  # None to detect it.
-    kept: Kept | None = None  # From the shard that handed this over, until the worker has joined.
+    kept: Kept | None = None  # From another shard or from the store, until the worker has joined.
 
 
 class InFlight(NamedTuple):
@@ -84,12 +85,14 @@ class Worker:
     suspicions: int = 0  # Failed requests whose check of this worker is still under way.
     tokenizer_agrees: bool | None = None
     paused: bool = False
+    reports_pause: bool = True  # Else only a probe can tell.
     resumed_at: float = -math.inf  # When it was last seen to end a pause.
 
     version: str = DEFAULT
     version_at: float = -math.inf  # When we heard of that version.
     reported_version: str | None = None  # In its last check, which can lag behind replies.
     caught_up: bool = False  # It has had the fleet's version since it last joined or went back.
+    adapters: dict[str, str] | None = None  # As in its last `Status`.
     wants_media_as_text: bool = False
     gives_spans: bool = False  # Its last reply said which tokens had which version.
 
@@ -101,7 +104,9 @@ class Worker:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # Of those, as it has reported.
     _other_requests: int = 0
-    _spoiled_rids: FIFOCache[str, None] = field(default_factory=lambda: FIFOCache(MAX_SPOILED_RIDS))
+    rids: Rids = field(default_factory=Rids)
+    # For each salt, the version under which it was first sent: no KV under that salt is older.
+    salted_since: LRUCache[object, str] = field(default_factory=lambda: LRUCache(MAX_SALTS))
 
     @property
     def id(self) -> str:
@@ -146,11 +151,13 @@ class Worker:
     @contextmanager
     def running(self, rid: str, attempt: InFlight, rank: int | None) -> Iterator[None]:
         self.attempts[rid] = attempt
+        self.rids.add(rid)
         self.by_rank[rank] += 1
         try:
             yield
         finally:
             self.by_rank[rank] -= 1
+            self.rids.remove(rid)
             del self.attempts[rid]
 
     @contextmanager
@@ -161,13 +168,6 @@ class Worker:
             yield
         finally:
             self._other_requests -= 1
-
-    def can_take(self, rid: str) -> bool:
-        return rid not in self.attempts and rid not in self._spoiled_rids
-
-    def spoil(self, rid: str) -> None:
-        """The worker may still hold state under this rid, so no later request may have it."""
-        self._spoiled_rids[rid] = None
 
     def describe(self) -> dict[str, Any]:
         described = {

@@ -1,6 +1,7 @@
 """Aborts that come through the router. They end generations for good: none is tried again."""
 
 import asyncio
+import re
 from collections.abc import Callable, Collection, Iterable
 
 from slime_router.fleet.control import fan_out, require_all
@@ -15,8 +16,9 @@ LAST_TOKENS_SECONDS = 2
 
 
 async def abort(fleet: Fleet, in_flight: Iterable[Job], rid: str | None, *, tell_all_workers: bool) -> None:
-    """Abort the generations whose rid starts with `rid`, or all. Workers may also have requests that are not ours."""
-    jobs = [job for job in in_flight if rid is None or job.request.rid.startswith(rid)]
+    """Abort the generations of one request, or all. Workers may also have requests that are not ours."""
+    its_own = re.compile(re.escape(rid or "") + r"(_\d+){0,2}")  # A batch's prompts and their choices are numbered.
+    jobs = [job for job in in_flight if rid is None or its_own.fullmatch(job.request.rid)]
     orders: set[tuple[Worker, str | None]] = set()
     if tell_all_workers and (rid is None or not jobs):
         orders.update((worker, rid) for worker in fleet.live())

@@ -10,16 +10,24 @@ from slime_router.errors import PrefillFailed, RouterError, Unreachable, WorkerE
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.placement import Route
 from slime_router.fleet.worker import InFlight, Worker
-from slime_router.generation import GenerationRequest
+from slime_router.generation import GenerationRequest, new_rid
+from slime_router.versions import DEFAULT
 
 
 class Attempt:
     def __init__(self, fleet: Fleet, route: Route, request: GenerationRequest, used: Collection[Worker]) -> None:
         """`used` are the workers that this generation's earlier attempts went to."""
         self.route = route
-        self.rid = _choose_rid(request.rid, route, used)
+        self.rid = _choose_rid(request, route, used)
         self.began = time.monotonic()
         self.version = route.worker.version
+        self.adapter_load = fleet.versions.adapters.load_of(request.adapter)
+        self.salt = ""
+        if route.worker.engine.takes_salt and not request.own_salt:
+            self.salt = _salt(self.version, fleet.versions.epoch, self.adapter_load if request.adapter else 0)
+        # The oldest weights whose KV it can find.
+        reader = route.prefill or route.worker
+        self.kv_version = reader.salted_since.setdefault(request.own_salt or self.salt, self.version)
         self.began_paused = route.worker.paused
         self.blamed = route.worker  # If it fails.
         self.finished = False  # The worker has ended it, so there is nothing to abort.
@@ -27,7 +35,7 @@ class Attempt:
         self.recalled = False
         self._fleet = fleet
         may_end_unlabelled = request.stream and not route.worker.engine.streams_versions
-        self._watches_version = request.on_abort == "update" or may_end_unlabelled
+        self._watches_version = request.on_abort in ("auto", "update") or may_end_unlabelled
         self._deadline: asyncio.Timeout | None = None
         self._why_ended = ""
 
@@ -65,7 +73,7 @@ class Attempt:
             self._deadline = None
             if not self.finished:
                 for worker in route.workers:
-                    worker.spoil(self.rid)
+                    worker.rids.spoil(self.rid)
                 self.abort_soon()
 
     def end(self, why: str) -> None:
@@ -88,8 +96,17 @@ class Attempt:
                 await worker.engine.abort(self.rid)
 
 
-def _choose_rid(rid: str, route: Route, used: Collection[Worker]) -> str:
-    """A worker aborts only an exact rid, so the client's own is sent wherever it is new to the worker."""
-    if all(worker not in used and worker.can_take(rid) for worker in route.workers):
+def _salt(version: str, epoch: int, adapter_load: int) -> str:
+    """The load counts, since vLLM reuses the KV of an adapter that is loaded again under its name."""
+    if (version, epoch, adapter_load) == (DEFAULT, 0, 0):
+        return ""
+    return f"{epoch}-{adapter_load}-{version}"
+
+
+def _choose_rid(request: GenerationRequest, route: Route, used: Collection[Worker]) -> str:
+    """A trainer may abort at the worker by its own rid, so that is sent wherever it can harm no other request."""
+    is_new = all(worker not in used for worker in route.workers)
+    rid = request.rid if is_new else f"{request.rid}-{os.urandom(8).hex()}"
+    if not request.caller.is_agent and all(worker.rids.allow(rid) for worker in route.workers):
         return rid
-    return f"{rid}-{os.urandom(8).hex()}"
+    return f"{new_rid()}-{request.rid:.64}"  # Its end is for whoever searches the worker's log.

@@ -16,7 +16,13 @@ class Next(Enum):
     RETURN = auto()  # Answer with an abort, and the tokens so far.
     RESUME = auto()  # Send the prompt and the tokens so far, with what is left of the budget.
     RESTART = auto()  # Send the prompt again, and drop the tokens so far.
-    ASK_WORKER = auto()  # Find out whether the abort was for a weight update, and decide again.
+    ASK_WORKER = auto()  # Find out the abort's cause, and decide again.
+
+
+class Cause(Enum):
+    UPDATE = auto()  # A pause, or new weights.
+    END_OF_STEP = auto()  # A trainer wants its replies now.
+    ALONE = auto()  # No other request was aborted with it.
 
 
 class Progress(NamedTuple):
@@ -38,8 +44,8 @@ def how_to_go_on(progress: Progress) -> Next:
     return Next.RETURN if progress.is_streamed else Next.RESTART
 
 
-def after_abort(progress: Progress, aborts_left: int, was_update: bool | None = None) -> Next:
-    """`was_update` is None until the worker has been asked."""
+def after_abort(progress: Progress, aborts_left: int, cause: Cause | None = None) -> Next:
+    """`cause` is None until the worker has been asked."""
     if progress.is_stopped:
         return Next.RETURN
     if progress.is_suspended:
@@ -50,8 +56,10 @@ def after_abort(progress: Progress, aborts_left: int, was_update: bool | None = 
         return Next.FINISH
     if aborts_left <= 0:
         return Next.RETURN
-    if progress.mode == "update" and not was_update:
-        return Next.ASK_WORKER if was_update is None else Next.RETURN
+    if progress.mode in ("auto", "update") and cause is None:
+        return Next.ASK_WORKER
+    if progress.mode in ("auto", "update") and cause is Cause.END_OF_STEP:
+        return Next.RETURN
     return how_to_go_on(progress)
 
 

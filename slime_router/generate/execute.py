@@ -6,18 +6,20 @@
 import asyncio
 import logging
 import time
+from contextlib import AbstractContextManager, nullcontext
 
-from slime_router.errors import RouterError, Unreachable, Unsupported, WorkerError
+from slime_router.errors import Paused, RawLogprobs, RouterError, Unreachable, Unsupported, WorkerError
 from slime_router.fleet.placement import Route
 from slime_router.fleet.worker import Worker
 from slime_router.generate import decisions
 from slime_router.generate.attempt import Attempt
-from slime_router.generate.decisions import Next, Progress, WorkerNews
+from slime_router.generate.decisions import Cause, Next, Progress
 from slime_router.generate.failures import Failures
 from slime_router.generate.job import Job
 from slime_router.generate.placing import Placing
 from slime_router.generate.prepared import Prepared
 from slime_router.generate.reading import OnOutput, has_gone_back, read_reply
+from slime_router.generate.sentinels import Sentinel, cause_of_abort
 from slime_router.generate.served_model import ServedModel
 from slime_router.generate.worker_request import MediaFindings, worker_request
 from slime_router.generation import Finish
@@ -26,6 +28,9 @@ logger = logging.getLogger(__name__)
 
 # Reading a prompt token takes about this share of the time that sampling one does.
 PREFILL_COST = 0.02
+# How long an aborted attempt waits to see whether its sentinel falls too. Its lease meanwhile keeps those that wait in
+# the router from a worker where they would miss the abort, so it waits longer if there are any.
+PATIENCE_SECONDS, LONG_PATIENCE_SECONDS = 0.1, 1.0
 
 
 class Execution:
@@ -42,7 +47,11 @@ class Execution:
         self._failures = Failures(served, prepared.request)
         self._used: set[Worker] = set()
         self._unable: set[str] = set()  # The engines that cannot honour the request.
-        self._aborts = 0
+        self._aborts = 0  # Since the weights last moved.
+        self._aborted_under: str | None = None
+        self._was_interrupted = False  # Its last attempt met an abort or a pause, so an update may be under way.
+        self._needs_tempered = prepared.request.sampling.reshapes_logits and not served.fleet.config.accept_raw_logprobs
+        self._shuns_raw = False  # It needs tempered logprobs, and some worker gives them.
         self._recalls = 0
         self._fruitless = 0  # Attempts in a row that made no progress.
 
@@ -92,6 +101,7 @@ class Execution:
 
     async def _try_once(self) -> bool:
         job, prepared = self._job, self._prepared
+        self._shuns_raw = self._needs_tempered and self._served.placement.has(_is_not_raw)
         if self._must_change_mode():
             self._do(Next.RESTART)
         while prepared.rollout.is_suspended and not job.stopped:
@@ -100,23 +110,33 @@ class Execution:
             return self._do(Next.RETURN)
         affinity = prepared.affinity
         if self.route:
-            affinity = affinity._replace(parent=self.route.place, suits=self._suits)
+            affinity = affinity._replace(parent=self.route.place)
+        if self.route or self._shuns_raw:
+            affinity = affinity._replace(suits=self._suits)
         lease = prepared.lease(len(self.output.ids)) if self._served.admits else None
         placing = Placing(self._served, job, lease)
-        # Only a change of version from now on explains an abort.
-        needs_version = job.request.on_abort == "update" and not self._aborts
         with placing.holding():
-            route = await placing.route(affinity, self._failures.workers, needs_version=needs_version)
+            route = await placing.route(affinity, self._failures.workers, was_interrupted=self._was_interrupted)
+            self._was_interrupted = False
             if route is None or job.stopped:
                 return self._do(Next.RETURN)
             try:
-                return prepared.rollout.is_suspended or await self._try_on(route)
+                if prepared.rollout.is_suspended:
+                    return True
+                with self._watching(route) as sentinel:
+                    return await self._try_on(route, sentinel)
             finally:
                 if lease:
                     lease.length = self.output.prompt_length + len(self.output.ids)
 
+    def _watching(self, route: Route) -> AbstractContextManager[Sentinel | None]:
+        is_wanted = self._job.request.on_abort == "auto" or self._served.admits
+        return (
+            self._served.sentinels.watching(route) if is_wanted and route.worker.engine.has_abort_all else nullcontext()
+        )
+
     def _can_honour(self, worker: Worker) -> bool:
-        return worker.engine.name not in self._unable
+        return worker.engine.name not in self._unable and (_is_not_raw(worker) or not self._shuns_raw)
 
     def _suits(self, worker: Worker) -> bool:
         """All of a turn's logprobs must mean the same."""
@@ -131,8 +151,10 @@ class Execution:
             return False
         return self._served.placement.has(self._can_honour)
 
-    async def _try_on(self, route: Route) -> bool:
+    async def _try_on(self, route: Route, sentinel: Sentinel | None) -> bool:
         fleet, worker, had = self._served.fleet, route.worker, len(self.output.ids)
+        if self._needs_tempered and self._job.request.wants_logprobs and not _is_not_raw(worker):
+            raise RawLogprobs(f"worker {worker.url} cannot answer this request, since its")
         if not had:
             # The worker would add its own defaults, and the turn must say how it was sampled.
             if self.route or worker.config.preferred_sampling_params:
@@ -140,6 +162,8 @@ class Execution:
             self.output.logprobs_mode = worker.config.logprobs_mode
         attempt = self._job.attempt = Attempt(fleet, route, self.output.request, self._used)
         attempt.may_be_recalled = self._recalls < fleet.config.max_attempts
+        if not had:
+            self.output.adapter_load = attempt.adapter_load
         self.route = route
         self._used.update(route.workers)
         try:
@@ -155,11 +179,12 @@ class Execution:
             self._job.attempt = None
         output = self.output
         worker.wants_media_as_text |= self._media.needs_text
-        fleet.advice.on_sample(worker, output.request.sampling)
+        if output.request.adapter and output.request.adapter not in fleet.versions.adapters.loaded:
+            fleet.versions.adapters.load(output.request.adapter)  # Its engine does not list them.
         if had and not (self.streams or self._job.stopped or output.joinable):
             return self._do(Next.RESTART)  # This attempt has a per-token field that the earlier ones lacked.
         if output.finish_type == "abort":
-            return await self._after_abort(attempt, had)
+            return await self._after_abort(attempt, sentinel, had)
         work = len(output.ids) - had + PREFILL_COST * output.prompt_length
         worker.pace.note(time.monotonic() - attempt.began, max(work, 1))
         return False
@@ -178,32 +203,43 @@ class Execution:
             self._do(Next.RESTART)
             raise Unreachable(f"it has gone back to version {output.version}")
 
-    async def _after_abort(self, attempt: Attempt, had: int) -> bool:
+    async def _after_abort(self, attempt: Attempt, sentinel: Sentinel | None, had: int) -> bool:
         served, progress = self._served, self._progress()
         served.stats["aborts"] += 1
+        self._was_interrupted = True
         if progress.is_stopped or progress.is_suspended:  # The router asked for it.
             return self._do(decisions.after_abort(progress, aborts_left=0))
-        self._aborts += 1
-        self._note_progress(len(self.output.ids) > had)
-        if served.admits:
-            worker = attempt.route.prefill or attempt.route.worker
-            served.admission.note_abort(worker.address, len(worker.attempts) + 1)
+        has_grown = len(self.output.ids) > had
+        self._note_progress(has_grown)
+        # A long reply may meet any number of updates. Its budget bounds those that each leave it longer.
+        if had and has_grown and attempt.version != self._aborted_under:
+            self._aborts = 0
+        self._aborts, self._aborted_under = self._aborts + 1, attempt.version
         aborts_left = served.fleet.config.max_attempts - self._aborts
         step = decisions.after_abort(progress, aborts_left)
-        if step is Next.ASK_WORKER:
-            was_update = await self._was_update(attempt)
-            step = decisions.after_abort(self._progress(), aborts_left, was_update)
+        if step is Next.ASK_WORKER or served.admission.waiting:
+            cause = await self._cause(attempt, sentinel)
+            step = decisions.after_abort(self._progress(), aborts_left, cause)
         return self._do(step)
 
-    async def _was_update(self, attempt: Attempt) -> bool:
-        route, worker, aborted_at = attempt.route, attempt.route.worker, time.monotonic()
-        await self._served.fleet.check_paused(route.workers)
-        is_paused = any(one.paused for one in route.workers)
-        news = WorkerNews(is_paused, worker.version != attempt.version, worker.version_at, worker.resumed_at)
-        return decisions.explains_abort(news, aborted_at, began_paused=attempt.began_paused)
+    async def _cause(self, attempt: Attempt, sentinel: Sentinel | None) -> Cause:
+        served, job = self._served, self._job
+        cause = Cause.ALONE
+        if sentinel:
+            patience = LONG_PATIENCE_SECONDS if served.admission.waiting else PATIENCE_SECONDS
+            cause = await sentinel.cause(patience)
+        if cause is Cause.ALONE and job.request.on_abort == "update":
+            return await cause_of_abort(served.fleet, attempt.route, attempt.version, began_paused=attempt.began_paused)
+        if cause is Cause.ALONE and job.request.on_abort == "auto" and sentinel:
+            sentinel.stop_if_it_falls(job)
+        return cause
 
     async def _after_failure(self, attempt: Attempt, error: Unreachable | WorkerError, had: int) -> bool:
         worker, failures = attempt.blamed, self._failures
+        if isinstance(error, Paused) and self._fruitless < self._served.fleet.config.max_attempts:
+            self._was_interrupted = True
+            self._note_progress(False)
+            return True
         if isinstance(error, WorkerError) and self._job.request.media:
             known, self._media = self._media, self._media.after(error, worker, self._prepared)
             if self._media != known:
@@ -224,3 +260,7 @@ class Execution:
 
     def _note_progress(self, progress: bool) -> None:
         self._fruitless = 0 if progress else self._fruitless + 1
+
+
+def _is_not_raw(worker: Worker) -> bool:
+    return worker.config.logprobs_mode != "raw"

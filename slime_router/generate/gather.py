@@ -2,7 +2,9 @@
 
 from typing import Any, Self
 
-from slime_router.generate.output import TOP_LOGPROBS, TOP_P, MaskedSpan, Output
+from msgspec.structs import replace
+
+from slime_router.generate.output import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, MaskedSpan, Output
 from slime_router.generation import Chunk, Column, Finish, Original, VersionSpan, WorkerRequest
 from slime_router.versions import Versions
 
@@ -10,11 +12,18 @@ from slime_router.versions import Versions
 class Gatherer:
     """However its `with` block ends, the output then has a version for every token that arrived."""
 
-    def __init__(self, output: Output, request: WorkerRequest, version: str, versions: Versions) -> None:
-        """`version` is the last that the worker is known to have had before it got the request."""
+    def __init__(
+        self, output: Output, request: WorkerRequest, version: str, kv_version: str, versions: Versions
+    ) -> None:
+        """`version` is the last that the worker is known to have had before it got the request.
+
+        `kv_version` is the oldest whose KV the request could find there.
+        """
         self._output = output
         self._request = request
         self._version = version
+        self._kv_version = kv_version
+        self._cached_tokens: int | None = None
         self._versions = versions
         self._base = len(output.ids)
         self.count = 0
@@ -67,6 +76,8 @@ class Gatherer:
             columns[TOP_LOGPROBS] = Column(chunk.top_logprobs, required=True)
         if chunk.top_p:
             columns[TOP_P] = Column(chunk.top_p, required=True)
+        if chunk.top_p_logprobs:
+            columns[TOP_P_LOGPROBS] = Column(chunk.top_p_logprobs, required=True)
         for name, (values, required) in columns.items():
             self._write_last(output.columns.setdefault(name, Column([], required)).values, values)
 
@@ -94,6 +105,8 @@ class Gatherer:
 
     def _note_prompt(self, chunk: Chunk) -> None:
         """The client's prompt is the first attempt's."""
+        if chunk.cached_tokens is not None:
+            self._cached_tokens = chunk.cached_tokens
         if self._base:
             return
         output = self._output
@@ -124,9 +137,15 @@ class Gatherer:
         if last is None or not self.count:
             return
         total = len(output.ids)
-        for span in self._spans(last):
-            end = min(self._base + span.end, total)
-            _append(output.spans, VersionSpan(span.version, self._base + span.start, end, span.through))
+        spans = [span for span in self._spans(last) if span.start < span.end]
+        for span in spans:
+            # If it found nothing cached, the oldest KV under it is what it computed itself.
+            kv_version = spans[0].version if self._cached_tokens == 0 else self._kv_version
+            start, end = self._base + span.start, min(self._base + span.end, total)
+            other_weights = "" if kv_version == span.version else kv_version
+            _append(output.spans, VersionSpan(span.version, start, end, span.through, other_weights))
+        if output.oldest_version != output.version:
+            output.verbatim = None  # It names the newest.
         if self._base and last.prompt_tokens not in (None, self._request.length):
             output.masked.append(MaskedSpan("unknown_context", self._base, total))
         if last.experts and self._request.experts_start is not None:
@@ -165,7 +184,7 @@ def _cover(spans: list[VersionSpan], count: int) -> bool:
 def _append(spans: list[VersionSpan], span: VersionSpan) -> None:
     if span.end <= span.start:
         return
-    if spans and (spans[-1].version, spans[-1].through) == (span.version, span.through):
+    if spans and replace(spans[-1], start=span.start, end=span.end) == span:
         spans[-1].end = span.end
     else:
         spans.append(span)

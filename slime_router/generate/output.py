@@ -10,6 +10,7 @@ from slime_router.text.reply_text import FoundStop, ReplyText
 # The columns that every engine has in one form. Any other has the name that its engine gave it.
 TOP_LOGPROBS = "top logprobs"
 TOP_P = "top-p sets"
+TOP_P_LOGPROBS = "logprobs within the top-p sets"
 
 
 class MaskedSpan(NamedTuple):
@@ -38,6 +39,7 @@ class Output:
         self.logprobs_mode: LogprobsMode = "tempered"
         self.columns: dict[str, Column] = {}  # Each is about the first tokens, as many as it has entries.
         self.spans: list[VersionSpan] = []
+        self.adapter_load = 0  # As `Adapters.load_of` gave it for the first attempt.
         self.masked: list[MaskedSpan] = []
         self.finish: Finish | None = None
 
@@ -78,6 +80,8 @@ class Output:
         """Whether every per-token field is whole, so that another attempt's can follow it."""
         if max(self.ids, default=0) >= self.model.embedding_rows:
             return False  # Sent back in a prompt, that id would kill the worker.
+        if self.request.sampling_mask and TOP_P not in self.columns:
+            return False  # SGLang sends none for a request that it aborts after a retraction.
         return all(len(values) == len(self.ids) for values, required in self.columns.values() if required)
 
     def whole_column(self, name: str) -> list[Any] | None:
@@ -92,8 +96,13 @@ class Output:
         return bool(self.experts) and self.experts_end == self.prompt_length + len(self.ids) - 1
 
     @property
+    def oldest_version(self) -> str | None:
+        """Trainers judge a reply's staleness by one version, so they are told this one."""
+        return self.spans[0].version if self.spans else self.version
+
+    @property
     def has_one_version(self) -> bool:
-        return len(self.spans) == 1 and not self.spans[0].through
+        return len({(span.version, span.through) for span in self.spans}) == 1 and not self.spans[0].through
 
     def end_as(self, finish: Finish) -> None:
         """Give it a finish that is not the worker's, whose own bytes then no longer tell the whole story."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, nullcontext
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -43,10 +43,7 @@ class Pipeline:
         self.turns = Turns(rollouts)
         self.preparer = Preparer(config, rollouts, self.turns, served, pacer)
         self.jobs = Jobs()
-        self._recorder = Recorder(rollouts, self.turns)
-        self._connections: AbstractAsyncContextManager[Any] = nullcontext()
-        if config.max_connections:
-            self._connections = asyncio.Semaphore(config.max_connections)
+        self._recorder = Recorder(rollouts, self.turns, accepts_raw=config.accept_raw_logprobs)
         rollouts.on_change = self._follow
 
     def _follow(self, rollout: Rollout) -> None:
@@ -108,9 +105,11 @@ class Pipeline:
         first = await held.enter_async_context(self.preparer.prepare(choices[0].request))
         prompts = [first]
         self._count(first, first.pending.reused + first.cached_tokens)
-        for job in choices[1:]:
+        for number, job in enumerate(choices[1:], 1):
             rollout, pending = held.enter_context(self.turns.begin_sibling(first.rollout, first.pending))
-            request = structs.replace(first.request, rid=job.request.rid)
+            request = structs.replace(
+                first.request, rid=job.request.rid, sampling=first.request.sampling.for_sibling(number)
+            )
             prompts.append(replace(first, request=request, rollout=rollout, pending=pending))
             self._count(first, pending.length)
         for job, prepared in zip(choices, prompts, strict=True):
@@ -133,8 +132,7 @@ class Pipeline:
         if self.served.admits:
             self.served.admission.turn_stats.note_turn(prepared.gap)
         execution = Execution(self.served, job, prepared, on_output)
-        async with self._connections:
-            await execution.run()
+        await execution.run()
         self._note_cache_use(execution, prepared)
         logger.debug(
             "rid=%s session=%r: %d prompt tokens (%d reused), %d sampled, %s, %.3f s",

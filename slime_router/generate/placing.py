@@ -1,6 +1,5 @@
 """Getting one attempt a worker: a route to it, room in its KV cache, and its current version."""
 
-import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,7 +7,6 @@ from functools import partial
 from slime_router.fleet.admission import Lease
 from slime_router.fleet.placement import Affinity, Route
 from slime_router.fleet.worker import Worker
-from slime_router.generate.decisions import UPDATE_EXPLAINS_SECONDS
 from slime_router.generate.job import Job
 from slime_router.generate.served_model import ServedModel
 
@@ -29,22 +27,45 @@ class Placing:
             if self._lease:
                 self._served.admission.give_up(self._lease)
 
-    async def route(self, affinity: Affinity, avoid: Collection[Worker], *, needs_version: bool) -> Route | None:
-        """None if the job was stopped or aborted while it waited."""
+    async def route(self, affinity: Affinity, avoid: Collection[Worker], *, was_interrupted: bool) -> Route | None:
+        """None if the job was stopped or aborted while it waited.
+
+        A request is salted by its worker's version. So it waits out a pause here, where the next version can be learnt.
+        """
         served, lease = self._served, self._lease
-        while True:
+        while not self._job.stopped:
             route: Route | None = await served.placement.route(affinity, avoid)
             if lease and route:
                 route = await self._admitted(lease, route, affinity, avoid)
-                if self._job.stopped or (lease.drained_by and await self._ends_with_abort(lease)):
+                if lease.is_drained:
+                    served.stats["aborts"] += 1
                     return None
             if route is None:
                 continue
-            if needs_version or _may_have_another_version(route.worker):
+            workers = route.workers
+            was_paused = any(worker.paused for worker in workers)
+            if was_interrupted or was_paused or self._may_have_another_version(route.worker):
                 with route.worker.occupied():
-                    await served.fleet.check([route.worker])
+                    await served.fleet.check(workers)
+                    if not was_paused and any(worker.paused for worker in workers):
+                        continue  # Another may be running.
+                    for worker in workers:
+                        if was_interrupted or worker.paused or not worker.reports_pause:
+                            await self._until_running(worker)
             if route.worker.usable:
                 return route._replace(rank=None) if self._job.request.picks_rank else route
+        return None
+
+    def _may_have_another_version(self, worker: Worker) -> bool:
+        """Trainers update workers behind our back. While one is busy, its replies and aborts tell us."""
+        if not worker.attempts or self._job.request.on_abort == "update":
+            return True
+        return worker.suspicions > 0 and not worker.gives_spans
+
+    async def _until_running(self, worker: Worker) -> None:
+        running = self._served.fleet.until_running(worker)
+        while running and not running.done() and not self._job.stopped and not worker.failures:
+            await self._job.wait(running)
 
     async def _admitted(
         self, lease: Lease, route: Route, affinity: Affinity, avoid: Collection[Worker]
@@ -58,22 +79,3 @@ class Placing:
         while lease.news and not lease.news.done() and not self._job.stopped:
             await self._job.wait(lease.news)
         return lease.place and placement.route_to(lease.place, affinity, avoid)
-
-    async def _ends_with_abort(self, lease: Lease) -> bool:
-        """An `abort_all` reached the workers while it waited here. It fares as if it had been among their requests."""
-        fleet = self._served.fleet
-        worker, lease.drained_by = fleet.workers.get(lease.drained_by), ""
-        self._served.stats["aborts"] += 1
-        if self._job.request.on_abort == "return" or worker is None:
-            return True
-        aborted_at = time.monotonic()
-        await fleet.check_paused([worker])
-        return not (worker.paused or worker.version_at > max(aborted_at - UPDATE_EXPLAINS_SECONDS, lease.waiting_since))
-
-
-def _may_have_another_version(worker: Worker) -> bool:
-    """Trainers update workers behind our back.
-
-    Without spans, a reply's version is exact only if the worker is known to have had it from the start.
-    """
-    return not worker.gives_spans and (not worker.attempts or worker.suspicions > 0)

@@ -226,6 +226,7 @@ class _Preparation:
         forest, text = self._forest, prompt.text.encode()
         if prompt.match:
             pending = self._begin_turn(prompt.match)
+            pending.fork = prompt.fork_after(prompt.match)
             pending.prompt_text = PromptText(after_reply=True, text=text)
             return pending, b"", text[prompt.match.end :]
 

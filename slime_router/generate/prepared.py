@@ -50,7 +50,7 @@ class Prepared:
             return first.turn.context if first else pending.context
 
         has_begun = bool(pending.tree.turns or sampled)
-        drains = self.request.on_abort in ("return", "update")
+        drains = self.request.on_abort in ("auto", "return", "update")
         return Lease(self.rollout.id, pending.length + sampled, first_prompt, has_begun, drains)
 
     @property

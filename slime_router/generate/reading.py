@@ -19,7 +19,7 @@ async def read_reply(
     """Add what the worker samples to `output`, which keeps it even if this raises."""
     route = attempt.route
     prefill = route.prefill.engine if route.prefill else None
-    with Gatherer(output, request, attempt.version, fleet.versions) as gatherer:
+    with Gatherer(output, request, attempt.version, attempt.kv_version, fleet.versions) as gatherer:
         try:
             async with attempt.running(), aclosing(route.worker.engine.generate(request, prefill)) as chunks:
                 async for chunk in chunks:
@@ -46,7 +46,7 @@ def _note_finish(attempt: Attempt, chunk: Chunk) -> None:
     attempt.finished = True
     worker.gives_spans = chunk.spans is not None
     if chunk.finish and chunk.finish.keeps_state:
-        worker.spoil(attempt.rid)
+        worker.rids.spoil(attempt.rid)
 
 
 async def has_gone_back(fleet: Fleet, attempt: Attempt, version: str | None) -> bool:

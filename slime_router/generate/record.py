@@ -8,6 +8,7 @@ from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from radix import experts
 from radix.pending import PendingTurn
@@ -15,10 +16,10 @@ from radix.spelling import Alignment, spell_ids
 from radix.trajectory import flatten
 from radix.turn import Span, pack_ids, pack_logprobs, unpack_ids
 from slime_router.generate.execute import Execution
-from slime_router.generate.output import TOP_P, MaskedSpan, Output
+from slime_router.generate.output import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, MaskedSpan, Output
 from slime_router.generate.prepare import search_for, unexpanded_ids
 from slime_router.generate.prepared import Prepared
-from slime_router.generation import GenerationRequest
+from slime_router.generation import GenerationRequest, LogprobsMode
 from slime_router.rollouts.model import State
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.turns import Begun, Turns
@@ -38,7 +39,8 @@ class Circumstances(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, rollouts: Rollouts, turns: Turns) -> None:
+    def __init__(self, rollouts: Rollouts, turns: Turns, *, accepts_raw: bool) -> None:
+        self._accepts_raw = accepts_raw
         self._turns = turns
         self._forest = rollouts.forest
         self._versions = rollouts.versions
@@ -84,10 +86,13 @@ class Recorder:
         output, place = execution.output, execution.route.place
         request = output.request
         sound = _sound_tokens(output)
-        logprobs = self._masked(request, output, _masked_spans(output, sound, pending.length))
+        logprobs, mode = _sampled_with(output)
+        logprobs = self._masked(request, logprobs, _masked_spans(output, logprobs, sound, pending.length))
         alignment = self._align(output, sound)
-        extras: dict[str, Any] = {}
+        extras = _replay_fields(output)
         flags = request.flags
+        if mode == "raw" and request.sampling.reshapes_logits and not self._accepts_raw:
+            flags += ("raw_logprobs",)
         if prepared.conversation:
             if output.parsed().malformed:
                 flags += ("malformed_call",)
@@ -97,10 +102,6 @@ class Recorder:
             flags += ("client_left",)
         if request.media:
             extras["own_unexpanded"] = self._unexpanded(prepared, pending)
-        top_p = output.whole_column(TOP_P)
-        if top_p:
-            extras["top_p_ids"] = pack_ids(list(chain.from_iterable(top_p)))
-            extras["top_p_offsets"] = pack_ids([0, *accumulate(map(len, top_p))])
         if output.experts:
             extras["experts"] = self._new_experts(prepared, output, pending.length + len(output.ids) - 1)
             extras["experts_start"] = prepared.known_experts
@@ -112,7 +113,8 @@ class Recorder:
             shown=alignment.shown,
             finish=output.finish_type,
             params=msgspec.json.encode(request.sampling.values),
-            logprobs_mode=output.logprobs_mode,
+            logprobs_mode=mode,
+            layers=prepared.model.layers,
             worker=place.address,
             rank=place.rank,
             adapter=request.adapter,
@@ -128,9 +130,8 @@ class Recorder:
             output.rollout = rollout.id
             self._count(pending, turn.length)
 
-    def _masked(self, request: GenerationRequest, output: Output, spans: list[MaskedSpan]) -> list[float]:
+    def _masked(self, request: GenerationRequest, logprobs: list[Any], spans: list[MaskedSpan]) -> list[float]:
         """The logprobs, with NaN for each token in a span. A token is counted under its first cause."""
-        logprobs: list[Any] = output.logprobs
         if not spans:
             return logprobs
         logprobs = [value or 0.0 for value in logprobs]
@@ -148,7 +149,11 @@ class Recorder:
         for span in output.spans:
             # A relaunch may have ended the request's epoch since, and the new one not have got this far.
             epoch = versions.epoch if versions.reached(span.through or span.version) else began_in_epoch
-            spans.append(Span(span.version, epoch, span.start, span.end, span.through))
+            spans.append(
+                Span(span.version, epoch, span.start, span.end, span.through, span.kv_version, output.adapter_load)
+            )
+            if span.kv_version:
+                self._stats["tokens_on_old_kv"] += span.end - span.start
             if span.through:
                 self._stats["tokens_in_version_ranges"] += span.end - span.start
         return tuple(spans)
@@ -216,6 +221,29 @@ class Recorder:
             stats["tokens_left_out.trimmed"] += left_out
 
 
+def _sampled_with(output: Output) -> tuple[list[Any], LogprobsMode]:
+    """A trainer that replays sampling masks takes its own logprobs within them, so these must be too."""
+    within_masks = output.whole_column(TOP_P_LOGPROBS)
+    if within_masks and output.whole_column(TOP_P):
+        return within_masks, "processed"
+    return output.logprobs, output.logprobs_mode
+
+
+def _replay_fields(output: Output) -> dict[str, Any]:
+    """A turn's sampling masks and likeliest tokens."""
+    fields = {}
+    top_p, top = output.whole_column(TOP_P), output.whole_column(TOP_LOGPROBS)
+    if top_p:
+        fields["top_p_ids"] = pack_ids(list(chain.from_iterable(top_p)))
+        fields["top_p_offsets"] = pack_ids([0, *accumulate(map(len, top_p))])
+    if top and any(top):
+        width, empty = max(map(len, top)), (math.nan, 0)
+        known = ([pair for pair in place if None not in pair] for place in top)
+        logprobs, ids = zip(*(pair for place in known for pair in (place + [empty] * width)[:width]), strict=True)
+        fields["top_ids"], fields["top_logprobs"] = pack_ids(ids), np.array(logprobs, "<f4").tobytes()
+    return fields
+
+
 def _sound_tokens(output: Output) -> int:
     """How many tokens come before the first id that the model does not have."""
     rows = output.model.embedding_rows
@@ -224,7 +252,7 @@ def _sound_tokens(output: Output) -> int:
     return next(index for index, token in enumerate(output.ids) if token >= rows)
 
 
-def _masked_spans(output: Output, sound: int, prompt_length: int) -> list[MaskedSpan]:
+def _masked_spans(output: Output, logprobs: list[Any], sound: int, prompt_length: int) -> list[MaskedSpan]:
     assert output.finish is not None
     total = len(output.ids)
     spans = []
@@ -232,7 +260,7 @@ def _masked_spans(output: Output, sound: int, prompt_length: int) -> list[Masked
         # What follows such an id has a context that no model can have had.
         spans.append(MaskedSpan("impossible_token", sound, total))
     spans += output.masked
-    spans += _without_sound_logprobs(output.logprobs)
+    spans += _without_sound_logprobs(logprobs)
     if output.finish.numerical_failure:
         spans.append(MaskedSpan("nan_stop", 0, total))
     if output.prompt_tokens not in (None, prompt_length):

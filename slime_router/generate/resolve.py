@@ -5,11 +5,8 @@ from dataclasses import replace
 import msgspec
 from msgspec import structs
 
-from slime_router.generation import ChatPrompt, GenerationRequest
+from slime_router.generation import ONLY_RECORDED, ChatPrompt, GenerationRequest
 from slime_router.rollouts.model import Setup
-
-# As the first row of routed experts that the client wants: past any prompt, so it is sent none.
-ONLY_RECORDED = 2**31
 
 
 def resolve(request: GenerationRequest, setup: Setup) -> GenerationRequest:
@@ -26,5 +23,7 @@ def resolve(request: GenerationRequest, setup: Setup) -> GenerationRequest:
         sampling=request.sampling.forced(msgspec.json.decode(setup.sampling)),
         adapter=request.adapter if setup.adapter is None else setup.adapter,
         experts_start=experts_start,
+        sampling_mask=request.sampling_mask or setup.sampling_mask,
+        top_logprobs=max(request.top_logprobs, setup.top_logprobs),
         max_length=setup.max_length,
     )

@@ -5,6 +5,8 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
+from cachetools import TTLCache
+
 from radix.encoder import PROBE
 from radix.turn import unpack_ids
 from slime_router.config import MB, Config
@@ -14,6 +16,7 @@ from slime_router.fleet.admission import Admission
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.placement import NO_WORKERS, Place, Placement
 from slime_router.fleet.worker import Worker
+from slime_router.generate.sentinels import Sentinels
 from slime_router.pacing import Pacer
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.text.conversation import ChatModel
@@ -25,6 +28,8 @@ from slime_router.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 PROMPT_CACHE_BYTES = 16 * MB
+MAX_MODEL_NAMES = 1024
+NOT_AN_ADAPTER_SECONDS = 1
 
 
 class ModelFiles(NamedTuple):
@@ -48,6 +53,8 @@ class ServedModel:
         self.fleet = Fleet(config, Network(config, pacer), rollouts.versions, self.meet)
         self.placement = Placement(self.fleet)
         self.admission = Admission(self._kv_tokens, self.stats, config.shards)
+        self.sentinels = Sentinels(self.fleet, self.admission.drain)
+        self._not_adapters: TTLCache[str, None] = TTLCache(MAX_MODEL_NAMES, NOT_AN_ADAPTER_SECONDS)
         self.admits = config.policy == "rollout_aware"
         self._config = config
         self._pacer = pacer
@@ -95,6 +102,20 @@ class ServedModel:
         if self._loaded or not any(served):
             served.append(self.model.name)
         return [name for name in served if name]
+
+    async def adapter_in(self, model: str | None) -> str:
+        """The LoRA adapter that a model name asks for, alone or as `base:adapter`. A name may hold colons itself."""
+        if not model or model in self.names:
+            return ""
+        loaded = self.fleet.versions.adapters.loaded
+        may_be_new = model not in loaded and model not in self._not_adapters
+        if may_be_new and any(worker.adapters is not None for worker in self.fleet.workers.values()):
+            await self.fleet.refresh()
+            self._not_adapters[model] = None
+        if model in loaded:
+            return model
+        base = next((name for name in self.names if model.startswith(f"{name}:")), model.partition(":")[0])
+        return model[len(base) + 1 :].strip()
 
     @property
     def most_tokens(self) -> int | None:

@@ -60,4 +60,5 @@ def worker_request(
         rank=attempt.route.rank,
         experts_start=experts_start,
         stream_interval=stream_interval,
+        salt=attempt.salt,
     )

@@ -1,6 +1,7 @@
 """`POST /v1/messages`, and its token counting. `anthropic_reply` writes the answer."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import msgspec
@@ -8,15 +9,47 @@ from msgspec import Meta, Struct
 
 from radix.turn import ID_BYTES
 from slime_router.errors import BadParameter, RouterError
-from slime_router.generation import ChatPrompt, GenerationRequest, Json, Message, Sampling
+from slime_router.generation import ChatPrompt, GenerationRequest, Json, Message, Sampling, new_rid
 from slime_router.protocols.anthropic_reply import MessageWriter
-from slime_router.protocols.base import Call, Protocol, Reply, checked_sampling, new_id
-from slime_router.protocols.chat import Image, ToolOptions, abort_mode, adapter_in, chat_prompt, message_of, read_json
+from slime_router.protocols.attachments import Image, attached_file, image, titled
+from slime_router.protocols.base import Call, Protocol, Reply, checked_sampling
+from slime_router.protocols.chat import (
+    Replay,
+    ToolOptions,
+    abort_mode,
+    chat_prompt,
+    effort_arguments,
+    message_of,
+    read_json,
+    written_call,
+)
+from slime_router.text.messages import NO_ATTACHMENT
 from slime_router.web.exchange import Event, Exchange
 from slime_router.web.json_body import convert
 
 # They tell a provider how to bill, cache or compact a call.
 IGNORED = ("metadata", "service_tier", "cache_control", "context_management", "betas")
+TEXT: Json = {"type": "string"}
+# Clients run these themselves, and send no schema because Anthropic's models know them.
+CLIENT_TOOLS: dict[str, Json] = {
+    "bash": {
+        "description": "Run a command in a bash shell.",
+        "parameters": {"type": "object", "properties": {"command": TEXT, "restart": {"type": "boolean"}}},
+    },
+    "text_editor": {
+        "description": "View, create and edit files.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "command": {"type": "string", "enum": ["view", "create", "str_replace", "insert"]},
+                **dict.fromkeys(("path", "file_text", "old_str", "new_str", "insert_text"), TEXT),
+                "insert_line": {"type": "integer"},
+                "view_range": {"type": "array", "items": {"type": "integer"}},
+            },
+            "required": ["command", "path"],
+        },
+    },
+}
 
 
 class Source(Struct):
@@ -24,6 +57,7 @@ class Source(Struct):
     media_type: str = ""
     data: object = ""
     url: str = ""
+    content: "str | list[Block] | None" = None
 
 
 class Block(Struct):
@@ -32,20 +66,21 @@ class Block(Struct):
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: Json = {}
+    input: Json | str = {}
+    title: str | None = None
     tool_use_id: str = ""
     tool_name: str = ""
     source: Source | str | None = None
-    content: "str | list[Block] | None" = None
+    content: "str | list[Block] | Block | None" = None
 
 
 class Turn(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | list[Block] = ""
 
 
 class ToolSpec(Struct):
-    name: str
+    name: str = ""
     type: str | None = None
     description: str = ""
     input_schema: Json = {}
@@ -95,28 +130,32 @@ class AnthropicProtocol(Protocol):
     def error_events(self, body: bytes) -> list[Event]:
         return [Event(body, "error")]
 
-    def body(self, exchange: Exchange, body: bytes) -> Body:
+    async def request(self, exchange: Exchange, body: bytes) -> GenerationRequest:
         content = read_json(exchange, body)
         self.unknown_fields.check(content, (*Body.__struct_fields__, *IGNORED))
-        return convert(content, Body)
-
-    def request(self, exchange: Exchange, given: Body) -> GenerationRequest:
+        given, replay = convert(content, Body, strict=False), Replay.of(content)
         sampling = _sampling(given)
         messages = [message for turn in given.messages for message in _messages(turn)]
         if given.system:
             messages.insert(0, _message("system", given.system))
         continues = bool(given.messages) and given.messages[-1].role == "assistant"
         prompt, sampling = chat_prompt(
-            messages, _tool_options(given), _template_arguments(given), sampling, continues=continues
+            messages,
+            _tool_options(given, self.unknown_fields.ignore),
+            _template_arguments(given),
+            sampling,
+            continues=continues,
         )
         return GenerationRequest(
             prompt,
             sampling,
-            rid=new_id(),
+            rid=new_rid(),
             session=exchange.session(given.session_id),
             on_abort=abort_mode(exchange),
             stream=bool(given.stream),
-            adapter=adapter_in(given.model, self.pipeline.served),
+            adapter=await self.pipeline.served.adapter_in(given.model),
+            sampling_mask=replay.return_sampling_mask,
+            experts_start=replay.experts_start,
             routing_key=exchange.routing_key(),
             fits_context=True,
             is_retry=exchange.is_retry(),
@@ -130,8 +169,8 @@ class Messages(AnthropicProtocol):
     path = "/v1/messages"
 
     async def read(self, exchange: Exchange, body: bytes) -> Call:
-        given = self.body(exchange, body)
-        return Call([self.request(exchange, given)], 1, MessageWriter(given.model))
+        request = await self.request(exchange, body)
+        return Call([request], 1, MessageWriter(request.caller.model))
 
 
 class CountTokens(AnthropicProtocol):
@@ -140,7 +179,7 @@ class CountTokens(AnthropicProtocol):
     path = "/v1/messages/count_tokens"
 
     async def read(self, exchange: Exchange, body: bytes) -> Reply:
-        request, served = self.request(exchange, self.body(exchange, body)), self.pipeline.served
+        request, served = await self.request(exchange, body), self.pipeline.served
         assert isinstance(request.prompt, ChatPrompt)
         conversation = await self.pipeline.preparer.conversation(request)
         ids, _ = await served.tokenizer.prompt(conversation.rendered + request.prompt.prefill)
@@ -159,22 +198,30 @@ def _sampling(given: Body) -> Sampling:
     return checked_sampling(values, "a sampling parameter")
 
 
-def _message(role: str, content: str | list[Block] | None, joint: str = "\n") -> Message:
-    parts = map(_part, content) if isinstance(content, list) else [content or ""]
-    return message_of(role, parts, joint)
+def _message(role: str, content: str | list[Block] | Block | None, joint: str = "\n") -> Message:
+    return message_of(role, _parts(content), joint)
 
 
-def _part(block: Block) -> str | Image:
-    match block:
+def _parts(content: str | list[Block] | Block | None) -> list[str | Image]:
+    match content:
+        case list():
+            return [part for block in content for part in _parts(block)]
+        case str() | None:
+            return [content or ""]
         case Block(type="text"):
-            return block.text
+            return [content.text]
         case Block(type="tool_reference"):  # What a search among tools has found.
-            return block.tool_name
-        case Block(type="image", source=Source(type="base64", media_type=media_type, data=str(data))):
-            return Image(f"data:{media_type};base64,{data}")
+            return [content.tool_name]
+        case Block(type="image" | "document", source=Source(type="base64", media_type=kind, data=str(data))):
+            return [attached_file(f"data:{kind or 'image/png'};base64,{data}", content.title)]
         case Block(type="image", source=Source(url=url)):
-            return Image(url)
-    raise BadParameter("messages", f"has a block of type {block.type!r:.40}, which is not supported there")
+            return [image(url)]
+        case Block(type="document", source=Source(type="text", data=str(text))):
+            return [titled(content.title, text)]
+        case Block(source=Source(type="content", content=inner)) | Block(content=str() | list() | Block() as inner):
+            source = content.source if isinstance(content.source, str) else None
+            return [*filter(None, (content.title, source)), *_parts(inner)]
+    return [titled(content.title, NO_ATTACHMENT)]
 
 
 def _messages(turn: Turn) -> list[Message]:
@@ -198,12 +245,12 @@ def _assistant_message(blocks: list[Block]) -> Message:
         message["reasoning_content"] = reasoning
     for block in blocks:
         if block.type == "tool_use":
-            call = {"id": block.id, "type": "function", "function": {"name": block.name, "arguments": block.input}}
+            call = written_call(block.id, block.name, block.input)
             message.setdefault("tool_calls", []).append(call)
     return message
 
 
-def _tool_options(given: Body) -> ToolOptions:
+def _tool_options(given: Body, leave_out: Callable[[str], None]) -> ToolOptions:
     choice = given.tool_choice or ToolChoice()
     options = ToolOptions(one_call=choice.disable_parallel_tool_use)
     match choice.type:
@@ -213,11 +260,16 @@ def _tool_options(given: Body) -> ToolOptions:
             options.choice = "required"
         case "tool":
             options.choice = "required"
-            options.named = choice.name
+            options.among = [choice.name]
     for tool in given.tools or ():
-        if tool.type not in (None, "custom"):
-            raise BadParameter("tools", f"has the provider's own tool {tool.type!r:.40}, which is not supported")
+        kind = (tool.type or "custom").rstrip("_0123456789")
+        if kind != "custom" and kind not in CLIENT_TOOLS:
+            leave_out(f"the provider's own tool {tool.type!r:.80}")
+            continue
+        if not tool.name:
+            raise BadParameter("tools", "has a tool without a name")
         function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+        function |= CLIENT_TOOLS.get(kind, {})
         options.tools.append({"type": "function", "function": function})
     return options
 
@@ -226,6 +278,6 @@ def _template_arguments(given: Body) -> Json:
     arguments: Json = {}
     if given.thinking:
         arguments["enable_thinking"] = given.thinking.get("type") != "disabled"
-    if given.output_config and given.output_config.effort:
-        arguments["reasoning_effort"] = given.output_config.effort
+    if given.output_config:
+        arguments |= effort_arguments(given.output_config.effort)
     return arguments | (given.chat_template_kwargs or {})

@@ -2,7 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from contextlib import suppress
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
@@ -17,6 +18,13 @@ from slime_router.web.json_body import convert
 
 COUNT_FIELDS = {"max_tokens", "max_completion_tokens", "max_new_tokens", "min_tokens", "min_new_tokens", "n", "top_k",
                 "seed", "sampling_seed", "logprobs", "top_logprobs", "best_of", "stream_interval"}  # fmt: skip
+NUMBERS: dict[str, Any] = {
+    **dict.fromkeys(COUNT_FIELDS, int),
+    **dict.fromkeys(("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty"), float),
+    **dict.fromkeys(("ignore_eos", "no_stop_trim", "skip_special_tokens"), bool),
+    "repetition_penalty": float,
+    "stop_token_ids": list[int],
+}
 
 
 class Writer(ABC):
@@ -85,6 +93,10 @@ class Protocol(ABC):
     def error_reply(self, error: RouterError) -> Reply:
         return Reply(self.error_body(error), error.status)
 
+    def tells_in_stream(self, error: RouterError) -> bool:
+        """Whether a client that asked for a stream must get this error as an event, though nothing was sent yet."""
+        return False
+
     def error_events(self, body: bytes) -> list[Event]:
         """The end of a stream that has failed."""
         return [Event(body), DONE]
@@ -94,12 +106,12 @@ def new_id(prefix: str = "") -> str:
     return prefix + os.urandom(12).hex()
 
 
-def with_whole_numbers(fields: Json) -> Json:
-    """A count that went through a float, as `max_tokens: 64.0` did, is made an integer again."""
-    for name in COUNT_FIELDS & fields.keys():
-        value = fields[name]
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-            fields[name] = int(value)
+def with_numbers(fields: Json) -> Json:
+    """A number that became a float or a text, as `max_tokens: 64.0` and `top_p: "0.9"` did, gets its type back."""
+    for name in NUMBERS.keys() & fields.keys():
+        if type(fields[name]) not in (int, NUMBERS[name]):
+            with suppress(msgspec.ValidationError):  # Whoever reads it says what is wrong.
+                fields[name] = msgspec.convert(fields[name], NUMBERS[name], strict=False)
     return fields
 
 

@@ -1,27 +1,32 @@
 """What the OpenAI and Anthropic protocols share."""
 
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from slime_router.errors import BadParameter
 from slime_router.generate.output import Output
-from slime_router.generate.served_model import ServedModel
-from slime_router.generation import IMAGE, AbortMode, ChatPrompt, Json, Message, Sampling, Tool
-from slime_router.protocols.base import with_whole_numbers
+from slime_router.generation import IMAGE, ONLY_RECORDED, AbortMode, ChatPrompt, Json, Message, Sampling, Tool
+from slime_router.protocols.attachments import Image
+from slime_router.protocols.base import with_numbers
+from slime_router.protocols.tidying import tidy
 from slime_router.text.live import LiveReply
+from slime_router.text.messages import NO_ATTACHMENT
 from slime_router.text.parser import MAX_ARGUMENT_NESTING, Texts
 from slime_router.text.template import RESERVED_KWARGS
 from slime_router.web.exchange import Exchange
-from slime_router.web.json_body import is_nested_beyond
+from slime_router.web.json_body import convert, is_nested_beyond
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 2048
+FREE_TEXT = "input"
 MAX_ARGUMENT_VALUES = 100_000
 SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 # An escaped backslash, a whole surrogate pair, or half of one.
@@ -29,7 +34,9 @@ ESCAPES = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f]\w\w
 
 
 def read_json(exchange: Exchange, body: bytes) -> Json:
-    return with_whole_numbers(exchange.parse(_without_half_characters(body), Json))
+    content = convert(exchange.parse_trainers(_without_half_characters(body)), Json)
+    content = tidy(content, may_have_nulls=b"null" in body or b"NaN" in body)
+    return with_numbers(content)
 
 
 def _without_half_characters(body: bytes) -> bytes:
@@ -42,7 +49,7 @@ def _without_half_characters(body: bytes) -> bytes:
 def effort_arguments(effort: str | None) -> Json:
     """What a reasoning effort means to a template."""
     if effort == "none":
-        return {"enable_thinking": False, "thinking": False}
+        return {"enable_thinking": False, "thinking": False, "reasoning_effort": effort}
     if effort:
         return {"reasoning_effort": effort}
     return {}
@@ -64,15 +71,13 @@ def _decoded_arguments(text: str) -> Json:
     return {"malformed_arguments": text}
 
 
-class Image(NamedTuple):
-    url: str
-
-
 def message_of(role: str, parts: Iterable[str | Image], joint: str = "") -> Message:
     """`joint` goes between two texts."""
     pieces: list[str] = []
     images = []
     for part in parts:
+        if isinstance(part, Image) and role not in ("user", "tool"):  # Templates have no place for it.
+            part = NO_ATTACHMENT
         if isinstance(part, Image):
             images.append(part.url)
             pieces.append(IMAGE)
@@ -83,8 +88,6 @@ def message_of(role: str, parts: Iterable[str | Image], joint: str = "") -> Mess
     message: Message = {"role": role, "content": "".join(pieces)}
     if not images:
         return message
-    if role not in ("user", "tool"):
-        raise BadParameter("messages", "can have images only from the user and from tools")
     # A worker would take anything else for a path on its own machine.
     if not all(url.startswith(("data:", "http://", "https://")) for url in images):
         raise BadParameter("messages", "has an image that is neither a data: URL nor an http(s) one")
@@ -104,21 +107,43 @@ def abort_mode(exchange: Exchange) -> AbortMode:
     return mode
 
 
-def adapter_in(model: str | None, served: ServedModel) -> str:
-    """The LoRA adapter that a model name of the form `base:adapter` asks for. A served name may hold colons itself."""
-    if not model or ":" not in model:
-        return ""
-    for name in served.names:
-        if model == name or model.startswith(f"{name}:"):
-            return model[len(name) + 1 :].strip()
-    return model.partition(":")[2].strip()
+class Replay(Struct):
+    """What any chat request may ask to have recorded, as a session can."""
+
+    return_routed_experts: bool = False
+    return_sampling_mask: bool = False
+
+    @classmethod
+    def of(cls, content: Json) -> "Replay":
+        return convert(content, cls, strict=False)
+
+    @property
+    def experts_start(self) -> int | None:
+        return ONLY_RECORDED if self.return_routed_experts else None
+
+
+def free_text_function(name: str, description: str | None, form: Json | None) -> Tool:
+    """A custom tool takes free text. Templates know only functions, so it becomes one with a single argument.
+
+    Its grammar is shown to the model, and not enforced.
+    """
+    text: Json = {"type": "string"}
+    if form and form.get("definition"):
+        text["description"] = f"Text that follows this {form.get('syntax', '')} grammar:\n{form['definition']}"
+    parameters = {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
+    return {"type": "function", "function": {"name": name, "description": description or "", "parameters": parameters}}
+
+
+def free_text_of(arguments: Json) -> str:
+    text = arguments.get(FREE_TEXT)
+    return text if isinstance(text, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 @dataclass
 class ToolOptions:
     tools: list[Tool] = field(default_factory=list)
     choice: Literal["auto", "none", "required"] = "auto"
-    named: str | None = None  # The one tool that must be called.
+    among: Collection[str] | None = None  # The tools that a required call may name, if not all.
     one_call: bool = False
 
 
@@ -135,13 +160,15 @@ def chat_prompt(
     reserved = template_arguments.keys() & RESERVED_KWARGS
     if reserved:
         raise BadParameter("chat_template_kwargs", f"cannot set {min(reserved)}")
-    tools = [] if options.choice == "none" else options.tools
     forced_call = options.choice == "required"
     if forced_call:
         if sampling.has_grammar:
             raise BadParameter("tool_choice", "cannot force a call while the reply has a format of its own")
         sampling = Sampling(sampling.values | {"json_schema": _calls_schema(options)})
-    return ChatPrompt(messages, tools, template_arguments, prefill, forced_call, options.one_call), sampling
+    no_call = options.choice == "none"  # The tools stay in the prompt, or else the history would change.
+    return ChatPrompt(
+        messages, options.tools, template_arguments, prefill, forced_call, options.one_call, no_call
+    ), sampling
 
 
 def _sort_results(messages: list[Message]) -> None:
@@ -160,7 +187,9 @@ def _sort_results(messages: list[Message]) -> None:
 
 
 def _calls_schema(options: ToolOptions) -> str:
-    functions = [tool["function"] for tool in options.tools if options.named in (None, tool["function"]["name"])]
+    functions = [tool["function"] for tool in options.tools]
+    if options.among is not None:
+        functions = [function for function in functions if function["name"] in options.among]
     if not functions:
         raise BadParameter("tool_choice", "asks for a tool that is not in tools")
     calls = []
@@ -172,7 +201,7 @@ def _calls_schema(options: ToolOptions) -> str:
         properties = {"name": {"enum": [function["name"]]}, "arguments": arguments}
         calls.append({"type": "object", "properties": properties, "required": ["name", "arguments"]})
     schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions}
-    if options.one_call or options.named:
+    if options.one_call or len(options.among or ()) == 1:
         schema["maxItems"] = 1
     return msgspec.json.encode(schema).decode()
 

@@ -9,7 +9,9 @@ from contextlib import contextmanager, nullcontext
 
 from slime_router.errors import RouterError
 from slime_router.generate.output import Output
+from slime_router.protocols.agents import check_agents_request
 from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, Writer, check_batch
+from slime_router.protocols.media import MediaReader, has_media
 from slime_router.protocols.passthrough import pass_through
 from slime_router.services import Services
 from slime_router.shards.peers import FINAL_SHARD
@@ -27,7 +29,7 @@ async def drive(protocol: Protocol, services: Services, exchange: Exchange) -> N
             await _generate(call, services, exchange, stream)
     except RouterError as error:
         reply = protocol.error_reply(error)
-        if exchange.started or (stream and reply.status == 200):
+        if exchange.started or (stream and (reply.status == 200 or protocol.tells_in_stream(error))):
             await exchange.events(protocol.error_events(reply.body), more=False)
         else:
             await exchange.reply(*reply)
@@ -46,6 +48,7 @@ async def _read(protocol: Protocol, services: Services, exchange: Exchange) -> C
         return None
 
     check_batch(len(asked.requests) * asked.n, services.config)
+    await _admit_fields(asked, services)
     if services.shards.count > 1 and exchange.header(FINAL_SHARD) != services.shards.name:
         shard, is_final = services.shards.owner(asked.requests[0].session), True
         if asked.has_home:
@@ -54,6 +57,16 @@ async def _read(protocol: Protocol, services: Services, exchange: Exchange) -> C
             await services.shards.forward(shard, exchange, body, is_final=is_final)
             return None
     return asked
+
+
+async def _admit_fields(call: Call, services: Services) -> None:
+    is_agent = call.requests[0].caller.is_agent
+    if is_agent:
+        for request in call.requests:
+            check_agents_request(request)
+    if any(map(has_media, call.requests)):
+        reader = MediaReader(services.config, services.served.fleet.network.http, is_agent=is_agent)
+        call.requests[:] = [await reader.inlined(request, services.served) for request in call.requests]
 
 
 async def _generate(call: Call, services: Services, exchange: Exchange, stream: bool) -> None:

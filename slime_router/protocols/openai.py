@@ -9,11 +9,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from radix.spelling import Vocabulary
-from slime_router.errors import BadParameter, PromptTooLong, RouterError
+from slime_router.errors import BadParameter, RouterError, is_overflow
 from slime_router.generate.output import TOP_LOGPROBS, Output
-from slime_router.generation import Count, GenerationRequest, Json, Prompt, Sampling
+from slime_router.generation import Count, GenerationRequest, Json, Prompt, Sampling, new_rid
 from slime_router.protocols.base import Protocol, Writer, checked_sampling, new_id
-from slime_router.protocols.chat import Usage, abort_mode, adapter_in
+from slime_router.protocols.chat import Replay, Usage, abort_mode
 from slime_router.web.exchange import DONE, Event, Exchange
 
 # These have the same names among our sampling parameters.
@@ -49,24 +49,35 @@ class OpenAIProtocol(Protocol):
     @staticmethod
     def error_body(error: RouterError) -> bytes:
         param = error.param if isinstance(error, BadParameter) else None
-        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        code = "context_length_exceeded" if is_overflow(error) else None
         return msgspec.json.encode({"error": {"message": str(error), "type": error.type, "param": param, "code": code}})
 
-    def request(
-        self, exchange: Exchange, content: Json, body: Body, prompt: Prompt, sampling: Sampling, top_logprobs: int
+    async def request(
+        self,
+        exchange: Exchange,
+        content: Json,
+        body: Body,
+        prompt: Prompt,
+        sampling: Sampling,
+        top_logprobs: int | None,
     ) -> GenerationRequest:
+        """`top_logprobs` is None if the client wants no logprobs at all."""
+        replay = Replay.of(content)
         self.unknown_fields.check(content, {*body.__struct_fields__, *SAMPLING, *RENAMED, *EXTRAS, *IGNORED})
         extras = {name: content[name] for name in EXTRAS if content.get(name) is not None}
         return GenerationRequest(
             prompt,
             sampling,
-            rid=body.rid or new_id(),
+            rid=body.rid or new_rid(),
             session=exchange.session(body.session_id),
             on_abort=abort_mode(exchange),
             stream=bool(body.stream),
             # As in SGLang, an adapter in the model's name wins.
-            adapter=adapter_in(body.model, self.pipeline.served) or body.lora_path or "",
-            top_logprobs=top_logprobs,
+            adapter=await self.pipeline.served.adapter_in(body.model) or body.lora_path or "",
+            wants_logprobs=top_logprobs is not None,
+            top_logprobs=top_logprobs or 0,
+            sampling_mask=replay.return_sampling_mask,
+            experts_start=replay.experts_start,
             routing_key=exchange.routing_key(),
             extras=extras,
             joinable="custom_logit_processor" not in extras,
@@ -99,7 +110,8 @@ def _schema(response_format: Json) -> str:
 
 
 class OpenAIWriter(Writer):
-    def __init__(self, head: Json, body: Body) -> None:
+    def __init__(self, head: Json, body: Body, top_logprobs: int | None) -> None:
+        self._top_logprobs = top_logprobs  # A session may have had more recorded.
         self._head = head
         self._n = body.n or 1
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -144,7 +156,7 @@ class OpenAIWriter(Writer):
         vocabulary, top = output.model.encoder.vocabulary, output.whole_column(TOP_LOGPROBS)
         entries = []
         for at in range(self._logprobs_sent[index], len(output.ids)):
-            alternatives = top[at] if top else []
+            alternatives = top[at][: self._top_logprobs or 0] if top else []
             entry = _described(vocabulary, output.logprobs[at], output.ids[at])
             entry["top_logprobs"] = [_described(vocabulary, *alternative) for alternative in alternatives]
             entries.append(entry)

@@ -30,7 +30,7 @@ class Completions(OpenAIProtocol):
 
     async def read(self, exchange: Exchange, body: bytes) -> Call:
         content = read_json(exchange, body)
-        given = convert(content, CompletionBody)
+        given = convert(content, CompletionBody, strict=False)
         if given.echo:
             raise BadParameter("echo", "is not supported")
         if given.best_of not in (None, 1, given.n):
@@ -38,14 +38,15 @@ class Completions(OpenAIProtocol):
         prompts = _listed(given.prompt)
         check_batch(len(prompts), self.config)
         sampling = read_sampling(content, given, given.max_tokens if "max_tokens" in content else DEFAULT_MAX_TOKENS)
-        top_logprobs = given.logprobs or 0
-        requests = [self.request(exchange, content, given, _prompt(one), sampling, top_logprobs) for one in prompts]
+        requests = [
+            await self.request(exchange, content, given, _prompt(one), sampling, given.logprobs) for one in prompts
+        ]
         writer = CompletionWriter(self.head(given, "cmpl-", "text_completion"), given)
         return Call(requests, given.n or 1, writer, is_batch=prompts is given.prompt)
 
 
 def _listed(prompt: str | list[Any]) -> list[Any]:
-    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int | float):
         return prompt
     return [prompt]
 
@@ -54,13 +55,13 @@ def _prompt(given: Any) -> TextPrompt | IdsPrompt:
     if given and isinstance(given, str):
         return TextPrompt(given)
     if given and isinstance(given, list):
-        return IdsPrompt(spell_ids(given))
+        return IdsPrompt(spell_ids(given).replace(b".0,", b","))
     raise BadParameter("prompt", "must be a text or a list of token ids, or a list of those, and not empty")
 
 
 class CompletionWriter(OpenAIWriter):
     def __init__(self, head: Json, body: CompletionBody) -> None:
-        super().__init__(head, body)
+        super().__init__(head, body, body.logprobs)
         self._wants_logprobs = body.logprobs is not None
         self._chars_sent: Counter[int] = Counter()
         self._offsets: Counter[int] = Counter()

@@ -7,6 +7,7 @@ from slime_router.fleet.placement import Affinity
 from slime_router.fleet.worker import Worker
 from slime_router.generate.pipeline import Pipeline
 from slime_router.generation import TextPrompt
+from slime_router.protocols.agents import only_for_admin
 from slime_router.protocols.base import PassThrough
 from slime_router.web.exchange import Exchange
 
@@ -20,6 +21,8 @@ FIELDS = {
 
 
 async def pass_through(pipeline: Pipeline, exchange: Exchange, body: bytes, asked: PassThrough) -> None:
+    if exchange.caller().is_agent:
+        raise only_for_admin(FIELDS[asked.cause])
     _require(pipeline, _takes_anything, f"{FIELDS[asked.cause]} can be honoured only by SGLang over HTTP")
     for prompt in asked.prompts:
         await pipeline.preparer.check(prompt)

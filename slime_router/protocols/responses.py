@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from slime_router.errors import BadParameter
-from slime_router.generation import GenerationRequest, Json, Message, Sampling
+from slime_router.errors import BadParameter, RouterError, is_overflow
+from slime_router.generation import GenerationRequest, Json, Message, Sampling, new_rid
 from slime_router.protocols.base import Call, checked_sampling, new_id
 from slime_router.protocols.chat import (
+    Replay,
     ToolOptions,
     abort_mode,
-    adapter_in,
     chat_prompt,
     effort_arguments,
     message_of,
@@ -28,6 +28,7 @@ from slime_router.web.json_body import convert, decode_json
 # They tell a provider how to bill, store or cache a call. Reasoning always comes in both of its forms.
 IGNORED = ("include", "metadata", "client_metadata", "user", "service_tier", "safety_identifier", "prompt_cache_key",
            "prompt_cache_retention", "stream_options")  # fmt: skip
+WITH_TOOLS = ("additional_tools", "tool_search_output")
 ECHOED = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")
 
 _decode_item = msgspec.json.Decoder(Item).decode
@@ -42,9 +43,11 @@ class Text(Struct):
 
 
 class NamedTool(Struct):
-    type: Literal["function", "custom"]
-    name: str
+    type: str = "function"
+    name: str = ""
     namespace: str | None = None
+    mode: str = "auto"  # With the type `allowed_tools`, as is the next.
+    tools: list["NamedTool"] = []
 
 
 class Body(Struct):
@@ -80,13 +83,19 @@ class Responses(OpenAIProtocol):
         response = {"status": "failed", "output": [], "error": error | {"code": error["code"] or "server_error"}}
         return [Event(msgspec.json.encode({"type": "response.failed", "response": response}), "response.failed")]
 
+    def tells_in_stream(self, error: RouterError) -> bool:
+        return is_overflow(error)  # Only then does Codex compact its history.
+
     async def read(self, exchange: Exchange, body: bytes) -> Call:
         content = read_json(exchange, body)
         self.unknown_fields.check(content, (*Body.__struct_fields__, *IGNORED))
-        given = convert(content, Body)
+        given, replay = convert(content, Body, strict=False), Replay.of(content)
         session, response_id = exchange.session(given.session_id), new_id("resp_")
         items = await self._items(given, session)
-        specs = [*(given.tools or ()), *(spec for item in items for spec in item.tools or ())]
+        specs = [
+            *(given.tools or ()),
+            *(spec for item in items if item.type in WITH_TOOLS for spec in item.tools or ()),
+        ]
         toolbox = Toolbox(specs, self.unknown_fields.ignore)
         sampling = _sampling(given)
         arguments = effort_arguments(given.reasoning.effort if given.reasoning else None)
@@ -97,11 +106,13 @@ class Responses(OpenAIProtocol):
         request = GenerationRequest(
             prompt,
             sampling,
-            rid=new_id(),
+            rid=new_rid(),
             session=session,
             on_abort=abort_mode(exchange),
             stream=bool(given.stream),
-            adapter=adapter_in(given.model, self.pipeline.served),
+            adapter=await self.pipeline.served.adapter_in(given.model),
+            sampling_mask=replay.return_sampling_mask,
+            experts_start=replay.experts_start,
             routing_key=exchange.routing_key(),
             fits_context=True,
             is_retry=exchange.is_retry(),
@@ -117,19 +128,40 @@ class Responses(OpenAIProtocol):
 
         writer = ResponseWriter(self._head(response_id, given, content), toolbox.targets, keep)
         # Without a session, what a `previous_response_id` refers to must be on a shard that needs no prompt to find.
-        return Call([request], 1, writer, has_home=not is_stored and given.previous_response_id is None)
+        return Call([request], 1, writer, has_home=not is_stored and not _refers_back(given))
 
     async def _items(self, given: Body, session: str) -> list[Item]:
         items = [Item(role="user", content=given.input)] if isinstance(given.input, str) else given.input
         # Another shard's session is passed on once it has been read, and that shard has its responses.
-        if given.previous_response_id is None or self._shards.owner(session) != self._shards.index:
+        if not _refers_back(given):
             return items
-        earlier = await self.pipeline.turns.response_items(given.previous_response_id, session)
+        if self._shards.owner(session) != self._shards.index:
+            return [Item(role="user")]
+        items = await self._resolved(items, session)
+        if given.previous_response_id is None:
+            return items
+        earlier = await self._stored(given.previous_response_id, session)
         if earlier is None:
             why = "is not a stored response of this session: send the whole conversation as input"
             raise BadParameter("previous_response_id", why)
-        await self.pipeline.pacer.go_on(sum(map(len, earlier)))
-        return [*map(_decode_item, earlier), *items]
+        return [*earlier, *items]
+
+    async def _resolved(self, items: list[Item], session: str) -> list[Item]:
+        """The latest response that is referred to usually holds all the other items too."""
+        known: dict[str | None, Item] = {}
+        for item in reversed(items):
+            if item.is_reference and item.id not in known:
+                known |= {one.id: one for one in await self._stored(item.response_id or "", session) or ()}
+            if item.is_reference and (item.id is None or item.id not in known):
+                raise BadParameter("input", f"refers to {item.id!r:.80}, which is no stored item of this session")
+        return [known[item.id] if item.is_reference else item for item in items]
+
+    async def _stored(self, response_id: str, session: str) -> list[Item] | None:
+        stored = await self.pipeline.turns.response_items(response_id, session)
+        if stored is None:
+            return None
+        await self.pipeline.pacer.go_on(sum(map(len, stored)))
+        return list(map(_decode_item, stored))
 
     def _head(self, response_id: str, given: Body, content: Json) -> Json:
         return {
@@ -144,6 +176,11 @@ class Responses(OpenAIProtocol):
             "tools": content.get("tools") or [],
             **{name: content.get(name) for name in ECHOED},
         }
+
+
+def _refers_back(given: Body) -> bool:
+    has_references = isinstance(given.input, list) and any(item.is_reference for item in given.input)
+    return has_references or given.previous_response_id is not None
 
 
 def _messages(given: Body, items: list[Item]) -> list[Message]:
@@ -178,8 +215,10 @@ def _sampling(given: Body) -> Sampling:
 def _tool_options(given: Body, toolbox: Toolbox) -> ToolOptions:
     options = ToolOptions(toolbox.functions, one_call=given.parallel_tool_calls is False)
     if isinstance(given.tool_choice, NamedTool):
-        options.choice = "required"
-        options.named = flat_name(given.tool_choice.name, given.tool_choice.namespace)
+        named = given.tool_choice.tools if given.tool_choice.mode == "required" else [given.tool_choice]
+        names = [flat_name(tool.name, tool.namespace) for tool in named if tool.type in ("function", "custom")]
+        if names:  # Else it is a provider's own tool, or the model may choose.
+            options.choice, options.among = "required", names
     elif given.tool_choice:
         options.choice = given.tool_choice
     return options

@@ -1,30 +1,37 @@
 """From the items and tools of a Responses request to a chat's messages and functions."""
 
 import base64
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import Struct
 
 from slime_router.errors import BadParameter
 from slime_router.generation import Json, Message, Tool
-from slime_router.protocols.chat import Image, message_of, written_call
+from slime_router.protocols.attachments import Image, attached_file, image
+from slime_router.protocols.chat import FREE_TEXT, free_text_function, message_of, written_call
+from slime_router.text.messages import NO_ATTACHMENT
 
 # Clients send `encrypted_content` back as they got it. Ours is only the reasoning, marked and encoded.
 ENCODED = "slime-router:"
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
-# A custom tool takes free text. Templates know only functions, so it becomes one with a single argument.
-FREE_TEXT = "input"
+ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})[0-9a-f]{8}")  # One of ours, with its response's id.
 
 
 class Part(Struct):
     type: str
     text: str = ""
+    refusal: str = ""
     image_url: str | None = None
+    file_data: str | None = None
+    filename: str | None = None
 
 
 class Item(Struct):
     type: str = "message"
+    id: str | None = None
     role: str = ""
     content: str | list[Part] | None = None
     summary: list[Part] | None = None
@@ -32,14 +39,27 @@ class Item(Struct):
     call_id: str | None = None
     name: str = ""
     namespace: str | None = None
-    arguments: str = "{}"
+    arguments: str | Json = "{}"
     input: str = ""
-    output: str | list[Part] | None = None
+    action: Any = None
+    operation: Any = None
+    output: Any = None
     tools: list["ToolSpec"] | None = None
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or (self.type == "message" and bool(self.id) and not self.role)
+
+    @property
+    def response_id(self) -> str | None:
+        """Of the response of ours that made it."""
+        found = ITEM_ID.fullmatch(self.id or "")
+        return f"resp_{found[1]}" if found else None
 
 
 class ToolSpec(Struct):
-    type: str
+    type: str = "function"
+    function: "ToolSpec | None" = None  # As the chat API nests it.
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
@@ -69,6 +89,7 @@ class Toolbox:
             self._add(spec, None)
 
     def _add(self, spec: ToolSpec, namespace: str | None) -> None:
+        spec = spec.function or spec
         if spec.type not in ("namespace", "function", "custom"):
             self._leave_out(f"the provider's own tool {spec.type!r:.80}")
             return
@@ -81,18 +102,16 @@ class Toolbox:
             return
         if name in self.targets:
             return
-        parameters = _free_text(spec.format) if spec.type == "custom" else spec.parameters
-        function = {"name": name, "description": spec.description or "", "parameters": parameters or {"type": "object"}}
-        self.functions.append({"type": "function", "function": function})
+        if spec.type == "custom":
+            self.functions.append(free_text_function(name, spec.description, spec.format))
+        else:
+            function = {
+                "name": name,
+                "description": spec.description or "",
+                "parameters": spec.parameters or {"type": "object"},
+            }
+            self.functions.append({"type": "function", "function": function})
         self.targets[name] = Target(spec.name, namespace, spec.type == "custom")
-
-
-def _free_text(form: Json | None) -> Json:
-    """Its grammar is shown to the model, and not enforced."""
-    text: Json = {"type": "string"}
-    if form and form.get("definition"):
-        text["description"] = f"Text that follows this {form.get('syntax', '')} grammar:\n{form['definition']}"
-    return {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
 
 
 def messages_of(items: Iterable[Item]) -> list[Message]:
@@ -120,18 +139,39 @@ def messages_of(items: Iterable[Item]) -> list[Message]:
                 arguments: Any = item.arguments if item.type == "function_call" else {FREE_TEXT: item.input}
                 call = written_call(item.call_id, flat_name(item.name, item.namespace), arguments)
                 assistant().setdefault("tool_calls", []).append(call)
-            case "function_call_output" | "custom_tool_call_output":
-                messages.append(_message("tool", item.output) | {"tool_call_id": item.call_id})
+            case "message":
+                raise BadParameter("input", f"has a message with the role {item.role!r:.40}")
             case "additional_tools":
                 pass
+            case kind if kind.endswith("_output"):
+                messages.append(_message("tool", _result(item)) | {"tool_call_id": item.call_id})
+            case kind if item.call_id:  # A tool that the API defines and the client runs, such as its shell.
+                given = item.action or item.operation or item.arguments
+                call = written_call(
+                    item.call_id, kind.removesuffix("_call"), given if isinstance(given, dict) else str(given)
+                )
+                assistant().setdefault("tool_calls", []).append(call)
+            case kind if kind.endswith("_call"):  # A tool that a provider ran.
+                assistant()["content"] += NO_ATTACHMENT
             case _:
-                raise BadParameter("input", f"has an item of type {item.type!r:.40} and role {item.role!r:.40}")
+                messages.append(_message("user", item.content or NO_ATTACHMENT))
     return messages
 
 
 def _message(role: str, content: str | list[Part] | None, joint: str = "\n") -> Message:
     parts = map(_part, content) if isinstance(content, list) else [content or ""]
     return message_of(role, parts, joint)
+
+
+def _result(item: Item) -> str | list[Part] | None:
+    """Text or parts, or else as JSON."""
+    if item.tools:
+        return "\n".join(tool.name for tool in item.tools)
+    try:
+        result: str | list[Part] | None = msgspec.convert(item.output, str | list[Part] | None)
+    except msgspec.ValidationError:
+        return msgspec.json.encode(item.output).decode()
+    return result
 
 
 def _said(content: str | list[Part] | None) -> str:
@@ -143,8 +183,10 @@ def _part(part: Part) -> str | Image:
     if part.type in TEXT_PARTS:
         return part.text
     if part.type == "input_image":
-        return Image(part.image_url or "")
-    raise BadParameter("input", f"has a part of type {part.type!r:.40}; only text and images are supported")
+        return image(part.image_url)
+    if part.type == "input_file":
+        return attached_file(part.file_data, part.filename)
+    return part.refusal or NO_ATTACHMENT
 
 
 def encode_reasoning(reasoning: str) -> str:

@@ -9,9 +9,9 @@ import msgspec
 
 from slime_router.generate.output import Output
 from slime_router.generation import Json
-from slime_router.protocols.base import Writer, new_id
-from slime_router.protocols.chat import LiveChoices, Usage, call_id
-from slime_router.protocols.responses_items import FREE_TEXT, Target, encode_reasoning
+from slime_router.protocols.base import Writer
+from slime_router.protocols.chat import LiveChoices, Usage, call_id, free_text_of
+from slime_router.protocols.responses_items import Target, encode_reasoning
 from slime_router.web.exchange import Event
 
 # For each item that holds text, the type of its part. Its events are named after that.
@@ -91,7 +91,7 @@ class ResponseWriter(Writer):
         events = []
         if self._open is None or self._open["type"] != kind:
             events += self._close()
-            self._open = _text_item(kind)
+            self._open = self._text_item(kind)
             events.append(self._event("output_item.added", output_index=len(self._items), item=self._open))
             events.append(self._event("content_part.added", **self._place(self._open), part=_part(kind, "")))
         self._open_text.append(text)
@@ -122,13 +122,17 @@ class ResponseWriter(Writer):
             item["namespace"] = target.namespace
         as_json = json.dumps(arguments, ensure_ascii=False)
         if not target.is_custom:
-            return item | {"id": new_id("fc_"), "type": "function_call", "arguments": as_json}
-        text = arguments.get(FREE_TEXT)
-        return item | {
-            "id": new_id("ctc_"),
-            "type": "custom_tool_call",
-            "input": text if isinstance(text, str) else as_json,
-        }
+            return item | {"id": self._item_id("fc"), "type": "function_call", "arguments": as_json}
+        return item | {"id": self._item_id("ctc"), "type": "custom_tool_call", "input": free_text_of(arguments)}
+
+    def _item_id(self, prefix: str) -> str:
+        """It holds the response's id, by which a later `item_reference` finds the item."""
+        return f"{prefix}_{self._head['id'].removeprefix('resp_')}{len(self._items):08x}"
+
+    def _text_item(self, kind: str) -> Json:
+        if kind == "reasoning":
+            return {"id": self._item_id("rs"), "type": kind, "status": "in_progress", "summary": [], "content": []}
+        return {"id": self._item_id("msg"), "type": kind, "status": "in_progress", "role": "assistant", "content": []}
 
     def _call(self, item: Json) -> list[Event]:
         field, kind = CALLS[item["type"]]
@@ -155,12 +159,6 @@ class ResponseWriter(Writer):
             return response
         reason = "max_output_tokens" if output.finish_type == "length" else None
         return response | {"status": "incomplete", "incomplete_details": {"reason": reason}}
-
-
-def _text_item(kind: str) -> Json:
-    if kind == "reasoning":
-        return {"id": new_id("rs_"), "type": kind, "status": "in_progress", "summary": [], "content": []}
-    return {"id": new_id("msg_"), "type": kind, "status": "in_progress", "role": "assistant", "content": []}
 
 
 def _part(kind: str, text: str) -> Json:

@@ -1,15 +1,13 @@
 """`POST /generate`: reading SGLang's own request. `sglang_reply` writes the answer."""
 
-import hashlib
 from typing import Any, TypeVar
 
-import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
 from slime_router.errors import ErrorInStream, RouterError, WorkerError
-from slime_router.generation import Count, GenerationRequest, IdsPrompt, Json, Sampling, TextPrompt
-from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, checked_sampling, new_id, with_whole_numbers
+from slime_router.generation import Count, GenerationRequest, IdsPrompt, Json, Sampling, TextPrompt, new_rid
+from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, checked_sampling, with_numbers
 from slime_router.protocols.sglang_body import MEDIA, Fields, read_body, spelled_ids, split_batch
 from slime_router.protocols.sglang_reply import GenerateWriter
 from slime_router.web.exchange import DONE, Event, Exchange
@@ -22,7 +20,7 @@ DIALECT = "sglang"
 HIDDEN_CONTEXT = ("input_embeds", "session_params", "positional_embed_overrides")
 # Fields that begin so ask for output that cannot be joined across attempts.
 UNJOINABLE = ("return_hidden_states", "return_entropy", "return_indexer_topk", "return_flat_raw",
-              "return_sampling_mask", "custom_logit_processor")  # fmt: skip
+              "custom_logit_processor")  # fmt: skip
 # A worker ignores these without `return_logprob`. We always set that, and input logprobs forfeit its prefix cache.
 ONLY_WITH_LOGPROBS = ("logprob_start_len", "top_logprobs_num", "token_ids_logprob")
 
@@ -76,7 +74,10 @@ def _is_set(raw: Raw | None) -> bool:
 def _take(fields: Fields, name: str, kind: type[T] | Any) -> T | None:
     if name not in fields:
         return None
-    return decode_json(fields.pop(name), kind, name)
+    raw = fields.pop(name)
+    if kind is Json and bytes(memoryview(raw)[:1]) == b'"':  # As a table's cell holds it.
+        raw = Raw(decode_json(raw, str, name).encode() or b"{}")
+    return decode_json(raw, kind, name, strict=False)
 
 
 def _take_prompt(fields: Fields, text: str | None) -> TextPrompt | IdsPrompt:
@@ -94,11 +95,12 @@ def _take_prompt(fields: Fields, text: str | None) -> TextPrompt | IdsPrompt:
 
 def _request(exchange: Exchange, fields: Fields, prompt: TextPrompt | IdsPrompt) -> GenerationRequest:
     """What is not taken out of `fields` goes to the worker as it is."""
-    if not _take(fields, "return_logprob", bool):
+    wants_logprobs = bool(_take(fields, "return_logprob", bool))
+    if not wants_logprobs:
         for name in ONLY_WITH_LOGPROBS:
             fields.pop(name, None)
-    sampling = with_whole_numbers(_take(fields, "sampling_params", Json) or {})
-    rid = _take(fields, "rid", str) or new_id()
+    sampling = with_numbers(_take(fields, "sampling_params", Json) or {})
+    rid = _take(fields, "rid", str) or new_rid()
     session = exchange.session(_take(fields, "session_id", str | int))
     stream = bool(_take(fields, "stream", bool))
     adapter = _take(fields, "lora_path", str) or ""
@@ -107,11 +109,10 @@ def _request(exchange: Exchange, fields: Fields, prompt: TextPrompt | IdsPrompt)
     if _is_set(fields.get("return_routed_experts")):
         del fields["return_routed_experts"]
         experts_start = _take(fields, "routed_experts_start_len", Count) or 0
-    media = _media_digests(fields)
+    sampling_mask = bool(_take(fields, "return_sampling_mask", bool))
     on_abort = exchange.on_abort()
-    if on_abort == "auto":
-        # Ids and media are what a trainer sends that runs its own partial rollouts.
-        on_abort = "return" if isinstance(prompt, IdsPrompt) or media else "resume"
+    if on_abort == "auto" and (isinstance(prompt, IdsPrompt) or any(_is_set(fields.get(name)) for name in MEDIA)):
+        on_abort = "return"  # That is what a trainer sends that runs its own partial rollouts.
     return GenerationRequest(
         prompt,
         checked_sampling(sampling, "sampling_params"),
@@ -120,7 +121,8 @@ def _request(exchange: Exchange, fields: Fields, prompt: TextPrompt | IdsPrompt)
         on_abort=on_abort,
         stream=stream,
         adapter=adapter,
-        media=media,
+        wants_logprobs=wants_logprobs,
+        sampling_mask=sampling_mask,
         top_logprobs=top_logprobs,
         experts_start=experts_start,
         routing_key=exchange.routing_key(),
@@ -137,22 +139,3 @@ def _one_choice(request: GenerationRequest) -> GenerationRequest:
     if "n" not in values:
         return request
     return replace(request, sampling=Sampling({name: value for name, value in values.items() if name != "n"}))
-
-
-def _media_digests(fields: Fields) -> tuple[str, ...]:
-    digests = []
-    for name in MEDIA:
-        if name not in fields:
-            continue
-        kind = "" if name == "image_data" else name.replace("_data", ":")
-        items = decode_json(fields[name], object, name)
-        if not isinstance(items, list):
-            items = [items]
-        digests += [kind + _digest(item) for item in items]
-    return tuple(digests)
-
-
-def _digest(item: object) -> str:
-    if isinstance(item, str):
-        return hashlib.sha256(item.encode()).hexdigest()
-    return hashlib.sha256(msgspec.json.encode(item, order="sorted")).hexdigest()

@@ -16,7 +16,7 @@ from msgspec.structs import asdict
 from slime_router.config import Config
 from slime_router.errors import RouterError
 from slime_router.protocols.base import check_batch
-from slime_router.web.json_body import check_nesting, decode_json
+from slime_router.web.json_body import check_nesting, decode_json, decode_pythons_json
 from slime_router.web.json_size import check_values
 
 Fields = dict[str, Raw]
@@ -75,6 +75,8 @@ def _split(data: bytes) -> Body:
             body = _split_long(data)
             if body is not None:
                 return body
+    if b"NaN" in data:  # pandas writes it for a missing value.
+        data = msgspec.json.encode(decode_pythons_json(data))
     return Body(decode_json(data, Fields))
 
 
@@ -111,7 +113,8 @@ def spelled_ids(raw: Raw) -> bytes:
         raise RouterError("input_ids must be a list of integers")
     if compact == b"[]":
         raise RouterError("the prompt is empty: input_ids has no ids")
-    return b"".join((memoryview(compact)[1:-1], b","))
+    spelled = b"".join((memoryview(compact)[1:-1], b","))
+    return spelled.replace(b".0,", b",") if spelled.endswith(b".0,") else spelled  # Ids that went through floats.
 
 
 def split_batch(fields: Fields, config: Config) -> list[Fields] | None:

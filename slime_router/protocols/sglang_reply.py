@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Raw
 
 from radix.turn import pack_ids
-from slime_router.generate.output import TOP_LOGPROBS, TOP_P, Output
+from slime_router.generate.output import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, Output
 from slime_router.generation import Json, Original
 from slime_router.protocols.base import Writer
 from slime_router.web.exchange import Event
@@ -75,8 +75,8 @@ def _written(output: Output, text: str, sent: Sent) -> bytes:
         "prompt_tokens": output.prompt_tokens or output.prompt_length,
         "completion_tokens": len(output.ids),
     }
-    if output.version is not None:
-        meta["weight_version"] = output.version
+    if output.oldest_version is not None:
+        meta["weight_version"] = output.oldest_version
     if output.cached_tokens is not None:
         meta["cached_tokens"] = output.cached_tokens
     _write_logprobs(meta, output, sent.tokens)
@@ -132,6 +132,10 @@ def _write_top_p(meta: Json, output: Output, first: int) -> None:
     sets = output.whole_column(TOP_P)
     if sets is None:
         return
+    if output.request.sampling_mask:
+        meta["output_token_sampling_mask"], meta["output_token_sampling_mask_length"] = sets[first:], len(sets)
+        if output.logprobs_mode == "processed":
+            meta["output_token_sampling_logprobs"] = output.logprobs[first:]
     ids = list(chain.from_iterable(sets[first:]))
     offsets = [0, *accumulate(map(len, sets[first:]))]
     if as_base64:
@@ -142,7 +146,7 @@ def _write_top_p(meta: Json, output: Output, first: int) -> None:
 
 def _write_other_columns(meta: Json, output: Output, first: int) -> None:
     for key, column in output.columns.items():
-        if key in (TOP_LOGPROBS, TOP_P):
+        if key in (TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS):
             continue
         if len(column.values) == len(output.ids):
             meta[key] = column.values[first:]

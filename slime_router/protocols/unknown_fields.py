@@ -21,7 +21,7 @@ CANNOT_HONOUR = frozenset((
     # SGLang's and vLLM's.
     "allowed_token_ids", "bad_words", "beam_width", "chat_template", "documents", "guided_choice", "guided_grammar",
     "guided_json", "guided_regex", "length_penalty", "logits_processors", "max_new_tokens", "prompt_logprobs",
-    "return_hidden_states", "return_routed_experts", "structural_tag", "structured_outputs", "truncate_prompt_tokens",
+    "return_hidden_states", "structural_tag", "structured_outputs", "truncate_prompt_tokens",
     "use_beam_search",
     # What one of the protocols takes, and another does not.
     "frequency_penalty", "json_schema", "logit_bias", "logprobs", "max_completion_tokens", "max_output_tokens",
@@ -29,6 +29,7 @@ CANNOT_HONOUR = frozenset((
     "response_format", "seed", "stop", "stop_sequences", "stop_token_ids", "tool_choice", "tools", "top_k",
     "top_logprobs",
 ))  # fmt: skip
+READ_EVERYWHERE = ("return_routed_experts", "return_sampling_mask")
 NO_EFFECT = {"best_of": 1, "n": 1, "modalities": ["text"], "length_penalty": 1, "repetition_penalty": 1}
 
 
@@ -39,7 +40,11 @@ class UnknownFields:
         self._warned: set[str] = set()
 
     def check(self, body: Mapping[str, Any], known: Collection[str]) -> None:
-        unknown = [name for name, value in body.items() if name not in known and value is not None]
+        unknown = [
+            name
+            for name, value in body.items()
+            if name not in known and name not in READ_EVERYWHERE and value is not None
+        ]
         for name in unknown:
             if name in CANNOT_HONOUR and body[name] and body[name] != NO_EFFECT.get(name):
                 raise BadParameter(name, "is not supported")

@@ -16,7 +16,7 @@ from slime_router.rollouts.trajectories import Status, flags_of
 Layout = Literal["flat", "tree"]
 METADATA = "metadata."
 NOT_A_CHOICE = ("min_version", "max_staleness", "mask_stale", "rolled_back", "per_turn", "routed_experts", "text",
-                "top_p", "layout")  # fmt: skip
+                "top_p", "top_logprobs", "layout")  # fmt: skip
 
 
 class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -45,6 +45,7 @@ class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
     routed_experts: bool = False
     text: bool = False
     top_p: bool = False
+    top_logprobs: bool = False
     layout: Layout = "flat"
 
     @property

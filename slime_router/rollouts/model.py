@@ -62,6 +62,8 @@ class Setup(Struct, frozen=True, gc=False, omit_defaults=True):
     adapter: str | None = None
     template_arguments: bytes = b"{}"  # JSON.
     routed_experts: bool = False
+    sampling_mask: bool = False
+    top_logprobs: int = 0
     train_model: str | None = None
 
 

@@ -16,7 +16,14 @@ Status = Literal["completed", "truncated", "aborted", "trimmed", "abandoned"]
 TRAINABLE: tuple[Status, ...] = ("completed", "truncated")
 # What a trainer may want to know of a turn. The manual explains each.
 Flag = Literal[
-    "malformed_call", "continuation_refused", "forked", "image_left_out", "instructions_changed", "client_left"
+    "malformed_call",
+    "continuation_refused",
+    "forked",
+    "image_left_out",
+    "instructions_changed",
+    "client_left",
+    "raw_logprobs",
+    "attachment_left_out",
 ]
 
 
@@ -99,6 +106,7 @@ def describe_versions(path: Path) -> list[dict[str, Any]]:
     """A row's `weight_versions`. An exact span has no `through`, and one of the first epoch has no `epoch`."""
     joined: list[Span] = []
     for span in spans_of(path):
+        span = replace(span, adapter_load=0)  # A row says that of its turns.
         if joined and span == replace(joined[-1], start=joined[-1].end, end=span.end):
             joined[-1] = replace(joined[-1], end=span.end)
         else:
@@ -108,6 +116,8 @@ def describe_versions(path: Path) -> list[dict[str, Any]]:
         fields: dict[str, Any] = {"version": span.version, "start": span.start, "end": span.end}
         if span.through:
             fields["through"] = span.through
+        if span.kv_version:
+            fields["kv_version"] = span.kv_version
         if span.epoch:
             fields["epoch"] = span.epoch
         described.append(fields)
@@ -118,6 +128,10 @@ def flags_of(turn: Turn) -> tuple[str, ...]:
     if turn.fork:
         return (*turn.flags, "forked")
     return turn.flags
+
+
+def has_raw_logprobs(path: Path) -> bool:
+    return any("raw_logprobs" in turn.flags for turn, _ in path)
 
 
 def describe_turn(turn: Turn, kept: int) -> dict[str, Any]:
@@ -134,6 +148,8 @@ def describe_turn(turn: Turn, kept: int) -> dict[str, Any]:
     }
     if turn.adapter:
         described["adapter"] = turn.adapter
+    if turn.adapter and turn.spans and turn.spans[0].adapter_load:
+        described["adapter_load"] = turn.spans[0].adapter_load
     if turn.media:
         described["images"] = list(turn.media)
     return described

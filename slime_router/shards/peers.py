@@ -24,6 +24,7 @@ A = TypeVar("A")
 R = TypeVar("R")
 
 FINAL_SHARD = b"x-slime-router-shard"
+FORWARDED = b"x-slime-router-forwarded"
 PEER_SECONDS = 120
 # For what is asked often, and can do without a shard that hangs.
 QUICK_SECONDS = 2
@@ -58,7 +59,7 @@ class Shards:
     async def forward(self, shard: int, exchange: Exchange, body: bytes, *, is_final: bool) -> None:
         """Have another shard answer a client. Unless that `is_final`, it may pass the request on once more."""
         url = self.urls[shard] + exchange.scope[SENT_PATH]
-        headers = forwarded_headers(exchange, with_keys=True)
+        headers = forwarded_headers(exchange, with_keys=True) | {FORWARDED.decode(): "1"}
         if is_final:
             headers[FINAL_SHARD.decode()] = self._name_of(shard)
         try:

@@ -44,10 +44,15 @@ class WorkerRegistry:
         self._stored = await self._store.read(lambda database: database.get("workers", list[Registration]) or [])
         lists = await self._registrations.where_possible(None, QUICK_SECONDS)
         del lists[self._shards.index]
-        own = [*map(Registration, self._fleet.config.worker_urls), *self._stored]
+        flagged = {base_url(url): Registration(url) for url in self._fleet.config.worker_urls}
+        own = [
+            *flagged.values(),
+            *(replace(one) for one in self._stored if one.remembered or base_url(one.url) in flagged),
+        ]
         registrations = next(iter(lists.values()), own)
         await self._fleet.start({base_url(one.url): one for one in registrations}.values())
-        background.spawn(self._store_registrations())
+        self._fleet.on_left = lambda: background.spawn(self.store_registrations())
+        background.spawn(self.store_registrations())
         if self._shards.count > 1:
             background.spawn(self._share_load())
 
@@ -60,7 +65,7 @@ class WorkerRegistry:
 
     async def _register_here(self, registration: Registration) -> str:
         worker = await self._fleet.add(registration)
-        await self._store_registrations()
+        await self.store_registrations()
         return worker.id
 
     async def _remove_here(self, name: str) -> bool:
@@ -69,17 +74,19 @@ class WorkerRegistry:
             return False
         self._fleet.remove(worker)
         with suppress(StoreError):  # It is logged, and any error here would stop a trainer's shutdown.
-            await self._store_registrations()
+            await self.store_registrations()
         return True
 
     async def _registrations_here(self, _: None) -> list[Registration]:
         workers = self._fleet.workers.values()
         return [replace(worker.registration, kept=worker.engine.kept() if worker.alive else None) for worker in workers]
 
-    async def _store_registrations(self) -> None:
-        """Trainers register a worker only once, so the store keeps those that came through a route."""
-        registrations = [replace(worker.registration, kept=None) for worker in self._fleet.workers.values()]
-        remembered = [one for one in registrations if one.remembered]
+    async def store_registrations(self) -> None:
+        """Trainers register a worker only once, so the store keeps those that came through a route.
+
+        It also keeps the version, the pause and the adapters that the router was told of in a worker's place.
+        """
+        remembered = [one for one in await self._registrations_here(None) if one.remembered or one.kept]
         if remembered != self._stored:
             await self._store.write(lambda database: database.put("workers", remembered))
             self._stored = remembered

@@ -23,7 +23,7 @@ from radix.tree import CachedTurn, Tree
 from slime_router.errors import BadParameter, RouterError
 from slime_router.generation import IMAGE, ChatPrompt, GenerationRequest, Message, Parsed
 from slime_router.text.formats import END_THINK
-from slime_router.text.messages import NO_IMAGE, tool_listing
+from slime_router.text.messages import NO_ATTACHMENT, NO_IMAGE, tool_listing
 from slime_router.text.parser import Expected, ReplyParser, ReplyParsers
 from slime_router.text.recognition import History, Note, digest_of, read_note, reasoning_of
 from slime_router.text.template import ChatTemplate
@@ -56,6 +56,7 @@ class Composed:
     expected: CachedTurn | None = None  # The turn that it would continue, had history come back as it was sampled.
     fork: str = ""  # Why it may not.
     is_chat: bool = False
+    drops_reply: bool = False  # It goes on from an earlier request as if that had got no reply.
 
     @property
     def expected_tree(self) -> Tree | None:
@@ -65,6 +66,8 @@ class Composed:
 
     def fork_after(self, match: Match | None) -> str:
         """Why the prompt leaves the recorded history, given what its text matched."""
+        if self.drops_reply:
+            return "reply_dropped"
         if match and match.whole and match.cached is self.expected:
             return ""
         if match and not match.whole and self.is_chat:
@@ -92,7 +95,7 @@ class Conversation:
         """`tree` has the turns of its session."""
         chat, parsers = request.prompt, model.parsers
         assert isinstance(chat, ChatPrompt)
-        if chat.tools and not (chat.forced_call or parsers.parses_calls or parsers.left_to_workers):
+        if chat.tools and not (chat.forced_call or chat.no_call or parsers.parses_calls or parsers.left_to_workers):
             advice = "set --reply-format, or give an SGLang worker its --tool-call-parser"
             raise BadParameter("tools", f"cannot be honoured: this model's tool-call format is unknown; {advice}")
         self._has_grammar = request.sampling.has_grammar
@@ -127,7 +130,8 @@ class Conversation:
         prompt = self._compose()
         prompt.text += chat.prefill
         prompt.is_chat = True
-        expected = Expected(chat.tools, chat.forced_call, chat.one_call, self._has_grammar)
+        prompt.drops_reply = self._history.drops_a_reply()
+        expected = Expected([] if chat.no_call else chat.tools, chat.forced_call, chat.one_call, self._has_grammar)
         self.parser = ReplyParser(self._model.parsers, prompt.text, expected)
         return prompt
 
@@ -142,6 +146,8 @@ class Conversation:
             extras = extras | {"image_data": images}
         if self._leaves_images_out:
             flags += ("image_left_out",)
+        if any(NO_ATTACHMENT in message["content"] for message in self._messages):
+            flags += ("attachment_left_out",)
         if self._instructions_changed:
             flags += ("instructions_changed",)
         reasons_first = sampling.has_grammar and self.parser.opens_reasoning
@@ -266,6 +272,7 @@ class Conversation:
         prompt = "" if self._append else self.rendered
         reasoning = reasoning_of(message)
         note = Note(len(prompt), digest_of(prompt), b"", bool(reasoning) or END_THINK in text, b"")
+        note.request_tag = self._history.request_tag
         if self._append:
             note.loose_tag, note.instructions_digest = loose_tag, self._instructions_digest
         if reasoning:

@@ -13,6 +13,7 @@ from slime_router.text.formats import hermes_call
 Step = Callable[[list[Message]], list[Message]]
 
 NO_IMAGE = "[An image was left out here, because this model reads only text.]"
+NO_ATTACHMENT = "[An attachment was left out here, because this model cannot read it.]"
 IMAGE_FOLLOWS = "[An image, which follows.]"
 
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from radix.encoder import PROBE, Encoder
 from slime_router.errors import RouterError, one_line
+from slime_router.text.layers import PLAIN, layers_of
 
 FILES = [
     "*config.json",
@@ -39,6 +41,7 @@ class Model:
     response_template: dict[str, Any] | None
     tool_template: str | None = None  # For chats with tools, if the model has one of its own for those.
     sees_images: bool = False
+    layers: bytes = b""  # Its `Layers` as JSON, unless they are all plain attention.
 
 
 def _served_commit(name: str) -> str | None:
@@ -165,7 +168,7 @@ def load_model(name: str, trust_remote_code: bool = False, *, rebuilt: bool = Fa
     stop_ids = {tokenizer.token_to_id(special.get("eos_token", "")), tokenizer.token_to_id("<|eom_id|>")}
     for value in (config.get("eos_token_id"), generation.get("eos_token_id")):
         stop_ids.update(value if isinstance(value, list) else [value])
-    templates = _chat_templates(folder, settings)
+    templates, layers = _chat_templates(folder, settings), layers_of(config)
     return Model(
         name=name,
         encoder=encoder,
@@ -177,4 +180,5 @@ def load_model(name: str, trust_remote_code: bool = False, *, rebuilt: bool = Fa
         response_template=settings.get("response_template"),
         tool_template=templates.get("tool_use"),
         sees_images="vision_config" in config,
+        layers=b"" if layers == PLAIN else msgspec.json.encode(layers),
     )

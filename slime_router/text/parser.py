@@ -12,7 +12,7 @@ from slime_router.generation import Json, Parsed, Tool
 from slime_router.text import formats
 from slime_router.text.formats import END_THINK, THINK
 from slime_router.text.model import Model
-from slime_router.text.template import ChatTemplate
+from slime_router.text.template import SAMPLE_FUNCTION, ChatTemplate
 from slime_router.web.json_body import is_nested_beyond
 
 logger = logging.getLogger(__name__)
@@ -54,12 +54,29 @@ class WorkersParsers(NamedTuple):
     can_be_asked: bool = False
 
 
-def _calls_format(template: ChatTemplate, chosen: ReplyFormat, workers: WorkersParsers) -> str | None:
+def _calls_format(model: Model, template: ChatTemplate, chosen: ReplyFormat, workers: WorkersParsers) -> str | None:
     if chosen != "auto":
         return chosen
     if not template.shows_calls:
         return "hermes"  # The form in which `ChatTemplate` then writes them.
-    return formats.WORKER_NAMES.get(workers.calls or "") or formats.calls_in(template.sample_call)
+    named = formats.WORKER_NAMES.get(workers.calls or "")
+    return named or next((name for name in formats.CALLS if _reads(name, model, template)), None)
+
+
+def _reads(form: Any, model: Model, template: ChatTemplate) -> bool:
+    """Whether a format finds the call that a template has written. The reply ends at one of the markers after it."""
+    sample = template.sample_call
+    sign = re.search(formats.CALLS[form].sign, sample)
+    if sign is None:
+        return False
+    parser = ReplyParser(
+        ReplyParsers(model, template, form, WorkersParsers()),
+        "",
+        Expected([{"function": {"name": SAMPLE_FUNCTION["name"]}}]),
+    )
+    ends = [marker.start() for marker in re.finditer(r"[<\[]|\Z", sample) if marker.start() > sign.start()]
+    replies = (sample[start:end] for start in (0, sign.start()) for end in reversed(ends))
+    return any(parser.parse(reply, "stop").calls == [SAMPLE_FUNCTION] for reply in replies)
 
 
 class ReplyParsers:
@@ -78,7 +95,7 @@ class ReplyParsers:
             plain = spec | {"fields": {name: one for name, one in spec["fields"].items() if name != "tool_calls"}}
         else:
             if chosen != "none":
-                self.calls = formats.CALLS.get(_calls_format(template, chosen, workers) or "")
+                self.calls = formats.CALLS.get(_calls_format(model, template, chosen, workers) or "")
                 self.reasoning = formats.reasoning_in(template.source) or (formats.THINKING if workers.thinks else None)
             spec = formats.response_template(self.calls, self.reasoning)
             plain = formats.response_template(None, self.reasoning)

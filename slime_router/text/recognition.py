@@ -23,6 +23,7 @@ DIGEST_BYTES = 16
 # In the id of a call that we wrote: its reply's tag, and that reply's place among the messages.
 REPLY_NAME = re.compile(r"([0-9a-f]{32})x([0-9]{1,9})x")
 MAX_TURNS_SEARCHED = 256
+MAX_DROPPED_SEARCHED = 8
 
 
 class Note(Struct, array_like=True):
@@ -35,6 +36,7 @@ class Note(Struct, array_like=True):
     beyond_tokens: bytes  # Shown text from a token that a stop string cut.
     loose_tag: bytes = b""
     instructions_digest: bytes = b""  # Of the system prompt and the tools.
+    request_tag: bytes = b""  # Of the messages that it answers.
 
     @property
     def fork(self) -> str:
@@ -69,15 +71,31 @@ class History:
         # Only what no harness changes: the task, and what the assistant has said.
         task = next((message["content"] for message in chat.messages if message["role"] == "user"), "")
         self._loose = hashlib.sha256(msgspec.json.encode((request.caller.agent, request.adapter, task)))
+        last_reply = max((at for at, message in enumerate(chat.messages) if message["role"] == "assistant"), default=-1)
         self.tags: dict[int, bytes] = {}  # Of each assistant message, by its index.
         self._loose_tags: dict[int, bytes] = {}
+        self._since_last_reply: list[bytes] = []  # The tag of the messages before each that follows the last reply.
         for index, message in enumerate(chat.messages):
             essence = _essence(message)
+            if index > last_reply + 1:
+                self._since_last_reply.append(self.request_tag)
             self._exact.update(essence + "".join(image_digests[index]).encode())
             if message["role"] == "assistant":
                 self.tags[index] = self._exact.digest()[:DIGEST_BYTES]
                 self._loose_tags[index] = _extended(self._loose, b"%d" % index + essence)
                 self._loose.update(_said(message).encode() + b"\0")
+
+    @property
+    def request_tag(self) -> bytes:
+        return self._exact.digest()[:DIGEST_BYTES]
+
+    def drops_a_reply(self) -> bool:
+        """As a harness does that answers a malformed reply with an error, and keeps only the error."""
+        if self._tree is None or not self._since_last_reply:
+            return False
+        latest = islice(reversed(self._tree.turns.values()), MAX_DROPPED_SEARCHED)
+        tags = set(self._since_last_reply)
+        return any(cached.turn.note and read_note(cached.turn.note).request_tag in tags for cached in latest)
 
     def tags_of_reply(self, reply: Message) -> tuple[bytes, bytes]:
         """Its tag, and its loose tag."""

@@ -31,7 +31,14 @@ RESERVED_KWARGS = (
 SHOWN = "zq7shown"
 USER: Message = {"role": "user", "content": "Hello"}
 REPLY: Message = {"role": "assistant", "content": "Yes"}
+EFFORT, EFFORTS = "reasoning_effort", ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+SAMPLE_FUNCTION = {"name": "tool_name", "arguments": {"parameter": "the value"}}  # As `sample_call` has it.
 HERMES_EXAMPLE = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+
+
+def nearest_effort(effort: str, known: list[str]) -> str:
+    """Of two that are equally near, the higher."""
+    return min(reversed(known), key=lambda one: abs(EFFORTS.index(one) - EFFORTS.index(effort)), default=effort)
 
 
 def _common_start(first: str, second: str) -> str:
@@ -110,11 +117,16 @@ class ChatTemplate:
         if tools and self._call_example:
             guide = f"{steps.tool_listing(tools)}\nTo use one, write {self._call_example}."
             messages, tools = steps.with_system_text(messages, guide), []
+        if kwargs.get(EFFORT) in EFFORTS:
+            kwargs = kwargs | {EFFORT: nearest_effort(kwargs[EFFORT], self._efforts)}
         if self._wants_descriptions:
             tools = list(map(steps.described, tools))
         for step in (*self._tool_steps, *self._role_steps):
             messages = step(messages)
         messages = [steps.with_parts(one) if self._wants_parts or IMAGE in one["content"] else one for one in messages]
+        return self._rendered(messages, tools, kwargs)
+
+    def _rendered(self, messages: list[Message], tools: list[Tool], kwargs: Json) -> str:
         try:
             rendered, _ = self._jinja(
                 [messages],
@@ -127,7 +139,27 @@ class ChatTemplate:
             raise RouterError(f"the chat template cannot render these messages: {one_line(error)}") from None
         return str(rendered[0])
 
-    @property
+    @cached_property
+    def _efforts(self) -> list[str]:
+        """The levels that it knows. It may refuse the others, print them, or take them all for its default."""
+
+        def rendered(effort: str) -> str | None:
+            try:
+                return self._rendered([steps.with_parts(USER) if self._wants_parts else USER], [], {EFFORT: effort})
+            except RouterError:
+                return None
+
+        if EFFORT not in self.source:
+            return []
+        unknown = rendered(SHOWN)
+        if unknown is None:
+            return [effort for effort in EFFORTS if rendered(effort) is not None]
+        if SHOWN in unknown.lower():
+            return ["low", "medium", "high"]
+        named = [effort for effort in EFFORTS if f'"{effort}"' in self.source or f"'{effort}'" in self.source]
+        return [effort for effort in named if rendered(effort) is not None]
+
+    @cached_property
     def sample_call(self) -> str:
         """What the template writes from a user's message up to the result of a call."""
         text = self._try([_said("user", SHOWN), *_exchange("the value", result=SHOWN)])

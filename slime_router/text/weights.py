@@ -1,6 +1,7 @@
 """A causal language model in torch, for the embedded worker and for `verify`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.utils import logging
 
 from slime_router.errors import RouterError, one_line
+from slime_router.extras import require
 from slime_router.text.model import FILES, code_files, model_folder
 
 POSITIONS_AT_ONCE = 512
@@ -26,13 +28,24 @@ def load_weights(name: str, device: str | None = None, trust_remote_code: bool =
         raise RouterError(f"cannot load the weights of {name!r}: {one_line(error)}") from None
 
 
+def with_adapter(model: Any, folder: Path) -> Any:
+    require("peft", "torch", "--adapter")
+    from peft import PeftModel
+
+    if not (folder / "adapter_config.json").is_file():
+        raise RouterError(f"{folder} is not an adapter's folder: it has no adapter_config.json")
+    return PeftModel.from_pretrained(model, folder).merge_and_unload()
+
+
 def forward(model: Any, ids: Any, cache: Any, **options: Any) -> Any:
     """The logits after `ids`, which are added to `cache`."""
     return model(ids, use_cache=True, cache=cache, **options).logits
 
 
-def score(model: Any, ids: Sequence[int], temperatures: Sequence[float]) -> list[float]:
-    """The logprob of every token but the first, each at its own temperature."""
+def score(
+    model: Any, ids: Sequence[int], temperatures: Sequence[float], masks: Sequence[Sequence[int]] = ()
+) -> list[float]:
+    """The logprob of every token but the first: at its own temperature, and within its mask unless that is empty."""
     logprobs: list[float] = []
     tokens, cache = torch.tensor([ids], device=model.device), DynamicCache(config=model.config)
     scale = torch.tensor(temperatures, device=model.device)[:, None]
@@ -40,5 +53,9 @@ def score(model: Any, ids: Sequence[int], temperatures: Sequence[float]) -> list
         for start in range(0, len(ids) - 1, POSITIONS_AT_ONCE):
             end = min(start + POSITIONS_AT_ONCE, len(ids) - 1)
             scaled = forward(model, tokens[:, start:end], cache)[0] / scale[start + 1 : end + 1]
+            for logits, mask in zip(scaled, masks[start + 1 : end + 1], strict=False):
+                if mask:
+                    kept = logits[list(mask)]
+                    logits.fill_(-torch.inf)[list(mask)] = kept
             logprobs += scaled.log_softmax(-1).gather(1, tokens[0, start + 1 : end + 1, None])[:, 0].tolist()
     return logprobs

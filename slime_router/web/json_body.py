@@ -12,9 +12,9 @@ from slime_router.errors import RouterError, Unreachable
 T = TypeVar("T")
 
 
-def decode_json(data: bytes | msgspec.Raw, kind: type[T], name: str = "the body") -> T:
+def decode_json(data: bytes | msgspec.Raw, kind: type[T], name: str = "the body", *, strict: bool = True) -> T:
     try:
-        return msgspec.json.decode(data, type=kind)
+        return msgspec.json.decode(data, type=kind, strict=strict)
     except msgspec.ValidationError as error:
         raise RouterError(f"{name} is not valid: {error}") from None
     except RecursionError:
@@ -33,9 +33,10 @@ def decode_pythons_json(data: bytes) -> Any:
         return decode_json(data, object)
 
 
-def convert(content: Any, kind: type[T], name: str = "the body") -> T:
+def convert(content: Any, kind: type[T], name: str = "the body", *, strict: bool = True) -> T:
+    """Unless it is `strict`, a number or a boolean may come as text, and a whole number as a float."""
     try:
-        return msgspec.convert(content, kind)
+        return msgspec.convert(content, kind, strict=strict)
     except msgspec.ValidationError as error:
         raise RouterError(f"{name} is not valid: {error}") from None
 

@@ -179,7 +179,7 @@ async def test_an_abort_gives_what_was_sampled(deployment, order):
     assert (row["status"], trained(row)) == ("aborted", reply["output_ids"])
 
 
-@pytest.mark.parametrize(("stream", "mode"), [(False, "resume"), (True, "resume"), (False, "update")])
+@pytest.mark.parametrize(("stream", "mode"), [(False, "auto"), (True, "auto"), (False, "update")])
 async def test_resume_through_a_weight_update(deployment, stream, mode):
     router = await deployment.router(on_abort=mode)
     old = await deployment.set_version(router)
@@ -214,7 +214,7 @@ async def test_the_end_of_a_step_reaches_requests_that_wait_out_a_pause(deployme
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_killed_worker_costs_no_rollout(deployment, stream, monkeypatch):
     # The two workers are one server, and SGLang refuses an id that it is still running.
-    monkeypatch.setattr("slime_router.fleet.worker.Worker.can_take", lambda worker, rid: False)
+    monkeypatch.setattr("slime_router.fleet.rids.Rids.allow", lambda rids, rid: False)
     async with real.Relay(deployment.url) as doomed:
         router = await deployment.router(doomed.url)
         call = await under_way(router, router.send(PROMPT, "s", params=LONG, stream=stream))

@@ -9,9 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import tokenizers
+from filelock import FileLock
 
 from slime_router.benchmarks.qwen import PATTERN as QWEN_PATTERN
 from slime_router.cli.serve import SMALL_MODEL
+from slime_router.export.files import atomically
 from slime_router.text.model import load_model, model_folder
 
 _scratch = tempfile.TemporaryDirectory(prefix="slime-router-models-")
@@ -63,10 +65,17 @@ def mistral():
 
 @functools.cache
 def _qwen_json():
-    from transformers.convert_slow_tokenizer import TikTokenConverter
+    """Converting it takes seconds, so it is kept beside the package that it comes from."""
+    vocabulary = packaged("dashscope", "resources/qwen.tiktoken")
+    converted = vocabulary.with_name("qwen-tokenizer.json")
+    with FileLock(converted.with_suffix(".lock")):
+        if not converted.exists():
+            from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    vocabulary = str(packaged("dashscope", "resources/qwen.tiktoken"))
-    return TikTokenConverter(vocab_file=vocabulary, pattern=QWEN_PATTERN, extra_special_tokens=[]).converted().to_str()
+            converter = TikTokenConverter(vocab_file=str(vocabulary), pattern=QWEN_PATTERN, extra_special_tokens=[])
+            with atomically(converted) as file:
+                file.write(converter.converted().to_str().encode())
+    return converted.read_text()
 
 
 THINKING = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]

@@ -14,6 +14,7 @@ from slime_router.embedded.echo import EchoEngine
 from slime_router.embedded.generation import Sample
 from slime_router.embedded.scheduler import Scheduler
 from slime_router.embedded.server import WorkerServer
+from slime_router.generation import PROBE_PREFIX
 from slime_router.protocols.sglang_reply import ABORTED
 from tests.harness import oracle
 from tests.harness.serving import Served, until
@@ -29,6 +30,23 @@ class ScriptedScheduler(Scheduler):
         super().__init__(EchoEngine(), **options)
         self._worker = worker
         self._state = WeakKeyDictionary()
+        self.sentinels = {}  # By rid, each with the event that aborts it.
+
+    async def until_aborted(self, rid, disconnect):
+        aborted = self.sentinels[rid] = asyncio.Event()
+        waits = [asyncio.ensure_future(aborted.wait()), asyncio.ensure_future(disconnect)]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            del self.sentinels[rid]
+            for wait in waits:
+                wait.cancel()
+
+    def abort(self, prefix=""):
+        super().abort(prefix)
+        for rid, aborted in self.sentinels.items():
+            if rid.startswith(prefix):
+                aborted.set()
 
     def submit(self, generation):
         worker = self._worker
@@ -159,6 +177,20 @@ class Worker(WorkerServer):
         self.edit(reply, generation)
         return reply
 
+    async def _probed(self, path, content, receive):
+        """The router's own requests take no script, and show in no list."""
+        scheduler = self.scheduler
+        if path == "/abort_request":
+            if content["rid"] in scheduler.sentinels:
+                scheduler.sentinels[content["rid"]].set()
+            return Response()
+        await until(lambda: not scheduler.paused and not scheduler._updating.locked(), 120)
+        if not content.get("stream"):  # It asks whether a pause is over.
+            return Response(status_code=400)
+        await scheduler.until_aborted(content["rid"], receive())
+        event = {"output_ids": [], "meta_info": {"finish_reason": ABORTED, "completion_tokens": 0}}
+        return Response(f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
+
     async def _serve(self, scope, receive, send):
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
@@ -166,10 +198,14 @@ class Worker(WorkerServer):
         while more:
             message = await receive()
             body, more = body + message.get("body", b""), message.get("more_body")
-        if b'"temperature":-1' in body and b'"rid"' not in body:  # The router's probe. SGLang holds it during a pause.
-            await until(lambda: not self.scheduler.paused, 120)
-            return await Response(status_code=400)(scope, receive, send)
-        self.calls.append((scope["path"], json.loads(body) if body.startswith(b"{") else body, dict(scope["headers"])))
+        content = json.loads(body) if body.startswith(b"{") else body
+        if (
+            isinstance(content, dict)
+            and str(content.get("rid")).startswith(PROBE_PREFIX)
+            and "logprob_start_len" not in content
+        ):
+            return await (await self._probed(scope["path"], content, receive))(scope, receive, send)
+        self.calls.append((scope["path"], content, dict(scope["headers"])))
         unread = [{"type": "http.request", "body": body}]
 
         async def replay():

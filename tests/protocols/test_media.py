@@ -8,11 +8,13 @@ from tests.harness.oracle import trained
 from tests.harness.rig import finish
 from tests.harness.worker import ABORT, IMAGE_LENGTH, IMAGE_TOKEN, experts_for
 
+CAT, DOG = (f"data:image/png;base64,{data}" for data in ("Q0FU", "RE9H"))
+
 
 async def test_a_placeholder_is_expanded_once_over_three_turns(router, worker):
     text, [image] = f"Look: {IMAGE_TOKEN} What?", worker.ids(IMAGE_TOKEN)
     for _ in range(3):
-        text += (await router.generate(text, image_data=["cat.png"]))["text"] + "<|im_end|>And?"
+        text += (await router.generate(text, image_data=[CAT]))["text"] + "<|im_end|>And?"
     [row] = await router.rows()
     assert (row["tokens"].count(image), len(row["turns"]), sum(row["loss_mask"])) == (IMAGE_LENGTH, 3, 6)
     assert len(row["turns"][0]["images"]) == 1
@@ -20,15 +22,15 @@ async def test_a_placeholder_is_expanded_once_over_three_turns(router, worker):
 
 
 async def test_another_image_never_matches(router):
-    await router.generate(IMAGE_TOKEN, image_data="cat.png")
-    await router.generate(IMAGE_TOKEN + " ok!", image_data="dog.png")
+    await router.generate(IMAGE_TOKEN, image_data=CAT)
+    await router.generate(IMAGE_TOKEN + " ok!", image_data=DOG)
     assert [len(row["turns"]) for row in await router.rows()] == [1, 1]
 
 
 async def test_when_the_processor_retokenizes_a_reply_its_ids_are_believed(router, worker):
     sampled = worker.say(" di", "agrams")
-    await router.generate(IMAGE_TOKEN, image_data="cat.png")
-    await router.generate(IMAGE_TOKEN + " diagrams!", image_data="cat.png")
+    await router.generate(IMAGE_TOKEN, image_data=CAT)
+    await router.generate(IMAGE_TOKEN + " diagrams!", image_data=CAT)
     assert [trained(row)[:-1] for row in await router.rows()] == [sampled, worker.ids(" ok")]
     assert (await router.stats())["forks"]["retokenized"] == 1
 
@@ -36,7 +38,7 @@ async def test_when_the_processor_retokenizes_a_reply_its_ids_are_believed(route
 async def test_an_abort_with_images_is_returned_and_missing_prompt_ids_are_counted(router, worker):
     worker.say(" a", ABORT)
     worker.edit = lambda reply, generation: reply.pop("prompt_token_ids")
-    assert finish(await router.generate(IMAGE_TOKEN, image_data="cat.png")) == "abort"
+    assert finish(await router.generate(IMAGE_TOKEN, image_data=CAT)) == "abort"
     assert (await router.rows(), (await router.stats())["unrecorded"]["no_prompt_ids"]) == ([], 1)
 
 
@@ -67,12 +69,12 @@ async def test_the_client_gets_the_rows_that_it_asked_for(router, start):
     assert base64.b64decode(reply["meta_info"]["routed_experts"]) == experts_for(ids + reply["output_ids"], start)
 
 
-@pytest.mark.parametrize("first", [[], ["0.png"]])
+@pytest.mark.parametrize("first", [[], [CAT]])
 async def test_a_rollout_that_adds_an_image_on_each_turn_is_one_trajectory(router, worker, first):
     text, images, [image] = f"Look: {IMAGE_TOKEN * len(first)} What?", list(first), worker.ids(IMAGE_TOKEN)
     for number in range(1, 4):
         text += (await router.generate(text, image_data=images or None))["text"] + f"<|im_end|>And {IMAGE_TOKEN}?"
-        images = [*images, f"{number}.png"]
+        images = [*images, f"data:,{number}"]
     [row] = await router.rows()
     assert (row["tokens"].count(image), sum(row["loss_mask"])) == ((len(first) + 2) * IMAGE_LENGTH, 6)
 

@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 import os
 import subprocess
 import sys
@@ -30,7 +31,7 @@ async def test_a_model_loads_from_a_mirror_whose_listing_is_ahead_of_its_files(r
     def file(revision: str, name: str):
         if revision == NEWER:
             return Response(status_code=404)
-        return Response(files[name], headers={"X-Repo-Commit": SERVED, "ETag": name})
+        return Response(files[name], headers={"X-Repo-Commit": SERVED, "ETag": hashlib.sha1(files[name]).hexdigest()})
 
     served = await rig.serve(Served(mirror))
     environment = os.environ | {"HF_ENDPOINT": served.url, "HF_HUB_CACHE": str(tmp_path), "NO_PROXY": "*"}

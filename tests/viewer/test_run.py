@@ -107,7 +107,8 @@ async def test_view_opens_a_store_and_changes_nothing(rig, worker, page, tmp_pat
         view.send_signal(signal.SIGTERM)
         await view.wait()
         tmp_path.chmod(0o755)
-    assert len(before) == 2 and {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert sum(path.suffix == ".db" for path in before) == 2
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 async def test_the_api_reference_needs_no_internet(router, page):

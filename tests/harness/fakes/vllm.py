@@ -1,14 +1,20 @@
 """vLLM's token route: it ignores unknown fields, refuses requests while paused, and aborts by whole id."""
 
 import asyncio
+import base64
+import io
 import uuid
 from contextlib import aclosing
 
+import numpy as np
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
+from slime_router.generation import PROBE_PREFIX
 from tests.harness.fakes.front import HttpFront, constant, event_stream, pairs_in
 from tests.harness.serving import until
+from tests.harness.worker import EXPERT_LAYERS, EXPERT_TOP_K, experts_for
 
+ID_PREFIX = "generate-tokens-"
 PAUSED = {"error": {"message": "Generation is paused. Please retry after it resumes.", "code": 503}}
 METRICS = """vllm:num_requests_running{engine="0"} 3.0
 vllm:num_requests_waiting{engine="0"} 2.0
@@ -23,26 +29,29 @@ def error(message, status=400):
 
 
 class FakeVLLM(HttpFront):
-    def __init__(self, worker, mode="raw_logprobs", seed=None, dev_mode=True, tokens_only=False, scale_out=True):
+    def __init__(self, worker, mode="raw_logprobs", dev_mode=True, tokens_only=False, scale_out=True, replays=False):
+        """With `replays` it returns sampling masks and routed experts."""
+        self._replays, self.adapters = replays, {}
         super().__init__(worker)
         self._mode, self._tokens_only, self._scale_out = mode, tokens_only, scale_out
         self.refuses, self._running = False, {}
         self.core_is_free = asyncio.Event()
         self.core_is_free.set()
-        card = {"id": worker.model.name, "root": worker.model.name, "owned_by": "vllm", "max_model_len": 2048}
+        self._card = {"id": worker.model.name, "root": worker.model.name, "owned_by": "vllm", "max_model_len": 2048}
         settings = {
-            "model_config": {"logprobs_mode": mode, "seed": worker.served.port if seed is None else seed},
+            "model_config": {"logprobs_mode": mode, "return_sampling_mask": replays},
+            "aux_output_config": {"enable_return_routed_experts": replays},
             "scheduler_config": {"max_num_seqs": 256},
             "parallel_config": {},
         }
         routes = {
             "GET /health": constant({}),
-            "GET /v1/models": constant({"data": [card]}),
+            "GET /v1/models": self._models,
             "GET /metrics": constant(PlainTextResponse(METRICS)),
             "POST /tokenize": self._tokenize,
             "POST /inference/v1/generate": self._generate,
             "POST /inference/v1/abort_requests": self._abort,
-            "POST /v1/load_lora_adapter": constant(PlainTextResponse("Success")),
+            "POST /v1/load_lora_adapter": self._load_adapter,
         }
         if dev_mode:
             routes |= {
@@ -57,6 +66,14 @@ class FakeVLLM(HttpFront):
                 **{f"POST /{name}": constant({}) for name in ("collective_rpc", "sleep", "wake_up")},
             }
         self.serve(routes)
+
+    async def _models(self, request, body):
+        adapters = [{"id": name, "root": path, "parent": self._card["id"]} for name, path in self.adapters.items()]
+        return {"data": [self._card, *adapters]}
+
+    async def _load_adapter(self, request, body):
+        self.adapters[body["lora_name"]] = body["lora_path"]
+        return PlainTextResponse("Success")
 
     async def _tokenize(self, request, body):
         return (await self.worker.http.post("/tokenize", body)).ok
@@ -91,6 +108,8 @@ class FakeVLLM(HttpFront):
         return {"status": "resumed"}
 
     async def _abort(self, request, body):
+        for name in self.worker.scheduler.sentinels.keys() & set(body["request_ids"]):
+            self.worker.scheduler.sentinels[name].set()
         for rid, name in self._running.items():
             if name in body["request_ids"]:
                 self.worker.scheduler.abort(rid)
@@ -108,7 +127,10 @@ class FakeVLLM(HttpFront):
             return error("stop strings are not supported on a --tokens-only server")
         if max(body["token_ids"]) >= self.model.vocab_size:
             return error("Token id is out of vocabulary")
-        if "request_id" not in body:  # The router's test token.
+        if body["request_id"].startswith(PROBE_PREFIX) and body.get("stream"):  # A sentinel.
+            await self.worker.scheduler.until_aborted(ID_PREFIX + body["request_id"], request.receive())
+            return event_stream(self._only({"choices": [{"finish_reason": "abort"}]}))
+        if body["request_id"].startswith(PROBE_PREFIX):  # The router's test token.
             logprob = {"raw_logprobs": -1.5, "processed_logprobs": 0.0}.get(self._mode, 12.5)
             return {"choices": [{"logprobs": {"content": [{"token_id": 5, "logprob": logprob}]}}]}
         if self.refuses:
@@ -137,6 +159,8 @@ class FakeVLLM(HttpFront):
             "token_ids": [token for one in choices for token in one["token_ids"]],
             "logprobs": {"content": [entry for one in choices for entry in one["logprobs"]["content"]]},
         }
+        if self._replays:
+            choice["sampling_mask"] = [mask for one in choices for mask in one["sampling_mask"]]
         hands_over = (body.get("kv_transfer_params") or {}).get("do_remote_decode")
         handoff = (
             {"do_remote_prefill": True, "remote_block_ids": [[16]], "remote_id": 2**60 + 1} if hands_over else None
@@ -147,15 +171,30 @@ class FakeVLLM(HttpFront):
         given, rid = body["sampling_params"], uuid.uuid4().hex
         params = {name: given[name] for name in ("stop", "stop_token_ids", "ignore_eos") if name in given}
         params["max_new_tokens"] = given.get("max_tokens", 6)  # As if the model's own defaults had a limit.
-        self._running[rid] = "generate-tokens-" + body["request_id"]
+        self._running[rid] = ID_PREFIX + body["request_id"]
         try:
             async with aclosing(self.sampled(body["token_ids"], params, rid)) as events:
+                tokens = list(body["token_ids"])
                 async for event in events:
-                    yield {"choices": [self._choice(event)]}
+                    tokens += event["output_ids"]
+                    yield {"choices": [self._choice(event) | self._replay(event, tokens, body)]}
         finally:
             del self._running[rid]
         if body.get("stream_options"):
             yield {"choices": [], "usage": {"prompt_tokens": len(body["token_ids"])}}
+
+    def _replay(self, event, tokens, body):
+        if not self._replays:
+            return {}
+        fields = {"sampling_mask": [[token, 0] for token in event["output_ids"]]}
+        if event["meta_info"]["finish_reason"]:
+            start = body["sampling_params"].get("routed_experts_prompt_start", 0)
+            rows = np.frombuffer(experts_for(tokens, start), "<i4").reshape(-1, EXPERT_LAYERS, EXPERT_TOP_K).copy()
+            if (body.get("kv_transfer_params") or {}).get("do_remote_prefill"):
+                rows[: len(body["token_ids"]) - start] = 0
+            np.save(file := io.BytesIO(), rows.astype(np.uint16))
+            fields["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+        return fields
 
     def _choice(self, event):
         entries = [{"token_id": token, "logprob": logprob} for token, logprob in pairs_in(event)]

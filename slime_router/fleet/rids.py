@@ -1,0 +1,39 @@
+"""The request ids that one worker may be given.
+
+SGLang aborts every request whose id begins with the one that is named. So no id in flight may begin another.
+"""
+
+from bisect import bisect_left, insort
+
+from cachetools import FIFOCache
+
+from slime_router.generation import PROBE_PREFIX, RID_LENGTH, RID_PREFIX
+
+MAX_SPOILED = 8192
+
+
+class Rids:
+    def __init__(self) -> None:
+        self._in_flight: list[str] = []  # Sorted.
+        self._spoiled: FIFOCache[str, None] = FIFOCache(MAX_SPOILED)
+
+    def add(self, rid: str) -> None:
+        insort(self._in_flight, rid)
+
+    def remove(self, rid: str) -> None:
+        del self._in_flight[bisect_left(self._in_flight, rid)]
+
+    def spoil(self, rid: str) -> None:
+        """The worker may still hold state under this rid, so no later request may have it."""
+        self._spoiled[rid] = None
+
+    def allow(self, rid: str) -> bool:
+        could_begin_ours = rid.startswith(RID_PREFIX) and len(rid) < RID_LENGTH
+        if could_begin_ours or rid in self._spoiled or _overlap(rid, PROBE_PREFIX):
+            return False
+        place = bisect_left(self._in_flight, rid)
+        return not any(_overlap(rid, other) for other in self._in_flight[max(place - 1, 0) : place + 1])
+
+
+def _overlap(rid: str, other: str) -> bool:
+    return rid.startswith(other) or other.startswith(rid)

@@ -65,7 +65,7 @@ def learn(model, optimizer, groups):
     batches = [collate(group["trajectories"], layout="tree", config=model.config) for group in groups]
     tokens, furthest = sum(len(batch["labels"]) for batch in batches), 0.0
     for batch in batches:
-        logits = model(**batch["model_inputs"]).logits.flatten(0, 1)[batch["sources"]]
+        logits = model(**batch.model_inputs).logits.flatten(0, 1)[batch["sources"]]
         logprobs = logits.log_softmax(-1).gather(1, batch["labels"][:, None])[:, 0]
         ratio, advantages = (logprobs - batch["rollout_logp"]).exp(), batch["advantages"][batch["rows"]]
         (-torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).sum() / tokens).backward()

@@ -290,7 +290,7 @@ class GenerationRequest(Struct, frozen=True):
     def might_restart(self) -> bool:
         if self.on_abort == "return":
             return False
-        return self.on_abort == "restart" or not self.resumable
+        return self.on_abort == "restart" or not self.resumable or self.sampling_mask  # An abort can lose its masks.
 
 
 @dataclass(slots=True, frozen=True)

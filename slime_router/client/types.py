@@ -71,8 +71,8 @@ class Row(TypedDict):
     model_layers: NotRequired[Json]  # If a tree batch needs more than its plain mask.
     # Each of these is there if the query asks for it.
     routed_experts: NotRequired[str | None]
-    top_p_token_ids: NotRequired[list[int] | None]
-    top_p_token_offsets: NotRequired[list[int] | None]
+    top_p_token_ids: NotRequired[list[int]]
+    top_p_token_offsets: NotRequired[list[int]]
     top_ids: NotRequired[list[list[int]] | None]
     top_logp: NotRequired[list[list[float]] | None]
     prompt: NotRequired[str]

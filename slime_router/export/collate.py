@@ -2,7 +2,7 @@
 
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -34,7 +34,7 @@ def collate(
     `flat` gives right-padded `input_ids`, `attention_mask`, `loss_mask` and `rollout_logp`. Position `i` of the last
     two is about token `i`, which the logits at `i - 1` predict.
 
-    `tree` gives `model_inputs` for a model of transformers, and for each trained token `sources`, `labels`,
+    `tree` gives a `TreeBatch`. For each trained token it has `sources`, `labels`,
     `rollout_logp` and `rows`. For each node, in depth-first order, it gives `input_ids`, `position_ids`, `parents` and
     `subtree_ends`, and an `attention_mask` over the nodes. `config` is the model's, and by default the rows say what is
     needed of it. Where no mask can make a tree exact, there are no nodes: `input_ids` has a padded line for each row.
@@ -58,16 +58,22 @@ def collate(
         return converted(_padded(list(_trainable(rows)), pad_token_id))
     arrays, layers = _packed(rows), _layers(rows, config)
     if not can_mask(layers, arrays["position_ids"]):
-        lines = converted(_as_lines(list(_trainable(rows)), pad_token_id))
-        return lines | {"model_inputs": {name: lines[name] for name in ("input_ids", "attention_mask")}}
-    nodes = converted(arrays)
-    mask = cache(lambda: tree_mask(layers, arrays["subtree_ends"], arrays["position_ids"], convert))
-    as_one_line = {name: nodes[name][None] for name in ("input_ids", "position_ids")}
-    return TreeBatch(nodes | {"attention_mask": mask, "model_inputs": lambda: as_one_line | {"attention_mask": mask()}})
+        return TreeBatch(converted(_as_lines(list(_trainable(rows)), pad_token_id)))
+    mask = partial(tree_mask, layers, arrays["subtree_ends"], arrays["position_ids"], convert)
+    return TreeBatch(converted(arrays) | {"attention_mask": mask})
 
 
 class TreeBatch(UserDict[str, Any]):
-    """Its `attention_mask` is quadratic in size, and so is made only when it or `model_inputs` is first read."""
+    """Its `attention_mask` is quadratic in size, and so is made only when it is first read."""
+
+    @property
+    def model_inputs(self) -> dict[str, Any]:
+        """For a model of transformers. `sources` indexes its logits once their first two dimensions are flattened."""
+        if "position_ids" not in self.data:
+            return {name: self[name] for name in ("input_ids", "attention_mask")}
+        return {name: self[name][None] for name in ("input_ids", "position_ids")} | {
+            "attention_mask": self["attention_mask"]
+        }
 
     def __getitem__(self, name: str) -> Any:
         if callable(self.data[name]):

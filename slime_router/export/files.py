@@ -77,7 +77,7 @@ def _write(raw_rows: Iterable[Raw], file: IO[bytes], wanted: Filter, target: Tar
             with grouped(raw_rows, target.path.parent) as groups:
                 shaper.warn(groups.warning("trl"))
                 columns: tuple[str, ...] = (*TRL_COLUMNS, "advantage") if target.in_groups else TRL_COLUMNS
-                columns += ("top_p_token_ids", "top_p_token_offsets") if wanted.top_p else ()
+                columns += formats.MASK_FIELDS
                 columns += ("top_ids", "top_logp") if wanted.top_logprobs else ()
                 formats.write_trl((shaper.trl(row) for row, _ in groups), file, target.path.parent, columns)
 

@@ -23,6 +23,7 @@ from slime_router.rollouts.filters import Filter
 
 Format = Literal["jsonl", "parquet", "slime", "verl", "trl"]
 
+MASK_FIELDS = ("top_p_token_ids", "top_p_token_offsets")
 ROW_GROUP_TOKENS = 250_000
 
 
@@ -32,12 +33,15 @@ def write_lines(rows: Iterable[Any], file: IO[bytes]) -> None:
 
 
 def write_trl(rows: Iterable[Row], file: IO[bytes], scratch: Path, names: Iterable[str]) -> None:
-    """One JSON object of lists. Each list is gathered in a file of its own."""
+    """One JSON object of lists. Each is gathered in a file of its own. Masks are there if any row has some."""
     with ExitStack() as stack:
         columns = {name: stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in names}
+        unused = set(MASK_FIELDS)
         for index, row in enumerate(rows):
+            unused -= row.keys()
             for name, column in columns.items():
-                column.write(b"," * bool(index) + msgspec.json.encode(row[name]))
+                column.write(b"," * bool(index) + msgspec.json.encode(row.get(name)))
+        columns = {name: column for name, column in columns.items() if name not in unused}
         for index, (name, column) in enumerate(columns.items()):
             file.write(b'%b"%b":[' % (b"," if index else b"{", name.encode()))
             column.seek(0)

@@ -163,7 +163,6 @@ class RowMaker:
             if last.experts:
                 fields["routed_experts"] = b"".join(experts.rows_between(path, 0, len(tokens.ids) - 1))
         if self.filter.top_p:
-            fields |= {"top_p_token_ids": None, "top_p_token_offsets": None}
             sets = top_p_sets(path, tokens)
             if sets is not None:
                 fields["top_p_token_ids"] = Raw(array_json(sets.ids))

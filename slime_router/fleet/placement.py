@@ -3,7 +3,8 @@
 import hashlib
 import itertools
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -48,6 +49,17 @@ class Route(NamedTuple):
         if self.prefill:
             return [self.worker, self.prefill]
         return [self.worker]
+
+    @property
+    def is_paused(self) -> bool:
+        return any(worker.paused for worker in self.workers)
+
+    @contextmanager
+    def occupied(self) -> Iterator[None]:
+        with ExitStack() as load:
+            for worker in self.workers:
+                load.enter_context(worker.occupied(self.rank))
+            yield
 
     @property
     def place(self) -> Place:

@@ -161,12 +161,14 @@ class Worker:
             del self.attempts[rid]
 
     @contextmanager
-    def occupied(self) -> Iterator[None]:
+    def occupied(self, rank: int | None = None) -> Iterator[None]:
         """Count a request towards the load although it is not an attempt, or not yet."""
         self._other_requests += 1
+        self.by_rank[rank] += 1
         try:
             yield
         finally:
+            self.by_rank[rank] -= 1
             self._other_requests -= 1
 
     def describe(self) -> dict[str, Any]:

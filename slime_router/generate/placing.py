@@ -42,14 +42,13 @@ class Placing:
                     return None
             if route is None:
                 continue
-            workers = route.workers
-            was_paused = any(worker.paused for worker in workers)
+            was_paused = route.is_paused
             if was_interrupted or was_paused or self._may_have_another_version(route.worker):
-                with route.worker.occupied():
-                    await served.fleet.check(workers)
-                    if not was_paused and any(worker.paused for worker in workers):
-                        continue  # Another may be running.
-                    for worker in workers:
+                with route.occupied():
+                    await served.fleet.check(route.workers)
+                    if route.is_paused and not was_paused:
+                        continue  # Another worker may be running.
+                    for worker in route.workers:
                         if was_interrupted or worker.paused or not worker.reports_pause:
                             await self._until_running(worker)
             if route.worker.usable:

@@ -153,7 +153,9 @@ class Responses(OpenAIProtocol):
             if item.is_reference and item.id not in known:
                 known |= {one.id: one for one in await self._stored(item.response_id or "", session) or ()}
             if item.is_reference and (item.id is None or item.id not in known):
-                raise BadParameter("input", f"refers to {item.id!r:.80}, which is no stored item of this session")
+                raise BadParameter(
+                    "input", f"has an item_reference to {item.id!r:.80}, which this session has not stored"
+                )
         return [known[item.id] if item.is_reference else item for item in items]
 
     async def _stored(self, response_id: str, session: str) -> list[Item] | None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from radix.turn import pack_ids
 from slime_router.generate.output import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, Output
@@ -83,7 +84,7 @@ def _written(output: Output, text: str, sent: Sent) -> bytes:
     _write_top_p(meta, output, sent.tokens)
     _write_other_columns(meta, output, sent.tokens)
     if output.finish:
-        meta["weight_versions"] = output.spans
+        meta["weight_versions"] = [replace(span, kv_version="") for span in output.spans]
         if output.has_all_experts:
             meta["routed_experts"] = output.experts
     reply |= {"text": text[sent.chars :], "output_ids": output.ids[sent.tokens :], "meta_info": meta}

@@ -65,12 +65,12 @@ def test_a_grpc_worker_names_the_extra_that_it_needs(monkeypatch):
 
 
 class Tempering:
-    """Its score for a token is minus the temperature that it is asked to use."""
+    """It scores each token as minus its temperature."""
 
-    applies_temperature = True
+    reshapes, adapter = True, None
 
-    def score(self, ids, temperatures):
-        return [-temperature for temperature in temperatures[1:]]
+    def score(self, ids, distributions):
+        return [-one.temperature for one in distributions[1:]]
 
 
 @pytest.mark.parametrize(

@@ -81,11 +81,12 @@ async def test_between_synchronous_steps_versions_are_exact(router, worker):
     assert [spans(row) for row in await router.rows()] == [[(version, None, 2)] for version in "123" for _ in range(8)]
 
 
-async def test_update_mode_resumes_through_a_pause_whose_version_comes_later(rig, worker):
-    router = await rig.router(worker, on_abort="update")
+@pytest.mark.parametrize("mode", ["auto", "update"])
+async def test_a_pause_whose_version_comes_later_is_resumed(rig, worker, mode):
+    router = await rig.router(worker, on_abort=mode)
     call = await running(router, worker)
     await worker.http.post("/pause_generation", {})
-    await until(lambda: worker.scheduler.held or call.done())
+    await until(lambda: next(iter(router.pipeline.served.fleet.workers.values())).paused or call.done())
     assert await router.states() == ["paused"]
     await worker.http.post("/update_weight_version", {"new_version": "2"})
     await worker.http.post("/continue_generation", {})
@@ -95,14 +96,15 @@ async def test_update_mode_resumes_through_a_pause_whose_version_comes_later(rig
 
 @pytest.mark.parametrize("old", [False, True])
 @pytest.mark.parametrize("after_an_update", [False, True])
-async def test_update_mode_returns_the_end_of_step_abort(rig, old, after_an_update):
+@pytest.mark.parametrize("mode", ["auto", "update"])
+async def test_the_end_of_step_abort_is_returned(rig, old, after_an_update, mode):
     worker = await rig.worker(old=old, version="1")
-    router = await rig.router(worker, on_abort="update")
+    router = await rig.router(worker, on_abort=mode)
     call = await running(router, worker)
     if after_an_update:
         worker.say(" b", HOLD)
         await worker.http.post("/pause_generation", {})
-        await until(lambda: worker.scheduler.held or call.done())
+        await until(lambda: worker.is_asked_to_go_on or call.done())
         await worker.http.post("/update_weight_version", {"new_version": "2"})
         await worker.http.post("/continue_generation", {})
         await until(lambda: worker.running or call.done())
@@ -113,7 +115,7 @@ async def test_update_mode_returns_the_end_of_step_abort(rig, old, after_an_upda
 async def test_an_abort_through_the_router_frees_a_request_that_a_pause_holds(router, worker):
     call = await running(router, worker)
     await worker.http.post("/pause_generation", {})
-    await until(lambda: worker.scheduler.held)
+    await until(lambda: worker.is_asked_to_go_on)
     (await router.post("/abort_request", {"abort_all": True})).ok
     assert finish((await asyncio.wait_for(call, 20)).ok) == "abort"
 

@@ -1,19 +1,16 @@
 """What the contract leaves out, on real vLLM and real Dynamo."""
 
 import asyncio
-import shutil
 
 import psutil
 import pytest
-from safetensors.torch import load_file, save_file
 
 from slime_router.cli import app
 from slime_router.cli.serve import SMALL_MODEL
 from slime_router.export.scorers import ModelScorer
 from slime_router.export.verify import verify
-from slime_router.text.model import model_folder
 from tests.engines.test_contract import LONG, PROMPT, scorer, spans, under_way
-from tests.harness import real
+from tests.harness import policy, real
 from tests.harness.oracle import trained
 from tests.harness.rig import finish
 
@@ -24,7 +21,10 @@ AGAIN = "<|im_end|>\n<|im_start|>user\nAnd of Italy?<|im_end|>\n<|im_start|>assi
 @pytest.fixture(scope="module")
 def pair():
     """vLLM gives processed logprobs here, and raw ones in the contract."""
-    with real.started("vllm", "--logprobs-mode", "processed_logprobs") as vllm, real.started("sglang") as sglang:
+    with (
+        real.started("vllm", "--logprobs-mode", "processed_logprobs", "--enable-lora") as vllm,
+        real.started("sglang") as sglang,
+    ):
         yield real.ready(vllm), real.ready(sglang)
 
 
@@ -75,11 +75,10 @@ async def test_vllm_takes_a_grammar_and_scores_an_export(rig, pair, tmp_path):
 
 @pytest.mark.vllm
 async def test_vllms_weights_really_change_in_mid_generation(rig, pair, tmp_path):
-    original = model_folder(SMALL_MODEL, ["*.json", "*.safetensors"])
-    changed = shutil.copytree(original, tmp_path / "changed")
-    tensors = load_file(changed / "model.safetensors")
-    tensors["model.norm.weight"] *= 1.25
-    save_file(tensors, changed / "model.safetensors", {"format": "pt"})
+    original, changed = (
+        policy.original_weights(),
+        policy.changed_weights(tmp_path / "changed", "model.norm.weight", 1.25),
+    )
     router = await routed(rig, pair[0])
 
     async def load(folder, version):
@@ -100,10 +99,42 @@ async def test_vllms_weights_really_change_in_mid_generation(rig, pair, tmp_path
 
 
 @pytest.mark.vllm
+async def test_vllms_new_weights_read_no_old_kv(rig, pair, tmp_path):
+    router = await routed(rig, pair[0])
+    await policy.check_that_new_weights_read_no_old_kv(router, router, tmp_path)
+
+
+@pytest.mark.vllm
+async def test_a_real_adapter_is_sampled_by_its_bare_name_and_passes_verify(rig, pair, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    from slime_router.text.weights import load_weights
+
+    settings = LoraConfig(r=8, lora_alpha=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    get_peft_model(load_weights(SMALL_MODEL, "cpu"), settings).save_pretrained(folder := tmp_path / "step-7")
+    router, order = await routed(rig, pair[0]), {"lora_name": "step-7", "lora_path": str(folder)}
+    assert (await rig.http(pair[0].url).post("/v1/load_lora_adapter", order)).status == 200
+    (await router.post("/v1/completions", {"model": "step-7", "prompt": PROMPT, "max_tokens": 12})).ok
+    assert await policy.verified(router, tmp_path, "--model", SMALL_MODEL, "--adapter", folder) == 0
+    assert await policy.verified(router, tmp_path, "--worker-url", pair[0].url, "--adapter", "step-7") == 0
+    [row] = await router.rows()
+    assert row["turns"][0].pop("adapter") == "step-7"
+    assert await rescored([row], scorer()) > 0.01, "the base model would not have sampled it so"
+
+
+@pytest.mark.vllm
+async def test_abort_all_at_vllm_is_returned_to_a_text_caller(rig, pair):
+    router = await routed(rig, pair[0])
+    call = await under_way(router, router.generate(PROMPT, params=LONG | {"max_new_tokens": 1500}))
+    await rig.http(pair[0].url).post("/abort_requests", {})
+    assert finish(await call) == "abort"
+
+
+@pytest.mark.vllm
 async def test_no_rollout_fails_when_vllm_is_killed(rig, pair):
     """The last on this pair, since the server stays dead."""
     router = await routed(rig, *pair, policy="round_robin")
-    (await router.post("/update_weight_version", {"new_version": "4"})).ok
+    (await router.post("/update_weight_version", {"new_version": "14"})).ok
     calls = asyncio.gather(*(rollout(router, f"s{number}") for number in range(4)))
     await under_way(router, calls)
     doomed = psutil.Process(pair[0].child.pid)

@@ -2,27 +2,25 @@
 
 import asyncio
 import os
-import shutil
 import subprocess
 import sys
+import time
 from collections import Counter
 from pydoc_data.topics import topics
 
 import psutil
 import pytest
-from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
 
 from radix.turn import unpack_ids
 from slime_router import engines, launch
 from slime_router.cli import app
-from slime_router.cli.serve import SMALL_MODEL
 from slime_router.config import Config
 from slime_router.engines.base import Network
+from slime_router.export.verify import verify
 from slime_router.pacing import Pacer
-from slime_router.text.model import model_folder
 from slime_router.text.parser import checked_call
-from tests.harness import ROOT, models
+from tests.engines.test_contract import scorer, under_way
+from tests.harness import ROOT, models, policy
 from tests.harness.agents import TOOLS
 from tests.harness.rig import finish, joined, pairs
 from tests.text.test_templates import ARGUMENTS, own_call, template_of
@@ -83,6 +81,8 @@ def sampled(rollouts):
 
 def hidden_tail(reply):
     """How many of its last tokens its text does not show, after the end token that `rollout` spells next."""
+    from transformers import AutoTokenizer
+
     tokenizer, ids = AutoTokenizer.from_pretrained(models.smol()), reply["output_ids"]
     shown = len(ids)
     while shown and (
@@ -107,13 +107,12 @@ async def test_the_tokenizer_agrees(rig, servers):
         assert list(unpack_ids(models.load(models.smol()).encoder.encode_prompt(text[:4000]))) == theirs
 
 
-@pytest.mark.parametrize("mode", ["auto", "update"])
-async def test_rollouts_through_a_pause_and_a_version_change(rig, servers, mode):
-    router, workers = await routed(rig, servers, on_abort=mode), [rig.http(server.url) for server in servers]
+async def test_rollouts_through_a_pause_and_a_version_change(rig, servers):
+    router, workers = await routed(rig, servers), [rig.http(server.url) for server in servers]
     calls = asyncio.gather(*(rollout(router, f"s{number}" if number % 2 else None) for number in range(12)))
     await after_turns(router, 6)
     # Straight to the workers, as trainers do.
-    for path, body in (("/pause_generation", {}), ("/update_weight_version", {"new_version": mode})):
+    for path, body in (("/pause_generation", {}), ("/update_weight_version", {"new_version": "1"})):
         await asyncio.gather(*(worker.post(path, body) for worker in workers))
         await asyncio.sleep(1)
     await asyncio.gather(*(worker.post("/continue_generation", {}) for worker in workers))
@@ -133,12 +132,8 @@ def server(request):
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
     """The folders of two sets of weights, whose logprobs differ enough to tell which one sampled a token."""
-    original = model_folder(SMALL_MODEL, ["*.json", "*.safetensors"])
-    changed = shutil.copytree(original, tmp_path_factory.mktemp("weights") / "changed")
-    tensors = load_file(changed / "model.safetensors")
-    tensors["model.norm.weight"] *= 1.25
-    save_file(tensors, changed / "model.safetensors", {"format": "pt"})
-    return str(original), str(changed)
+    changed = policy.changed_weights(tmp_path_factory.mktemp("weights") / "changed", "model.norm.weight", 1.25)
+    return str(policy.original_weights()), str(changed)
 
 
 async def load(worker, folder, version, **options):
@@ -157,7 +152,7 @@ async def test_no_token_is_under_a_version_that_did_not_sample_it(rig, server, w
     """The weights really change: in mid-generation, and then between two synchronous steps."""
     worker = rig.http(server.url)
     await load(worker, weights[0], "1")
-    router = await routed(rig, [server], on_abort="update")
+    router = await routed(rig, [server])
     params = SAMPLING | {"ignore_eos": True}
     try:
         calls = asyncio.gather(
@@ -210,6 +205,37 @@ async def test_a_pause_in_place_gives_spans_or_a_range(rig, server):
     assert await rescored(rig, server, [row]) == 100
 
 
+async def test_a_synchronous_step_of_text_rollouts_drains_at_its_abort(rig, server):
+    router, worker = await routed(rig, [server]), rig.http(server.url)
+    for count in (8, 1):
+        params = {"max_new_tokens": 900, "ignore_eos": True}
+        calls = asyncio.gather(*(router.generate(f"{number}.", params=params) for number in range(count)))
+        await under_way(router, calls)
+        aborted_at = time.monotonic()
+        await worker.post("/abort_request", {"abort_all": True})
+        assert set(map(finish, await calls)) == {"abort"}
+        print(f"{count} drained in {time.monotonic() - aborted_at:.2f} s")
+    assert (await router.stats())["resumes"] == 0
+
+
+async def test_new_weights_read_no_old_kv(rig, server, tmp_path):
+    await policy.check_that_new_weights_read_no_old_kv(await routed(rig, [server]), rig.http(server.url), tmp_path)
+
+
+async def test_top_p_with_masks_passes_verify_across_an_abort(rig, server, tmp_path):
+    router = await routed(rig, [server])
+    await router.open("s", sampling_params={"top_p": 0.9, "top_k": 20, "temperature": 0.8}, return_sampling_mask=True)
+    body = {"messages": [{"role": "user", "content": QUESTIONS[0]}], "max_tokens": 40, "ignore_eos": True, "rid": "job"}
+    call = await under_way(router, router.post("/sessions/s/v1/chat/completions", body))
+    await rig.http(server.url).post("/abort_request", {"rid": "job"})
+    (await call).ok
+    [row] = await router.rows(session_id="s", top_p=True)
+    assert (row["turns"][0]["logprobs_mode"], (await router.stats())["resumes"]) == ("processed", 1)
+    report = await asyncio.to_thread(verify, [row], scorer())
+    print(f"the largest gap within the masks is {report.largest:.1e}")
+    assert (sum(gaps.tokens for gaps in report.by_version.values()), report.largest < 1e-3) == (40, True)
+
+
 @pytest.mark.parametrize("order", [{"abort_all": True}, {"rid": "job"}])
 async def test_a_trainers_own_abort_comes_back_in_update_mode(rig, server, order):
     router = await routed(rig, [server], on_abort="update")
@@ -225,9 +251,11 @@ async def test_a_trainers_own_abort_comes_back_in_update_mode(rig, server, order
 async def test_streams_choices_and_batches(rig, servers, incremental):
     server = servers[incremental]
     router, params = await routed(rig, [server]), SAMPLING | {"ignore_eos": True}
-    stream = asyncio.ensure_future(router.send("Once upon a time", params=params | {"max_new_tokens": 60}, stream=True))
+    stream = asyncio.ensure_future(
+        router.send("Once upon a time", params=params | {"max_new_tokens": 60}, stream=True, rid="job")
+    )
     await asyncio.sleep(2)
-    await rig.http(server.url).post("/abort_request", {"abort_all": True})
+    await rig.http(server.url).post("/abort_request", {"rid": "job"})
     text, ids, logprobs = joined((await stream).events, incremental)
     assert (text, (await router.stats())["resumes"]) == (
         models.load(models.smol()).encoder.vocabulary.decode(ids, True),

@@ -127,14 +127,12 @@ async def test_its_floor_is_no_logprob(rig, vllm):
 
 @pytest.mark.parametrize("dev_mode", [True, False])
 @pytest.mark.parametrize(("flag", "mode"), [("raw_logprobs", "raw"), ("processed_logprobs", "processed")])
-async def test_its_logprobs_mode_is_found_and_raw_at_a_temperature_is_warned_of(rig, caplog, dev_mode, flag, mode):
+async def test_its_logprobs_mode_is_found(rig, dev_mode, flag, mode):
     router = await rig.router(await fake(rig, "vllm", mode=flag, dev_mode=dev_mode))
     await router.generate("Q", params={"temperature": 0})
-    assert "importance ratios" not in caplog.text
-    for _ in range(2):
-        await router.generate("Q", params={"temperature": 0.7})
+    await router.generate("Q", params={"temperature": 0.7})
     assert {row["turns"][0]["logprobs_mode"] for row in await router.rows()} == {mode}
-    assert caplog.text.count("importance ratios") == (mode == "raw")
+    assert [row["turns"][0]["flags"] for row in await router.rows()] == [[], ["raw_logprobs"] * (mode == "raw")]
 
 
 @pytest.mark.parametrize(
@@ -178,10 +176,10 @@ async def test_its_tokenizer_may_split_text_otherwise_but_must_have_our_vocabula
     assert (await described(await rig.router(vllm)))["tokenizer_agrees"] is same_vocabulary
 
 
-async def test_workers_with_one_seed_are_warned_of(rig, caplog):
-    await rig.router(await fake(rig, "vllm"), await fake(rig, "vllm"))
+async def test_sglang_workers_with_one_seed_are_warned_of(rig, caplog):
+    await rig.router(*[await rig.worker(info={"random_seed": seed}) for seed in (1, 2)])
     assert "same seed" not in caplog.text
-    await rig.router(await fake(rig, "vllm", seed=0), await fake(rig, "vllm", seed=0))
+    await rig.router(*[await rig.worker(info={"random_seed": 0}) for _ in range(2)])
     assert "same seed" in caplog.text
 
 

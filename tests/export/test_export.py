@@ -84,7 +84,9 @@ async def test_parquet_opens_in_pyarrow_and_datasets(router, export, tmp_path):
     path, rows = await export("--format", "parquet"), await router.rows(status="completed")
     loaded = datasets.Dataset.from_parquet(str(path), cache_dir=str(tmp_path / "cache"))
     for row in rows:
-        row["weight_versions"] = [{"through": None, "epoch": None} | span for span in row["weight_versions"]]
+        row["weight_versions"] = [
+            {"through": None, "kv_version": None, "epoch": None} | span for span in row["weight_versions"]
+        ]
     for table in (pq.read_table(path).to_pylist(), loaded.to_list()):
         for name in ("id", "tokens", "loss_mask", "rollout_logp", "weight_versions", "reward"):
             assert [found[name] for found in table] == [row[name] for row in rows]
@@ -201,7 +203,7 @@ async def test_slime_gets_top_p_data_with_empty_ranges_where_nothing_trains(grou
     worker.edit = lambda reply, generation: None
     await groups.router.generate("Q: a b<|im_end|>A: c<|im_end|>B:", "s", params={"top_p": 0.9})
     await groups([], "--format", "slime")
-    assert "top_p_token_ids" in capsys.readouterr().err
+    assert "return_sampling_mask" in capsys.readouterr().err
 
 
 async def test_verl_gets_its_experts_as_arrays(groups, capsys):

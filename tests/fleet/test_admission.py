@@ -132,7 +132,7 @@ async def test_an_abort_of_one_request_or_for_an_update_drains_nothing(rig):
     await worker.http.post("/abort_request", {"rid": "first"})
     assert (finish(await first), waiting(router)) == ("abort", 1)
     await worker.scheduler.pause("abort")
-    await until(lambda: len(worker.scheduler.held))
+    await until(lambda: worker.is_asked_to_go_on)
     worker.scheduler.carry_on()
     assert [finish(reply) for reply in await release([worker], calls)] == ["stop"] * 3
 

@@ -243,7 +243,6 @@ async def test_a_trainers_namespace_and_plug_in(rig, worker):
         hf_checkpoint=models.smol(),
         sglang_router_port=None,
         slime_router_timeout=None,
-        slime_router_max_connections=2,
         rollout_health_check_interval=30,
         slime_router_middleware_paths=paths,
         note="hello",

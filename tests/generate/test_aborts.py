@@ -94,7 +94,7 @@ async def test_a_resume_across_an_update_has_two_spans(router, worker, stream):
     worker.say([300] * 30, ABORT)
     worker.say(lambda: worker.set_version("10"), [301] * 19)
     meta = (await final(router, "Q", stream))["meta_info"]
-    assert meta["weight_version"] == "10"
+    assert meta["weight_version"] == "9", "trainers judge staleness by this one field"
     assert meta["weight_versions"] == [
         {"version": "9", "start": 0, "end": 30},
         {"version": "10", "start": 30, "end": 50},
@@ -110,7 +110,7 @@ async def test_a_resume_across_an_update_has_two_spans(router, worker, stream):
 
 async def test_one_attempt_can_span_versions(router, worker):
     worker.say(" a", lambda: worker.set_version("1"), " b")
-    await router.generate("Q")
+    assert (await router.generate("Q"))["meta_info"]["weight_version"] == "default"
     assert [span["version"] for span in (await router.rows())[0]["weight_versions"]] == ["default", "1"]
 
 
@@ -139,20 +139,22 @@ async def test_an_unknown_mode_is_refused(router):
 
 @pytest.mark.parametrize("through_router", [False, True])
 @pytest.mark.parametrize("pause", [False, True])
-async def test_update_mode_resumes_after_a_weight_update(rig, worker, through_router, pause):
-    router = await rig.router(worker, on_abort="update")
+@pytest.mark.parametrize("mode", ["auto", "update"])
+async def test_a_weight_update_is_resumed(rig, worker, through_router, pause, mode):
+    router = await rig.router(worker, on_abort=mode)
     call, control = await running(router, worker), router if through_router else worker.http
     if pause:
         (await control.post("/pause_generation", {})).ok
-        await until(lambda: worker.scheduler.held)
+        await until(lambda: worker.is_asked_to_go_on)
     (await control.post("/update_weight_version", {"new_version": "1"})).ok
     (await control.post("/continue_generation", {})).ok
     assert (await call)["text"] == " a ok"
     assert [span["version"] for span in (await router.rows())[0]["weight_versions"]] == ["default", "1"]
 
 
-async def test_update_mode_is_not_fooled_by_an_earlier_update(rig, worker):
-    router = await rig.router(worker, on_abort="update")
+@pytest.mark.parametrize("mode", ["auto", "update"])
+async def test_an_earlier_update_does_not_explain_an_abort(rig, worker, mode):
+    router = await rig.router(worker, on_abort=mode)
     worker.set_version("5")
     call = await running(router, worker)
     await worker.http.post("/abort_request", {"abort_all": True})
@@ -188,7 +190,7 @@ async def test_an_abort_through_the_router_is_never_retried(router, worker, orde
 async def test_an_abort_through_the_router_frees_a_request_that_a_pause_holds(router, worker):
     call = await running(router, worker)
     await worker.http.post("/pause_generation", {})
-    await until(lambda: worker.scheduler.held)
+    await until(lambda: worker.is_asked_to_go_on)
     (await router.post("/abort_request", {"abort_all": True})).ok
     reply = await call
     assert (reply["text"], finish(reply)) == (" a", "abort")
@@ -238,7 +240,7 @@ async def test_a_per_token_field_that_cannot_be_merged_restarts(router, worker):
     assert (await router.generate("Q"))["text"] == " ok"
 
 
-@pytest.mark.parametrize(("prompt", "mode"), [([500], "auto"), ("Q", "update")])
+@pytest.mark.parametrize(("prompt", "mode"), [([500], "auto"), ("Q", "auto"), ("Q", "update")])
 async def test_the_end_of_step_abort_drains_300_requests_at_once(rig, prompt, mode):
     workers = [await rig.worker(), await rig.worker()]
     router = await rig.router(*workers, on_abort=mode)

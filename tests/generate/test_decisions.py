@@ -1,13 +1,21 @@
 import pytest
 
-from slime_router.generate.decisions import Next, Progress, WorkerNews, after_abort, after_failure, explains_abort
+from slime_router.generate.decisions import (
+    Cause,
+    Next,
+    Progress,
+    WorkerNews,
+    after_abort,
+    after_failure,
+    explains_abort,
+)
 from slime_router.generation import Sampling
 
 FINISH, RETURN, RESUME, RESTART, ASK_WORKER = Next
 
 
 @pytest.mark.parametrize(
-    ("progress", "aborts_left", "was_update", "expected"),
+    ("progress", "aborts_left", "cause", "expected"),
     [
         (Progress("resume"), 1, None, RESUME),
         (Progress("resume"), 0, None, RETURN),
@@ -24,13 +32,18 @@ FINISH, RETURN, RESUME, RESTART, ASK_WORKER = Next
         (Progress("restart", is_complete=True, has_one_version=False), 1, None, RESTART),
         (Progress("update"), 1, None, ASK_WORKER),
         (Progress("update"), 0, None, RETURN),
-        (Progress("update"), 1, True, RESUME),
-        (Progress("update"), 1, False, RETURN),
-        (Progress("update", is_stopped=True), 1, True, RETURN),
+        (Progress("update"), 1, Cause.UPDATE, RESUME),
+        (Progress("update"), 1, Cause.END_OF_STEP, RETURN),
+        (Progress("auto"), 1, None, ASK_WORKER),
+        (Progress("auto"), 1, Cause.UPDATE, RESUME),
+        (Progress("auto"), 1, Cause.ALONE, RESUME),
+        (Progress("auto"), 1, Cause.END_OF_STEP, RETURN),
+        (Progress("resume"), 1, Cause.END_OF_STEP, RESUME),
+        (Progress("update", is_stopped=True), 1, Cause.UPDATE, RETURN),
     ],
 )
-def test_after_an_abort(progress, aborts_left, was_update, expected):
-    assert after_abort(progress, aborts_left, was_update) is expected
+def test_after_an_abort(progress, aborts_left, cause, expected):
+    assert after_abort(progress, aborts_left, cause) is expected
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,7 @@ class Worker(WorkerServer):
             self.routes["/ready"] = Response(status_code=404)
         self.calls = []  # Every request, as (path, body, headers).
         self.expert_bytes = 0
+        self.is_asked_to_go_on = False  # The router waits for the end of a pause.
         self.awake = asyncio.Event()  # While it is clear, the worker hangs.
         self.awake.set()
 
@@ -184,6 +185,7 @@ class Worker(WorkerServer):
             if content["rid"] in scheduler.sentinels:
                 scheduler.sentinels[content["rid"]].set()
             return Response()
+        self.is_asked_to_go_on |= scheduler.paused
         await until(lambda: not scheduler.paused and not scheduler._updating.locked(), 120)
         if not content.get("stream"):  # It asks whether a pause is over.
             return Response(status_code=400)

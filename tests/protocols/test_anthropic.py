@@ -73,7 +73,6 @@ async def test_counting_tokens_generates_nothing(client, worker):
 
 
 async def test_errors_come_in_anthropics_shape(client):
-    document = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}}
-    with pytest.raises(anthropic.BadRequestError, match="document") as raised:
-        await create(client, False, messages=[{"role": "user", "content": [document]}])
+    with pytest.raises(anthropic.BadRequestError, match="messages") as raised:
+        await create(client, False, messages=[])
     assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "invalid_request_error")

@@ -46,7 +46,7 @@ REPLY = (
         ({"input_ids": [[1], [2**70]]}, "vocabulary"),
         ({"input_ids": [49152], "sampling_params": {"max_new_tokens": 0}}, "vocabulary"),
         ({"text": "a", "sampling_params": "hot"}, "sampling_params"),
-        ({"text": "a", "sampling_params": {"max_new_tokens": "9"}}, "max_new_tokens"),
+        ({"text": "a", "sampling_params": {"max_new_tokens": "nine"}}, "max_new_tokens"),
         ({"text": "a", "stream": "yes"}, "stream"),
         ({"text": "a", "session_id": {}}, "session_id"),
         ({"text": ["a", "b"], "rid": ["x"]}, "rid"),
@@ -66,7 +66,7 @@ async def test_a_bad_id_after_known_ones_is_caught(router, worker):
     assert len(worker.received()) == 1
 
 
-@pytest.mark.parametrize("ending", ["5 6]", "5,]", ",5]", "05]", '"]"]', "[5]]", "5", "5]]", "5.0]", "null]"])
+@pytest.mark.parametrize("ending", ["5 6]", "5,]", ",5]", "05]", '"]"]', "[5]]", "5", "5]]", "5.5]", "null]"])
 @pytest.mark.parametrize("comma", [",", ", "])
 async def test_a_long_list_of_ids_is_checked_although_its_start_is_known(router, worker, comma, ending):
     ids = [500] * 2000

@@ -41,8 +41,10 @@ async def test_a_budget_past_the_context_is_lowered_and_a_long_prompt_is_named_s
     (await router.post(path, body(path, budget=128_000))).ok
     assert 90 < len(worker.last["input_ids"]) + worker.last["sampling_params"]["max_new_tokens"] <= 100
     answer = await router.post(path, body(path, " word" * 200) | {"stream": True})
-    assert (answer.status, answer.message.startswith("prompt is too long: 208 tokens > ")) == (400, True)
-    assert path == MESSAGES or answer.json["error"]["code"] == "context_length_exceeded"
+    assert answer.status == (200 if path == RESPONSES else 400), "Codex knows an overflow only as an event"
+    error = json.loads(answer.content.partition(b"data: ")[2])["response"] if path == RESPONSES else answer.json
+    assert error["error"]["message"].startswith("prompt is too long: 208 tokens > ")
+    assert path == MESSAGES or error["error"]["code"] == "context_length_exceeded"
     assert (await router.send("Q", params={"max_new_tokens": 128_000})).status == 400
 
 

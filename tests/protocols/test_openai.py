@@ -126,9 +126,14 @@ async def test_a_forced_call_uses_a_grammar(client, worker, choice):
     assert (call.function.name, "weather" in worker.last["sampling_params"]["json_schema"]) == ("weather", True)
 
 
-async def test_tool_choice_none_hides_the_tools(client, worker):
-    await complete(client, False, tools=TOOLS, tool_choice="none")
-    assert "weather" not in worker.text(worker.last["input_ids"])
+async def test_tool_choice_none_keeps_the_tools_in_the_prompt_and_gives_no_call(client, worker):
+    worker.say(CALL)
+    message = (await complete(client, False, tools=TOOLS, tool_choice="none")).choices[0].message
+    assert ("weather" in worker.text(worker.last["input_ids"]), message.tool_calls, message.content) == (
+        True,
+        None,
+        CALL,
+    )
 
 
 @pytest.mark.parametrize(
@@ -137,7 +142,7 @@ async def test_tool_choice_none_hides_the_tools(client, worker):
         {"audio": {"voice": "x"}},
         {"response_format": {"type": "yaml"}},
         {"tool_choice": "required"},
-        {"tools": [{"type": "web_search"}]},
+        {"tools": [{"type": "function"}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
         {"messages": []},
     ],

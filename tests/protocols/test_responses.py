@@ -140,7 +140,7 @@ async def test_a_reply_that_runs_out_is_incomplete(rig, router, worker, stream):
     [
         ({"input": []}, "input"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
-        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
+        ({"input": [{"role": "narrator", "content": "Once"}]}, "narrator"),
         ({"input": [{"type": "reasoning", "encrypted_content": "slime-router:a"}]}, "encrypted_content"),
         ({"background": True}, "background"),
         ({"tools": [{"type": "function"}]}, "tools"),

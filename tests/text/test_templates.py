@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from slime_router.protocols.chat import effort_arguments
 from slime_router.text import formats
 from slime_router.text.parser import Expected, ReplyParser, ReplyParsers, WorkersParsers
-from slime_router.text.template import ChatTemplate
+from slime_router.text.template import EFFORTS, ChatTemplate
 from tests.harness import models
 from tests.harness.agents import TOOLS
 from tests.harness.oracle import trained
@@ -74,6 +75,39 @@ def test_tools_and_results_are_shown_and_calls_parse_back(name):
         parser = ReplyParser(parsers, template.render([QUESTION], TOOLS, {}), Expected(TOOLS))
         parsed = parser.parse(own_call(template)[0], "stop")
         assert (parsed.calls, parsed.content, parsed.malformed) == ([call("a")["function"]], "", False)
+    for effort in EFFORTS:
+        assert QUESTION["content"] in template.render([QUESTION], TOOLS, effort_arguments(effort))
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "shown"),
+    [
+        ("mistral_medium_3_5", "medium", '"high"'),
+        ("mistral_medium_3_5", "none", '"none"'),
+        ("mistral_large_4", "minimal", '"low"'),
+        ("gptoss", "max", "Reasoning: high"),
+        ("glm5_3", "minimal", "Effort: Low"),
+        ("glm5_3", "xhigh", "Effort: Max"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_knows(name, asked, shown):
+    assert shown in template_of(name).render([QUESTION], [], effort_arguments(asked))
+
+
+@pytest.mark.parametrize(
+    ("call_source", "form"),
+    [
+        ("<tool_call>{{ c.function | tojson }}</tool_call>", "hermes"),
+        ("<tool_call>{{ c.function.name }} with {{ c.function.arguments | tojson }}</tool_call>", None),
+        ("<function={{ c.function.name }}>{{ c.function.arguments | tojson }}</function>", None),
+        ("<arg_key></arg_key><tool_call>{{ c.function | tojson }}</tool_call>", "hermes"),
+    ],
+)
+def test_a_format_is_taken_only_if_it_reads_the_templates_own_call(call_source, form):
+    source = "{{ tools }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}"
+    template = ChatTemplate(source + call_source + "{% endfor %}<end>{% endfor %}", {})
+    parsers = ReplyParsers(models.load(models.letters()), template, "auto", WorkersParsers())
+    assert parsers.calls is formats.CALLS.get(form)
 
 
 @pytest.mark.parametrize("history", ["append", "template"])

@@ -1,0 +1,59 @@
+"""What real SGLang and real vLLM must both show of the policy. Their test files call these with their servers."""
+
+import asyncio
+import shutil
+
+from safetensors.torch import load_file, save_file
+
+from slime_router.cli import app
+from slime_router.cli.serve import SMALL_MODEL
+from slime_router.export.scorers import ModelScorer
+from slime_router.export.verify import verify
+from slime_router.text.model import model_folder
+
+# Longer than one of vLLM's blocks, so that it is cached.
+SYSTEM_PROMPT = "<|im_start|>system\n" + "You answer briefly, and in plain words. " * 8 + "<|im_end|>\n"
+
+
+def original_weights():
+    return model_folder(SMALL_MODEL, ["*.json", "*.safetensors"])
+
+
+def changed_weights(folder, name, factor):
+    changed = shutil.copytree(original_weights(), folder)
+    tensors = load_file(changed / "model.safetensors")
+    tensors[name] *= factor
+    save_file(tensors, changed / "model.safetensors", {"format": "pt"})
+    return changed
+
+
+async def verified(router, folder, *flags):
+    """By the commands that a user would run. Returns the exit status."""
+    await asyncio.to_thread(app, ["export", "--url", router.url, "--out", str(folder / "rows.jsonl")])
+    return await asyncio.to_thread(app, ["verify", str(folder / "rows.jsonl"), *map(str, flags)])
+
+
+async def check_that_new_weights_read_no_old_kv(router, loader, folder):
+    """`loader` takes `/update_weights_from_disk`. The weights that change are those that make the first layers' KV."""
+    changed = changed_weights(folder / "changed", "model.layers.1.self_attn.v_proj.weight", 3)
+
+    async def load(path, version, flush):
+        body = {"model_path": str(path), "weight_version": version, "flush_cache": flush}
+        (await loader.post("/update_weights_from_disk", body)).ok
+
+    async def play(session):
+        for salt in ({}, {"extra_key": "mine"}):
+            await router.generate(f"{SYSTEM_PROMPT}{session}:", session, params={"max_new_tokens": 8}, **salt)
+
+    await load(original_weights(), "11", flush=True)
+    await play("before")
+    try:
+        await load(changed, "12", flush=False)
+        await play("after")
+    finally:
+        await load(original_weights(), "13", flush=True)
+    assert await verified(router, folder, "--model", changed, "--weight-version", 12) == 0
+    report = await asyncio.to_thread(verify, await router.rows(), ModelScorer(str(changed), "cpu", False))
+    gaps = {label: gaps.largest for label, gaps in report.by_version.items()}
+    print("largest gaps to the new weights:", gaps)
+    assert gaps["12"] < 1e-3 < gaps["12 on the KV of 11"], "with a client's own salt, the old KV is read"

@@ -209,5 +209,8 @@ def _warn_if_open(config: Config) -> None:
     powers = "generate"
     if not config.admin_key and not config.api_key:
         powers = "generate, read and reward rollouts, and control the workers"
-    message = "listening on %s without both --api-key and --admin-key: anyone who can reach this port can %s"
+    message = (
+        "listening on %s without both --api-key and --admin-key: anyone who can reach this port can %s. "
+        "With keys, --trusted-networks lets in a trainer that sends none"
+    )
     logger.warning(message, config.host, powers)

@@ -238,11 +238,10 @@ def parses_replies(worker: Worker) -> bool:
 
 
 def _workers_template(workers: list[Worker]) -> str | None:
-    """The file that a worker was started with, if this machine has it too."""
+    """The file that a worker was started with. The model's own template in its place would train on other prompts."""
     name = next(filter(None, (worker.config.chat_template for worker in workers)), None)
     if name is None:
         return None
     if name.endswith(".jinja") and Path(name).is_file():
         return read_template(name)
-    logger.warning("a worker has the chat template %r, which the router cannot read: pass it as --chat-template", name)
-    return None
+    raise RouterError(f"a worker has the chat template {name!r}, which the router cannot read: pass --chat-template")

@@ -35,7 +35,7 @@ ESCAPES = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f]\w\w
 
 def read_json(exchange: Exchange, body: bytes) -> Json:
     content = convert(exchange.parse_trainers(_without_half_characters(body)), Json)
-    content = tidy(content, may_have_nulls=b"null" in body or b"NaN" in body)
+    content = tidy(content, exchange.parse_trainers, may_have_nulls=b"null" in body or b"NaN" in body)
     return with_numbers(content)
 
 

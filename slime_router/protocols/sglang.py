@@ -16,6 +16,7 @@ from slime_router.web.json_body import decode_json
 T = TypeVar("T")
 
 DIALECT = "sglang"
+LONGEST_JSON_TEXT = 2**16
 # With these, the worker's context is more than the prompt that we see.
 HIDDEN_CONTEXT = ("input_embeds", "session_params", "positional_embed_overrides")
 # Fields that begin so ask for output that cannot be joined across attempts.
@@ -75,7 +76,9 @@ def _take(fields: Fields, name: str, kind: type[T] | Any) -> T | None:
     if name not in fields:
         return None
     raw = fields.pop(name)
-    if kind is Json and bytes(memoryview(raw)[:1]) == b'"':  # As a table's cell holds it.
+    if (
+        kind is Json and len(raw) < LONGEST_JSON_TEXT and bytes(memoryview(raw)[:1]) == b'"'
+    ):  # As a table's cell holds it.
         raw = Raw(decode_json(raw, str, name).encode() or b"{}")
     return decode_json(raw, kind, name, strict=False)
 

@@ -60,7 +60,13 @@ class UsualText(Struct, forbid_unknown_fields=True):
 
 def read_body(data: bytes, config: Config) -> Body:
     """Without its nulls, and within the limit on nesting."""
-    fields, text = _split(data)
+    try:
+        fields, text = _split(data)
+    except RouterError:
+        if b"NaN" not in data:  # pandas writes it for a missing value.
+            raise
+        check_values(data, config.max_json_values)
+        fields, text = _split(msgspec.json.encode(decode_pythons_json(data)))
     for name, raw in fields.items():
         if len(raw) > config.max_json_values and name != "input_ids":
             check_values(bytes(raw), config.max_json_values)
@@ -75,8 +81,6 @@ def _split(data: bytes) -> Body:
             body = _split_long(data)
             if body is not None:
                 return body
-    if b"NaN" in data:  # pandas writes it for a missing value.
-        data = msgspec.json.encode(decode_pythons_json(data))
     return Body(decode_json(data, Fields))
 
 

@@ -5,12 +5,14 @@ under its data set's name. Its meaning is plain, so it is brought into the API's
 """
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import msgspec
-
+from slime_router.errors import RouterError
 from slime_router.generation import Json
+
+Parse = Callable[[bytes], Any]
 
 AS_JSON_TEXT = ("messages", "tools", "tool_choice", "response_format", "chat_template_kwargs", "stream_options")
 MAY_BE_EMPTY_TEXT = ("prompt", "input", "messages", "system", "instructions")
@@ -20,9 +22,10 @@ OWN_DATA = ("arguments", "input", "metadata", "custom_params", "enum", "examples
 ROLES = {"human": "user", "gpt": "assistant", "ai": "assistant", "model": "assistant", "function": "tool"}
 
 
-def tidy(content: Json, *, may_have_nulls: bool) -> Json:
+def tidy(content: Json, parse: Parse, *, may_have_nulls: bool) -> Json:
+    """`parse` reads JSON within the router's limits."""
     for name in AS_JSON_TEXT:
-        _decode(content, name)
+        _decode(content, name, parse)
     if may_have_nulls:
         unlimited = {"max_tokens": None} if content.get("max_tokens", 0) is None else {}
         content = {
@@ -32,11 +35,11 @@ def tidy(content: Json, *, may_have_nulls: bool) -> Json:
     if isinstance(content.get("messages"), str):
         content["messages"] = [{"role": "user", "content": content["messages"]}]
     for message in _objects_in(content.get("messages") or content.get("input")):
-        _tidy_message(message)
+        _tidy_message(message, parse)
     for tool in _objects_in(content.get("tools")):
         for holder in _objects_in([tool, tool.get("function")]):
-            _decode(holder, "parameters")
-            _decode(holder, "input_schema")
+            _decode(holder, "parameters", parse)
+            _decode(holder, "input_schema", parse)
     return content
 
 
@@ -44,11 +47,11 @@ def _objects_in(value: Any) -> list[Json]:
     return [one for one in value if isinstance(one, dict)] if isinstance(value, list) else []
 
 
-def _decode(holder: Json, name: str) -> None:
+def _decode(holder: Json, name: str, parse: Parse) -> None:
     value = holder.get(name)
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):  # Then it is text after all.
-            holder[name] = msgspec.json.decode(value)
+        with suppress(RouterError):  # Then it is text after all.
+            holder[name] = parse(value.encode())
 
 
 def _without_nulls(value: Any, name: str) -> Any:
@@ -59,12 +62,12 @@ def _without_nulls(value: Any, name: str) -> Any:
     return value
 
 
-def _tidy_message(message: Json) -> None:
+def _tidy_message(message: Json, parse: Parse) -> None:
     role = message.get("role")
     if isinstance(role, str):
         message["role"] = ROLES.get(role.strip().lower(), role.strip().lower())
     if "tool_calls" in message:
-        _decode(message, "tool_calls")
+        _decode(message, "tool_calls", parse)
         message["tool_calls"] = message["tool_calls"] or None
         for call in _objects_in(message["tool_calls"]):
             _as_text(call, "id")

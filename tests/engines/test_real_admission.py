@@ -46,7 +46,7 @@ async def test_more_is_cached_than_under_cache_aware(rig, server):
 async def test_abort_all_at_the_worker_drains_the_router(rig, server):
     router = await rig.router(worker_urls=(server.url,), policy="rollout_aware")
     for _ in range(100):
-        router.pipeline.served.admission.habits.note_turn(60)
+        router.pipeline.served.admission.turn_stats.note_turn(60)
     params = {"max_new_tokens": 200, "ignore_eos": True}
     calls = [asyncio.ensure_future(router.generate([1000 + number] * 500, params=params)) for number in range(8)]
     await until(lambda: len(router.pipeline.served.admission.waiting) == 5)

@@ -290,13 +290,13 @@ async def test_bad_input_does_not_kill_the_server(rig, servers):
 
 async def test_cache_aware_routing_beats_round_robin(rig, servers):
     shares = {}
-    for policy in ("round_robin", "cache_aware"):
-        router = await routed(rig, servers, policy=policy)
+    for name in ("round_robin", "cache_aware"):
+        router = await routed(rig, servers, policy=name)
         assert (await router.post("/flush_cache")).status == 200
         openings = [f"{number} {text[:300]}\n" for number, text in enumerate(list(topics.values())[:9])]
         rollouts = await asyncio.gather(*(rollout(router, None, opening, 4) for opening in openings))
         metas = [reply["meta_info"] for replies in rollouts for reply in replies]
-        shares[policy] = sum(meta["cached_tokens"] for meta in metas) / sum(meta["prompt_tokens"] for meta in metas)
+        shares[name] = sum(meta["cached_tokens"] for meta in metas) / sum(meta["prompt_tokens"] for meta in metas)
     print("share of prompt tokens in the workers' prefix cache:", shares)
     assert shares["cache_aware"] > shares["round_robin"] + 0.05
 

@@ -56,6 +56,7 @@ class Services:
         fleet.network.background.spawn(enforce_timeouts(self.rollouts, fleet))
 
     async def close(self) -> None:
+        await self.served.sentinels.stand_down()
         await self.served.fleet.close()
         await self.rollouts.close()
         await self.shards.http.close()

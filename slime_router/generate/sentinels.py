@@ -25,7 +25,8 @@ BUDGET = 128
 LEAST_SECONDS_APART = 0.1
 RETRY_SECONDS = 1
 LINGER_SECONDS = 0.01  # So that requests which follow each other at once share one.
-STAND_DOWN_SECONDS = 1
+STAND_DOWN_SECONDS = 3  # How long control, or a shutdown, waits for the last ones to end.
+GIVE_UP_SECONDS = 60
 # A running sentinel is aborted a forward pass later than the requests in the worker's queue are.
 LATEST_VERDICT_SECONDS = 10
 
@@ -67,15 +68,21 @@ class Sentinel:
         self._resumed[job] = None
 
     async def stand_down(self) -> None:
+        """Abort it, and keep its connection until the worker says that it has ended.
+
+        SGLang lets an update begin once a request's connection has closed. If it then finds the request still
+        running, it crashes.
+        """
         self.is_over = True
         for rid in self._tasks.keys() - self._sent:
             self._tasks[rid].cancel()
-        with suppress(Unreachable, TimeoutError):  # Closing its connection ends it too, only later.
-            async with asyncio.timeout(STAND_DOWN_SECONDS):
-                for rid in list(self._sent):
-                    await asyncio.gather(*(worker.engine.abort(rid) for worker in self._route.workers))
-                if self._tasks:
-                    await asyncio.wait(self._tasks.values())
+        with suppress(Unreachable, TimeoutError):
+            async with asyncio.timeout(GIVE_UP_SECONDS):
+                while self._tasks:  # An abort that overtakes its request finds nothing.
+                    for rid in list(self._sent):
+                        await asyncio.gather(*(worker.engine.abort(rid) for worker in self._route.workers))
+                    if self._tasks:
+                        await asyncio.wait(self._tasks.values(), timeout=RETRY_SECONDS)
         for task in self._tasks.values():
             task.cancel()
 
@@ -148,7 +155,7 @@ class Sentinels:
     async def stand_down(self) -> None:
         """Wait until the workers that have no work of ours have no sentinel either."""
         if self._leaving:
-            await asyncio.wait(self._leaving)
+            await asyncio.wait(self._leaving, timeout=STAND_DOWN_SECONDS)
 
     async def _end_if_unused(self, worker: Worker, sentinel: Sentinel) -> None:
         await asyncio.sleep(LINGER_SECONDS)

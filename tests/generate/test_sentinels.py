@@ -81,3 +81,15 @@ async def test_a_worker_without_work_has_no_sentinel(router, worker):
     await calls
     assert (await router.post("/flush_cache")).status == 200
     assert not worker.scheduler.sentinels
+
+
+async def test_a_sentinel_whose_abort_came_too_early_is_aborted_again_and_not_hung_up_on(router, worker):
+    calls = await running(router, worker)
+    [(rid, aborted)] = worker.scheduler.sentinels.items()
+    missed = worker.scheduler.sentinels[rid] = asyncio.Event()
+    worker.released = True
+    await calls
+    await missed.wait()
+    worker.scheduler.sentinels[rid] = aborted
+    await until(lambda: not worker.scheduler.sentinels)
+    assert aborted.is_set()

@@ -41,6 +41,8 @@ MINUS_INFINITY = -3.4028234663852886e38
 
 # As the first row of routed experts that the client wants: past any prompt, so it is sent none.
 ONLY_RECORDED = 2**31
+MEDIA = ("image_data", "video_data", "audio_data")  # Among a request's `extras`.
+FEATURES = "features"  # Also there: media that a client has processed itself, as only vLLM takes them.
 SALTS = ("extra_key", "cache_salt")  # Requests share KV only if these are equal.
 PROBE_PREFIX = "slime-router-"  # Of the rid of a request that the router makes for itself.
 RID_PREFIX = "~"  # Of a rid that the router chooses for a client's request.
@@ -238,6 +240,8 @@ class GenerationRequest(Struct, frozen=True):
     media: tuple[str, ...] = ()  # Digests. The media themselves are among `extras`.
     wants_logprobs: bool = False  # The client reads them from the reply.
     top_logprobs: int = 0
+    prompt_logprobs: int | None = None  # Score the prompt too, with this many alternatives at each position.
+    is_scoring: bool = False  # It is asked only for that, and is no turn of a rollout.
     sampling_mask: bool = False  # Record the tokens that top-k and top-p left to choose from.
     experts_start: int | None = None  # The first row of routed experts that the client wants, if it wants any.
     routing_key: bytes = b""
@@ -257,6 +261,11 @@ class GenerationRequest(Struct, frozen=True):
         """Empty unless the client chose which requests may share KV with this one."""
         given = [self.extras[name] for name in SALTS if name in self.extras]
         return msgspec.json.encode(given) if given else b""
+
+    def media_urls(self, name: str) -> list[str | None]:
+        """Those under one of `MEDIA`, in order. None for an item that is neither a URL nor base64."""
+        given = self.extras.get(name)
+        return _urls_in(msgspec.json.decode(given) if isinstance(given, msgspec.Raw) else given or [])
 
     @property
     def as_text(self) -> bool:
@@ -293,6 +302,16 @@ class GenerationRequest(Struct, frozen=True):
         return self.on_abort == "restart" or not self.resumable or self.sampling_mask  # An abort can lose its masks.
 
 
+def _urls_in(item: Any) -> list[str | None]:
+    match item:
+        case list():
+            return [url for one in item for url in _urls_in(one)]
+        case str(url) | {"url": str(url)}:
+            is_base64 = ":" not in url[:16] and "." not in url
+            return [f"data:application/octet-stream;base64,{url}" if is_base64 else url]
+    return [None]
+
+
 @dataclass(slots=True, frozen=True)
 class WorkerRequest:
     """One attempt at a generation, as an engine gets it."""
@@ -327,6 +346,14 @@ class VersionSpan(Struct, gc=False, omit_defaults=True):
     end: int
     through: str = ""
     kv_version: str = ""  # Other weights, whose KV it may have read.
+
+
+class Score(NamedTuple):
+    """Of one token of a prompt, at temperature 1."""
+
+    logprob: float | None
+    likeliest: Alternatives
+    rank: int | None = None
 
 
 class Column(NamedTuple):
@@ -368,5 +395,8 @@ class Chunk(Struct, kw_only=True):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     prompt_ids: list[int] | None = None  # With media: the prompt as the worker's processor made it.
+    media_places: Json | None = None  # Where the media are among those, as vLLM's `mm_placeholders`.
+    prompt_scores: list[Score] | None = None  # For each token but the first.
     experts: bytes = b""
+    experts_top_k: int | None = None  # If the worker says their shape.
     original: Original | None = None

@@ -12,12 +12,13 @@ from msgspec import Struct
 from slime_router.api.routes import Routes, documented
 from slime_router.engines.base import Control
 from slime_router.errors import RouterError
+from slime_router.fleet import transfer
 from slime_router.fleet.control import fan_out, require_all
 from slime_router.generate import aborts
 from slime_router.generation import Json
 from slime_router.protocols.passthrough import to_worker
 from slime_router.services import Services
-from slime_router.web.exchange import JSON, Exchange, ExchangeResponse
+from slime_router.web.exchange import JSON, Exchange, ExchangeResponse, json_response
 from slime_router.web.relay import forwarded_headers
 
 logger = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ READ_ONLY = ("/v1/", "/generate", "/tokenize", "/detokenize", "/encode", "/class
 # `/update_weights_from_tensor`, `_from_ipc` and `/init_weights_update_group`, whose bodies differ for each worker.
 ONE_WORKERS_STATE = ("weight", "lora", "memory", "cache", "pd_role", "collective_rpc")
 # Workers' own routes that generate. They cannot be recorded, so they are counted.
-GENERATING = ("/invocations", "/vertex_generate", "/api/chat", "/api/generate", "/inference/v1/generate")
+GENERATING = ("/invocations", "/vertex_generate", "/api/chat", "/api/generate")
 READING_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
@@ -123,7 +124,8 @@ class ControlRoutes(Routes):
         exchange.parse(body, Json)
         method = "POST" if path == "/flush_cache" else request.method
         headers = {name: value for name, value in forwarded_headers(exchange).items() if name.startswith("x-")}
-        return await self._send_to_all(Control(method, path, request.url.query, body or b"{}", headers, FOR_ALL[path]))
+        seconds = FOR_ALL.get(path, transfer.SECONDS)
+        return await self._send_to_all(Control(method, path, request.url.query, body or b"{}", headers, seconds))
 
     async def _send_to_all(self, control: Control) -> Response:
         fleet = self.fleet
@@ -131,8 +133,9 @@ class ControlRoutes(Routes):
         if not fleet.live():
             raise RouterError(f"no worker is up to take {control.path}", 503)
         await self.services.served.sentinels.stand_down()  # Some control is refused while any request runs.
-        began = time.time()
-        answers = await fan_out((worker, worker.engine.control(control)) for worker in fleet.live())
+        began, workers = time.time(), fleet.live()
+        orders = zip(workers, await transfer.for_each(control, workers, fleet.versions.current), strict=True)
+        answers = await fan_out((worker, worker.engine.control(order)) for worker, order in orders)
         done = Done(control, [answer.worker.address for answer in answers if answer.succeeded], began)
         await self._follow.where_possible(done)
         require_all(control.path, answers)
@@ -144,7 +147,11 @@ class ControlRoutes(Routes):
         await self.services.workers.store_registrations()
 
     async def any_other(self, request: Request) -> Response:
-        if request.scope["path"] in FOR_ALL and request.method in ("GET", "POST", "PUT"):
+        path, workers = request.scope["path"], self.fleet.live()
+        if path == "/get_world_size" and transfer.takes_transfers(workers):
+            return json_response({"world_size": sum(await transfer.world_sizes(workers, request.url.query))})
+        is_transfer = path in transfer.ROUTES and transfer.takes_transfers(workers)
+        if (path in FOR_ALL or is_transfer) and request.method in ("GET", "POST", "PUT"):
             return await self._for_all(request)
         return ExchangeResponse(self.config, self._to_one)
 

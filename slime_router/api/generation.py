@@ -6,6 +6,7 @@ from functools import partial
 from fastapi import Response
 
 from slime_router.api.routes import Routes, documented
+from slime_router.generation import Json
 from slime_router.protocols import PROTOCOLS
 from slime_router.protocols.base import Protocol
 from slime_router.protocols.driver import drive
@@ -23,11 +24,18 @@ class GenerationRoutes(Routes):
                 route
             )
         self.router.get("/v1/models")(self.models)
+        self.router.get("/chat_template")(self.chat_template)
+
+    async def chat_template(self) -> Response:
+        """The template that chats are rendered with."""
+        model = await self.pipeline.served.chat_model(with_tools=False)
+        return json_response({"chat_template": model.template.source})
 
     async def models(self) -> Response:
         """The one model that the router serves, and then its adapters. Any other name means the model too."""
         await self.fleet.refresh()
-        model = {"id": self.pipeline.served.names[0], "object": "model", "created": 0, "owned_by": "slime-router"}
+        model: Json = {"id": self.pipeline.served.names[0], "object": "model", "created": 0, "owned_by": "slime-router"}
+        model["max_model_len"] = self.pipeline.served.most_tokens
         adapters = [model | {"id": name, "parent": model["id"]} for name in self.fleet.versions.adapters.loaded]
         return json_response({"object": "list", "data": [model, *adapters]})
 

@@ -154,8 +154,10 @@ class RewardRoutes(Routes):
 
 def _reply(rewarded: Rewarded) -> Json:
     reply: Json = {"status": "success", "rollout_id": f"{rewarded.rollout:x}", "delivered": rewarded.delivered}
+    if rewarded.fault or rewarded.outcome == "overflow":
+        reply["outcome"] = rewarded.outcome
     if rewarded.fault:
-        reply |= {"outcome": rewarded.outcome, "fault": rewarded.fault}
+        reply["fault"] = rewarded.fault
     return reply
 
 

@@ -32,6 +32,8 @@ class SessionBody(Struct, forbid_unknown_fields=True, kw_only=True):
     timeout: Annotated[float, Meta(gt=0, le=LONGEST_TIMEOUT)] | None = None
     timeout_reward: RewardValue | None = None
     max_length: Annotated[int, Meta(ge=2, le=2**31)] | None = None
+    max_response_length: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+    templated_prompt: bool | None = None
     adapter: str | None = None
     chat_template_kwargs: Json | None = None
     return_routed_experts: bool | None = None
@@ -58,6 +60,8 @@ class SessionBody(Struct, forbid_unknown_fields=True, kw_only=True):
             timeout=self.timeout,
             timeout_reward=self.timeout_reward,
             max_length=self.max_length,
+            max_response_length=self.max_response_length,
+            templated_prompt=bool(self.templated_prompt),
             adapter=self.adapter,
             template_arguments=msgspec.json.encode(self.chat_template_kwargs or {}),
             routed_experts=bool(self.return_routed_experts),

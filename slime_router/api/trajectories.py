@@ -15,6 +15,7 @@ from slime_router.errors import RouterError
 from slime_router.export.cursors import NOW, LogCursor, parse_cursor, parse_group_cursor
 from slime_router.export.groups import GroupOptions, fill_with_groups
 from slime_router.export.pages import Page, Planner
+from slime_router.rollouts import reader
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.groups.advantages import Baseline
 from slime_router.rollouts.groups.book import DEFAULT_SIZE, Closed
@@ -58,6 +59,12 @@ class TrajectoryRoutes(Routes):
         self._reader = services.reader
         self.router.get("/trajectories")(self.trajectories)
         self.router.get("/groups")(self.groups)
+        self.router.get("/images/{digest}")(self.image)
+
+    async def image(self, digest: str) -> Response:
+        """The file of an image that a row's turns name."""
+        content = await reader.image(self._reader.ask, digest)
+        return Response(content, headers={"x-content-type-options": "nosniff"}, media_type="application/octet-stream")
 
     async def trajectories(
         self,

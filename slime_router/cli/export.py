@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from slime_router.errors import RouterError
-from slime_router.export import files, sources
+from slime_router.export import files, images, sources
 from slime_router.export.formats import Format
 from slime_router.export.groups import GroupOptions
 from slime_router.rollouts.filters import Filter, Layout
@@ -47,6 +47,10 @@ def export(
     routed_experts: bool = False,
     experts_top_k: int | None = None,
     top_logprobs: bool = False,
+    groups_by_id: bool = False,
+    allow_missing_masks: bool = False,
+    processor: str | None = None,
+    trust_remote_code: bool = False,
     cursor_file: Path | None = None,
     step: int = 0,
     admin_key: Annotated[str | None, Parameter(env_var="SLIME_ROUTER_ADMIN_KEY")] = None,
@@ -79,6 +83,10 @@ def export(
     routed_experts: Add the routed experts.
     experts_top_k: Experts per layer and token, to shape them for slime and verl.
     top_logprobs: Add the sampler's likeliest tokens.
+    groups_by_id: The reader of a slime or trl file takes each baseline over a group's id, and not by position.
+    allow_missing_masks: Write rows with a top_p below 1 and no sampling masks, for a slime whose --rollout-top-p is 1.
+    processor: The model whose processor reads the images, for slime and tinker.
+    trust_remote_code: Let that processor run its own code.
     cursor_file: Take only the rollouts finished since the last export with this file, and update it.
     step: The `rollout_id` of a slime file.
     """
@@ -96,6 +104,8 @@ def export(
         raise RouterError("--informative, --no-normalize and --leave-one-out need --group-size")
     if group_size is not None and (group_size < 1 or session_id):
         raise RouterError("--group-size must be positive, and cannot go with --session-id")
+    if format == "tinker" and group_size is None:
+        raise RouterError("--format tinker needs --group-size, since a Datum holds advantages")
     baseline: Baseline = "leave_one_out" if leave_one_out else "mean"
     grouping = GroupOptions(group_size, informative, not no_normalize, baseline) if group_size else None
     wanted = Filter(
@@ -125,7 +135,17 @@ def export(
     else:
         opened = sources.from_router(base_url(url or ""), admin_key, wanted, grouping)
     out = out.expanduser()
-    target = files.Target(out, format, cursor_file and cursor_file.expanduser(), step, experts_top_k, bool(grouping))
+    target = files.Target(
+        out,
+        format,
+        cursor_file and cursor_file.expanduser(),
+        step,
+        experts_top_k,
+        bool(grouping),
+        groups_by_id=groups_by_id,
+        needs_masks=not allow_missing_masks,
+        processor=images.load_processor(processor, trust_remote_code) if processor else None,
+    )
     console = Console(stderr=True)
     columns = ("exporting", BarColumn(), "{task.completed} rows", TimeElapsedColumn())
     with (

@@ -35,6 +35,10 @@ class AsyncClient(Api[Awaitable[Json]]):
         page: RowPage = await self._send(self._page_call(query))
         return page
 
+    async def image(self, digest: str) -> bytes:
+        """The file of one of the `images` of a row's turns."""
+        return bytes(await self._send(self._image_call(digest)))
+
     async def trajectories(self, **query: Any) -> AsyncIterator[Row]:
         """Every row that passes the filters of `GET /trajectories`."""
         while True:

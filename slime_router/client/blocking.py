@@ -36,6 +36,10 @@ class Client(Api[Json]):
         page: RowPage = self._send(self._page_call(query))
         return page
 
+    def image(self, digest: str) -> bytes:
+        """The file of one of the `images` of a row's turns."""
+        return bytes(self._send(self._image_call(digest)))
+
     def trajectories(self, **query: Any) -> Iterator[Row]:
         """Every row that passes the filters of `GET /trajectories`."""
         while True:

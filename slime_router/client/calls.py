@@ -55,7 +55,7 @@ def query_of(query: Json) -> Json:
 def result_of(response: httpx.Response) -> Any:
     if response.is_error:
         raise RouterError(message_in(response.content), response.status_code)
-    return response.json()
+    return response.content if response.headers.get("content-type") == "application/octet-stream" else response.json()
 
 
 def shards_in(health: httpx.Response) -> list[str] | None:
@@ -92,6 +92,14 @@ class Api(Generic[R]):
     @staticmethod
     def _page_call(query: Json) -> Call:
         return Call("GET", "/trajectories", query.get("session_id"), query=query_of(query))
+
+    @staticmethod
+    def _image_call(digest: str) -> Call:
+        return Call("GET", f"/images/{quote(digest, safe='')}", None)
+
+    def request(self, method: str, path: str, body: Any = None) -> R:
+        """Any other route that answers JSON."""
+        return self._send(Call(method, path, None, body))
 
     def generate(
         self,

@@ -16,6 +16,8 @@ class Settings(TypedDict, total=False):
     timeout: float
     timeout_reward: float
     max_length: int
+    max_response_length: int
+    templated_prompt: bool
     adapter: str
     chat_template_kwargs: Mapping[str, Any]
     return_routed_experts: bool

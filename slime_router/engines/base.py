@@ -50,7 +50,7 @@ class RuntimeConfig(Struct, kw_only=True):
     skip_tokenizer_init: bool = False
     logprobs_mode: LogprobsMode = "tempered"
     random_seed: int | None = None
-    returns_sampling_mask: bool | None = None  # Only for an engine that decides this at its launch, as is the next.
+    returns_sampling_mask: bool | None = None  # Only for an engine that decides this at its launch.
     returns_routed_experts: bool | None = None
     extras: dict[str, Any] = {}
 

@@ -53,9 +53,11 @@ class FullSampling(Struct, kw_only=True):
 
 
 def full_sampling(
-    request: WorkerRequest, engine: str, lacks: Collection[str], extras: Collection[str] = ()
+    request: WorkerRequest, engine: str, lacks: Collection[str], extras: Collection[str] = (), *, scores: bool = False
 ) -> FullSampling:
     """Raises for what `engine` `lacks`, and for any field that only SGLang has, other than those among `extras`."""
+    if not scores:
+        lacks = (*lacks, "prompt_logprobs")
     given = {name: value for name, value in request.sampling.values.items() if _is_given(value)}
     unknown = [name for name in given if name not in FullSampling.__struct_fields__]
     wanted = [*given, *_named_fields(request)]
@@ -85,6 +87,7 @@ def _named_fields(request: WorkerRequest) -> list[str]:
     fields = {
         "lora_path": generation.adapter,
         "top_logprobs_num": generation.top_logprobs,
+        "prompt_logprobs": generation.prompt_logprobs is not None,
         "return_sampling_mask": generation.sampling_mask,
         "return_routed_experts": request.experts_start is not None,
     }

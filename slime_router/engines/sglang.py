@@ -26,8 +26,8 @@ from slime_router.engines.base import (
 from slime_router.engines.openai_style import adapters_in, model_cards
 from slime_router.engines.sglang_batches import as_few_as_possible
 from slime_router.engines.sglang_replies import EventReader, read_reply, with_prompt_scores
-from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, WorkerError
-from slime_router.generation import PROBE_PREFIX, Chunk, Json, Parsed, Tool, WorkerRequest, new_rid
+from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, Unsupported, WorkerError
+from slime_router.generation import FEATURES, PROBE_PREFIX, Chunk, Json, Parsed, Tool, WorkerRequest, new_rid
 from slime_router.web.client import Answer
 from slime_router.web.connection import Connection, Endpoint
 from slime_router.web.exchange import Exchange
@@ -275,6 +275,8 @@ class SGLang(Engine):
 
 def _fields(request: WorkerRequest) -> Json:
     generation = request.generation
+    if FEATURES in generation.extras:
+        raise Unsupported(FEATURES, "can be honoured only by a vLLM worker: send the images as content_parts")
     fields = generation.extras | {
         "sampling_params": request.sampling.values,
         "return_logprob": True,
@@ -283,6 +285,8 @@ def _fields(request: WorkerRequest) -> Json:
     }
     if request.stream and request.sampling.values.get("stream_interval") is None:
         fields["sampling_params"] = request.sampling.values | {"stream_interval": request.stream_interval}
+    if generation.prompt_logprobs is not None:
+        fields |= {"logprob_start_len": 0, "top_logprobs_num": generation.prompt_logprobs}
     if request.resumed:
         fields.pop("logprob_start_len", None)  # The first attempt has scored the prompt.
     if generation.adapter:
@@ -292,7 +296,7 @@ def _fields(request: WorkerRequest) -> Json:
     if generation.sampling_mask:
         fields["return_sampling_mask"] = True
     if generation.top_logprobs:
-        fields["top_logprobs_num"] = generation.top_logprobs
+        fields["top_logprobs_num"] = max(generation.top_logprobs, generation.prompt_logprobs or 0)
     if request.experts_start is not None:
         fields["return_routed_experts"] = True
         fields["routed_experts_start_len"] = request.experts_start
@@ -344,6 +348,7 @@ def runtime_config(info: Json) -> RuntimeConfig:
     if isinstance(info.get("preferred_sampling_params"), str):  # Some releases give the flag's own text.
         info = info | {"preferred_sampling_params": decode_reply(info["preferred_sampling_params"].encode(), object)}
     config = RuntimeConfig(extras={key: info[key] for key in EXTRAS if key in info})
+    config.returns_routed_experts = info.get("enable_return_routed_experts")
     for field in msgspec.structs.fields(config):
         if info.get(field.name) is None or field.name == "extras":
             continue

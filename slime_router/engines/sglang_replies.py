@@ -3,7 +3,7 @@
 import base64
 import struct
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any, Literal
 
 import msgspec
@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from slime_router.engines.sampling import Count
 from slime_router.errors import ErrorInStream, Unreachable
-from slime_router.generation import Chunk, Column, Finish, Json, Original, VersionSpan, WorkerRequest
+from slime_router.generation import Chunk, Column, Finish, Json, Original, Score, VersionSpan, WorkerRequest
 from slime_router.web.json_body import decode_reply
 
 DIALECT = "sglang"
@@ -76,6 +76,15 @@ class Reply(Struct):
     prompt_token_ids: list[Count] | None = None
 
 
+class PromptMeta(Struct):
+    input_token_logprobs: list[Logprob]
+    input_top_logprobs: list[list[Logprob] | None] | None = None
+
+
+class ScoredReply(Struct):
+    meta_info: PromptMeta
+
+
 class Undecoded(Struct):
     """A reply or an event whose parts are parsed only as far as they are needed."""
 
@@ -99,6 +108,8 @@ def read_reply(body: bytes, request: WorkerRequest) -> Chunk:
     add_logprobs(chunk, entries, meta.output_top_logprobs or [], ids)
     chunk.text = reply.text
     chunk.prompt_ids = reply.prompt_token_ids
+    if request.generation.prompt_logprobs is not None and ids and not request.resumed:
+        chunk.prompt_scores = _prompt_scores(decode_reply(body, ScoredReply).meta_info)
     chunk.original = _original(body, request, has_text=reply.text is not None)
     may_be_joined = request.resumed or meta.finish_reason.type == "abort"
     if may_be_joined or request.generation.sampling_mask:
@@ -107,6 +118,11 @@ def read_reply(body: bytes, request: WorkerRequest) -> Chunk:
                 _add_column(chunk.original, key, decode_reply(bytes(raw), object), (len(ids),))
         _take_sampling_mask(chunk)
     return chunk
+
+
+def _prompt_scores(meta: PromptMeta) -> list[Score]:
+    positions = list(zip_longest(meta.input_token_logprobs, meta.input_top_logprobs or ()))
+    return [Score(own.value, [(one.value, one.token) for one in top or ()]) for own, top in positions[1:]]
 
 
 class EventReader:

@@ -7,6 +7,7 @@ import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from slime_router.engines import orders, vllm_control, vllm_info
@@ -36,7 +37,17 @@ from slime_router.engines.sampling import FullSampling, full_sampling
 from slime_router.engines.vllm_info import ROUTE
 from slime_router.engines.vllm_replies import ABORTED, Reply, chunk_of, reply_kind
 from slime_router.errors import Paused, Refused, Unreachable, Unsupported, WorkerError
-from slime_router.generation import PROBE_PREFIX, SALTS, Chunk, Json, WorkerRequest, new_rid
+from slime_router.generation import (
+    FEATURES,
+    MEDIA,
+    PROBE_PREFIX,
+    SALTS,
+    Chunk,
+    GenerationRequest,
+    Json,
+    WorkerRequest,
+    new_rid,
+)
 from slime_router.web.client import Answer
 from slime_router.web.connection import Endpoint
 from slime_router.web.json_body import decode_reply
@@ -44,6 +55,7 @@ from slime_router.web.reading import read_body
 
 # It puts this before a request's id, and aborts only by the whole.
 ID_PREFIX = "generate-tokens-"
+RANK_HEADER = "X-data-parallel-rank"
 LOWEST_TEMPERATURE = 0.01  # It would raise a lower one to this.
 PAUSE_POLL_SECONDS = 0.1
 GRAMMARS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar", "structural_tag": "structural_tag"}
@@ -61,6 +73,7 @@ class VLLM(Engine):
         self._endpoint = Endpoint(address + ROUTE, network.headers)
         self._rids: set[str] = set()
         self._was_paused = False
+        self._paused_for_transfer = False
         self._finds_stops = True  # A `--tokens-only` server cannot.
 
     @property
@@ -71,7 +84,9 @@ class VLLM(Engine):
         self._endpoint.close()
 
     async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
-        sampling = full_sampling(request, self.title, lacks=(), extras=SALTS)
+        sampling = full_sampling(
+            request, self.title, lacks=(), extras=(*SALTS, *MEDIA, FEATURES, "priority"), scores=True
+        )
         self._require_flags(request)
         fields, prompt_experts = _fields(request, sampling), None
         if sampling.stop and not self._finds_stops:
@@ -93,6 +108,7 @@ class VLLM(Engine):
                 return
             fields["kv_transfer_params"] = first.kv_transfer_params
             prompt_experts = chunk.experts
+            request = replace(request, rank=None)  # That was the prefill worker's.
         async with aclosing(worker._replies(request, fields)) as batches:
             async for replies in batches:
                 chunk = chunk_of(replies, request)
@@ -118,10 +134,11 @@ class VLLM(Engine):
         if fields["stream"]:
             fields = fields | {"stream_options": {"include_usage": True}}
         kind = reply_kind(request)
+        headers = {RANK_HEADER: str(request.rank)} if request.rank is not None else {}
         self._rids.add(request.rid)
         try:
             with await self._endpoint.connect() as connection:
-                connection.send(self._endpoint.request(*with_ids(fields, "token_ids", request.ids)))
+                connection.send(self._endpoint.request(*with_ids(fields, "token_ids", request.ids), headers=headers))
                 await expect_ok(connection)
                 if fields["stream"]:
                     async for events in read_stream(connection, kind):
@@ -160,7 +177,14 @@ class VLLM(Engine):
         return await self.post("/inference/v1/abort_requests", {"request_ids": ids}, ABORT_SECONDS, admin=True)
 
     async def control(self, control: Control) -> Answer:
-        self._was_paused |= control.path == "/update_weights_from_disk"  # Which pauses it for a while.
+        self._was_paused |= control.path in ("/update_weights_from_disk", "/start_weight_update")  # They pause it.
+        if control.path == "/start_weight_update" and not await vllm_control.is_paused(self):
+            return await self._start_transfer(control)
+        if control.path == "/finish_weight_update":
+            answer = await self.pass_on(control)
+            if answer.status == 200:
+                await self._end_own_pause(control.seconds)
+            return answer
         if control.path == "/update_weight_version":
             order = orders.read(control, orders.NewVersion)
             await vllm_control.set_version(self, str(order.new_version), control.seconds)
@@ -169,6 +193,20 @@ class VLLM(Engine):
                 await self.abort(None)
             return orders.DONE
         return await vllm_control.translate(self, control)
+
+    async def _start_transfer(self, control: Control) -> Answer:
+        """vLLM would go on sampling from weights that are half replaced."""
+        await vllm_control.call(self, "/pause?mode=abort&clear_cache=false", None, control.seconds)
+        self._paused_for_transfer = True
+        answer = await self.pass_on(control)
+        if answer.status != 200:
+            await self._end_own_pause(control.seconds)
+        return answer
+
+    async def _end_own_pause(self, seconds: float) -> None:
+        if self._paused_for_transfer:
+            await vllm_control.call(self, "/resume", None, seconds)
+            self._paused_for_transfer = False
 
     async def status(self) -> Status:
         cards = await model_cards(self)
@@ -223,6 +261,8 @@ def _fields(request: WorkerRequest, sampling: FullSampling) -> Json:
         params["stream_interval"] = sampling.stream_interval
     if request.experts_start is not None:
         params["routed_experts_prompt_start"] = request.experts_start
+    if generation.prompt_logprobs is not None and not request.resumed:
+        params["prompt_logprobs"] = generation.prompt_logprobs
     for ours, theirs in GRAMMARS.items():
         if getattr(sampling, ours):
             params["structured_outputs"] = {theirs: getattr(sampling, ours)}
@@ -232,4 +272,17 @@ def _fields(request: WorkerRequest, sampling: FullSampling) -> Json:
     salt = generation.own_salt or request.salt.encode()
     if salt:
         fields["cache_salt"] = hashlib.sha256(salt).hexdigest()
+    fields |= {name: generation.extras[name] for name in (FEATURES, "priority") if name in generation.extras}
+    if generation.media:
+        fields |= {"content_parts": _content_parts(generation) or None, "return_token_ids": True}
     return fields
+
+
+def _content_parts(generation: GenerationRequest) -> list[Json]:
+    parts = []
+    for name in MEDIA:
+        urls = generation.media_urls(name)
+        if None in urls:
+            raise Unsupported(name, "must be URLs or base64 for a vLLM worker")
+        parts += [{"type": name.replace("_data", "_url"), "url": url} for url in urls]
+    return parts

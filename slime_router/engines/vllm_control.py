@@ -16,7 +16,8 @@ PAUSES = {
     "in_place": "/pause?mode=keep&clear_cache=false",
 }
 OWN_WORDS = ("/pause", "/resume", "/sleep", "/wake_up", "/abort_requests", "/reset_prefix_cache", "/start_profile",
-             "/stop_profile", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")  # fmt: skip
+             "/stop_profile", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/init_weight_transfer_engine",
+             "/shutdown_weight_transfer_engine", "/start_weight_update", "/update_weights")  # fmt: skip
 
 
 async def _read(engine: Engine, path: str) -> Json:
@@ -39,7 +40,7 @@ async def version(engine: Engine) -> str | None:
     return None if found is None else str(found)
 
 
-async def _call(engine: Engine, path: str, body: object, seconds: float) -> Answer:
+async def call(engine: Engine, path: str, body: object, seconds: float) -> Answer:
     answer = await engine.post(path, body, seconds, admin=True)
     if answer.status in NO_SUCH_ROUTE and "lora" not in path:
         raise RouterError(f"{path} answered {answer.status}: start vLLM with VLLM_SERVER_DEV_MODE=1")
@@ -49,16 +50,16 @@ async def _call(engine: Engine, path: str, body: object, seconds: float) -> Answ
 
 
 async def set_version(engine: Engine, new_version: str, seconds: float) -> None:
-    await _call(engine, "/update_weight_version", {"new_version": new_version}, seconds)
+    await call(engine, "/update_weight_version", {"new_version": new_version}, seconds)
 
 
 async def translate(engine: Engine, control: Control) -> Answer:
     seconds = control.seconds
     match control.path:
         case "/pause_generation":
-            await _call(engine, PAUSES[orders.read(control, orders.Pause).mode], None, seconds)
+            await call(engine, PAUSES[orders.read(control, orders.Pause).mode], None, seconds)
         case "/continue_generation":
-            await _call(engine, "/resume", None, seconds)
+            await call(engine, "/resume", None, seconds)
         case "/flush_cache":
             await _flush(engine, seconds)
         case "/update_weights_from_disk":
@@ -69,13 +70,13 @@ async def translate(engine: Engine, control: Control) -> Answer:
                 raise RouterError(
                     "tags must be left out, or have both weights and kv_cache: vLLM releases the two at once"
                 )
-            await _call(engine, "/sleep?level=1", None, seconds)
+            await call(engine, "/sleep?level=1", None, seconds)
         case "/resume_memory_occupation":
             await _wake(engine, orders.read(control, orders.Memory), seconds)
         case "/load_lora_adapter":
-            await _call(engine, "/v1/load_lora_adapter", orders.read(control, orders.LoadAdapter), seconds)
+            await call(engine, "/v1/load_lora_adapter", orders.read(control, orders.LoadAdapter), seconds)
         case "/unload_lora_adapter":
-            await _call(engine, "/v1/unload_lora_adapter", orders.read(control, orders.UnloadAdapter), seconds)
+            await call(engine, "/v1/unload_lora_adapter", orders.read(control, orders.UnloadAdapter), seconds)
         case path if path in OWN_WORDS:
             return await engine.pass_on(control)
         case _:
@@ -84,7 +85,7 @@ async def translate(engine: Engine, control: Control) -> Answer:
 
 
 async def _flush(engine: Engine, seconds: float) -> None:
-    answer = await _call(engine, "/reset_prefix_cache", None, seconds)
+    answer = await call(engine, "/reset_prefix_cache", None, seconds)
     if not decode_reply(answer.body, Json).get("success"):
         raise RouterError("the cache was not flushed, because requests are running")
 
@@ -92,7 +93,7 @@ async def _flush(engine: Engine, seconds: float) -> None:
 async def _wake(engine: Engine, order: orders.Memory, seconds: float) -> None:
     tags = [("tags", tag) for tag in order.tags or () if tag != "cuda_graph"]  # It never releases those.
     if tags or not order.tags:
-        await _call(engine, f"/wake_up?{urlencode(tags)}", None, seconds)
+        await call(engine, f"/wake_up?{urlencode(tags)}", None, seconds)
 
 
 async def _load_weights(engine: Engine, order: orders.FromDisk, seconds: float) -> None:
@@ -100,14 +101,14 @@ async def _load_weights(engine: Engine, order: orders.FromDisk, seconds: float) 
     was_paused = await is_paused(engine)
     if not was_paused:
         mode = "abort" if order.abort_all_requests else "wait"
-        await _call(engine, f"/pause?mode={mode}&clear_cache=false", None, seconds)
+        await call(engine, f"/pause?mode={mode}&clear_cache=false", None, seconds)
     try:
         reload = {"method": "reload_weights", "kwargs": {"weights_path": order.model_path}}
-        await _call(engine, "/collective_rpc", reload, seconds)
+        await call(engine, "/collective_rpc", reload, seconds)
         if order.weight_version is not None:
             await set_version(engine, str(order.weight_version), seconds)
         if order.flush_cache:
-            await _call(engine, "/reset_prefix_cache?reset_running_requests=true", None, seconds)
+            await call(engine, "/reset_prefix_cache?reset_running_requests=true", None, seconds)
     finally:
         if not was_paused and not order.keep_pause:
-            await _call(engine, "/resume", None, seconds)
+            await call(engine, "/resume", None, seconds)

@@ -33,6 +33,9 @@ class SchedulerSettings(Struct):
 
 class ParallelSettings(Struct):
     data_parallel_size: int = 1
+    # With either, this server is the front of only some of the ranks.
+    data_parallel_external_lb: bool = False
+    data_parallel_hybrid_lb: bool = False
 
 
 class Settings(Struct):
@@ -68,8 +71,11 @@ def _add_settings(config: RuntimeConfig, settings: Settings) -> None:
     config.returns_sampling_mask = model.return_sampling_mask
     config.returns_routed_experts = settings.aux_output_config.enable_return_routed_experts
     config.max_prefill_tokens = scheduler.max_num_batched_tokens
-    if scheduler.max_num_seqs:  # It spreads requests over its data-parallel ranks by itself.
-        config.max_running_requests = scheduler.max_num_seqs * settings.parallel_config.data_parallel_size
+    parallel = settings.parallel_config
+    if not (parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb):
+        config.dp_size = parallel.data_parallel_size
+    if scheduler.max_num_seqs:
+        config.max_running_requests = scheduler.max_num_seqs * parallel.data_parallel_size
 
 
 async def _observe_mode(engine: Engine) -> LogprobsMode:

@@ -3,13 +3,14 @@
 import io
 from typing import Any, Generic, TypeVar
 
+import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
 from slime_router.engines.openai_style import Usage, add_usage, finish_of, unfloored
 from slime_router.engines.sampling import Count
 from slime_router.errors import Unreachable
-from slime_router.generation import Alternatives, Chunk, VersionSpan, WorkerRequest
+from slime_router.generation import Alternatives, Chunk, Json, Score, VersionSpan, WorkerRequest
 
 
 class Candidate(Struct, gc=False):
@@ -38,11 +39,19 @@ class Choice(Struct, Generic[C], gc=False):
     routed_experts: bytes | None = None  # An `.npy` file.
 
 
+class Ranked(Struct, gc=False):
+    logprob: float | None
+    rank: int
+
+
 class Reply(Struct, Generic[C], gc=False):
     choices: list[Choice[C]] = []
     usage: Usage | None = None
     kv_transfer_params: Raw = Raw(b"null")
     error: Any = None
+    prompt_token_ids: list[Count] | None = None
+    mm_placeholders: Json | None = None
+    prompt_logprobs: list[dict[int, Ranked] | None] | None = None
 
     @property
     def finishes(self) -> bool:
@@ -75,19 +84,34 @@ def chunk_of(replies: list[Reply[Any]], request: WorkerRequest) -> Chunk:
     if choices and choices[-1].finish_reason:
         last = choices[-1]
         if last.routed_experts and request.experts_start is not None:
-            chunk.experts = _as_int32(last.routed_experts)
+            chunk.experts, chunk.experts_top_k = _as_int32(last.routed_experts)
         chunk.finish = finish_of(choices[-1].finish_reason, last.stop_reason, aborts=("abort",))
         chunk.spans = last.weight_versions
         if chunk.spans:
             chunk.version = chunk.spans[-1].version
     if replies:
         add_usage(chunk, replies[-1].usage)
+        chunk.prompt_ids, chunk.media_places = replies[0].prompt_token_ids, replies[0].mm_placeholders
+        if replies[0].prompt_logprobs:
+            prompt = chunk.prompt_ids or msgspec.json.decode(b"[%b]" % b"".join(request.ids).removesuffix(b","))
+            chunk.prompt_scores = list(map(_score, prompt[1:], replies[0].prompt_logprobs[1:]))
     return chunk
 
 
-def _as_int32(npy: bytes) -> bytes:
+def _score(token: int, candidates: dict[int, Ranked] | None) -> Score:
+    """The prompt's own token is among the candidates, whatever its rank."""
+    if not candidates or token not in candidates:
+        raise Unreachable("its prompt_logprobs leave out a token of the prompt")
+    ranked = sorted(candidates, key=lambda one: candidates[one].rank)
+    own, *others = unfloored([candidates[one].logprob for one in (token, *ranked)])
+    return Score(own, list(zip(others, ranked, strict=True)), candidates[token].rank)
+
+
+def _as_int32(npy: bytes) -> tuple[bytes, int]:
+    """With the size of their last axis."""
     try:
-        return bytes(np.load(io.BytesIO(npy)).astype("<i4").tobytes())
+        experts = np.load(io.BytesIO(npy))
+        return experts.astype("<i4").tobytes(), experts.shape[-1]
     except (ValueError, EOFError) as error:
         raise Unreachable(f"its routed experts are garbled: {error}") from None
 

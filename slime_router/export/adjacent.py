@@ -10,14 +10,14 @@ from typing import IO
 import msgspec
 from msgspec import Raw, Struct
 
+from slime_router.errors import RouterError
 from slime_router.export.rows import Row
 
 GroupId = str | int | None
 
 REMEDIES = {
-    "slime": "Give slime --custom-reward-post-process-path slime_router.integrations.slime.group_baseline, "
-    "which takes each baseline over a `group_index`",
-    "trl": "Take each baseline over a `group_id`",
+    "slime": "its --custom-reward-post-process-path is slime_router.integrations.slime.group_baseline",
+    "trl": "your code takes each baseline over a `group_id`, counting each `rollout_id` once",
 }
 
 
@@ -58,8 +58,8 @@ class GroupedRows:
                 self._scratch.seek(offset)
                 yield msgspec.json.decode(self._scratch.read(size), type=Row), number
 
-    def warning(self, trainer: str) -> str | None:
-        """Why this trainer would get its advantages wrong by position, if it would."""
+    def check_positions(self, trainer: str) -> None:
+        """Raises if this trainer would get its advantages wrong by position."""
         named = [group for name, group in self._groups.items() if name is not None]
         sizes = sorted({len(group.rollouts) for group in named})
         problems = []
@@ -70,13 +70,11 @@ class GroupedRows:
         forked = sum(len(group.places) > len(group.rollouts) for group in named)
         if forked:
             problems.append(f"{forked} groups have a forked rollout, which gives several rows")
-        if not problems:
-            return None
-        return (
-            f"{trainer} finds groups by position, which cannot work here: {'; '.join(problems)}. "
-            f"{REMEDIES[trainer]}, counting each `rollout_id` once; or export when every rollout has one row, "
-            "and a reward with its group_id"
-        )
+        if problems:
+            raise RouterError(
+                f"{trainer} finds groups by position, which cannot work here: {'; '.join(problems)}. "
+                f"Export whole groups of one row for each rollout, or pass --groups-by-id if {REMEDIES[trainer]}"
+            )
 
 
 @contextmanager

@@ -4,20 +4,22 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import starmap
+from functools import lru_cache
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from slime_router.errors import RouterError
-from slime_router.export import formats
-from slime_router.export.adjacent import grouped
+from slime_router.export import formats, images, tinker
+from slime_router.export.adjacent import GroupedRows, grouped
 from slime_router.export.rows import Row
 from slime_router.export.shapes import TRL_COLUMNS, Shaper
 from slime_router.export.sources import AllRows, Source
 from slime_router.rollouts.filters import Filter
+
+IMAGES_AT_HAND = 16
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Target:
     step: int = 0
     experts_top_k: int | None = None
     in_groups: bool = False
+    groups_by_id: bool = False  # Its reader does not find groups by position.
+    needs_masks: bool = True
+    processor: Any = None  # The model's, for formats that hold what it makes of images.
 
 
 class Exported(NamedTuple):
@@ -40,46 +45,112 @@ def export(source: Source, wanted: Filter, target: Target, advance: Callable[[in
     if target.cursor_file and target.cursor_file.is_file():
         cursor = target.cursor_file.read_text("utf-8-sig", errors="replace").strip()
     rows = AllRows(source, cursor, target.cursor_file is not None, advance)
-    shaper = Shaper(wanted.per_turn, target.experts_top_k)
+    warnings = []
     with ExitStack() as stack:
         # Opened first, so that a cursor that cannot be written fails the export before it has replaced anything.
         cursor_file = stack.enter_context(atomically(target.cursor_file)) if target.cursor_file else None
         with atomically(target.path) as file:
-            _write(rows, file, wanted, target, shaper)
+            _Writer(source, wanted, target).write(rows, file)
         if cursor_file:
             cursor_file.write(f"{rows.cursor}\n".encode())
     if target.cursor_file and rows.cursor:
         try:
             source.confirm(rows.cursor)
         except RouterError as error:
-            shaper.warn(f"the file is whole, but its rollouts count as delivered only after the next export: {error}")
+            warnings.append(
+                f"the file is whole, but its rollouts count as delivered only after the next export: {error}"
+            )
     if +rows.skipped:
-        shaper.warn("skipped: " + ", ".join(f"{count} {cause}" for cause, count in (+rows.skipped).items()))
-    return Exported(rows.count, shaper.warnings)
+        warnings.append("skipped: " + ", ".join(f"{count} {cause}" for cause, count in (+rows.skipped).items()))
+    return Exported(rows.count, warnings)
 
 
-def _write(raw_rows: Iterable[Raw], file: IO[bytes], wanted: Filter, target: Target, shaper: Shaper) -> None:
-    rows = (msgspec.json.decode(raw, type=Row) for raw in raw_rows)
-    match target.format:
-        case "jsonl":
-            formats.write_lines(raw_rows, file)
-        case "parquet":
-            formats.write_parquet(rows, file, wanted, with_advantages=target.in_groups)
-        case "verl" if target.path.suffix == ".pt":
-            formats.write_torch(map(shaper.verl, rows), file, target.step)
-        case "verl":
-            formats.write_lines(map(shaper.verl_as_json, rows), file)
-        case "slime":
-            with grouped(raw_rows, target.path.parent) as groups:
-                shaper.warn(groups.warning("slime"))
-                formats.write_torch(starmap(shaper.slime, groups), file, target.step)
-        case "trl":
-            with grouped(raw_rows, target.path.parent) as groups:
-                shaper.warn(groups.warning("trl"))
-                columns: tuple[str, ...] = (*TRL_COLUMNS, "advantage") if target.in_groups else TRL_COLUMNS
-                columns += formats.MASK_FIELDS
-                columns += ("top_ids", "top_logp") if wanted.top_logprobs else ()
-                formats.write_trl((shaper.trl(row) for row, _ in groups), file, target.path.parent, columns)
+class _Writer:
+    def __init__(self, source: Source, wanted: Filter, target: Target) -> None:
+        self._image = lru_cache(maxsize=IMAGES_AT_HAND)(source.image)
+        self._wanted = wanted
+        self._target = target
+        self._shaper = Shaper(wanted.per_turn, target.experts_top_k, needs_masks=target.needs_masks)
+
+    def write(self, raw_rows: Iterable[Raw], file: IO[bytes]) -> None:
+        target, rows = self._target, (msgspec.json.decode(raw, type=Row) for raw in raw_rows)
+        match target.format:
+            case "jsonl":
+                formats.write_lines(map(self._line, raw_rows), file)
+            case "parquet":
+                with_images = (row | {"images": self._stored_images(row)} for row in rows)
+                formats.write_parquet(with_images, file, self._wanted, with_advantages=target.in_groups)
+            case "verl" if target.path.suffix == ".pt":
+                formats.write_torch(map(self._verl, rows), file, target.step)
+            case "verl":
+                formats.write_lines(map(self._shaper.verl_as_json, rows), file)
+            case "tinker":
+                formats.write_lines(map(self._tinker, rows), file)
+            case _:
+                with grouped(raw_rows, target.path.parent) as groups:
+                    if not target.groups_by_id:
+                        groups.check_positions(target.format)
+                    self._write_groups(groups, file)
+
+    def _write_groups(self, groups: GroupedRows, file: IO[bytes]) -> None:
+        target = self._target
+        if target.format == "slime":
+            formats.write_torch((self._slime(row, number) for row, number in groups), file, target.step)
+            return
+        columns: tuple[str, ...] = (*TRL_COLUMNS, "advantage") if target.in_groups else TRL_COLUMNS
+        columns += formats.IF_ANY_ROW_HAS
+        columns += ("top_ids", "top_logp") if self._wanted.top_logprobs else ()
+        formats.write_trl((self._trl(row) for row, _ in groups), file, target.path.parent, columns)
+
+    def _images(self, row: Row) -> list[bytes]:
+        return list(map(self._image, images.digests_of(row)))
+
+    def _stored_images(self, row: Row) -> list[bytes | None] | None:
+        """For our own formats, whose turns still name what the store lacks."""
+
+        def stored(digest: str) -> bytes | None:
+            try:
+                return self._image(digest)
+            except RouterError as error:
+                if error.status != 404:
+                    raise
+                return None
+
+        named = row["turns"][-1].get("images") if row["turns"] else None
+        return list(map(stored, named)) if named else None
+
+    def _line(self, raw: Raw) -> Raw:
+        if b'"images":' not in bytes(raw):
+            return raw
+        files = self._stored_images(msgspec.json.decode(raw, type=Row))
+        return Raw(bytes(raw)[:-1] + b',"images":%b}' % msgspec.json.encode(files)) if files else raw
+
+    def _processor(self, row: Row) -> Any:
+        if self._target.processor is None:
+            raise RouterError(
+                f"trajectory {row['id']} has images: name the model whose processor reads them, as --processor"
+            )
+        return self._target.processor
+
+    def _slime(self, row: Row, group_index: int | None) -> Row:
+        sample, files = self._shaper.slime(row, group_index), self._images(row)
+        if files:
+            sample["multimodal_train_inputs"] = images.train_inputs(self._processor(row), row, files)
+        return sample
+
+    def _verl(self, row: Row) -> Row:
+        files = self._images(row)
+        return self._shaper.verl(row) | ({"multi_modal_data": {"images": images.opened(files)}} if files else {})
+
+    def _trl(self, row: Row) -> Row:
+        if row.get("routed_experts"):
+            raise RouterError("TRL has no place for routed experts: leave out --routed-experts")
+        files = self._images(row)
+        return self._shaper.trl(row) | ({"images": files} if files else {})
+
+    def _tinker(self, row: Row) -> Row:
+        files = self._images(row)
+        return tinker.datum(row, files, self._processor(row) if files else None)
 
 
 @contextmanager

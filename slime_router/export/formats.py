@@ -21,9 +21,9 @@ from slime_router.export.trees import whole_rows
 from slime_router.extras import require
 from slime_router.rollouts.filters import Filter
 
-Format = Literal["jsonl", "parquet", "slime", "verl", "trl"]
+Format = Literal["jsonl", "parquet", "slime", "verl", "trl", "tinker"]
 
-MASK_FIELDS = ("top_p_token_ids", "top_p_token_offsets")
+IF_ANY_ROW_HAS = ("top_p_token_ids", "top_p_token_offsets", "images")
 ROW_GROUP_TOKENS = 250_000
 
 
@@ -33,10 +33,10 @@ def write_lines(rows: Iterable[Any], file: IO[bytes]) -> None:
 
 
 def write_trl(rows: Iterable[Row], file: IO[bytes], scratch: Path, names: Iterable[str]) -> None:
-    """One JSON object of lists. Each is gathered in a file of its own. Masks are there if any row has some."""
+    """One JSON object of lists. Each is gathered in a file of its own."""
     with ExitStack() as stack:
         columns = {name: stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in names}
-        unused = set(MASK_FIELDS)
+        unused = set(IF_ANY_ROW_HAS)
         for index, row in enumerate(rows):
             unused -= row.keys()
             for name, column in columns.items():
@@ -83,6 +83,7 @@ def write_parquet(rows: Iterable[Row], file: IO[bytes], wanted: Filter, with_adv
         for row in rows:
             group.append(_for_parquet(row))
             size += len(row["tokens"]) + len(row.get("routed_experts") or "") // BYTES_PER_TOKEN
+            size += sum(len(image or b"") for image in row["images"] or ()) // BYTES_PER_TOKEN
             if size >= ROW_GROUP_TOKENS:
                 writer.write_table(pa.Table.from_pylist(group, schema))
                 group = []
@@ -117,6 +118,7 @@ def _parquet_schema(wanted: Filter) -> Any:
         ("reward", pa.float64()),
         ("parts", text),
         ("metadata", text),
+        ("images", pa.list_(pa.binary())),
         ("model_layers", pa.struct([("types", pa.list_(text)), ("window", pa.int64())])),
     ]
     if wanted.top_p:

@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import re
 from typing import Any
 
 import numpy as np
@@ -9,30 +10,21 @@ import numpy as np
 from slime_router.errors import RouterError
 from slime_router.export.rows import Row, refuse_raw_logprobs
 from slime_router.generation import MINUS_INFINITY
-from slime_router.versions import DEFAULT
 
 # slime has no names for these two. They are exported only when asked for.
 SLIME_STATUS = {"trimmed": "truncated", "abandoned": "aborted"}
 BY_POSITION = ("top_p_token_offsets", "top_ids", "top_logp")
-NO_TOP_P_DATA = (
-    "some turns were sampled with top_p below 1 without return_sampling_mask: "
-    "slime refuses them unless its --rollout-top-p is 1"
-)
 
 
 class Shaper:
     """The response is everything from the first sampled token; in a per-turn row, from that turn's first."""
 
-    def __init__(self, per_turn: bool = False, experts_top_k: int | None = None) -> None:
+    def __init__(self, per_turn: bool = False, experts_top_k: int | None = None, *, needs_masks: bool = True) -> None:
+        self._needs_masks = needs_masks
         self._per_turn = per_turn
         self._top_k = experts_top_k
         self._rollout_numbers: dict[str, int] = {}
         self._sample_numbers = itertools.count()
-        self.warnings: list[str] = []
-
-    def warn(self, warning: str | None) -> None:
-        if warning and warning not in self.warnings:
-            self.warnings.append(warning)
 
     def _first(self, row: Row) -> int:
         return int(row["turns"][-1 if self._per_turn else 0]["start"])
@@ -57,8 +49,7 @@ class Shaper:
         metadata = row["metadata"]
         if metadata is None or isinstance(metadata, dict):
             return metadata or {}
-        self.warn('slime needs `metadata` to be an object, so any other value is written as {"value": ...}')
-        return {"value": metadata}
+        return {"value": metadata}  # slime needs an object.
 
     def _top_p(self, row: Row) -> Row:
         if row.get("top_p_token_ids"):
@@ -69,7 +60,11 @@ class Shaper:
         if not any(row["loss_mask"]):
             empty = [0] * (len(row["tokens"]) - self._first(row) + 1)
             return {"rollout_top_p_token_ids": [], "rollout_top_p_token_offsets": empty}
-        self.warn(NO_TOP_P_DATA)
+        if self._needs_masks:
+            raise RouterError(
+                f"trajectory {row['id']} was sampled with a top_p below 1 and has no sampling masks, which slime then "
+                "needs: record them with return_sampling_mask, or pass --allow-missing-masks if slime's top-p is 1"
+            )
         return {}
 
     def _slime_top_k(self, row: Row) -> Row:
@@ -122,16 +117,14 @@ class Shaper:
 
     def verl_as_json(self, row: Row) -> Row:
         output = self.verl(row)
-        if output["routed_experts"] is not None:
-            self.warn("verl needs routed experts as arrays, which JSON lacks: give --out a name that ends in .pt")
-            output["routed_experts"] = output["routed_experts"].tolist()
+        if output["routed_experts"] is not None or row["turns"][-1].get("images"):
+            raise RouterError("JSON cannot hold routed experts or images as verl needs them: end --out in .pt")
         return output
 
     def verl(self, row: Row) -> Row:
         refuse_raw_logprobs(row)
         first = self._first(row)
-        versions = ["0" if version == DEFAULT else version for version in self._versions(row)]
-        steps = [int(version) for version in versions if version.isdecimal()]
+        steps = list(map(_step_in, self._versions(row)))
         return {
             "prompt_ids": row["tokens"][:first],
             "response_ids": row["tokens"][first:],
@@ -141,7 +134,8 @@ class Shaper:
             "num_turns": len(row["turns"]),
             "routed_experts": self._experts(row),
             "metrics": {},
-            "extra_fields": {"min_global_steps": min(steps, default=None), "max_global_steps": max(steps, default=None)}
+            "extra_fields": {"min_global_steps": min(steps, default=0), "max_global_steps": max(steps, default=0)}
+            | {"reward_extra_info": {}}
             | {
                 name: row[name]
                 for name in ("rollout_id", "session_id", "group_id", "metadata", "outcome", "parts", "advantage")
@@ -160,6 +154,11 @@ class Shaper:
             "env_mask": row["loss_mask"][first:],
             **self._replay(row),
         } | {name: row[name] for name in (*TRL_EXTRAS, "advantage") if name in row}
+
+
+def _step_in(version: str) -> int:
+    """verl needs a number: the last in a version's name, as in `step-7`, or else 0."""
+    return int(["0", *re.findall(r"[0-9]{1,18}", version)][-1])
 
 
 TRL_EXTRAS = ("reward", "rollout_id", "group_id")

@@ -14,7 +14,7 @@ from msgspec import Raw, Struct
 
 from radix.spelling import Vocabulary
 from slime_router.config import key_header
-from slime_router.errors import RouterError
+from slime_router.errors import RouterError, message_in
 from slime_router.export import pages
 from slime_router.export.cursors import parse_cursor, parse_group_cursor
 from slime_router.export.groups import GroupOptions, fill_with_groups
@@ -23,7 +23,7 @@ from slime_router.pacing import Pacer
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.groups.book import GroupBook, Tables
 from slime_router.rollouts.groups.table import GroupTable
-from slime_router.rollouts.reader import Found, Query, answer
+from slime_router.rollouts.reader import Found, Query, answer, image
 from slime_router.rollouts.store import schema
 from slime_router.rollouts.store.encoding import SavedModel
 from slime_router.rollouts.store.folder import MOVING, ReadOnlyStore, stores
@@ -58,6 +58,8 @@ class Source(Protocol):
     def confirm(self, cursor: str) -> None:
         """Everything up to this cursor is safely in a file."""
 
+    def image(self, digest: str) -> bytes: ...
+
 
 class _Router(NamedTuple):
     http: httpx.Client
@@ -70,6 +72,15 @@ class _Router(NamedTuple):
 
     def confirm(self, cursor: str) -> None:
         self._get(cursor, True, {"limit": 1})
+
+    def image(self, digest: str) -> bytes:
+        try:
+            response = self.http.get(f"{self.url}/images/{digest}")
+        except httpx.HTTPError as error:
+            raise RouterError(f"cannot read an image from {self.url}: {error}") from None
+        if response.is_error:
+            raise RouterError(message_in(response.content), response.status_code)
+        return response.content
 
     def _get(self, cursor: str | None, finished: bool, query: dict[str, Any]) -> Page:
         query |= self.wanted.as_query() | {"cursor": cursor or ""}
@@ -152,6 +163,9 @@ class _FolderSource:
 
     def confirm(self, cursor: str) -> None:
         """Only a router writes to a folder, so nothing counts as delivered."""
+
+    def image(self, digest: str) -> bytes:
+        return self._portal.call(image, self._planner.ask, digest)
 
 
 @contextmanager

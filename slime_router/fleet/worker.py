@@ -116,7 +116,7 @@ class Worker:
     @property
     def url(self) -> str:
         """As it was registered."""
-        return self.registration.url
+        return self.registration.url if "://" in self.registration.url else self.address
 
     @property
     def config(self) -> RuntimeConfig:

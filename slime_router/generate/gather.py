@@ -111,6 +111,9 @@ class Gatherer:
             return
         output = self._output
         output.prompt_ids = chunk.prompt_ids or output.prompt_ids
+        output.media_places = chunk.media_places or output.media_places
+        if chunk.prompt_scores is not None:
+            output.prompt_scores = chunk.prompt_scores
         if chunk.prompt_tokens is not None:
             output.prompt_tokens = chunk.prompt_tokens
             output.cached_tokens = chunk.cached_tokens
@@ -149,6 +152,7 @@ class Gatherer:
         if self._base and last.prompt_tokens not in (None, self._request.length):
             output.masked.append(MaskedSpan("unknown_context", self._base, total))
         if last.experts and self._request.experts_start is not None:
+            output.experts_top_k = last.experts_top_k or output.experts_top_k
             self._add_experts(last.experts, self._request.experts_start)
 
     def _spans(self, last: Chunk) -> list[VersionSpan]:

@@ -1,8 +1,21 @@
 """What a generation has sampled so far, over all of its attempts. Protocols write their replies from it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from slime_router.generation import Column, Finish, GenerationRequest, LogprobsMode, Original, Parsed, VersionSpan
+from msgspec import Raw
+
+from slime_router.generation import (
+    Column,
+    Finish,
+    GenerationRequest,
+    Json,
+    LogprobsMode,
+    Original,
+    Parsed,
+    Score,
+    VersionSpan,
+)
 from slime_router.text.model import Model
 from slime_router.text.parser import ReplyParser
 from slime_router.text.reply_text import FoundStop, ReplyText
@@ -23,12 +36,18 @@ class MaskedSpan(NamedTuple):
 
 class Output:
     def __init__(
-        self, request: GenerationRequest, model: Model, prompt_length: int, parser: ReplyParser | None = None
+        self,
+        request: GenerationRequest,
+        model: Model,
+        prompt_length: int,
+        parser: ReplyParser | None = None,
+        sent_ids: Sequence[bytes] = (),
     ) -> None:
         self.request = request
         self.model = model
         self.prompt_length = prompt_length  # As we count it.
         self.parser = parser  # For a chat.
+        self._sent_ids = sent_ids  # In pieces that join to what `spell_ids` writes.
 
         # Once it is recorded.
         self.rollout = 0
@@ -48,7 +67,10 @@ class Output:
         self.prompt_tokens: int | None = None
         self.cached_tokens: int | None = None
         self.prompt_ids: list[int] | None = None
+        self.media_places: Json | None = None
+        self.prompt_scores: list[Score] | None = None
         self.experts = b""
+        self.experts_top_k = model.experts_top_k
         self.experts_end = 0  # The position up to which `experts` has rows.
 
         self.originals: list[Original] = []  # The last of each attempt.
@@ -65,6 +87,11 @@ class Output:
         if self.finish is None:
             return self.decoded.settled()
         return self.decoded.final(self.finish)
+
+    @property
+    def sent_ids(self) -> Raw:
+        """The prompt as JSON, before a worker has expanded any media in it."""
+        return Raw(b"[%b]" % b"".join(self._sent_ids).removesuffix(b","))
 
     @property
     def finish_type(self) -> str:

@@ -6,6 +6,8 @@ The known start of a prompt gets the ids that were recorded for it. Only the res
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+from msgspec import structs
+
 from radix import experts
 from radix.index import Index, Match, Search, not_continued
 from radix.passed_over import passed_over
@@ -28,6 +30,7 @@ from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.rollouts.turns import Turns
 from slime_router.text.conversation import Composed, Conversation
 from slime_router.text.ids import parse_ids, parse_many_ids
+from slime_router.text.templated import read_back
 
 LONG_PROMPT = 2**16  # In bytes. A shorter one is not worth checking for size before it is tokenized.
 EMPTY_PROMPT = "the prompt is empty: its text has no tokens"
@@ -46,12 +49,14 @@ class Preparer:
         """The prompt's rollout stays in memory until the block ends. An error in the block is noted in that rollout."""
         async with AsyncExitStack() as held:
             preparation = _Preparation(self, request, held)
+            is_scoring = request.is_scoring
             del request
             try:
                 yield await preparation.run()
             except RouterError as error:
-                with suppress(StoreError):  # It is logged, and the client needs the first error.
-                    await self._note(error, preparation.rollout, preparation.continued)
+                if not is_scoring:
+                    with suppress(StoreError):  # It is logged, and the client needs the first error.
+                        await self._note(error, preparation.rollout, preparation.continued)
                 raise
 
     async def _note(self, error: RouterError, rollout: CachedRollout | None, continued: CachedTurn | None) -> None:
@@ -66,6 +71,8 @@ class Preparer:
         """`rollout` is its session's."""
         assert isinstance(request.prompt, ChatPrompt)
         model = await self.served.chat_model(with_tools=bool(request.prompt.tools))
+        if rollout and rollout.setup.templated_prompt:
+            request = structs.replace(request, prompt=read_back(request.prompt, model.template))
         history = (rollout and rollout.setup.history) or self.config.history
         tree = rollout.tree if rollout else None
         return Conversation(request, model, self.rollouts.forest, tree, append=history == "append")
@@ -113,7 +120,9 @@ class _Preparation:
         prepared.request = self._request = self._request.without_prompt()
         prepared.ids.append(prepared.pending.spelled_context)
         prepared.pending.judge_link(self._forest.vocabulary)
-        await self._rollouts.retention.require_room(is_new=not prepared.rollout.changed)
+        if not prepared.request.is_scoring:
+            await self._rollouts.retention.require_room(is_new=not prepared.rollout.changed)
+        _bound_response(prepared)
         return prepared
 
     async def _enter_session(self) -> None:
@@ -159,7 +168,7 @@ class _Preparation:
     async def _from_ids(self, spelled: bytes) -> Prepared:
         model, index = self._served.model, self._forest.by_ids
         async with self._rollouts.finder.find(index, spelled, search_for(self._request)) as matches:
-            match = next(iter(matches), None)
+            match = None if self._request.is_scoring else next(iter(matches), None)
             pending = self._begin_after(index, spelled, match, Composed(""))
         prepared = self._prepared(pending, pending.spell_reused())
         rest = spelled
@@ -244,6 +253,14 @@ class _Preparation:
             prepared.known_experts = experts.known_rows(pending.parent.turn, pending.kept)
             prepared.ancestors = pending.path()
         return prepared
+
+
+def _bound_response(prepared: Prepared) -> None:
+    """A trajectory's response is all that follows its first prompt."""
+    request, pending, most = prepared.request, prepared.pending, prepared.rollout.setup.max_response_length
+    if most is not None:
+        end = most + (pending.path()[0][0].start if pending.parent else pending.length)
+        prepared.request = structs.replace(request, max_length=min(end, request.max_length or end))
 
 
 def search_for(request: GenerationRequest) -> Search:

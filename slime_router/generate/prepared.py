@@ -69,4 +69,4 @@ class Prepared:
         if sampling_defaults:
             request = replace(request, sampling=request.sampling.with_defaults(sampling_defaults))
         parser = self.conversation.parser if self.conversation else None
-        return Output(request, self.model, self.pending.length, parser)
+        return Output(request, self.model, self.pending.length, parser, self.ids)

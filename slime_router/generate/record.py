@@ -49,7 +49,9 @@ class Recorder:
     async def record(self, execution: Execution, prepared: Prepared, circumstances: Circumstances) -> None:
         """Also leaves in the output the routed experts that the client asked for."""
         output, request = execution.output, prepared.request
-        if not output.ids:
+        if request.is_scoring:
+            self._stats["unrecorded.scoring"] += 1
+        elif not output.ids:
             self._stats["unrecorded.no_tokens"] += 1
         elif not request.media:
             await self._record(execution, prepared, (prepared.rollout, prepared.pending), circumstances)
@@ -64,7 +66,9 @@ class Recorder:
     def _as_processed(self, prepared: Prepared, ids: list[int]) -> Iterator[Begun]:
         """With media, the worker makes its own prompt ids. The turn is linked by those."""
         request, sent = prepared.request, prepared.pending
-        if prepared.rollout.state is State.GONE or flatten(sent.path()).ids.tolist() == ids[: sent.reused]:
+        # Ids with their placeholders unexpanded match no recorded turn, though the processed ones may.
+        is_linked = (request.as_text or sent.parent) and flatten(sent.path()).ids.tolist() == ids[: sent.reused]
+        if is_linked or prepared.rollout.state is State.GONE:
             sent.context = pack_ids(ids[sent.reused :])
             sent.spelled_context = b""
             yield prepared.rollout, sent
@@ -74,7 +78,7 @@ class Recorder:
             match = None
         with self._turns.begin(request.session, match, prepared.rollout) as (rollout, pending):
             pending.context = pack_ids(ids[pending.reused :])
-            pending.fork = "retokenized"
+            pending.fork = "retokenized" if sent.parent else ""
             pending.judge_link(self._forest.vocabulary)
             yield rollout, pending
 
@@ -126,7 +130,7 @@ class Recorder:
             flags=tuple(dict.fromkeys(flags)),
             **extras,
         )
-        if await self._turns.record(rollout, pending, turn, alignment.text):
+        if await self._turns.record(rollout, pending, turn, alignment.text, _images(request)):
             output.rollout = rollout.id
             self._count(pending, turn.length)
 
@@ -219,6 +223,14 @@ class Recorder:
             stats["tokens_left_out.hidden_tail"] += left_out
         elif pending.link == "cut":
             stats["tokens_left_out.trimmed"] += left_out
+
+
+def _images(request: GenerationRequest) -> dict[str, str] | None:
+    """By digest, those that the router has read. Images come first among a request's media."""
+    if not request.media:
+        return None
+    urls = zip(request.media, request.media_urls("image_data"), strict=False)
+    return {digest: url for digest, url in urls if url and url.startswith("data:")}
 
 
 def _sampled_with(output: Output) -> tuple[list[Any], LogprobsMode]:

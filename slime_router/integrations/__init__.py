@@ -1,1 +1,1 @@
-"""Plug-ins for trainers. Nothing else imports them, and they import no trainer until one calls them."""
+"""Plug-ins for trainers. Nothing else imports them."""

@@ -1,180 +1,254 @@
-"""Running an agent for one of slime's or miles' samples, and making samples of what it did."""
+"""Running an agent for one of slime's or miles' samples, to its end or to the end of a step."""
 
 import asyncio
 import copy
-import functools
 import logging
-import os
-import pkgutil
 import uuid
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
-from slime_router.client import AsyncClient
+import httpx
+
+from slime_router.client import Row
 from slime_router.errors import RouterError
-from slime_router.export.shapes import Shaper
+from slime_router.export.images import train_inputs
 from slime_router.generation import Json
-from slime_router.web.urls import url_of
+from slime_router.integrations import samples, settings
+from slime_router.integrations.connection import connection
+from slime_router.integrations.samples import REPORTED, SESSION, Branches, Peers
+from slime_router.integrations.settings import setting
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
-# They shape only a reply's text, which an agent must get as its API promises.
-NOT_FORCED = ("no_stop_trim", "skip_special_tokens", "spaces_between_special_tokens")
-FILLED = ("tokens", "response", "response_length", "loss_mask", "rollout_log_probs", "weight_versions",
-          "rollout_routed_experts", "rollout_top_p_token_ids", "rollout_top_p_token_offsets")  # fmt: skip
-SESSION = "slime_router_session"  # In a sample's metadata.
 
 
-def setting(args: Any, name: str) -> str | None:
-    return getattr(args, f"slime_router_{name}", None) or os.environ.get(f"SLIME_ROUTER_{name.upper()}")
+class Call(NamedTuple):
+    """What the trainer called its generate function with."""
+
+    args: Any
+    sampling: Json
+    evaluation: bool
+    state: Callable[[], Any]  # Its `GenerateState`.
 
 
-def router_url(args: Any) -> str:
-    return url_of(args.sglang_router_ip.strip("[]"), args.sglang_router_port)
+# By session. Each ends when the trainer takes up its sample again, or lets go of it.
+_suspended: dict[str, tuple["Episode", Callable[[], object]]] = {}
 
 
-@functools.lru_cache(maxsize=4)
-def _client(url: str, key: str | None, loop: asyncio.AbstractEventLoop) -> AsyncClient:
-    return AsyncClient(url, api_key=key)
-
-
-@dataclass
-class Episode:
-    session: str
-    agent: asyncio.Future[Any]
-    was_suspended: bool = False
-
-
-# By session. Each belongs to a sample in the trainer's buffer of partial rollouts, which bounds them.
-_suspended: dict[str, Episode] = {}
-
-
-class Branches(list[Any]):
-    """A rollout's samples, even if it has only one: the trainers flatten a step by the shape of its first rollout.
-
-    Their filters and partial rollouts take a rollout for one sample, so this answers as its first.
-    """
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self[0], name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        for sample in self:
-            setattr(sample, name, [0] * sample.response_length if name == "loss_mask" else value)
-
-
-async def play(args: Any, sample: Any, sampling: Json, evaluation: bool, is_aborted: Callable[[], bool]) -> Any:
-    """`is_aborted` says whether the trainer is ending its step."""
-    client = _client(router_url(args), setting(args, "admin_key"), asyncio.get_running_loop())
+async def play(call: Call, sample: Any) -> Any:
     if isinstance(sample, list):
         sample = sample[0]  # One that failed, in a group that was kept for the next step.
-    episode = _suspended.pop(sample.metadata.get(SESSION, ""), None)
-    if episode is None:
-        episode = await _begin(args, client, sample, sampling, evaluation)
-    else:
-        await client.suspend(episode.session, suspended=False)
+    peers = Peers.of(sample)
+    episode = await _take_up(sample) or await Episode(call, sample).begin()
     try:
-        while not episode.agent.done() and not is_aborted():
+        while not episode.agent.done() and not getattr(call.state(), "aborted", False):
             await asyncio.wait([episode.agent], timeout=POLL_SECONDS)
-    except asyncio.CancelledError:
-        episode.agent.cancel()
+            await episode.follow_workers()
+    except BaseException:
+        episode.give_up()
         raise
-    if not episode.agent.done():
-        await _set_aside(args, client, episode)
-        sample.status = type(sample.status)("aborted")
-        return sample
-    try:
-        reward = episode.agent.result()
-    except Exception:  # The agent is the user's own program.
-        reward = await _reward_after_error(args, client, episode.session)
-        if reward is None:
-            logger.exception("the agent of session %s failed, so its sample will not train", episode.session)
-            return _failed(args, sample)
-    return await _samples(args, client, episode, sample, reward)
+    if episode.agent.done():
+        return peers.add(await episode.samples())
+    samples.set_status(sample, "aborted")
+    if getattr(call.args, "partial_rollout", False):
+        await _set_aside(episode, sample)
+    else:
+        await episode.give_up()
+    return sample
 
 
-async def _reward_after_error(args: Any, client: AsyncClient, session: str) -> Any:
-    """An agent that gives up after a reply that was cut off, malformed or too long has earned a low reward."""
-    reward = float(setting(args, "policy_reward") or 0)
-    failure = {"session_id": session, "failed": True, "policy_reward": reward, "delivered": True}
-    [result] = (await client.rewards([failure]))["results"]
-    return _as_trainers_reward(args, reward) if result["fault"] == "policy" else None
+async def _set_aside(episode: "Episode", sample: Any) -> None:
+    """The agent lives on. To it, the training step is one slow reply."""
+    await episode.router.client.suspend(episode.session)
+    episode.was_suspended = True
+    sample.response, sample.response_length = "...", 1  # slime keeps only samples that have begun.
+    finalizer = weakref.finalize(sample, _let_go, asyncio.get_running_loop(), episode.session)
+    _suspended[episode.session] = episode, finalizer.detach
 
 
-def _as_trainers_reward(args: Any, reward: float) -> Any:
-    keys = filter(None, (args.reward_key, getattr(args, "eval_reward_key", None)))
-    return dict.fromkeys(keys, reward) or reward
+def _let_go(loop: asyncio.AbstractEventLoop, session: str) -> None:
+    episode, _ = _suspended.pop(session, (None, None))
+    if episode:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(episode.give_up)
 
 
-async def _begin(args: Any, client: AsyncClient, sample: Any, sampling: Json, evaluation: bool) -> Episode:
-    path = setting(args, "agent")
-    if not path:
-        raise RouterError("name the agent as slime_router_agent in --custom-config-path, or in SLIME_ROUTER_AGENT")
-    agent = pkgutil.resolve_name(path.strip())
-    session = sample.metadata[SESSION] = uuid.uuid4().hex
-    sample.reward, sample.remove_sample = None, False
-    forced = {name: value for name, value in sampling.items() if name not in NOT_FORCED and value is not None}
-    group = None if evaluation else sample.group_index
-    opened = await client.open_session(
-        session,
-        group_id=group,
-        sampling_params=forced,
-        train=not evaluation,
-        return_routed_experts=getattr(args, "use_rollout_routing_replay", False),
-    )
-    return Episode(session, asyncio.ensure_future(agent(opened["base_url"], opened["key"], sample)))
+async def _take_up(sample: Any) -> "Episode | None":
+    if sample.metadata.get(SESSION) not in _suspended:
+        return None
+    episode, hold_on = _suspended.pop(sample.metadata[SESSION])
+    hold_on()
+    episode.sample.metadata |= sample.metadata
+    await episode.router.client.suspend(episode.session, suspended=False)
+    return episode
 
 
-async def _set_aside(args: Any, client: AsyncClient, episode: Episode) -> None:
-    """With partial rollouts the agent lives on. To it, the training step is one slow reply."""
-    if getattr(args, "partial_rollout", False):
-        await client.suspend(episode.session)
-        episode.was_suspended = True
-        _suspended[episode.session] = episode
-        return
-    episode.agent.cancel()
-    await client.delete_session(episode.session)  # Which ends its key, should the agent be a process that goes on.
+class Episode:
+    agent: asyncio.Future[Any]
+    _ending: ClassVar[set[asyncio.Future[None]]] = set()
 
+    def __init__(self, call: Call, sample: Any) -> None:
+        self.session = sample.metadata[SESSION] = uuid.uuid4().hex
+        self.router = connection(settings.router_url(call.args), setting(call.args, "admin_key"))
+        self.was_suspended = False
+        sample.metadata.pop(REPORTED, None)
+        sample.reward, sample.remove_sample = None, False
+        self.sample = copy.copy(sample)  # So that only the trainer holds its own.
+        self._call = call
+        self._args = call.args
+        self._with_masks = not call.evaluation and settings.replays_masks(sample, call.sampling)
 
-async def _samples(args: Any, client: AsyncClient, episode: Episode, sample: Any, reward: Any) -> Branches:
-    with_experts = getattr(args, "use_rollout_routing_replay", False)
-    query: Json = {"status": "completed,truncated", "text": True, "top_p": True, "routed_experts": with_experts}
-    if episode.was_suspended and getattr(args, "mask_offpolicy_in_partial_rollout", False):
-        query |= {"max_staleness": 0, "mask_stale": True}
-    rows = [row async for row in client.trajectories(session_id=episode.session, **query) if any(row["loss_mask"])]
-    if not rows:
-        logger.warning("the agent of session %s sampled nothing that can train: does it use base_url?", episode.session)
-        return _failed(args, sample)
-    if with_experts and not all(row["routed_experts"] for row in rows):
-        raise RouterError("routing replay needs workers that were started with --enable-return-routed-experts")
-    shaper = Shaper(experts_top_k=getattr(args, "moe_router_topk", None))
-    samples = Branches()
-    for row in rows:
-        branch = copy.copy(sample)
-        branch.metadata = dict(sample.metadata)
-        shaped = shaper.slime({**row, "reward": 0.0}, sample.group_index)
-        for name in FILLED:
-            if shaped.get(name) is not None:
-                setattr(branch, name, shaped[name])
-        branch.status = type(sample.status)(row["status"])
-        branch.rollout_id = sample.index
-        if reward is not None:
-            branch.reward = reward
-        samples.append(branch)
-    for warning in shaper.warnings:
-        logger.warning("session %s: %s", episode.session, warning)
-    return samples
+    async def begin(self) -> "Episode":
+        args, client = self._args, self.router.client
+        if not self._call.evaluation:
+            settings.check(args, self.sample)
+        agent = settings.load_agent(args)
+        setup = settings.setup_for(args, self.sample, self._call.sampling, self._call.evaluation)
+        try:
+            await self.follow_workers()
+            opened = await client.open_session(self.session, **setup)
+        except RouterError as error:
+            if error.status >= 500:
+                raise
+            advice = "if that is the trainer's own router, name this one as slime_router_url"
+            raise settings.refuse(args, f"{client.url} opened no session ({error}): {advice}") from None
+        await self._compare_templates()
+        self.agent = asyncio.ensure_future(agent(opened["base_url"], opened["key"], self.sample))
+        return self
 
+    async def _compare_templates(self) -> None:
+        path = getattr(self._args, "chat_template_path", None)
+        if path:
+            theirs = await asyncio.to_thread(Path(path).read_text, "utf-8-sig")
+            if (await self.router.client.request("GET", "/chat_template"))["chat_template"].strip() != theirs.strip():
+                raise settings.refuse(
+                    self._args, f"start the router with --chat-template {path}, as the trainer has it"
+                )
 
-def _failed(args: Any, sample: Any) -> Branches:
-    """A group must keep its size, so this stands in with one token that does not train."""
-    sample.tokens, sample.response, sample.response_length = [0, 0], "", 1
-    sample.loss_mask, sample.rollout_log_probs, sample.remove_sample = [0], [0.0], True
-    sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets = [], [0, 0]
-    sample.reward = _as_trainers_reward(args, 0.0)
-    sample.status, sample.rollout_id = type(sample.status)("failed"), sample.index
-    return Branches([sample])
+    async def follow_workers(self) -> None:
+        """If the trainer has a router of its own, its workers register there."""
+        if self.router.client.url != settings.trainers_router(self._args):
+            await self.router.follow(self._trainers_workers)
+
+    async def _trainers_workers(self) -> list[str]:
+        async with httpx.AsyncClient(base_url=settings.trainers_router(self._args), trust_env=False) as http:
+            if getattr(self._args, "use_miles_router", False):
+                urls = (await http.get("/list_workers")).raise_for_status().json()["urls"]
+            else:
+                urls = [one["url"] for one in (await http.get("/workers")).raise_for_status().json()["workers"]]
+        return [url.partition("@")[0] for url in urls]  # It lists a worker once for each data-parallel rank.
+
+    def give_up(self) -> asyncio.Future[None]:
+        """Deleting the session ends its key, should the agent be a process that goes on."""
+
+        async def delete() -> None:
+            try:
+                await self.router.client.delete_session(self.session)
+            except (RouterError, httpx.TransportError) as error:
+                logger.warning("session %s was not deleted: %r", self.session, error)
+
+        self.agent.cancel()
+        deleting = asyncio.ensure_future(delete())
+        self._ending.add(deleting)
+        deleting.add_done_callback(self._ending.discard)
+        return deleting
+
+    async def samples(self) -> Branches:
+        """Once the agent has returned, or raised."""
+        try:
+            reward = self.agent.result()
+        except Exception:  # The agent is the user's own program.
+            reward = float(setting(self._args, "policy_reward") or 0)
+            if not await self.router.is_policys_fault(self.session, reward):
+                logger.exception("the agent of session %s failed, so its sample will not train", self.session)
+                return self._failed()
+            self.sample.metadata[REPORTED] = True
+            reward = self._as_trainers(reward)
+        else:
+            reward = self.sample.reward if reward is None else reward
+            await self._report(self.sample, reward)
+        rows = await self._rows()
+        if not rows:
+            logger.warning(
+                "the agent of session %s sampled nothing that can train: does it use base_url?", self.session
+            )
+            if reward is None:
+                await self.router.end(self.session, failed=True)
+            return self._failed()
+        return await self._rewarded(Branches([await self._branch(row) for row in rows]), reward)
+
+    @property
+    def _is_scored_later(self) -> bool:
+        """A reward model of groups scores each rollout, and a teacher each sample, whatever the agent said."""
+        args = self._args
+        is_distilled = getattr(args, "use_opd", False) and getattr(args, "opd_type", "sglang") == "sglang"
+        return bool(getattr(args, "group_rm", False) or (is_distilled and not self._call.evaluation))
+
+    def _as_trainers(self, reward: float) -> Any:
+        keys = filter(None, (self._args.reward_key, getattr(self._args, "eval_reward_key", None)))
+        return dict.fromkeys(keys, reward) or reward
+
+    async def _report(self, sample: Any, reward: Any) -> Json:
+        key = (self._call.evaluation and getattr(self._args, "eval_reward_key", None)) or self._args.reward_key
+        fields = samples.reward_fields(reward, key)
+        if not fields or getattr(self._args, "group_rm", False):
+            return {}
+        result = await self.router.end(self.session, **fields)
+        sample.metadata[REPORTED] = bool(result)
+        return result
+
+    async def _rows(self) -> list[Row]:
+        args, trains = self._args, not self._call.evaluation
+        with_experts = trains and getattr(args, "use_rollout_routing_replay", False)
+        query: Json = {"text": True, "top_p": True, "routed_experts": with_experts}
+        query["top_logprobs"] = trains and getattr(args, "use_score_centering", False)
+        if self.was_suspended and getattr(args, "mask_offpolicy_in_partial_rollout", False):
+            query |= {"max_staleness": 0, "mask_stale": True}
+        rows = await self.router.rows(self.session, **query)
+        if with_experts and not all(row["routed_experts"] for row in rows):
+            raise settings.refuse(args, "routing replay needs workers with --enable-return-routed-experts")
+        asks_for_masks = "return_top_p_token_ids" in (self._call.sampling.get("custom_params") or ())
+        if trains and (asks_for_masks or self._with_masks) and not all("top_p_token_ids" in row for row in rows):
+            raise settings.refuse(args, "the workers send no sampling masks, so set --rollout-top-p 1")
+        return rows if trains else rows[:1]  # An evaluation would count each branch as an episode.
+
+    async def _branch(self, row: Row) -> Any:
+        branch = samples.branch_of(self._args, self.sample, row, with_masks=self._with_masks)
+        if getattr(self._args, "rollout_skip_special_tokens", False):
+            response = branch.tokens[-branch.response_length :]
+            branch.response = self._call.state().tokenizer.decode(response, skip_special_tokens=True)
+        if row["turns"][-1].get("images") and not self._call.evaluation:
+            try:
+                files = await self.router.images(row)
+                inputs = await asyncio.to_thread(train_inputs, self._call.state().processor, row, files)
+            except RouterError as error:
+                raise settings.refuse(self._args, str(error)) from None
+            branch.multimodal_train_inputs = inputs
+        return branch
+
+    async def _rewarded(self, branches: Branches, reward: Any) -> Branches:
+        if self._is_scored_later:
+            for branch in branches:
+                branch.metadata["agent_reward"], branch.reward = reward, None
+            return branches
+        if reward is None:  # The trainer's reward model would score each branch alone.
+            rm_hub = import_module(f"{settings.trainer_of(self.sample)}.rollout.rm_hub")
+            [reward] = await rm_hub.batched_async_rm(self._args, branches[:1])
+            outcome = (await self._report(branches[0], reward)).get("outcome", "rewarded")
+            for branch in branches:
+                branch.metadata["outcome"] = outcome
+                if outcome == "overflow":
+                    samples.set_status(branch, "truncated")
+        branches.reward = reward
+        return branches
+
+    def _failed(self) -> Branches:
+        sample = samples.stand_in(self._args, self.sample, with_masks=self._with_masks)
+        sample.metadata[REPORTED] = True
+        sample.reward = None if self._is_scored_later else self._as_trainers(0.0)
+        return Branches([sample])

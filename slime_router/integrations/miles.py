@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from slime_router.integrations.episodes import play
+from slime_router.integrations.episodes import Call, play
 from slime_router.integrations.slime import group_baseline, report, report_evaluation
 
 __all__ = ["generate", "group_baseline", "report", "report_evaluation"]
@@ -11,5 +11,5 @@ __all__ = ["generate", "group_baseline", "report", "report_evaluation"]
 
 async def generate(input: Any) -> Any:
     """Run `agent(base_url, key, sample)` in a session of its own. It may return the reward."""
-    samples = await play(input.args, input.sample, input.sampling_params, input.evaluation, lambda: input.state.aborted)
+    samples = await play(Call(input.args, input.sampling_params, input.evaluation, lambda: input.state), input.sample)
     return import_module("miles.rollout.base_types").GenerateFnOutput(samples=samples)

@@ -5,23 +5,20 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from statistics import fmean
 from typing import Any
-
-import httpx
 
 from slime_router.client import Client
 from slime_router.errors import RouterError
 from slime_router.generation import Json
-from slime_router.integrations.episodes import SESSION, play, router_url, setting
+from slime_router.integrations.episodes import Call, play
+from slime_router.integrations.samples import REPORTED, SESSION, has_failed, reward_fields
+from slime_router.integrations.settings import SCALED, router_url, setting, takes_baselines, trainer_of
 from slime_router.rollouts.groups.advantages import advantages
 
 __all__ = ["generate", "group_baseline", "report", "report_evaluation"]
 
 logger = logging.getLogger(__name__)
 
-SCALED = ("grpo", "gspo", "cispo")
-CENTRED = (*SCALED, "reinforce_plus_plus_baseline")
 REWARDS_AT_ONCE = 32  # Each may carry a long trajectory's tokens.
 REPORT_SECONDS = 60
 
@@ -29,22 +26,24 @@ REPORT_SECONDS = 60
 async def generate(args: Any, sample: Any, sampling_params: Json, evaluation: bool = False) -> Any:
     """Run `agent(base_url, key, sample)` in a session of its own. It may return the reward."""
 
-    def is_aborted() -> bool:
-        trainer = type(sample).__module__.partition(".")[0]
+    def state() -> Any:
         module = sys.modules.get(f"{trainer}.rollout.sglang_rollout")
-        return module is not None and bool(module.GenerateState(args).aborted)
+        return module and module.GenerateState(args)
 
-    return await play(args, sample, sampling_params, evaluation, is_aborted)
+    trainer = trainer_of(sample[0] if isinstance(sample, list) else sample)
+    return await play(Call(args, sampling_params, evaluation, state), sample)
 
 
 def group_baseline(args: Any, samples: list[Any]) -> tuple[list[float], list[float]]:
     """The trainer's own rewards and advantages, but with groups found by name, and each rollout counted once."""
+    # A reward model of groups scores after `generate`, and the asynchronous rollouts call no other hook.
+    _post(args, _rewards(args, (one for one in samples if SESSION in one.metadata), args.reward_key, {}))
     rewards = [sample.get_reward_value(args) for sample in samples]
-    if args.advantage_estimator not in CENTRED or not args.rewards_normalization:
+    if not takes_baselines(args):
         return rewards, rewards
     groups: dict[Any, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
     for place, sample in enumerate(samples):
-        if not _has_failed(sample):
+        if not has_failed(sample):
             groups[sample.group_index][_rollout_of(sample)].append(place)
     normalize = args.advantage_estimator in SCALED and args.grpo_std_normalization
     by_place = [0.0] * len(samples)
@@ -69,10 +68,6 @@ def report_evaluation(step: int, args: Any, data: Json, extra_metrics: Any = Non
     return False
 
 
-def _has_failed(sample: Any) -> bool:
-    return SESSION in sample.metadata and sample.status.value == "failed"
-
-
 def _rollout_of(sample: Any) -> Any:
     if SESSION in sample.metadata:
         return sample.metadata[SESSION]
@@ -86,36 +81,40 @@ def _flat(samples: Iterable[Any]) -> Iterator[Any]:
 
 def _rewards(args: Any, samples: Iterable[Any], reward_key: str | None, labels: Json) -> Iterator[Json]:
     """An agent's rollout is named by its session, and a stock one by its tokens."""
-    sessions = defaultdict(list)
+    by_session: dict[str, list[Any]] = defaultdict(list)
     for sample in _flat(samples):
-        if sample.reward is None:
-            continue
-        reward = sample.reward[reward_key] if reward_key else sample.reward
-        given = {"group_id": sample.group_index, "reward": reward, "metadata": {"index": sample.index}} | labels
-        given["delivered"] = True  # The trainer has the tokens, so the router need not keep them for it.
         if SESSION in sample.metadata:
-            sessions[sample.metadata[SESSION]].append((sample, given))
-        elif getattr(args, "router_policy", None) == "consistent_hashing":  # Only then does slime send its session.
-            yield given | {"tokens": sample.tokens, "session_id": sample.session_id}
-        else:
-            yield given | {"tokens": sample.tokens}
-    for session, branches in sessions.items():
-        sample, given = branches[0]
-        if _has_failed(sample):
-            yield given | {"session_id": session, "reward": None, "failed": True}
-        else:
-            yield given | {"session_id": session, "reward": fmean(one["reward"] for _, one in branches)}
+            by_session[sample.metadata[SESSION]].append(sample)
+        elif given := _reward(sample, reward_key, labels):
+            # Only under this policy does slime send its session.
+            has_session = getattr(args, "router_policy", None) == "consistent_hashing"
+            yield given | {"tokens": sample.tokens} | ({"session_id": sample.session_id} if has_session else {})
+    for session, (sample, *_) in by_session.items():
+        is_news = labels or not sample.metadata.get(REPORTED)
+        if is_news and not has_failed(sample) and (given := _reward(sample, reward_key, labels)):
+            sample.metadata[REPORTED] = True
+            yield given | {"session_id": session}
+
+
+def _reward(sample: Any, reward_key: str | None, labels: Json) -> Json:
+    """The trainer has the tokens, so the router need not keep them for it."""
+    fields = reward_fields(sample.reward, reward_key)
+    if not fields:
+        return {}
+    return fields | {"group_id": sample.group_index, "metadata": {"index": sample.index}, "delivered": True} | labels
 
 
 def _post(args: Any, rewards: Iterable[Json]) -> None:
-    """The trainer has its samples already, so a failure here must not end its run."""
-    waiting = list(rewards)
-    with Client(router_url(args), api_key=setting(args, "admin_key"), timeout=REPORT_SECONDS) as client:
-        for first in range(0, len(waiting), REWARDS_AT_ONCE):
-            try:
-                client.rewards(waiting[first : first + REWARDS_AT_ONCE])
-            except RouterError as error:
-                logger.warning("the router did not take all rewards: %s", error)
-            except httpx.TransportError as error:
-                logger.warning("%d rewards did not reach the router: %r", len(waiting) - first, error)
-                return
+    """The trainer has its samples already, so nothing here may end its run."""
+    try:
+        waiting = list(rewards)
+        if not waiting:
+            return
+        with Client(router_url(args), api_key=setting(args, "admin_key"), timeout=REPORT_SECONDS) as client:
+            for first in range(0, len(waiting), REWARDS_AT_ONCE):
+                try:
+                    client.rewards(waiting[first : first + REWARDS_AT_ONCE])
+                except RouterError as error:
+                    logger.warning("the router did not take all rewards: %s", error)
+    except Exception:  # Samples and rewards are the user's own.
+        logger.exception("not all rewards reached the router")

@@ -8,8 +8,17 @@ from slime_router.protocols.openai_chat import ChatCompletions
 from slime_router.protocols.openai_completions import Completions
 from slime_router.protocols.responses import Responses
 from slime_router.protocols.sglang import Generate
+from slime_router.protocols.vllm_tokens import Tokens
 
-PROTOCOLS: tuple[type[Protocol], ...] = (Generate, ChatCompletions, Completions, Responses, Messages, CountTokens)
+PROTOCOLS: tuple[type[Protocol], ...] = (
+    Generate,
+    ChatCompletions,
+    Completions,
+    Responses,
+    Messages,
+    CountTokens,
+    Tokens,
+)
 
 
 def error_body(path: str, error: RouterError) -> bytes:

@@ -99,11 +99,11 @@ def call_id(prefix: str, output: Output) -> str:
     return prefix + output.name + os.urandom(3).hex()
 
 
-def abort_mode(exchange: Exchange) -> AbortMode:
-    """These clients have no way to take an abort, even when their prompt is ids."""
+def abort_mode(exchange: Exchange, *, takes_aborts: bool = False) -> AbortMode:
+    """These clients have no way to take an abort, unless they ask for ids: a trainer runs its own partial rollouts."""
     mode = exchange.on_abort()
     if mode == "auto":
-        return "resume"
+        return "return" if takes_aborts else "resume"
     return mode
 
 

@@ -21,8 +21,7 @@ from yarl import URL
 from slime_router.config import MB, Config
 from slime_router.errors import RouterError, Unreachable
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import ChatPrompt, GenerationRequest, Json, new_rid
-from slime_router.protocols.sglang_body import MEDIA
+from slime_router.generation import MEDIA, ChatPrompt, GenerationRequest, Json, new_rid
 from slime_router.web.client import NETWORK_ERRORS, HttpClient
 from slime_router.web.json_body import decode_json
 
@@ -41,9 +40,12 @@ def _digests(fields: Json) -> list[str]:
     digests = []
     for name in filter(fields.__contains__, MEDIA):
         kind = "" if name == "image_data" else name.replace("_data", ":")
-        items = fields[name] if isinstance(fields[name], list) else [fields[name]]
-        digests += [kind + _digest(item) for item in items]
+        digests += [kind + _digest(item) for item in _flat(fields[name])]
     return digests
+
+
+def _flat(items: object) -> list[object]:
+    return [one for item in items for one in _flat(item)] if isinstance(items, list) else [items]
 
 
 def _digest(item: object) -> str:

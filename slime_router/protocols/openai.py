@@ -8,12 +8,12 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from radix.spelling import Vocabulary
 from slime_router.errors import BadParameter, RouterError, is_overflow
 from slime_router.generate.output import TOP_LOGPROBS, Output
 from slime_router.generation import Count, GenerationRequest, Json, Prompt, Sampling, new_rid
 from slime_router.protocols.base import Protocol, Writer, checked_sampling, new_id
 from slime_router.protocols.chat import Replay, Usage, abort_mode
+from slime_router.protocols.token_fields import StructuredOutputs, prompt_ids, prompt_logprobs
 from slime_router.web.exchange import DONE, Event, Exchange
 
 # These have the same names among our sampling parameters.
@@ -25,6 +25,7 @@ EXTRAS = ("extra_key", "cache_salt", "priority", "custom_logit_processor")
 # They tell a provider how to bill, store or cache a call, and do not change the reply.
 IGNORED = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
            "prompt_cache_retention")  # fmt: skip
+MAX_PROMPT_LOGPROBS = 1024
 
 
 class StreamOptions(Struct):
@@ -41,6 +42,15 @@ class Body(Struct, kw_only=True):
     lora_path: str | None = None
     rid: str | None = None
     session_id: str | int | None = None
+    # vLLM's token dialect.
+    return_token_ids: bool | None = False
+    return_tokens_as_token_ids: bool | None = False
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=MAX_PROMPT_LOGPROBS)] | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    @property
+    def wants_ids(self) -> bool:
+        return bool(self.return_token_ids or self.return_tokens_as_token_ids)
 
 
 class OpenAIProtocol(Protocol):
@@ -65,12 +75,19 @@ class OpenAIProtocol(Protocol):
         replay = Replay.of(content)
         self.unknown_fields.check(content, {*body.__struct_fields__, *SAMPLING, *RENAMED, *EXTRAS, *IGNORED})
         extras = {name: content[name] for name in EXTRAS if content.get(name) is not None}
+        if body.prompt_logprobs is not None and body.stream:
+            raise BadParameter("prompt_logprobs", "cannot be streamed")
+        caller = exchange.caller(body.model)
+        # vLLM scores only while it samples, so such a client asks for one token that it has no use for.
+        is_scoring = body.prompt_logprobs is not None and sampling.budget == 1 and not caller.is_agent
         return GenerationRequest(
             prompt,
             sampling,
             rid=body.rid or new_rid(),
-            session=exchange.session(body.session_id),
-            on_abort=abort_mode(exchange),
+            session="" if is_scoring else exchange.session(body.session_id),
+            on_abort=abort_mode(exchange, takes_aborts=body.wants_ids and not is_scoring),
+            prompt_logprobs=body.prompt_logprobs,
+            is_scoring=is_scoring,
             stream=bool(body.stream),
             # As in SGLang, an adapter in the model's name wins.
             adapter=await self.pipeline.served.adapter_in(body.model) or body.lora_path or "",
@@ -83,7 +100,7 @@ class OpenAIProtocol(Protocol):
             joinable="custom_logit_processor" not in extras,
             fits_context=True,
             is_retry=exchange.is_retry(),
-            caller=exchange.caller(body.model),
+            caller=caller,
         )
 
     def head(self, body: Body, id_prefix: str, kind: str) -> Json:
@@ -95,6 +112,10 @@ class OpenAIProtocol(Protocol):
 def read_sampling(content: Json, body: Body, max_tokens: int | None) -> Sampling:
     values = {RENAMED.get(name, name): content[name] for name in (*SAMPLING, *RENAMED) if content.get(name) is not None}
     values["max_new_tokens"] = max_tokens
+    if values.get("top_k") == 0:  # vLLM's way to turn it off.
+        values["top_k"] = -1
+    if body.structured_outputs:
+        values |= body.structured_outputs.grammars()
     if body.response_format and body.response_format.get("type") != "text":
         values["json_schema"] = _schema(body.response_format)
     return checked_sampling(values, "a sampling parameter")
@@ -114,6 +135,9 @@ class OpenAIWriter(Writer):
         self._top_logprobs = top_logprobs  # A session may have had more recorded.
         self._head = head
         self._n = body.n or 1
+        self._returns_ids = body.return_token_ids
+        self._names_by_id = body.return_tokens_as_token_ids
+        self._ids_sent: dict[int, int] = {}
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._logprobs_sent: Counter[int] = Counter()
 
@@ -126,13 +150,37 @@ class OpenAIWriter(Writer):
 
     def reply(self, outputs: list[Output]) -> bytes:
         choices = [self.whole_choice(index, output) for index, output in enumerate(outputs)]
-        return msgspec.json.encode(self._head | {"choices": choices, "usage": self._usage(outputs)})
+        return msgspec.json.encode(
+            self._head | self.of_call(outputs[0]) | {"choices": choices, "usage": self._usage(outputs)}
+        )
+
+    def of_call(self, output: Output) -> Json:
+        """Further fields of the reply, or of the first event of a choice."""
+        return {}
+
+    def of_prompt(self, output: Output) -> Json:
+        """What the client has asked to know of its prompt."""
+        fields: Json = {}
+        if self._returns_ids:
+            fields["prompt_token_ids"] = prompt_ids(output)
+        if output.request.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = prompt_logprobs(output)
+        return fields
+
+    def new_ids(self, index: int, output: Output) -> Json:
+        """The field of a choice that has the tokens which it has not had yet."""
+        sent, self._ids_sent[index] = self._ids_sent.get(index, 0), len(output.ids)
+        return {"token_ids": output.ids[sent:]} if self._returns_ids else {}
+
+    def has_begun(self, index: int) -> bool:
+        return index in self._ids_sent
 
     def events(self, index: int, output: Output) -> list[Event]:
+        head = self._head if self.has_begun(index) else self._head | self.of_call(output)
         choice = self.streamed_choice(index, output)
         if choice is None:
             return []
-        return [Event(msgspec.json.encode(self._head | {"choices": [choice]}))]
+        return [Event(msgspec.json.encode(head | {"choices": [choice]}))]
 
     def keep_alive(self) -> list[Event]:
         return [Event(b"")]
@@ -153,17 +201,17 @@ class OpenAIWriter(Writer):
 
     def new_logprobs(self, index: int, output: Output) -> list[Json]:
         """An entry for each token that has had none yet."""
-        vocabulary, top = output.model.encoder.vocabulary, output.whole_column(TOP_LOGPROBS)
+        top = output.whole_column(TOP_LOGPROBS)
         entries = []
         for at in range(self._logprobs_sent[index], len(output.ids)):
             alternatives = top[at][: self._top_logprobs or 0] if top else []
-            entry = _described(vocabulary, output.logprobs[at], output.ids[at])
-            entry["top_logprobs"] = [_described(vocabulary, *alternative) for alternative in alternatives]
+            entry = self.described(output, output.logprobs[at], output.ids[at])
+            entry["top_logprobs"] = [self.described(output, *alternative) for alternative in alternatives]
             entries.append(entry)
         self._logprobs_sent[index] = len(output.ids)
         return entries
 
-
-def _described(vocabulary: Vocabulary, logprob: float | None, token: int | None) -> Json:
-    piece = b"" if token is None else vocabulary.piece(token)
-    return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
+    def described(self, output: Output, logprob: float | None, token: int | None) -> Json:
+        piece = b"" if token is None else output.model.encoder.vocabulary.piece(token)
+        name = f"token_id:{token}" if self._names_by_id else piece.decode(errors="replace")
+        return {"token": name, "logprob": logprob, "bytes": list(piece)}

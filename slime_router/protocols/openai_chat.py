@@ -217,6 +217,9 @@ class ChatWriter(OpenAIWriter):
         self._wants_logprobs = body.logprobs
         self._live = LiveChoices()
 
+    def of_call(self, output: Output) -> Json:
+        return self.of_prompt(output)
+
     def whole_choice(self, index: int, output: Output) -> Json:
         parsed = output.parsed()
         message: Json = {"role": "assistant", "content": parsed.content}
@@ -239,12 +242,12 @@ class ChatWriter(OpenAIWriter):
         if output.finish and output.parsed().calls:
             calls = [self._sampled_call(call, output) for call in output.parsed().calls]
             delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(calls)]
-        if not (delta or output.finish or self._wants_logprobs):
+        if not (delta or output.finish or self._wants_logprobs or self._returns_ids):
             return None
         return self._choice(index, output, delta=delta)
 
     def _choice(self, index: int, output: Output, **said: Json) -> Json:
-        choice: Json = {"index": index, **said, "logprobs": None, "finish_reason": None}
+        choice: Json = {"index": index, **said, "logprobs": None, "finish_reason": None} | self.new_ids(index, output)
         if self._wants_logprobs:
             choice["logprobs"] = {"content": self.new_logprobs(index, output)}
         if output.finish:

@@ -39,7 +39,7 @@ class Completions(OpenAIProtocol):
         check_batch(len(prompts), self.config)
         sampling = read_sampling(content, given, given.max_tokens if "max_tokens" in content else DEFAULT_MAX_TOKENS)
         requests = [
-            await self.request(exchange, content, given, _prompt(one), sampling, given.logprobs) for one in prompts
+            await self.request(exchange, content, given, read_prompt(one), sampling, given.logprobs) for one in prompts
         ]
         writer = CompletionWriter(self.head(given, "cmpl-", "text_completion"), given)
         return Call(requests, given.n or 1, writer, is_batch=prompts is given.prompt)
@@ -51,7 +51,7 @@ def _listed(prompt: str | list[Any]) -> list[Any]:
     return [prompt]
 
 
-def _prompt(given: Any) -> TextPrompt | IdsPrompt:
+def read_prompt(given: Any) -> TextPrompt | IdsPrompt:
     if given and isinstance(given, str):
         return TextPrompt(given)
     if given and isinstance(given, list):
@@ -73,6 +73,9 @@ class CompletionWriter(OpenAIWriter):
         text = output.text[self._chars_sent[index] :]
         self._chars_sent[index] += len(text)
         choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": None}
+        if not self.has_begun(index):
+            choice |= self.of_prompt(output)
+        choice |= self.new_ids(index, output)
         if self._wants_logprobs:
             choice["logprobs"] = self._logprobs(index, output)
         if output.finish:

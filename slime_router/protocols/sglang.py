@@ -6,9 +6,9 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from slime_router.errors import ErrorInStream, RouterError, WorkerError
-from slime_router.generation import Count, GenerationRequest, IdsPrompt, Json, Sampling, TextPrompt, new_rid
+from slime_router.generation import MEDIA, Count, GenerationRequest, IdsPrompt, Json, Sampling, TextPrompt, new_rid
 from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, checked_sampling, with_numbers
-from slime_router.protocols.sglang_body import MEDIA, Fields, read_body, spelled_ids, split_batch
+from slime_router.protocols.sglang_body import Fields, read_body, spelled_ids, split_batch
 from slime_router.protocols.sglang_reply import GenerateWriter
 from slime_router.web.exchange import DONE, Event, Exchange
 from slime_router.web.json_body import decode_json

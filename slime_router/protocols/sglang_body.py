@@ -15,6 +15,7 @@ from msgspec.structs import asdict
 
 from slime_router.config import Config
 from slime_router.errors import RouterError
+from slime_router.generation import MEDIA
 from slime_router.protocols.base import check_batch
 from slime_router.web.json_body import check_nesting, decode_json, decode_pythons_json
 from slime_router.web.json_size import check_values
@@ -28,7 +29,6 @@ NOT_A_LIST = re.compile(rb"\]\s*,\s*[^\[\s]")
 PLACEHOLDER = b'"%b"' % os.urandom(12).hex().encode()
 WHITESPACE = b" \t\r\n"
 ABSENT = Raw()
-MEDIA = ("image_data", "video_data", "audio_data")
 # In a batch, a list in one of these has an entry for each prompt.
 PER_PROMPT = {"text", "input_ids", "sampling_params", "rid", "session_id", *MEDIA, "return_logprob",
               "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "return_hidden_states",

@@ -20,7 +20,8 @@ CANNOT_HONOUR = frozenset((
     "modalities", "prompt", "suffix", "web_search_options",
     # SGLang's and vLLM's.
     "allowed_token_ids", "bad_words", "beam_width", "chat_template", "documents", "guided_choice", "guided_grammar",
-    "guided_json", "guided_regex", "length_penalty", "logits_processors", "max_new_tokens", "prompt_logprobs",
+    "guided_json", "guided_regex", "kv_transfer_params", "ec_transfer_params", "logprob_token_ids", "extra_args",
+    "prompt_logprob_token_ids", "length_penalty", "logits_processors", "max_new_tokens", "prompt_logprobs",
     "return_hidden_states", "structural_tag", "structured_outputs", "truncate_prompt_tokens",
     "use_beam_search",
     # What one of the protocols takes, and another does not.

@@ -59,6 +59,8 @@ class Setup(Struct, frozen=True, gc=False, omit_defaults=True):
     timeout: float | None = None
     timeout_reward: float | None = None
     max_length: int | None = None
+    max_response_length: int | None = None
+    templated_prompt: bool = False
     adapter: str | None = None
     template_arguments: bytes = b"{}"  # JSON.
     routed_experts: bool = False

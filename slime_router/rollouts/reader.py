@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from slime_router.errors import RouterError
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.store.database import Database, OpenSession
 from slime_router.rollouts.store.log import Entry, Kind, has_passed
@@ -64,11 +65,15 @@ class OpenSessions(Struct, tag=True):
     limit: int
 
 
+class Image(Struct, tag=True):
+    digest: str
+
+
 class CurrentVersions(Struct, tag=True):
     ask_every_worker: bool
 
 
-Query = Listing | OfSession | Named | Logged | LogEnd | OpenSessions | CurrentVersions | Changes
+Query = Listing | OfSession | Named | Logged | LogEnd | OpenSessions | CurrentVersions | Changes | Image
 
 
 class Found(Struct):
@@ -82,6 +87,7 @@ class Found(Struct):
     changes: list[tuple[int, int]] = []
     marks: dict[int, int] = {}
     sessions: list[OpenSession] = []
+    image: bytes | None = None
 
 
 Ask = Callable[[Query], Awaitable[list[Found]]]  # Every shard that can have an answer.
@@ -108,6 +114,8 @@ def answer(database: Database, query: Query) -> Found:
             if kind:
                 rollouts, count = _batch(database, [entry.rollout for entry in entries], with_experts)
             return Found(rollouts, entries[:count], is_last=count == len(entries) < limit)
+        case Image(digest):
+            return Found(image=database.images.get(digest))
         case LogEnd():
             return Found(marks=database.log.end())
         case OpenSessions(first_id, limit):
@@ -156,6 +164,14 @@ async def end_of_log(ask: Ask) -> dict[int, int]:
     """The marks of a cursor at the present. After resharding, several files can hold one shard's stamps."""
     marks = (pair for found in await ask(LogEnd()) for pair in found.marks.items())
     return dict(sorted(marks))
+
+
+async def image(ask: Ask, digest: str) -> bytes:
+    found = next((found.image for found in await ask(Image(digest)) if found.image), None)
+    if found is None:
+        why = "the router could not read it, its rollout is gone, or an older release recorded it"
+        raise RouterError(f"the store has no image {digest!r:.80}: {why}", 404)
+    return found
 
 
 class Reader:

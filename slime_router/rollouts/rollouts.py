@@ -98,17 +98,27 @@ class Rollouts:
         return self._locks.setdefault(subject, asyncio.Lock())
 
     def commit(
-        self, rollout: CachedRollout, record: Record, *, new: NewTurn | None = None, replaces: int = 0
+        self,
+        rollout: CachedRollout,
+        record: Record,
+        *,
+        new: NewTurn | None = None,
+        images: dict[str, str] | None = None,
+        replaces: int = 0,
     ) -> asyncio.Future[Any]:
         """Store a record, and then apply it. The rollout must be pinned.
 
-        `new` is a turn record's turn with its spellings, and `replaces` is as for `entry_for`.
+        `new` is a turn record's turn with its spellings, and `images` are its `data:` URLs by digest.
+        `replaces` is as for `entry_for`.
         """
         if not rollout.changed and rollout.setup is not NO_SETUP:  # It has its session's earlier setup.
             setup = encode_record(rollout, SetupRecord(rollout.setup), self.clock.next())
             self.store.write_behind(setup._replace(columns=Columns.of(rollout)))
         stamp = self.clock.next()
         encoded = encode_record(rollout, record, stamp)
+        if images:
+            seen = {digest for turn in rollout.turns.values() for digest in turn.media}
+            encoded = encoded._replace(images={digest: url for digest, url in images.items() if digest not in seen})
         if not isinstance(record, TurnRecord):
             encoded = self._with_consequences(encoded, rollout, after(rollout, record, stamp), replaces)
 

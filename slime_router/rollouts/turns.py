@@ -60,14 +60,21 @@ class Turns:
         with self._cache.begin(self.clock.next(), "") as own:
             yield own, replace(pending, tree=own.tree)
 
-    async def record(self, rollout: CachedRollout, pending: PendingTurn, turn: Turn, reply_text: bytes) -> bool:
+    async def record(
+        self,
+        rollout: CachedRollout,
+        pending: PendingTurn,
+        turn: Turn,
+        reply_text: bytes,
+        images: dict[str, str] | None = None,
+    ) -> bool:
         """Store a turn, and only then let prompts match it. False if its rollout was deleted meanwhile."""
         prompt_text = pending.prompt_text
         async with self._in_line_to_borrow(rollout, turn):
             if sharing.could_borrow(turn) and rollout.state is not State.GONE:
                 turn, prompt_text = sharing.share(rollout.tree, turn, prompt_text)
             extends_a_leaf = pending.parent is not None and pending.parent.leaf and turn.link == "whole"
-            await self._commit(rollout, NewTurn(turn, prompt_text, pending.spelled_context, reply_text))
+            await self._commit(rollout, NewTurn(turn, prompt_text, pending.spelled_context, reply_text), images)
         if rollout.state is State.GONE:
             self._stats["tokens_left_out.session_deleted"] += turn.length
             return False
@@ -91,10 +98,10 @@ class Turns:
             del self._sources_being_stored[place]
             stored.set()
 
-    async def _commit(self, rollout: CachedRollout, new: NewTurn) -> None:
+    async def _commit(self, rollout: CachedRollout, new: NewTurn, images: dict[str, str] | None) -> None:
         async def commit() -> None:
             if rollout.state is not State.GONE:
-                await self._rollouts.commit(rollout, TurnRecord(new.turn, new.prompt_text), new=new)
+                await self._rollouts.commit(rollout, TurnRecord(new.turn, new.prompt_text), new=new, images=images)
 
         try:
             try:

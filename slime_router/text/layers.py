@@ -13,6 +13,8 @@ SLIDING_MODELS = ("mistral", "mixtral", "phi3", "phimoe", "starcoder2")
 OTHER_LAYERS = ("mamba", "ssm_", "conv_", "linear_conv", "state_size", "hybrid_override_pattern", "layers_block_type",
                 "block_types", "attention_chunk_size", "attention_types", "alibi")  # fmt: skip
 OTHER_MODELS = ("rwkv", "xlstm", "bloom", "mpt")
+EXPERTS_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "moe_topk", "moe_top_k",
+                 "top_k_experts")  # fmt: skip
 
 
 class Layers(Struct, frozen=True):
@@ -42,3 +44,8 @@ def layers_of(config: Mapping[str, Any]) -> Layers:
     if types == {SLIDING} and kind in MIXED_MODELS:
         types.add(FULL)
     return Layers(tuple(sorted(types)), window if types & {SLIDING, "unknown_window"} else None)
+
+
+def experts_top_k(config: Mapping[str, Any]) -> int | None:
+    config = config.get("text_config") or config
+    return next((config[name] for name in EXPERTS_TOP_K if isinstance(config.get(name), int)), None)

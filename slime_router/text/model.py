@@ -11,7 +11,7 @@ import tokenizers
 
 from radix.encoder import PROBE, Encoder
 from slime_router.errors import RouterError, one_line
-from slime_router.text.layers import PLAIN, layers_of
+from slime_router.text.layers import PLAIN, experts_top_k, layers_of
 
 FILES = [
     "*config.json",
@@ -42,6 +42,7 @@ class Model:
     tool_template: str | None = None  # For chats with tools, if the model has one of its own for those.
     sees_images: bool = False
     layers: bytes = b""  # Its `Layers` as JSON, unless they are all plain attention.
+    experts_top_k: int | None = None  # How many experts a token is routed to in each layer.
 
 
 def _served_commit(name: str) -> str | None:
@@ -181,4 +182,5 @@ def load_model(name: str, trust_remote_code: bool = False, *, rebuilt: bool = Fa
         tool_template=templates.get("tool_use"),
         sees_images="vision_config" in config,
         layers=b"" if layers == PLAIN else msgspec.json.encode(layers),
+        experts_top_k=experts_top_k(config),
     )

@@ -137,3 +137,25 @@ def with_template(source, end_tokens=("<end>",), **config):
     ends = {"eos_token_id": [tokenizer.token_to_id(token) for token in end_tokens]}
     (Path(folder) / "config.json").write_text(json.dumps(config | ends))
     return folder
+
+
+SEEING = """{% for message in messages %}<|im_start|>{{ message.role }}
+{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}\
+{% if part.type == "text" %}{{ part.text }}{% else %}IMAGE{% endif %}{% endfor %}{% endif %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+
+@functools.cache
+def with_processor(image_token, image_length):
+    """A vision model's folder, whose real processor makes that many tokens of each image."""
+    import transformers
+
+    template = SEEING.replace("IMAGE", image_token)
+    folder = with_template(template, ("<|im_end|>",), vision_config={"depth": 1}, model_type="llava")
+    size = {"height": 4, "width": 4 * image_length}
+    images = transformers.CLIPImageProcessor(size=size, crop_size=size)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    options = {"patch_size": 4, "image_token": image_token, "chat_template": template}
+    transformers.LlavaProcessor(images, tokenizer, **options).save_pretrained(folder)
+    return folder

@@ -14,6 +14,7 @@ from slime_router.rollouts.model import GroupId, Rollout, State, name_of
 from slime_router.rollouts.records import DeliveryRecord, TurnRecord, apply
 from slime_router.rollouts.store import schema
 from slime_router.rollouts.store.encoding import Columns, EncodedPrompt, EncodedRecord, decode_record, digest_of
+from slime_router.rollouts.store.images import Images
 from slime_router.rollouts.store.log import Entry, Log
 from slime_router.rollouts.store.receipts import Receipts
 from slime_router.rollouts.store.responses import Responses
@@ -57,6 +58,7 @@ class Database:
         self.log = Log(self.file)
         self.receipts = Receipts(self.file)
         self.responses = Responses(self.file)
+        self.images = Images(self.file)
         self.transaction = self.file.transaction
         try:
             self._open(write, wal_bytes)
@@ -120,6 +122,8 @@ class Database:
         for record in records:
             if record.columns:
                 self._set_columns(record.rollout, record.columns)
+            if record.images:
+                self.images.add(record.rollout, record.images)
         self.log.add(record.entry for record in records if record.entry)
 
     def _set_columns(self, rollout: int, columns: Sequence[Any]) -> None:
@@ -136,6 +140,7 @@ class Database:
             self.file.rows("DELETE FROM landmarks WHERE rollout = ?", rollout)
             self.file.rows("DELETE FROM rollouts WHERE id = ?", rollout)
             self.responses.delete(rollout)
+            self.images.delete(rollout)
 
     def is_running_member(self, rollout: int) -> bool:
         sql = "SELECT 1 FROM rollouts WHERE id = ? AND state = 'open' AND group_id IS NOT NULL"
@@ -153,6 +158,7 @@ class Database:
         self.file.rows("UPDATE rollouts SET replaced = ? WHERE id = ?", replaced, rollout)
         self.log.add(source.log.of_rollout(rollout))
         self.responses.copy_from(source.responses, rollout)
+        self.images.copy_from(source.images, rollout)
 
     def get(self, key: str, kind: type[T]) -> T | None:
         data = self.file.value("SELECT value FROM meta WHERE key = ?", key)
@@ -252,9 +258,12 @@ class Database:
     def changes(self) -> list[tuple[int, int]]:
         return self.file.rows("SELECT id, 2 * changed + replaced FROM rollouts")
 
-    def listed(self, condition: str, order: str, limit: int) -> list[Listed]:
+    def listed(self, condition: str, order: str, limit: int, *, with_images: bool = True) -> list[Listed]:
         size = "(SELECT sum(length(records.data) + coalesce(length(prompts.data), 0)) FROM records"
         size += " LEFT JOIN prompts ON digest = prompt WHERE rollout = rollouts.id)"
+        if with_images:
+            size += " + (SELECT coalesce(sum(length(data)), 0) FROM image_uses JOIN images USING (digest)"
+            size += " WHERE rollout = rollouts.id)"
         sql = f"SELECT id, session, state, {size} FROM rollouts WHERE {condition} ORDER BY {order} LIMIT ?"
         return list(map(Listed._make, self.file.rows(sql, limit)))
 
@@ -265,7 +274,7 @@ class Database:
             for rollout in self._ids("SELECT id FROM rollouts WHERE state = ? ORDER BY changed DESC", state):
                 if size <= 0:
                     return found[::-1]
-                size -= self.listed(f"id = {rollout}", "id", 1)[0].size or 0
+                size -= self.listed(f"id = {rollout}", "id", 1, with_images=False)[0].size or 0
                 found.append(rollout)
         return found[::-1]
 

@@ -54,6 +54,7 @@ class EncodedRecord(NamedTuple):
     is_turn: bool = False
     columns: Columns | None = None  # If the record changes them.
     entry: Entry | None = None  # To be logged with it.
+    images: dict[str, str] | None = None  # Those that its turn is the first of the rollout to see, by digest.
 
 
 def digest_of(data: bytes) -> bytes:

@@ -54,6 +54,11 @@ LOG = (
     "CREATE INDEX {schema}.log_by_rollout ON log (rollout)",
     "CREATE INDEX {schema}.log_gone ON log (gone) WHERE gone IS NOT NULL",
 )
+IMAGES = (
+    "CREATE TABLE {schema}.images (digest TEXT NOT NULL UNIQUE, data BLOB NOT NULL)",
+    "CREATE TABLE {schema}.image_uses (rollout INTEGER, digest TEXT, PRIMARY KEY (rollout, digest)) WITHOUT ROWID",
+    "CREATE INDEX {schema}.image_uses_by_digest ON image_uses (digest)",
+)
 LOG_FROM_FORMAT_2 = (
     "INSERT INTO log SELECT stamp, rollout, iif(is_first, 'finished', 'changed'), group_name, train, NULL, gone"
     " FROM finishes"
@@ -109,7 +114,7 @@ def upgrade(file: SqliteFile, version: int, *, write: bool) -> None:
     steps: Sequence[str] = READING_AS_CURRENT[version]
     if write:
         steps = (*TO_FORMAT_2, *TO_FORMAT_3) if version == 1 else TO_FORMAT_3
-    for statement in (*steps, *(one.format(schema="main" if write else "temp") for one in LOG)):
+    for statement in (*steps, *(one.format(schema="main" if write else "temp") for one in (*LOG, *IMAGES))):
         file.rows(statement)
     if version == 2:
         file.rows(LOG_FROM_FORMAT_2)

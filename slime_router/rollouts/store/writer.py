@@ -124,6 +124,7 @@ class Store:
         """Without room for its turns, the rest is still committed: rewards and deletions are what makes room."""
         turns = [change for change in changes if isinstance(change, EncodedRecord) and change.is_turn]
         needed = sum(len(turn.data) for turn in turns) + sum(len(one.data) for one in {t.prompt for t in turns} if one)
+        needed += sum(len(url) for turn in turns for url in (turn.images or {}).values())
         try:
             if needed > self.disk.room:
                 self.measure()

@@ -3,7 +3,7 @@ import { address, badge, clipped, count, date, figure, h, link, row, table, word
 
 const PAGE = 50;
 const STATUSES = ["completed", "truncated", "aborted", "trimmed", "abandoned", "failed"];
-const FLAGS = ["malformed_call", "continuation_refused", "forked", "image_left_out", "instructions_changed"];
+const FLAGS = ["malformed_call", "continuation_refused", "forked", "image_left_out", "instructions_changed", "client_left", "raw_logprobs", "attachment_left_out"];
 const COLUMNS = [["Rollout"], ["Group"], ["Time", "time"], ["Reward", "reward"], ["Status"], ["Version", "version"], ["Turns", "turns"], ["Length", "length"], ["How it ends"]];
 const TIMES = ["since", "until"];
 

@@ -1,0 +1,92 @@
+"""A trainer's connection to the router, which also keeps the router's workers those of the trainer."""
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+import httpx
+
+from slime_router.client import AsyncClient, Row
+from slime_router.errors import RouterError
+from slime_router.export.images import digests_of
+from slime_router.generation import Json
+from slime_router.web.urls import base_url
+
+logger = logging.getLogger(__name__)
+
+WORKERS_SECONDS = 5  # How long a list of the trainer's workers is taken to hold.
+
+ListWorkers = Callable[[], Awaitable[Iterable[str]]]
+
+
+class Connection:
+    def __init__(self, url: str, key: str | None) -> None:
+        self.client = AsyncClient(url, api_key=key)
+        self._registered: set[str] = set()
+        self._version = -1  # That the workers were last told.
+        self._following = asyncio.Lock()
+        self._followed_at = -float("inf")
+
+    async def follow(self, list_workers: ListWorkers) -> None:
+        """Register the workers that the trainer has, and remove those that it had."""
+        async with self._following:
+            if time.monotonic() < self._followed_at + WORKERS_SECONDS:
+                return
+            try:
+                await self._match(set(map(base_url, await list_workers())))
+            except (RouterError, httpx.HTTPError) as error:
+                if not self._registered:
+                    raise
+                logger.warning("the router keeps its workers as they were: %r", error)
+            self._followed_at = time.monotonic()
+
+    async def _match(self, theirs: set[str]) -> None:
+        ours = set(map(base_url, (await self.client.request("GET", "/list_workers"))["urls"]))
+        await asyncio.gather(
+            *(self.client.request("POST", "/workers", {"url": url}) for url in theirs - ours),
+            *(self.client.request("POST", "/remove_worker", {"url": url}) for url in self._registered - theirs),
+        )
+        if theirs - ours:
+            self._version = -1
+        self._registered = theirs
+
+    async def name_version(self, version: int) -> None:
+        """For a trainer that tells its workers none."""
+        async with self._following:
+            if version > self._version:
+                order = {"new_version": str(version), "abort_all_requests": False}
+                await self.client.request("POST", "/update_weight_version", order)
+                self._version = version
+
+    async def rows(self, session: str, **query: object) -> list[Row]:
+        """Those that train. The first is the one that the episode ended on."""
+        found = self.client.trajectories(session_id=session, status="completed,truncated", **query)
+        rows = [row async for row in found if any(row["loss_mask"])]
+        return sorted(rows, key=lambda row: row["turns"][-1]["time"], reverse=True)
+
+    async def images(self, row: Row) -> list[bytes]:
+        return list(await asyncio.gather(*map(self.client.image, digests_of(row))))
+
+    async def end(self, session: str, **fields: object) -> Json:
+        """Tell the router how an episode went. The trainer gets its rows, so a failure here must not end its run."""
+        try:
+            [result] = (await self.client.rewards([{"session_id": session, "delivered": True, **fields}]))["results"]
+        except (RouterError, httpx.TransportError) as error:
+            logger.warning("the router was not told how session %s ended: %r", session, error)
+            return {}
+        return dict(result)
+
+    async def is_policys_fault(self, session: str, policy_reward: float) -> bool:
+        """End an episode whose agent raised. After a reply that was cut off, malformed or too long, it trains."""
+        return (await self.end(session, failed=True, policy_reward=policy_reward)).get("fault") == "policy"
+
+
+@functools.lru_cache(maxsize=4)
+def _connection(url: str, key: str | None, loop: asyncio.AbstractEventLoop) -> Connection:
+    return Connection(url, key)
+
+
+def connection(url: str, key: str | None) -> Connection:
+    return _connection(url, key, asyncio.get_running_loop())

@@ -1,0 +1,131 @@
+"""An agent loop for verl, which runs an agent in a session and takes its rollout from the router."""
+
+import asyncio
+import functools
+import json
+import os
+import pkgutil
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
+
+from slime_router.client import Row
+from slime_router.client.types import Setup
+from slime_router.errors import RouterError
+from slime_router.export.images import opened
+from slime_router.export.shapes import Shaper
+from slime_router.generation import Json
+from slime_router.integrations.connection import connection
+from slime_router.text.layers import experts_top_k
+from slime_router.text.model import model_folder
+
+__all__ = ["AgentLoop"]
+
+
+
+class AgentLoop(AgentLoopBase):  # type: ignore[misc]
+    """`agent(base_url, key, sample)` gets the data set's row as a dict, and may return the reward."""
+
+    def __init__(
+        self,
+        *args: Any,
+        url: str,
+        agent: str,
+        policy_reward: float = 0.0,
+        train_model: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        problems = list(self._problems())
+        if problems:
+            raise RouterError(f"slime-router: {'; '.join(problems)}")
+        self._router = connection(url, os.environ.get("SLIME_ROUTER_ADMIN_KEY"))
+        self._agent = pkgutil.resolve_name(agent.strip())
+        self._policy_reward = policy_reward
+        self._train_model = train_model
+        self._replays_routing = bool(self.rollout_config.get("enable_rollout_routing_replay"))
+
+    def _problems(self) -> Iterator[str]:
+        model = self.config.actor_rollout_ref.model
+        lora = model.get("lora") or {}
+        if not self.config.trainer.use_v1:
+            yield "set trainer.use_v1=true, since a rollout that forks gives several outputs"
+        if (model.get("lora_rank") or lora.get("rank")) and not lora.get("merge"):
+            yield "set actor_rollout_ref.model.lora.merge=true, since verl's servers offer no adapter over HTTP"
+        if self.rollout_config.name not in ("sglang", "vllm"):
+            yield "set actor_rollout_ref.rollout.name to sglang or vllm"
+        if self.mm_processor_kwargs:
+            yield "leave out data.mm_processor_kwargs, which the workers' own processors would not follow"
+
+    async def run(self, sampling_params: Json, **sample: Any) -> Any:
+        router, session = self._router, uuid.uuid4().hex
+        await router.follow(self.server_manager._load_balancer.get_all_servers.remote)
+        await self._compare_templates()
+        first_step, began = await self._step_of_weights(), time.monotonic()
+        given = await router.client.open_session(session, **self._setup(sampling_params, sample))
+        try:
+            reward = await self._agent(given["base_url"], given["key"], sample)
+        except Exception:
+            if not await router.is_policys_fault(session, self._policy_reward):
+                raise  # verl then leaves out the prompt.
+            reward = self._policy_reward
+        except asyncio.CancelledError:
+            await router.end(session, failed=True)
+            raise
+        else:
+            if reward is not None:
+                await router.end(session, reward=float(reward))
+        rows = await router.rows(session, routed_experts=self._replays_routing)
+        if not rows:
+            raise RouterError(f"the agent of session {session} sampled nothing that can train: does it use base_url?")
+        steps = {"min_global_steps": first_step, "max_global_steps": await self._step_of_weights()}
+        outputs = []
+        for row in reversed(rows):  # verl scores the last, and gives its reward to the others.
+            outputs.append(await self._output(row, await router.images(row), reward, steps))
+        outputs[-1].metrics.generate_sequences = time.monotonic() - began
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    async def _compare_templates(self) -> None:
+        theirs, client = self.config.actor_rollout_ref.model.get("custom_chat_template"), self._router.client
+        if theirs and (await client.request("GET", "/chat_template"))["chat_template"].strip() != theirs.strip():
+            raise RouterError("slime-router: start the router with a --chat-template that is custom_chat_template")
+
+    async def _step_of_weights(self) -> int:
+        """verl tells its engines no version. Only the reply to a request of its own says which weights they have."""
+        reply = await self.server_manager.generate(uuid.uuid4().hex, prompt_ids=[0], sampling_params={"max_tokens": 1})
+        step = int(reply.extra_fields.get("global_steps") or 0)
+        await self._router.name_version(step)
+        return step
+
+    def _setup(self, sampling_params: Json, sample: Json) -> Setup:
+        rollout = self.rollout_config
+        setup = Setup(
+            sampling_params={name: value for name, value in sampling_params.items() if name != "logprobs"},
+            max_response_length=rollout.response_length,
+            chat_template_kwargs=dict(self.apply_chat_template_kwargs),
+            return_routed_experts=self._replays_routing,
+            group_id=sample.get("uid"),
+        )
+        if self._train_model:
+            setup["train_model"] = self._train_model
+        return setup
+
+    async def _output(self, row: Row, images: list[bytes], reward: float | None, steps: Json) -> Any:
+        top_k = None
+        if self._replays_routing:
+            if not row["routed_experts"]:
+                raise RouterError("slime-router: routing replay needs workers that return routed experts")
+            top_k = await asyncio.to_thread(_experts_top_k, self.config.actor_rollout_ref.model.path)
+        fields = Shaper(experts_top_k=top_k).verl({**row, "reward": reward})
+        fields["extra_fields"] |= steps
+        if images:
+            fields["multi_modal_data"] = {"images": await asyncio.to_thread(opened, images)}
+        return AgentLoopOutput(**fields)
+
+
+@functools.cache
+def _experts_top_k(model: str) -> int | None:
+    return experts_top_k(json.loads((model_folder(model) / "config.json").read_bytes()))

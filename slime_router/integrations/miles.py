@@ -11,5 +11,6 @@ __all__ = ["generate", "group_baseline", "report", "report_evaluation"]
 
 async def generate(input: Any) -> Any:
     """Run `agent(base_url, key, sample)` in a session of its own. It may return the reward."""
-    samples = await play(Call(input.args, input.sampling_params, input.evaluation, lambda: input.state), input.sample)
+    state = input.state  # A suspended episode must not hold on to the input, which holds the sample.
+    samples = await play(Call(input.args, input.sampling_params, input.evaluation, lambda: state), input.sample)
     return import_module("miles.rollout.base_types").GenerateFnOutput(samples=samples)

@@ -25,7 +25,6 @@ from slime_router.text.model import model_folder
 __all__ = ["AgentLoop"]
 
 
-
 class AgentLoop(AgentLoopBase):  # type: ignore[misc]
     """`agent(base_url, key, sample)` gets the data set's row as a dict, and may return the reward."""
 

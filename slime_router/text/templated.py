@@ -49,7 +49,7 @@ class _Reader:
     def messages_in(self, text: str, images: list[str]) -> list[Message] | None:
         """The reading with the most messages that the template turns into this very text."""
         most = min(text.count(self._template.reply_marker or self.ending), MOST_EXCHANGES)
-        for roles, tools in product(_conversations(most), [self._chat.tools, []] if self._chat.tools else [[]]):
+        for tools, roles in product([self._chat.tools, []] if self._chat.tools else [[]], _conversations(most)):
             with suppress(RouterError):  # A template may refuse some of these.
                 frame = self._render([{"role": role, "content": MARKER} for role in roles], tools)
                 contents = _between(frame.split(MARKER), text)

@@ -1,6 +1,10 @@
 """What the contract leaves out, on real vLLM and real Dynamo."""
 
 import asyncio
+import json
+import os
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -10,7 +14,7 @@ from slime_router.cli.serve import SMALL_MODEL
 from slime_router.export.scorers import ModelScorer
 from slime_router.export.verify import verify
 from tests.engines.test_contract import LONG, PROMPT, scorer, spans, under_way
-from tests.harness import policy, real
+from tests.harness import ROOT, policy, real, trainers
 from tests.harness.oracle import trained
 from tests.harness.rig import finish
 
@@ -62,6 +66,23 @@ async def test_one_sglang_and_one_vllm_serve_a_single_run(rig, pair):
     assert {turn["logprobs_mode"] for row in rows for turn in row["turns"]} == {"tempered", "processed"}
     assert await rescored(rows, scorer()) < 1e-3
     assert all(worker["reported_load"] for worker in (await router.get("/workers")).ok["workers"])
+
+
+@pytest.mark.vllm
+async def test_trl_and_verifiers_get_the_ids_of_our_rows(rig, pair):
+    routers = [await routed(rig, server) for server in pair]
+    command = [sys.executable, "-m", "tests.engines.token_clients", trainers.folder(), *(one.url for one in routers)]
+    quiet = os.environ | {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    printed = await asyncio.to_thread(subprocess.check_output, command, env=quiet, cwd=ROOT)
+    for router, got in zip(routers, json.loads(printed.splitlines()[-1]), strict=True):
+        rows, turns = await router.rows(), got["turns"]
+        recorded = [(row["tokens"], row["rollout_logp"][row["turns"][0]["start"] :]) for row in rows]
+        assert sorted(recorded) == sorted((prompt + ids, logprobs) for prompt, ids, logprobs in turns)
+        assert await rescored(rows, scorer()) < 1e-3
+        [scored], [likeliest] = got["scores"]["actual_logprobs"], got["scores"]["logprobs"]
+        assert [value for [value] in scored] == pytest.approx(turns[0][2], abs=1e-3)
+        assert all(best >= second and best >= own for (best, second), [own] in zip(likeliest, scored, strict=True))
+    assert (await routers[0].get("/get_world_size")).ok == {"world_size": 1}
 
 
 @pytest.mark.vllm

@@ -93,8 +93,10 @@ async def test_parquet_opens_in_pyarrow_and_datasets(router, export, tmp_path):
 
 
 async def test_the_slime_file_loads_with_torch(router, export):
-    assert len(torch.load(await export("--format", "slime"))["samples"]) == 3
-    path = await export("--format", "slime", "--step", 9, "--routed-experts", "--experts-top-k", EXPERT_TOP_K)
+    assert len(torch.load(await export("--format", "slime", "--groups-by-id"))["samples"]) == 3
+    path = await export(
+        "--format", "slime", "--groups-by-id", "--step", 9, "--routed-experts", "--experts-top-k", EXPERT_TOP_K
+    )
     content, row = torch.load(path, weights_only=False), (await router.rows())[0]
     sample, size = content["samples"][0], len(row["tokens"])
     assert (content["rollout_id"], [found["rollout_id"] for found in content["samples"]]) == (9, [0, 1, 1])
@@ -113,7 +115,7 @@ async def test_verl_and_trl(router, export):
         verl[n] for n in ("prompt_ids", "response_ids", "response_mask", "response_logprobs", "reward_score")
     ] == expected
     assert (verl["extra_fields"]["min_global_steps"], verl["extra_fields"]["max_global_steps"]) == (1, 3)
-    [trl] = lines(await export("--format", "trl"))
+    [trl] = lines(await export("--format", "trl", "--groups-by-id"))
     assert [trl[name][0] for name in ("prompt_ids", "completion_ids", "env_mask", "logprobs", "reward")] == expected
     assert {len(column) for column in trl.values()} == {3}
 
@@ -122,7 +124,7 @@ async def test_a_cursor_file_takes_each_rollout_once_and_a_failed_export_changes
     flags = ("--cursor-file", tmp_path / "cursor", "--include", "aborted")
     (tmp_path / "out").write_text("before")
     with pytest.raises(RouterError, match="--experts-top-k"):
-        await export(*flags, "--format", "slime", "--routed-experts")
+        await export(*flags, "--format", "slime", "--groups-by-id", "--routed-experts")
     assert ((tmp_path / "out").read_text(), sorted(path.name for path in tmp_path.iterdir())) == (
         "before",
         ["data", "out"],
@@ -168,22 +170,21 @@ async def test_slime_and_trl_get_each_group_in_one_piece(groups, capsys):
 
 @pytest.mark.parametrize(("trainer", "remedy"), [("slime", "--custom-reward-post-process-path"), ("trl", "group_id")])
 @pytest.mark.parametrize("problem", ["incomplete", "forked", "no group_id"])
-async def test_groups_that_position_cannot_find_are_reported(groups, capsys, trainer, remedy, problem):
+async def test_groups_that_position_cannot_find_are_refused(groups, trainer, remedy, problem):
     if problem == "forked":
         await groups.router.generate("Another start:", "s0")
     group_ids = {"incomplete": "xxy", "forked": "xxyy", "no group_id": [None, None]}[problem]
-    await groups(group_ids, "--format", trainer)
-    warning = capsys.readouterr().err
-    assert (problem in warning, remedy in warning) == (True, True)
+    with pytest.raises(RouterError, match=f"{problem}.*--groups-by-id.*{remedy}"):
+        await groups(group_ids, "--format", trainer)
+    assert (await groups([], "--format", trainer, "--groups-by-id")).exists()
 
 
-async def test_what_slimes_loader_would_crash_on_is_dealt_with_at_export(groups, capsys):
+async def test_what_slimes_loader_would_crash_on_is_dealt_with_at_export(groups):
     samples = torch.load(await groups("xx", "--format", "slime", metadata=[1]))["samples"]
     assert [sample["metadata"] for sample in samples] == [{"value": [1]}] * 2
-    assert "metadata" in capsys.readouterr().err
     await groups.router.generate("Q:", "unrewarded")
     with pytest.raises(RouterError, match=r"no reward.*--rewarded"):
-        await groups([], "--format", "slime")
+        await groups([], "--format", "slime", "--groups-by-id")
 
 
 async def test_slime_gets_top_p_data_with_empty_ranges_where_nothing_trains(groups, worker, capsys):
@@ -202,15 +203,23 @@ async def test_slime_gets_top_p_data_with_empty_ranges_where_nothing_trains(grou
     assert capsys.readouterr().err == ""
     worker.edit = lambda reply, generation: None
     await groups.router.generate("Q: a b<|im_end|>A: c<|im_end|>B:", "s", params={"top_p": 0.9})
-    await groups([], "--format", "slime")
-    assert "return_sampling_mask" in capsys.readouterr().err
+    with pytest.raises(RouterError, match="return_sampling_mask"):
+        await groups([], "--format", "slime")
+    assert len(torch.load(await groups([], "--format", "slime", "--allow-missing-masks"))["samples"]) == 1
 
 
-async def test_verl_gets_its_experts_as_arrays(groups, capsys):
+async def test_verl_gets_its_experts_as_arrays(groups):
     reply = await groups.router.generate([500, 501], "s", return_routed_experts=True)
     flags = ("--format", "verl", "--routed-experts", "--experts-top-k", EXPERT_TOP_K)
     [output] = torch.load(await groups([], *flags, name="verl.pt"), weights_only=False)["samples"]
     assert output["routed_experts"].shape == (3, EXPERT_LAYERS, EXPERT_TOP_K)
     assert output["routed_experts"].tobytes() == experts_for([500, 501, *reply["output_ids"]])
-    assert lines(await groups([], *flags))[0]["routed_experts"] == output["routed_experts"].tolist()
-    assert ".pt" in capsys.readouterr().err
+    with pytest.raises(RouterError, match=r"\.pt"):
+        await groups([], *flags)
+
+
+@pytest.mark.parametrize(("version", "step"), [("7", 7), ("step-12", 12), ("best", 0), ("default", 0)])
+async def test_verl_gets_a_number_for_any_version(groups, worker, version, step):
+    worker.set_version(version)
+    [output] = lines(await groups("x", "--format", "verl"))
+    assert (output["extra_fields"]["min_global_steps"], output["extra_fields"]["reward_extra_info"]) == (step, {})

@@ -160,9 +160,10 @@ class Worker(WorkerServer):
 
     def prompt_ids(self, given, content):
         ids = super().prompt_ids(given, content)
-        if not content.get("image_data"):
-            return ids
-        # As a multimodal processor does: back to text, tokenized again, and every placeholder expanded.
+        return self.prompt_ids_with_images(ids) if content.get("image_data") else ids
+
+    def prompt_ids_with_images(self, ids):
+        """As a multimodal processor does: back to text, tokenized again, and every placeholder expanded."""
         ids, [image] = self.ids(self.text(ids)), self.ids(IMAGE_TOKEN)
         return [token for token in ids for _ in range(IMAGE_LENGTH if token == image else 1)]
 

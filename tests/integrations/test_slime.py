@@ -1,7 +1,8 @@
-"""The plug-in, under a stand-in for the trainer."""
+"""The plug-in, under a stand-in that has the shapes of slime's and miles' own code."""
 
 import asyncio
 import enum
+import gc
 import itertools
 import statistics
 import subprocess
@@ -13,8 +14,11 @@ import httpx
 import pytest
 
 from slime_router.integrations import episodes, miles, slime
+from slime_router.integrations.connection import connection
+from slime_router.integrations.settings import Misconfigured
+from tests.harness import images
 from tests.harness.serving import until
-from tests.harness.worker import HOLD
+from tests.harness.worker import EXPERT_LAYERS, EXPERT_TOP_K, HOLD
 
 Status = enum.Enum("Status", {name: name for name in ("pending", "completed", "truncated", "aborted", "failed")})
 SAMPLING = {"temperature": 0.7, "max_new_tokens": 50, "stop": None, "no_stop_trim": True, "skip_special_tokens": False}
@@ -29,10 +33,52 @@ class Sample:
     reward: float | None = None
     rollout_id: int | None = None
     tokens: list = field(default_factory=list)
+    response_length: int = 0
     metadata: dict = field(default_factory=dict)
 
     def get_reward_value(self, args):
-        return self.reward
+        return self.reward[args.reward_key] if args.reward_key else self.reward
+
+
+class MilesSample(Sample):
+    """As later miles has it, in a module with its types for versions."""
+
+    __module__ = "miles.utils.types"
+    rollout_sampling_mask = None
+
+
+@pytest.fixture
+def later_miles(monkeypatch):
+    modules = {
+        "rollout.base_types": {"GenerateFnOutput": SimpleNamespace},
+        "utils.types": {"WeightVersionSpan": lambda *span: span, "WeightVersionsPerCall": list},
+        "utils.lora": {
+            "LORA_ADAPTER_NAME": "miles_lora",
+            "lora_rollout_enabled": lambda args: "lora_rank" in vars(args),
+        },
+        "utils.sampling_mask": {"RolloutSamplingMask": SimpleNamespace(from_mask_list=list)},
+    }
+    for name, content in modules.items():
+        monkeypatch.setitem(sys.modules, f"miles.{name}", SimpleNamespace(**content))
+
+    async def generate(args, sampling=SAMPLING):
+        given = {"args": args, "sample": MilesSample(), "sampling_params": sampling, "evaluation": False}
+        return (await miles.generate(SimpleNamespace(state=SimpleNamespace(aborted=False), **given))).samples
+
+    return generate
+
+
+@pytest.fixture(autouse=True)
+def scored(monkeypatch):
+    """The samples that the trainer's reward model has seen."""
+
+    async def reward_model(args, samples):
+        seen.extend(samples)
+        return [0.25] * len(samples)
+
+    seen = []
+    monkeypatch.setitem(sys.modules, "tests.rollout.rm_hub", SimpleNamespace(batched_async_rm=reward_model))
+    return seen
 
 
 async def agent(base_url, key, sample):
@@ -40,13 +86,16 @@ async def agent(base_url, key, sample):
         messages = []
         for _ in range(2):
             messages.append({"role": "user", "content": sample.prompt})
-            reply = await http.post("/v1/chat/completions", json={"messages": messages, "temperature": 0})
+            reply = await http.post(
+                "/v1/chat/completions", json={"model": "policy", "messages": messages, "temperature": 0}
+            )
             messages.append(reply.raise_for_status().json()["choices"][0]["message"])
-        if sample.prompt == "Fork":
-            await http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Help"}]})
+        if "Fork" in sample.prompt:
+            body = {"model": "judge", "messages": [{"role": "user", "content": "Help"}]}
+            await http.post("/v1/chat/completions", json=body)
     if sample.prompt == "Crash":
         raise ValueError("the tool broke")
-    return None if sample.prompt == "Unjudged" else float(sample.index)
+    return None if "Unjudged" in sample.prompt else sample.metadata.get("score", float(sample.index))
 
 
 @pytest.fixture
@@ -68,7 +117,7 @@ async def args(router):
         rewards_normalization=True,
         grpo_std_normalization=True,
     )
-    await episodes._client(router.url, None, asyncio.get_running_loop()).close()
+    await connection(router.url, None).client.close()
 
 
 def trained(sample):
@@ -94,7 +143,11 @@ async def test_an_agent_gives_exact_samples_with_top_p_data(args, worker):
         sampled,
         sample.response_length + 1,
     )
-    assert worker.last["sampling_params"] == {"temperature": 0.7, "top_p": 0.9, "max_new_tokens": 50}
+    assert worker.last["sampling_params"] == {
+        "temperature": 0.7,
+        "top_p": 0.9,
+        "max_new_tokens": 50 - sample.response_length + 2,
+    }
     assert [value < 0 for value in sample.rollout_log_probs] == list(map(bool, sample.loss_mask))
 
 
@@ -108,6 +161,7 @@ async def test_a_partial_rollout_waits_out_the_step_and_keeps_its_tokens(args, s
     state.aborted = True
     sample = await generating
     assert (sample.status, worker.running, len(worker.received())) == (Status.aborted, 0, 2)
+    assert sample.response_length > 0, "later slime keeps no other"
     state.aborted = False
     worker.set_version("2")
     new = [*worker.say(" and a half"), worker.eos]
@@ -139,14 +193,13 @@ async def test_forks_and_failures_leave_the_baseline_right(args, router, caplog)
     assert advantages == pytest.approx(
         [value / statistics.stdev([0, 1, 2]) for value in (-1, -1, 0, 1, 0, 0, 0)], abs=1e-5
     )
-    await asyncio.to_thread(slime.report, args, [group], None)
     [reported] = (await router.groups(size=4, normalize=False))["groups"]
     assert (reported["group_id"], [row["advantage"] for row in reported["trajectories"]]) == (5, [-1, -1, 0, 1])
 
 
 async def test_an_agent_that_raises_after_a_reply_that_was_cut_off_trains_on_a_low_reward(args, worker):
     args.slime_router_policy_reward = -1
-    sampled = [*worker.say("One"), worker.eos, *worker.say(" on and on")]
+    sampled = worker.say(" on and on")
     [sample] = await slime.generate(args, Sample(prompt="Crash"), SAMPLING | {"max_new_tokens": 3})
     assert (trained(sample), sample.reward, sample.status, sample.remove_sample) == (
         sampled,
@@ -160,7 +213,7 @@ async def test_a_failed_sample_that_is_run_again_starts_afresh(args):
     failed = await slime.generate(args, Sample(prompt="Crash"), SAMPLING)
     failed.prompt = "Unjudged"
     [sample] = await slime.generate(args, failed, SAMPLING)
-    assert (sample.status, sample.reward, sample.remove_sample) == (Status.completed, None, False)
+    assert (sample.status, sample.reward, sample.remove_sample) == (Status.completed, 0.25, False)
 
 
 async def test_stock_rollouts_get_their_rewards_groups_and_evaluation_flag(args, router, worker, caplog):
@@ -186,3 +239,152 @@ async def test_miles_calls_it_with_one_object(args, router, monkeypatch):
     given = {"args": args, "sample": Sample(), "sampling_params": SAMPLING, "evaluation": True}
     output = await miles.generate(SimpleNamespace(state=SimpleNamespace(aborted=False), **given))
     assert [row["tokens"] for row in await router.rows(train=False)] == [output.samples.tokens]
+
+
+async def test_a_suspended_agent_ends_when_the_trainer_drops_its_sample(args, state, router, worker):
+    args.partial_rollout = True
+    worker.say(HOLD)
+    generating = asyncio.ensure_future(slime.generate(args, Sample(), SAMPLING))
+    await until(lambda: worker.running)
+    state.aborted = True
+    await generating
+    assert len(router.pipeline.jobs) == len(episodes._suspended) == 1
+    del generating
+    await until(lambda: gc.collect() >= 0 and not router.pipeline.jobs and not episodes._suspended)
+
+
+async def test_the_reward_model_scores_an_episode_once_and_the_router_hears_of_it(args, router, scored):
+    samples = await slime.generate(args, Sample(index=7, prompt="Fork, Unjudged"), SAMPLING)
+    assert ([one.reward for one in samples], len(scored), samples.index) == ([0.25] * 2, 1, 7)
+    assert [row["reward"] for row in await router.rows()] == [0.25] * 2
+
+
+async def test_an_evaluation_counts_a_forked_episode_once(args):
+    assert len(await slime.generate(args, Sample(prompt="Fork"), SAMPLING, evaluation=True)) == 1
+
+
+async def test_a_call_to_a_judge_can_be_left_out(args):
+    args.slime_router_train_model = "policy"
+    assert len(await slime.generate(args, Sample(prompt="Fork"), SAMPLING)) == 1
+
+
+@pytest.mark.parametrize("prompts", [["Crash", "Go", "Go"], ["Go", "Go", "Crash"]])
+@pytest.mark.parametrize("group_rm", [False, True])
+async def test_a_crash_does_not_make_a_group_look_informative(args, router, prompts, group_rm):
+    args.group_rm = group_rm
+    samples = [Sample(index, 5, prompt, metadata={"score": 1}) for index, prompt in enumerate(prompts)]
+    group = [await slime.generate(args, sample, SAMPLING) for sample in samples]
+    for rollout in group if group_rm else ():
+        assert rollout.reward is None, "miles overrides no reward"
+        rollout.reward = int(rollout.prompt == "Go")
+    assert [rollout.reward for rollout in group] == [1, 1, 1]
+    await asyncio.to_thread(slime.group_baseline, args, list(itertools.chain(*group)))
+    assert [row["reward"] for row in await router.rows()] == [1, 1]
+
+
+async def test_a_stand_in_has_experts_that_routing_replay_takes(args):
+    vars(args).update(use_rollout_routing_replay=True, num_layers=EXPERT_LAYERS, moe_router_topk=EXPERT_TOP_K)
+    for prompt in ("Go", "Crash"):
+        [sample] = await slime.generate(args, Sample(prompt=prompt), SAMPLING)
+        assert sample.rollout_routed_experts.shape == (len(sample.tokens) - 1, EXPERT_LAYERS, EXPERT_TOP_K)
+        assert sample.rollout_routed_experts.any(axis=(0, 2)).all()
+
+
+@pytest.mark.parametrize(("context", "response"), [(60, 500), (None, 20)])
+async def test_a_sample_stays_within_the_trainers_lengths(args, worker, context, response):
+    args.rollout_max_context_len = context
+    [sample] = await slime.generate(args, Sample(prompt="Go" + " on" * 15), SAMPLING | {"max_new_tokens": response})
+    assert (sample.status, sample.metadata["outcome"], sample.metadata["flags"]) == (
+        Status.truncated,
+        "overflow",
+        ["continuation_refused"],
+    )
+    assert trained(sample) == [*worker.ids(" ok"), worker.eos]
+
+
+async def test_a_templated_prompt_is_templated_once(args, worker):
+    args.apply_chat_template = True
+    prompt = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nGo<|im_end|>\n<|im_start|>assistant\n"
+    [sample] = await slime.generate(args, Sample(prompt=prompt), SAMPLING)
+    assert worker.text(sample.tokens[: -sample.response_length]) == prompt
+
+
+async def test_images_reach_the_trainer(rig, args, state):
+    from transformers import AutoProcessor
+
+    router = await rig.router(await rig.worker(images.model()))
+    args.sglang_router_port, state.processor = router.served.port, AutoProcessor.from_pretrained(images.model())
+    [sample] = await slime.generate(
+        args, Sample(prompt=images.question("red")["content"]), SAMPLING | {"max_new_tokens": 500}
+    )
+    assert len(sample.multimodal_train_inputs["pixel_values"]) == 2
+    await connection(router.url, None).client.close()
+
+
+async def test_score_centering_gets_the_samplers_top_k(args, worker):
+    def add_top_k(reply, generation):
+        reply["meta_info"]["output_top_logprobs"] = [
+            [[-0.5, token, None], [-2, 7, None]] for token in generation.output
+        ]
+
+    vars(args).update(use_score_centering=True, score_centering_top_k=2, rollout_top_p=1)
+    worker.edit = add_top_k
+    [sample] = await slime.generate(args, Sample(), SAMPLING)
+    assert (sample.rollout_topk_token_ids[-1], sample.rollout_topk_log_probs[-1]) == ([worker.eos, 7], [-0.5, -2])
+    assert len(sample.rollout_topk_token_ids) == sample.response_length
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag"),
+    [
+        ({"custom_reward_post_process_path": None}, "slime.group_baseline"),
+        ({"use_dynamic_batch_size": False}, "--use-dynamic-batch-size"),
+        ({"use_dynamic_global_batch_size": True}, "--use-dynamic-global-batch-size"),
+        ({"use_rollout_indexer_replay": True}, "--use-rollout-indexer-replay"),
+        ({"use_score_centering": True, "rollout_top_p": 0.9}, "--rollout-top-p 1"),
+        ({"rollout_sample_hook_path": ["a.b"], "partial_rollout": True}, "--rollout-sample-hook-path"),
+        ({"chat_template_path": __file__}, "--chat-template"),
+        ({"slime_router_agent": "no.such.agent"}, "cannot load the agent"),
+    ],
+)
+async def test_a_setting_that_cannot_be_honoured_ends_the_run_before_anything_is_sampled(args, worker, settings, flag):
+    vars(args).update(settings)
+    with pytest.raises(Misconfigured, match=flag):
+        await slime.generate(args, Sample(), SAMPLING)
+    assert not worker.received()
+
+
+async def test_no_hook_that_only_reports_raises(args, caplog):
+    samples = [Sample(tokens=[1], reward={"meta_info": {}}), Sample(tokens=[1], reward=1.0, metadata=None)]
+    for sample in samples:
+        await asyncio.to_thread(slime.report, args, [[sample]])
+    assert caplog.text.count("not all rewards reached the router") == 1
+
+
+async def test_later_miles_gets_its_own_types_and_its_adapter(args, worker, later_miles):
+    def add_masks(reply, generation):
+        reply["meta_info"]["output_token_sampling_mask"] = [[token, 7] for token in generation.output]
+
+    args.lora_rank, worker.edit = 8, add_masks
+    worker.say("One", lambda: worker.set_version("2"), " two")
+    [sample] = await later_miles(args, SAMPLING | {"top_k": 20})
+    start, end = len(sample.tokens) - sample.response_length, len(sample.tokens)
+    first, second = sample.weight_versions
+    assert ([span[0] for span in first], first[0][1], second) == (["default", "2"], start, [("2", end - 2, end)])
+    assert [len(mask) - 1 for mask in sample.rollout_sampling_mask] == sample.loss_mask
+    assert worker.last["lora_path"] == "miles_lora"
+
+
+async def test_the_router_follows_the_workers_of_the_trainers_own_router(rig, args, router, later_miles, monkeypatch):
+    monkeypatch.setattr("slime_router.integrations.connection.WORKERS_SECONDS", 0)
+    ours, second = await rig.router(), await rig.worker()
+    args.slime_router_url = ours.url
+    await later_miles(args)
+    [first] = (await ours.get("/list_workers")).ok["urls"]
+    await router.post("/workers", {"url": second.url.removeprefix("http://")})
+    await router.post("/remove_worker", {"url": first})
+    await later_miles(args)
+    assert (
+        (await ours.get("/list_workers")).ok["urls"] == (await router.get("/list_workers")).ok["urls"] == [second.url]
+    )
+    await connection(ours.url, None).client.close()

@@ -140,7 +140,7 @@ def event(count, finish):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("chat", [False, True])
 async def test_replies(rig, worker, tmp_path, stream, chat, monkeypatch):
-    monkeypatch.setattr("slime_router.generate.execute.BACK_OFF_SECONDS", 0)
+    monkeypatch.setattr("slime_router.generate.decisions.BACK_OFF_SECONDS", 0)
     router, chance = await rig.router(worker, data_dir=str(tmp_path)), random.Random(2 * stream + chat)
     path, body = "/generate", {"text": "Q", "return_routed_experts": True}
     if chat:

@@ -2,23 +2,30 @@
 
 import asyncio
 import json
+from typing import get_args
 
 import pytest
 
 from slime_router.cli import app
+from slime_router.cli.bench import Suite
 from tests.harness import models
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.timeout(1800)
-def test_every_suite_writes_its_results(tmp_path):
-    app(["bench", "--quick", "--model", models.smol(), "--out", str(tmp_path)])
+PLOTS = {"overhead": {"overhead.png"}, "memory": {"memory.png"}, "hit-rate": {"hit-rate.png"}}
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("suite", get_args(Suite))
+def test_every_suite_writes_its_results(tmp_path, suite):
+    app(["bench", suite, "--quick", "--model", models.smol(), "--out", str(tmp_path)])
     results = json.loads((tmp_path / "results.json").read_text())
-    assert {path.name for path in tmp_path.glob("*.png")} == {"overhead.png", "memory.png", "hit-rate.png"}
-    assert {row["proxy"] for row in results["Overhead"]} >= {"sglang-router", "smg", "slime-router"}
-    counted = [row for row in results["Targets"] if "hit rate" in row["measure"] or "experts" in row["measure"]]
-    assert [row["met"] for row in counted] == [True] * 4
+    assert {path.name for path in tmp_path.glob("*.png")} == PLOTS.get(suite, set())
+    if suite == "overhead":
+        assert {row["proxy"] for row in results["Overhead"]} >= {"sglang-router", "smg", "slime-router"}
+    if suite in ("hit-rate", "experts"):  # These count, and do not time.
+        assert [row["met"] for row in results["Targets"]] == [True] * 2
 
 
 async def test_an_export_can_be_replayed(router, tmp_path):

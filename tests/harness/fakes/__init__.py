@@ -8,9 +8,9 @@ from tests.harness.fakes.vllm import FakeVLLM
 FAKES = {"vllm": FakeVLLM, "sglang_grpc": FakeGrpc, "trtllm": FakeTensorRT, "dynamo": FakeDynamo}
 
 
-async def fake(rig, engine, version="default", **options):
+async def fake(rig, engine, version="default", model=None, **options):
     """Its `worker` takes scripts, and notes what is sampled."""
-    front = FAKES[engine](await rig.worker(incremental=True, version=version), **options)
+    front = FAKES[engine](await rig.worker(model, incremental=True, version=version), **options)
     rig.push_async_callback(front.die)
     await front.start()
     return front

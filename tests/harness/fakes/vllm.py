@@ -15,6 +15,7 @@ from tests.harness.serving import until
 from tests.harness.worker import EXPERT_LAYERS, EXPERT_TOP_K, experts_for
 
 ID_PREFIX = "generate-tokens-"
+TRANSFER = ("init_weight_transfer_engine", "start_weight_update", "update_weights")
 PAUSED = {"error": {"message": "Generation is paused. Please retry after it resumes.", "code": 503}}
 METRICS = """vllm:num_requests_running{engine="0"} 3.0
 vllm:num_requests_waiting{engine="0"} 2.0
@@ -29,9 +30,20 @@ def error(message, status=400):
 
 
 class FakeVLLM(HttpFront):
-    def __init__(self, worker, mode="raw_logprobs", dev_mode=True, tokens_only=False, scale_out=True, replays=False):
+    def __init__(
+        self,
+        worker,
+        mode="raw_logprobs",
+        dev_mode=True,
+        tokens_only=False,
+        scale_out=True,
+        replays=False,
+        parallel=(),
+        world_size=1,
+    ):
         """With `replays` it returns sampling masks and routed experts."""
         self._replays, self.adapters = replays, {}
+        self.ranks = []  # That each of its `requests` asked for.
         super().__init__(worker)
         self._mode, self._tokens_only, self._scale_out = mode, tokens_only, scale_out
         self.refuses, self._running = False, {}
@@ -42,7 +54,7 @@ class FakeVLLM(HttpFront):
             "model_config": {"logprobs_mode": mode, "return_sampling_mask": replays},
             "aux_output_config": {"enable_return_routed_experts": replays},
             "scheduler_config": {"max_num_seqs": 256},
-            "parallel_config": {},
+            "parallel_config": dict(parallel),
         }
         routes = {
             "GET /health": constant({}),
@@ -63,7 +75,9 @@ class FakeVLLM(HttpFront):
                 "POST /abort_requests": self._abort_all,
                 "POST /update_weight_version": self._set_version,
                 "POST /reset_prefix_cache": self._flush,
-                **{f"POST /{name}": constant({}) for name in ("collective_rpc", "sleep", "wake_up")},
+                "GET /get_world_size": constant({"world_size": world_size}),
+                "POST /finish_weight_update": self._finish_transfer,
+                **{f"POST /{name}": constant({}) for name in ("collective_rpc", "sleep", "wake_up", *TRANSFER)},
             }
         self.serve(routes)
 
@@ -90,6 +104,10 @@ class FakeVLLM(HttpFront):
             return error("new_version must be a string")
         self.worker.set_version(body["new_version"])
         return {"success": True}
+
+    async def _finish_transfer(self, request, body):
+        self.worker.set_version(body.get("weight_version") or self.worker.scheduler.version)
+        return {}
 
     async def _flush(self, request, body):
         return {"success": not self._running or "reset_running_requests" in request.query_params}
@@ -136,6 +154,9 @@ class FakeVLLM(HttpFront):
         if self.refuses:
             return event_stream(self._only(PAUSED)) if body.get("stream") else JSONResponse(PAUSED, 503)
         self.requests.append(body)
+        self.ranks.append(request.headers.get("X-data-parallel-rank"))
+        if body.get("content_parts"):
+            body = body | {"token_ids": self.worker.prompt_ids_with_images(body["token_ids"])}
         if self.faults:
             return self.faults.popleft()
         if body.get("stream"):
@@ -165,6 +186,7 @@ class FakeVLLM(HttpFront):
         handoff = (
             {"do_remote_prefill": True, "remote_block_ids": [[16]], "remote_id": 2**60 + 1} if hands_over else None
         )
+        usage["prompt_token_ids"] = body["token_ids"] if body.get("return_token_ids") else None
         return usage | {"choices": [choice], "kv_transfer_params": handoff}
 
     async def _events(self, body):

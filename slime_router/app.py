@@ -30,6 +30,7 @@ from slime_router.api.viewer import LiveViewer
 from slime_router.api.workers import WorkerRoutes
 from slime_router.config import Config
 from slime_router.errors import RouterError
+from slime_router.fleet.worker import registration_of
 from slime_router.generate import aborts
 from slime_router.generate.served_model import ModelFiles
 from slime_router.protocols import error_body
@@ -58,7 +59,7 @@ class SlimeRouter:
         if verbose or config.verbose:
             logging.getLogger(__package__).setLevel(logging.DEBUG)
         for url in config.worker_urls:
-            engines.candidates(base_url(url))
+            engines.candidates(base_url(registration_of(url).url))
         plug_ins = _plug_ins(getattr(args, "slime_router_middleware_paths", None) or ())
         files = ModelFiles.read(config)
         self._release_folder: Callable[[], object] = lambda: None

@@ -98,6 +98,10 @@ class NotAWorker(Unreachable):
     """A server answers, but not as a worker that we may use."""
 
 
+class OtherModel(NotAWorker):
+    """It serves another model than the one whose fleet it would join."""
+
+
 class PrefillFailed(Exception):
     """It was the prefill worker of a pair that failed, and not the decode worker."""
 

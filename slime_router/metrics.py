@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.worker import State
+from slime_router.generate.frozen import COUNTED, Models
 from slime_router.generation import Json
 from slime_router.stats import COUNTERS
 
@@ -19,9 +19,9 @@ LAG_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 class RouterMetrics(Collector):
     """`report` gives one shard's `/stats`."""
 
-    def __init__(self, report: Callable[[], Json], fleet: Fleet) -> None:
+    def __init__(self, report: Callable[[], Json], models: Models) -> None:
         self._report = report
-        self._fleet = fleet
+        self._models = models
         self._registry = CollectorRegistry()
         self.lag = Histogram(
             "slime_router_event_loop_lag_seconds", "How late a timer ran.", buckets=LAG_BUCKETS, registry=self._registry
@@ -49,11 +49,29 @@ class RouterMetrics(Collector):
         yield GaugeMetricFamily("slime_router_disk_room_bytes", "Room left on its disk.", report["disk_room_bytes"])
         for name, value in report["memory"].items():
             yield GaugeMetricFamily(f"slime_router_cache_{name}", f"The cache's {name.replace('_', ' ')}.", value)
-        states = [worker.state for worker in self._fleet.workers.values()]
+        states = [worker.state for worker in self._models.policy.fleet.workers.values()]
         workers = GaugeMetricFamily("slime_router_workers", "Workers by state.", labels=["state"])
         for state in get_args(State):
             workers.add_metric([state], states.count(state))
         yield workers
+        yield from self._of_frozen_models(report["frozen_models"])
+
+    def _of_frozen_models(self, reports: Json) -> Iterator[Metric]:
+        for name in COUNTED:
+            counter = CounterMetricFamily(f"slime_router_frozen_{name}", "By frozen model.", labels=["model"])
+            for model, report in reports.items():
+                counter.add_metric([model], report[name])
+            yield counter
+        unscored = GaugeMetricFamily(
+            "slime_router_unscored_rollouts", "Those that wait for a teacher.", labels=["model"]
+        )
+        workers = GaugeMetricFamily("slime_router_frozen_workers", "Workers by state.", labels=["model", "state"])
+        for name, frozen in self._models.frozen.items():
+            unscored.add_metric([name], reports[name]["unscored_rollouts"])
+            states = [worker.state for worker in frozen.served.fleet.workers.values()]
+            for state in get_args(State):
+                workers.add_metric([name, state], states.count(state))
+        yield from (unscored, workers)
 
 
 class _Families(Collector):

@@ -43,7 +43,7 @@ class Monitor:
         self._history = self._shards.operation(self._history_here)
         self._all_started = False
         self._samples: deque[tuple[int, Json]] = deque(maxlen=SAMPLES)
-        self._prometheus = RouterMetrics(self._report, self._fleet)
+        self._prometheus = RouterMetrics(self._report, pipeline.models)
 
     def start(self) -> None:
         self._fleet.network.background.spawn(self._measure_lag())
@@ -102,6 +102,10 @@ class Monitor:
                 "tokens": cache.forest.tokens,
                 "turns": cache.forest.turns,
                 "rollouts": len(cache.rollouts),
+            },
+            "frozen_models": {
+                name: model.report() | {"unscored_rollouts": self._pipeline.teaching.waiting(name)}
+                for name, model in self._pipeline.models.frozen.items()
             },
             "disk_bytes": store.used_bytes,
             "max_disk_bytes": int(store.max_bytes),

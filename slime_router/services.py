@@ -39,7 +39,7 @@ class Services:
         self.pipeline = Pipeline(config, self.served, rollouts, pacer)
         self.homes = Homes(self.pipeline, rollouts, shards)
         self.sessions = ShardSessions(self.pipeline, rollouts, shards)
-        self.workers = WorkerRegistry(self.served, rollouts.store, shards)
+        self.workers = WorkerRegistry(self.pipeline.models, rollouts.store, shards)
         self.reader = ShardReader(rollouts, fleet, shards)
         self.groups = ShardGroups(rollouts, self.reader, shards, fleet.network.background)
         self.rewards = Rewards(rollouts, self.groups.is_in_complete_group)
@@ -51,12 +51,14 @@ class Services:
     async def start(self) -> None:
         self.monitor.start()
         await self.workers.start()
+        await self.pipeline.teaching.start()
         self.groups.start()
         fleet = self.served.fleet
         fleet.network.background.spawn(enforce_timeouts(self.rollouts, fleet))
 
     async def close(self) -> None:
         await self.served.sentinels.stand_down()
-        await self.served.fleet.close()
+        for served in self.pipeline.models:
+            await served.fleet.close()
         await self.rollouts.close()
         await self.shards.http.close()

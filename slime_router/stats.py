@@ -39,6 +39,7 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
             "nan_stop",
             "unknown_context",
             "unknown_version",
+            "refused_by_teacher",
         ),
     ),
     "tokens_left_out": (

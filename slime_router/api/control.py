@@ -116,7 +116,9 @@ class ControlRoutes(Routes):
 
     async def _abort_here(self, order: AbortOrder) -> None:
         is_receiver = order.receiver == self.shards.index
-        await aborts.abort(self.fleet, self.pipeline.jobs, order.rid, tell_all_workers=is_receiver)
+        frozen = self.pipeline.models.frozen
+        jobs = [job for job in self.pipeline.jobs if order.rid or job.request.caller.model not in frozen]
+        await aborts.abort(self.fleet, jobs, order.rid, tell_all_workers=is_receiver)
 
     async def _for_all(self, request: Request) -> Response:
         exchange, path = self.exchange(request), request.scope["path"]

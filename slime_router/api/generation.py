@@ -32,12 +32,16 @@ class GenerationRoutes(Routes):
         return json_response({"chat_template": model.template.source})
 
     async def models(self) -> Response:
-        """The one model that the router serves, and then its adapters. Any other name means the model too."""
+        """The policy, its adapters, and then the frozen models. Any other name means the policy too."""
         await self.fleet.refresh()
         model: Json = {"id": self.pipeline.served.names[0], "object": "model", "created": 0, "owned_by": "slime-router"}
         model["max_model_len"] = self.pipeline.served.most_tokens
         adapters = [model | {"id": name, "parent": model["id"]} for name in self.fleet.versions.adapters.loaded]
-        return json_response({"object": "list", "data": [model, *adapters]})
+        frozen = [
+            model | {"id": name, "max_model_len": one.served.most_tokens, "frozen": True}
+            for name, one in self.pipeline.models.frozen.items()
+        ]
+        return json_response({"object": "list", "data": [model, *adapters, *frozen]})
 
 
 def _route(protocol: Protocol, services: Services) -> Callable[[], Awaitable[Response]]:

@@ -52,7 +52,7 @@ class GroupRoutes(Routes):
         if name_of(given.group_id) not in (None, group):
             raise BadParameter("group_id", "must be the name in the path")
         group_id = group if given.group_id is None else given.group_id
-        setup, count = given.setup(), given.size + given.spare
+        setup, count = given.setup(self.pipeline.teaching), given.size + given.spare
         declared = Declaration(await self._groups.declare(group), given.size, count)
         opened = await self._open_all(replace(setup, group_id=group_id, declared=declared), count)
         return json_response({"group_id": group_id, "sessions": [described(request, *one) for one in opened]})

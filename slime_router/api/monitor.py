@@ -44,7 +44,7 @@ class MonitorRoutes(Routes):
 
     async def engine_metrics(self) -> Response:
         """Every live worker's metrics, labelled `worker_addr`."""
-        pages = {}
-        for worker, status, body in await fan_out((worker, worker.engine.metrics()) for worker in self.fleet.live()):
+        pages, live = {}, [worker for worker in self.services.workers.all() if worker.alive]
+        for worker, status, body in await fan_out((worker, worker.engine.metrics()) for worker in live):
             pages[worker.url] = body.decode(errors="replace") if status == 200 else ""
         return Response(await asyncio.to_thread(merge_pages, pages, "worker_addr"), media_type=PROMETHEUS)

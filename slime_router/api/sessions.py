@@ -36,7 +36,7 @@ class SessionRoutes(Routes):
         """Begin a rollout, and get a key that opens generation in it and nothing else."""
         exchange = self.exchange(request)
         exchange.check_session(session)
-        setup = convert(exchange.parse_trainers(await exchange.body()), SessionBody).setup()
+        setup = convert(exchange.parse_trainers(await exchange.body()), SessionBody).setup(self.pipeline.teaching)
         return json_response(described(request, *await self._sessions.open(session, setup)))
 
     async def sessions(self, limit: Limit = 10_000, cursor: str | None = None) -> Response:

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from slime_router.config import History
 from slime_router.errors import BadParameter
+from slime_router.generate.teaching import Teaching
 from slime_router.generation import Json
 from slime_router.protocols.base import checked_sampling, with_numbers
 from slime_router.rollouts.model import Setup
@@ -40,9 +41,15 @@ class SessionBody(Struct, forbid_unknown_fields=True, kw_only=True):
     return_sampling_mask: bool | None = None
     top_logprobs_num: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     train_model: str | None = None
+    teacher: str | None = None
+    teacher_top_k: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
-    def setup(self) -> Setup:
+    def setup(self, teaching: Teaching) -> Setup:
         """Without a key."""
+        if self.teacher:
+            teaching.require(self.teacher, self.teacher_top_k or 0)
+        elif self.teacher_top_k:
+            raise BadParameter("teacher_top_k", "needs a teacher")
         sampling = checked_sampling(with_numbers(self.sampling_params or {}), "sampling_params").values
         if sampling.get("n") not in (None, 1) or sampling.get("max_new_tokens") == 0:
             raise BadParameter("sampling_params", "cannot force n, or a max_new_tokens of 0")
@@ -68,6 +75,8 @@ class SessionBody(Struct, forbid_unknown_fields=True, kw_only=True):
             sampling_mask=bool(self.return_sampling_mask),
             top_logprobs=self.top_logprobs_num or 0,
             train_model=self.train_model,
+            teacher=self.teacher or None,
+            teacher_top_k=self.teacher_top_k or 0,
         )
 
 

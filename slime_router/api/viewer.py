@@ -25,8 +25,10 @@ class LiveViewer(Routes):
     async def _status(self) -> Json:
         usage = (await self._usage.where_possible(None, QUICK_SECONDS)).values()
         workers = []
-        for address, worker in self.fleet.workers.items():
-            waiting, cached, read = (sum(shard.get(address, (0, 0, 0))[part] for shard in usage) for part in range(3))
+        for worker in self.services.workers.all():
+            waiting, cached, read = (
+                sum(shard.get(worker.address, (0, 0, 0))[part] for shard in usage) for part in range(3)
+            )
             workers.append(worker.describe() | {"waiting": waiting, "cached_share": cached / read if read else None})
         stats, history = await self.services.monitor.summary(), await self.services.monitor.history()
         return {"workers": workers, "stats": stats, "history": history, "events": list(self.fleet.events.latest)}

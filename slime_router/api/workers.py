@@ -10,7 +10,7 @@ from slime_router.engines.base import Role
 from slime_router.errors import RouterError
 from slime_router.fleet.worker import Registration
 from slime_router.services import Services
-from slime_router.web.exchange import json_response
+from slime_router.web.exchange import MAX_NAME_LENGTH, json_response
 
 
 class WorkerBody(Struct):
@@ -19,6 +19,8 @@ class WorkerBody(Struct):
     engine: str | None = None
     worker_type: Role | None = None
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    frozen_model: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] | None = None
+    hf_checkpoint: str | None = None
 
 
 class WorkerRoutes(Routes):
@@ -36,11 +38,13 @@ class WorkerRoutes(Routes):
         router.post("/remove_worker", openapi_extra=body)(self.remove_worker)
 
     async def workers(self) -> Response:
+        """Those of frozen models are listed apart, since trainers abort at every one of the `workers`."""
         described = [worker.describe() for worker in self.fleet.workers.values()]
-        return json_response({"workers": described, "total": len(described)})
+        frozen = [worker.describe() for worker in self._registry.all() if worker.registration.frozen_model]
+        return json_response({"workers": described, "total": len(described), "frozen_workers": frozen})
 
     async def worker(self, name: str) -> Response:
-        worker = self.fleet.find(name)
+        worker = self._registry.find(name)
         if worker is None:
             raise RouterError(f"no worker {name!r:.200} is registered", 404)
         return json_response(worker.describe())
@@ -63,7 +67,18 @@ class WorkerRoutes(Routes):
         url = query.get("url") or query.get("worker_url") or given.url or given.worker_url
         if not url:
             raise RouterError("give the worker's `url`, in the query or in a JSON body")
-        return Registration(url, given.worker_type, given.bootstrap_port, remembered=True, engine=given.engine)
+        name = (query.get("frozen_model") or given.frozen_model or "").strip() or None
+        if given.hf_checkpoint and not name:
+            raise RouterError("hf_checkpoint is for a frozen_model; the policy's is the router's --hf-checkpoint")
+        return Registration(
+            url,
+            given.worker_type,
+            given.bootstrap_port,
+            remembered=True,
+            engine=given.engine,
+            frozen_model=name,
+            hf_checkpoint=given.hf_checkpoint,
+        )
 
     def _summary(self, **more: Any) -> Response:
         loads = {worker.url: worker.load for worker in self.fleet.workers.values()}

@@ -1,13 +1,27 @@
 """The client whose calls are awaited."""
 
 import asyncio
+import os
+import time
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self, Unpack
 
 import httpx
 
-from slime_router.client.calls import Api, Call, Session, result_of, shards_in, unless_it_has_ended
+from slime_router.client.calls import (
+    CONTINUE,
+    PAUSE,
+    READY_POLL_SECONDS,
+    WORKERS,
+    Api,
+    Call,
+    Session,
+    require_success,
+    result_of,
+    shards_in,
+    unless_it_has_ended,
+)
 from slime_router.client.paging import RETRY_SECONDS, Gathering, next_cursor
 from slime_router.client.types import GroupPage, Json, Row, RowPage, Setup
 from slime_router.errors import RouterError
@@ -34,6 +48,25 @@ class AsyncClient(Api[Awaitable[Json]]):
         """One reply of `GET /trajectories`. With `finished=True`, keep its `next_cursor` to take each rollout once."""
         page: RowPage = await self._send(self._page_call(query))
         return page
+
+    async def publish(self, path: str | os.PathLike[str], version: str | int) -> None:
+        """Have every worker load these weights. What was running goes on afterwards, even if that fails."""
+        try:
+            await self._send(PAUSE)
+            require_success(await self._send(self._update_call(path, version)))
+        finally:
+            await self._send(CONTINUE)
+
+    async def wait_until_ready(self, timeout: float = 900, *, frozen_model: str | None = None) -> None:
+        """Until the router answers, and has a healthy worker: for the policy, and for any `frozen_model`."""
+        deadline = time.monotonic() + timeout
+        while True:
+            workers = None
+            with suppress(httpx.TransportError):
+                workers = await self._send(WORKERS)
+            if self._has_worker(workers, frozen_model, deadline):
+                return
+            await asyncio.sleep(READY_POLL_SECONDS)
 
     async def image(self, digest: str) -> bytes:
         """The file of one of the `images` of a row's turns."""

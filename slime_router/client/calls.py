@@ -1,6 +1,8 @@
 """The calls that both clients have, apart from how they are sent."""
 
 import logging
+import os
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,6 +28,12 @@ class Call(NamedTuple):
     session: str | None
     body: Any = None
     query: Json | None = None
+
+
+PAUSE = Call("POST", "/pause_generation", None, {"mode": "abort"})
+CONTINUE = Call("POST", "/continue_generation", None, {})
+WORKERS = Call("GET", "/workers", None)
+READY_POLL_SECONDS = 0.25
 
 
 def given(**values: Any) -> Json:
@@ -56,6 +64,11 @@ def result_of(response: httpx.Response) -> Any:
     if response.is_error:
         raise RouterError(message_in(response.content), response.status_code)
     return response.content if response.headers.get("content-type") == "application/octet-stream" else response.json()
+
+
+def require_success(reply: Json) -> None:
+    if reply.get("success") is False:
+        raise RouterError(f"the update failed: {reply.get('message')}", 502)
 
 
 def shards_in(health: httpx.Response) -> list[str] | None:
@@ -92,6 +105,22 @@ class Api(Generic[R]):
     @staticmethod
     def _page_call(query: Json) -> Call:
         return Call("GET", "/trajectories", query.get("session_id"), query=query_of(query))
+
+    @staticmethod
+    def _update_call(path: str | os.PathLike[str], version: str | int) -> Call:
+        folder = os.path.abspath(path) if os.path.isdir(path) else os.fspath(path)  # Workers run in other folders.
+        return Call("POST", "/update_weights_from_disk", None, {"model_path": folder, "weight_version": str(version)})
+
+    def _has_worker(self, workers: Json | None, frozen_model: str | None, deadline: float) -> bool:
+        """`workers` is what the router lists, or None if it did not answer. Raises at the deadline."""
+        listed = workers["workers"] + workers["frozen_workers"] if workers else []
+        if {None, frozen_model} <= {worker.get("frozen_model") for worker in listed if worker["is_healthy"]}:
+            return True
+        if time.monotonic() < deadline:
+            return False
+        states = "; ".join(f"{one['url']} is {one['state']}: {one['problem']}" for one in listed[:8])
+        why = states or ("it has no worker" if workers else "it does not answer")
+        raise RouterError(f"the router at {self.url} is not ready: {why}", 503)
 
     @staticmethod
     def _image_call(digest: str) -> Call:

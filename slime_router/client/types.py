@@ -24,6 +24,8 @@ class Settings(TypedDict, total=False):
     return_sampling_mask: bool
     top_logprobs_num: int
     train_model: str
+    teacher: str
+    teacher_top_k: int
 
 
 class Setup(Settings, total=False):
@@ -71,6 +73,10 @@ class Row(TypedDict):
     metadata: Any
     advantage: NotRequired[float]  # In a group.
     model_layers: NotRequired[Json]  # If a tree batch needs more than its plain mask.
+    # With a teacher. They are empty while it has not scored all of the row.
+    teacher_logp: NotRequired[list[float]]
+    teacher_top_ids: NotRequired[list[list[int]]]
+    teacher_top_logp: NotRequired[list[list[float]]]
     # Each of these is there if the query asks for it.
     routed_experts: NotRequired[str | None]
     top_p_token_ids: NotRequired[list[int]]

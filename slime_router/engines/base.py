@@ -157,6 +157,8 @@ class Engine(ABC):
     forwards: ClassVar[Literal["everything", "its own routes", "nothing"]] = "its own routes"
     streams_versions: ClassVar[bool] = True  # False if only the last chunk of a stream has a version.
     parses_replies: ClassVar[bool] = False
+    scores_prompts: ClassVar[bool] = False
+    scores_from_cache: ClassVar[bool] = False  # It need not read again what it is not asked to score.
     takes_salt: ClassVar[bool] = False
     has_abort_all: ClassVar[bool] = False  # A trainer can end all of its requests behind our back.
     is_router: ClassVar[bool] = False  # It stands before many workers, so its replies can go back to an older version.

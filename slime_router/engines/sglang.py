@@ -82,6 +82,8 @@ class SGLang(Engine):
     title = "SGLang"
     forwards = "everything"
     parses_replies = True
+    scores_prompts = True
+    scores_from_cache = True
     takes_salt = True
     has_abort_all = True
 
@@ -286,7 +288,7 @@ def _fields(request: WorkerRequest) -> Json:
     if request.stream and request.sampling.values.get("stream_interval") is None:
         fields["sampling_params"] = request.sampling.values | {"stream_interval": request.stream_interval}
     if generation.prompt_logprobs is not None:
-        fields |= {"logprob_start_len": 0, "top_logprobs_num": generation.prompt_logprobs}
+        fields |= {"logprob_start_len": generation.scores_after, "top_logprobs_num": generation.prompt_logprobs}
     if request.resumed:
         fields.pop("logprob_start_len", None)  # The first attempt has scored the prompt.
     if generation.adapter:

@@ -65,6 +65,7 @@ class VLLM(Engine):
     name = "vllm"
     title = "vLLM"
     streams_versions = False
+    scores_prompts = True
     takes_salt = True
     has_abort_all = True
 

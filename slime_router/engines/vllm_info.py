@@ -20,6 +20,7 @@ class ModelSettings(Struct):
     logprobs_mode: str
     tokenizer: str | None = None
     return_sampling_mask: bool | None = None
+    max_logprobs: int = -1  # For no limit.
 
 
 class OutputSettings(Struct):
@@ -67,6 +68,7 @@ def _add_settings(config: RuntimeConfig, settings: Settings) -> None:
     if model.logprobs_mode not in MODES:
         raise NotAWorker(f"with --logprobs-mode {model.logprobs_mode} it gives no logprobs: use {' or '.join(MODES)}")
     config.logprobs_mode = MODES[model.logprobs_mode]
+    config.extras = {"max_logprobs": model.max_logprobs}
     config.tokenizer_path = model.tokenizer
     config.returns_sampling_mask = model.return_sampling_mask
     config.returns_routed_experts = settings.aux_output_config.enable_return_routed_experts

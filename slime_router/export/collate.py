@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from slime_router.errors import RouterError
 from slime_router.export.masks import can_mask, tree_mask
-from slime_router.export.rows import refuse_raw_logprobs
+from slime_router.export.rows import require_trainable
 from slime_router.export.trees import whole_rows
 from slime_router.extras import require
 from slime_router.rollouts.filters import Layout
@@ -19,6 +19,7 @@ from slime_router.text.layers import Layers, layers_of
 
 Rows = Sequence[Mapping[str, Any]]
 Arrays = dict[str, NDArray[Any]]
+TEACHERS = ("teacher_logp", "teacher_top_ids", "teacher_top_logp")
 
 
 def collate(
@@ -38,6 +39,8 @@ def collate(
     `rollout_logp` and `rows`. For each node, in depth-first order, it gives `input_ids`, `position_ids`, `parents` and
     `subtree_ends`, and an `attention_mask` over the nodes. `config` is the model's, and by default the rows say what is
     needed of it. Where no mask can make a tree exact, there are no nodes: `input_ids` has a padded line for each row.
+
+    A teacher's fields are laid out as `rollout_logp` is, its top-k with one more dimension. A row without has NaN.
     """
     if layout not in ("flat", "tree"):
         raise RouterError(f"layout must be flat or tree, not {layout!r}")
@@ -83,7 +86,7 @@ class TreeBatch(UserDict[str, Any]):
 
 def _trainable(rows: Rows) -> Iterator[Mapping[str, Any]]:
     for row in whole_rows(rows):
-        refuse_raw_logprobs(row)
+        require_trainable(row)
         yield row
 
 
@@ -97,12 +100,17 @@ def _as_lines(rows: Rows, pad_token_id: int) -> Arrays:
     """A padded batch whose trained tokens are listed as a tree's are. `sources` counts along line after line."""
     batch = _padded(rows, pad_token_id)
     lines, before = np.nonzero(batch["loss_mask"][:, 1:])
-    return batch | {
-        "sources": lines * batch["input_ids"].shape[1] + before,
-        "labels": batch["input_ids"][lines, before + 1],
-        "rollout_logp": batch["rollout_logp"][lines, before + 1],
-        "rows": np.ascontiguousarray(lines),
-    }
+    by_token = {name: batch[name][lines, before + 1] for name in TEACHERS if name in batch}
+    return (
+        batch
+        | by_token
+        | {
+            "sources": lines * batch["input_ids"].shape[1] + before,
+            "labels": batch["input_ids"][lines, before + 1],
+            "rollout_logp": batch["rollout_logp"][lines, before + 1],
+            "rows": np.ascontiguousarray(lines),
+        }
+    )
 
 
 def _by_row(rows: Rows, name: str) -> NDArray[np.float32]:
@@ -123,7 +131,30 @@ def _padded(rows: Rows, pad_token_id: int) -> Arrays:
         batch["attention_mask"][index, :length] = 1
         batch["loss_mask"][index, :length] = row["loss_mask"]
         batch["rollout_logp"][index, :length] = row["rollout_logp"]
+    for name, blank in _teachers_blanks(rows).items():
+        batch[name] = np.zeros((*shape, *blank.shape), blank.dtype)
+        for index, row in enumerate(rows):
+            trained = np.flatnonzero(row["loss_mask"])
+            batch[name][index, trained] = _teachers_values(row, name, trained, blank)
     return batch
+
+
+def _teachers_blanks(rows: Rows) -> Arrays:
+    """For each of a teacher's fields that some row has: what a token gets whose row has not."""
+    widths = {max(map(len, row["teacher_top_ids"])) for row in rows if row.get("teacher_top_ids") is not None} - {0}
+    if len(widths) > 1:
+        raise RouterError(f"the rows have different values of teacher_top_k: {sorted(widths)}")
+    blanks: Arrays = {}
+    if any(row.get("teacher_logp") is not None for row in rows):
+        blanks["teacher_logp"] = np.array(np.nan, np.float32)
+    for width in widths:
+        blanks |= {"teacher_top_ids": np.zeros(width, np.int64), "teacher_top_logp": np.full(width, np.nan, np.float32)}
+    return blanks
+
+
+def _teachers_values(row: Mapping[str, Any], name: str, trained: NDArray[Any], blank: NDArray[Any]) -> NDArray[Any]:
+    values = [blank if row.get(name) is None else row[name][at] for at in trained.tolist()]
+    return np.array(values, blank.dtype).reshape(len(trained), *blank.shape)
 
 
 class _Branch:
@@ -167,7 +198,11 @@ def _packed(rows: Rows) -> Arrays:
     subtree_ends = np.full(count, count, np.int64)
     for nodes, end in closings:
         subtree_ends[nodes] = end
-    return {
+    by_token = {
+        name: np.concatenate([_teachers_values(rows[one.index], name, one.trained, blank) for one in branches])
+        for name, blank in _teachers_blanks(rows).items()
+    }
+    return by_token | {
         "input_ids": _joined(ids),
         "position_ids": _joined(positions),
         "parents": _joined(parents),

@@ -17,6 +17,7 @@ from slime_router.export.adjacent import GroupedRows, grouped
 from slime_router.export.rows import Row
 from slime_router.export.shapes import TRL_COLUMNS, Shaper
 from slime_router.export.sources import AllRows, Source
+from slime_router.extras import require
 from slime_router.rollouts.filters import Filter
 
 IMAGES_AT_HAND = 16
@@ -139,8 +140,15 @@ class _Writer:
         return sample
 
     def _verl(self, row: Row) -> Row:
-        files = self._images(row)
-        return self._shaper.verl(row) | ({"multi_modal_data": {"images": images.opened(files)}} if files else {})
+        output, files = self._shaper.verl(row), self._images(row)
+        extra = output["extra_fields"]
+        if "teacher_ids" in extra:
+            require("torch", "torch", "A teacher's tensors for verl")
+            import torch
+
+            extra["teacher_ids"] = torch.tensor(extra["teacher_ids"], dtype=torch.int32)
+            extra["teacher_logprobs"] = torch.tensor(extra["teacher_logprobs"], dtype=torch.float32)
+        return output | ({"multi_modal_data": {"images": images.opened(files)}} if files else {})
 
     def _trl(self, row: Row) -> Row:
         if row.get("routed_experts"):

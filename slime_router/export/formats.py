@@ -23,7 +23,14 @@ from slime_router.rollouts.filters import Filter
 
 Format = Literal["jsonl", "parquet", "slime", "verl", "trl", "tinker"]
 
-IF_ANY_ROW_HAS = ("top_p_token_ids", "top_p_token_offsets", "images")
+IF_ANY_ROW_HAS = (
+    "top_p_token_ids",
+    "top_p_token_offsets",
+    "images",
+    "teacher_logprobs",
+    "teacher_topk_ids",
+    "teacher_topk_logprobs",
+)
 ROW_GROUP_TOKENS = 250_000
 
 
@@ -119,6 +126,9 @@ def _parquet_schema(wanted: Filter) -> Any:
         ("parts", text),
         ("metadata", text),
         ("images", pa.list_(pa.binary())),
+        ("teacher_logp", pa.list_(pa.float32())),
+        ("teacher_top_ids", pa.list_(pa.list_(pa.int32()))),
+        ("teacher_top_logp", pa.list_(pa.list_(pa.float32()))),
         ("model_layers", pa.struct([("types", pa.list_(text)), ("window", pa.int64())])),
     ]
     if wanted.top_p:

@@ -10,12 +10,12 @@ from radix.spelling import Vocabulary
 from radix.turn import ID_BYTES
 from slime_router.errors import RawLogprobs
 from slime_router.export.cursors import ListCursor, LogCursor
-from slime_router.export.rows import PlannedRow, RowMaker
+from slime_router.export.rows import Plan, PlannedRow, RowMaker
 from slime_router.export.trees import TreeWriter
 from slime_router.generation import Json
 from slime_router.pacing import Pacer
 from slime_router.rollouts.filters import Filter
-from slime_router.rollouts.model import GroupId, Rollout
+from slime_router.rollouts.model import GroupId, Rollout, State
 from slime_router.rollouts.reader import NEVER, Ask, CurrentVersions, Found, Listing, Logged, OfSession, in_order
 from slime_router.rollouts.store.log import Entry
 from slime_router.rollouts.trajectories import TRAINABLE, has_raw_logprobs, leaves
@@ -38,9 +38,10 @@ class Planned(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """Routed experts count as the tokens that would take as much room."""
+        """Routed experts and a teacher's top-k count as the tokens that would take as much room."""
         turns = self.rollout.turns
         experts = sum(len(turn.experts) for turn in turns.values()) // BYTES_PER_TOKEN
+        experts += sum(len(scores.top_ids) for scores in self.rollout.scores.values()) // ID_BYTES
         if self.maker.filter.layout == "tree":
             return experts + sum(turn.length + len(turn.own_context) // ID_BYTES for turn in turns.values())
         return experts + sum(turns[row.turn].start + row.kept for row in self.rows)
@@ -77,6 +78,8 @@ class Page:
         """The fields that follow its rows or groups."""
         is_of_groups = isinstance(self.cursor, LogCursor) and self.cursor.group_size
         skipped = {cause: self.skipped[cause] for cause in (GROUP_SKIP_CAUSES if is_of_groups else SKIP_CAUSES)}
+        if self.skipped["unscored"]:
+            skipped["unscored"] = self.skipped["unscored"]
         if isinstance(self.cursor, LogCursor):
             return {"next_cursor": str(self.cursor), "more": self.more, "skipped": skipped}
         return {"next_cursor": str(self.cursor) if self.more else None, "skipped": skipped}
@@ -139,6 +142,9 @@ class Planner:
             if rollout_id > horizon:
                 return
             plan = maker.plan(rollout)
+            if plan.rows and rollout.state is State.AWAITING_TEACHER:
+                page.skipped["unscored"] += 1
+                plan = Plan([])
             if plan.rows and (page.rows >= limit or page.tokens > MAX_TOKENS):
                 page.more = True
                 return

@@ -11,7 +11,8 @@ from radix import experts
 from radix.spelling import Vocabulary, array_json
 from radix.trajectory import Tokens, flatten, spans_of, top_p_sets, top_tokens
 from radix.turn import Path, Span
-from slime_router.errors import RawLogprobs
+from slime_router.errors import RawLogprobs, RouterError
+from slime_router.export.teacher import mask_unscored, teacher_fields
 from slime_router.export.trees import TreeWriter
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.model import Reward, Rollout, Setup
@@ -133,6 +134,8 @@ class RowMaker:
         """As JSON. `tree` has the rows before it."""
         path = planned.path(rollout)
         tokens, labels = self.tokens(path, planned, rollout.setup), planned.reward or rollout.labels
+        if rollout.setup.teacher:
+            mask_unscored(rollout, path, tokens)
         row: Row = {
             "id": trajectory_id(rollout.id, planned.turn),
             "rollout_id": f"{rollout.id:x}",
@@ -147,6 +150,8 @@ class RowMaker:
             "metadata": Raw(labels.metadata),
             **self._optional_fields(path, tokens),
         }
+        if rollout.setup.teacher:
+            row |= teacher_fields(rollout, path, tokens)
         if path[-1][0].layers:
             row["model_layers"] = Raw(path[-1][0].layers)
         if planned.advantage is not None:
@@ -180,8 +185,10 @@ def _lists(path: Path) -> Row:
     return {"weight_versions": describe_versions(path), "turns": [describe_turn(turn, kept) for turn, kept in path]}
 
 
-def refuse_raw_logprobs(row: Mapping[str, Any]) -> None:
+def require_trainable(row: Mapping[str, Any]) -> None:
     """For a row that is about to lose its `turns`, which are all that says what its logprobs mean."""
+    if row.get("teacher_logp") is not None and not len(row["teacher_logp"]):
+        raise RouterError(f"trajectory {row['id']} is still open, and its teacher has not scored all of it")
     for turn in row.get("turns") or ():
         if "raw_logprobs" in (turn.get("flags") or ()) and any(row["loss_mask"][turn["start"] : turn["end"]]):
             raise RawLogprobs(f"trajectory {row['id']} cannot train, since its")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from slime_router.errors import RouterError
-from slime_router.export.rows import Row, refuse_raw_logprobs
+from slime_router.export.rows import Row, require_trainable
 from slime_router.generation import MINUS_INFINITY
 
 # slime has no names for these two. They are exported only when asked for.
@@ -88,12 +88,16 @@ class Shaper:
             fields["top_p_token_ids"] = row["top_p_token_ids"]
         return fields
 
+    def _teachers(self, row: Row, names: dict[str, str]) -> Row:
+        """Over the response, under the trainer's names for them."""
+        return {theirs: row[ours][self._first(row) :] for ours, theirs in names.items() if row.get(ours)}
+
     def slime(self, row: Row, group_index: int | None) -> Row:
         if row["reward"] is None:
             raise RouterError(
                 f"trajectory {row['id']} has no reward, which slime cannot load: reward it, or pass --rewarded"
             )
-        refuse_raw_logprobs(row)
+        require_trainable(row)
         first = self._first(row)
         return {
             "index": next(self._sample_numbers),
@@ -113,6 +117,7 @@ class Shaper:
             "rollout_routed_experts": self._experts(row),
             **self._top_p(row),
             **self._slime_top_k(row),
+            **self._teachers(row, {"teacher_logp": "teacher_log_probs"}),
         }
 
     def verl_as_json(self, row: Row) -> Row:
@@ -122,7 +127,7 @@ class Shaper:
         return output
 
     def verl(self, row: Row) -> Row:
-        refuse_raw_logprobs(row)
+        require_trainable(row)
         first = self._first(row)
         steps = list(map(_step_in, self._versions(row)))
         return {
@@ -141,11 +146,12 @@ class Shaper:
                 for name in ("rollout_id", "session_id", "group_id", "metadata", "outcome", "parts", "advantage")
                 if name in row
             }
-            | {name: value for name, value in self._replay(row).items() if value is not None},
+            | {name: value for name, value in self._replay(row).items() if value is not None}
+            | _verl_teacher(row),
         }
 
     def trl(self, row: Row) -> Row:
-        refuse_raw_logprobs(row)
+        require_trainable(row)
         first = self._first(row)
         return {
             "prompt_ids": row["tokens"][:first],
@@ -153,7 +159,21 @@ class Shaper:
             "logprobs": row["rollout_logp"][first:],
             "env_mask": row["loss_mask"][first:],
             **self._replay(row),
+            **self._teachers(row, TRL_TEACHER),
         } | {name: row[name] for name in (*TRL_EXTRAS, "advantage") if name in row}
+
+
+def _verl_teacher(row: Row) -> Row:
+    """Over the whole sequence, and entry `i` is about token `i + 1`. Without a top-k it is that token's own."""
+    if not row.get("teacher_logp"):
+        return {}
+    ids = row.get("teacher_top_ids") or [[token] for token in row["tokens"]]
+    logprobs = row.get("teacher_top_logp") or [[value] for value in row["teacher_logp"]]
+    width = max(1, *map(len, ids))
+    return {
+        "teacher_ids": [one or [0] * width for one in [*ids[1:], []]],
+        "teacher_logprobs": [one or [0.0] * width for one in [*logprobs[1:], []]],
+    }
 
 
 def _step_in(version: str) -> int:
@@ -161,5 +181,10 @@ def _step_in(version: str) -> int:
     return int(["0", *re.findall(r"[0-9]{1,18}", version)][-1])
 
 
+TRL_TEACHER = {
+    "teacher_logp": "teacher_logprobs",
+    "teacher_top_ids": "teacher_topk_ids",
+    "teacher_top_logp": "teacher_topk_logprobs",
+}
 TRL_EXTRAS = ("reward", "rollout_id", "group_id")
 TRL_COLUMNS = ("prompt_ids", "completion_ids", "logprobs", "env_mask", *TRL_EXTRAS)

@@ -7,15 +7,20 @@ from typing import Any
 
 from slime_router.errors import RouterError
 from slime_router.export.images import places_of
-from slime_router.export.rows import Row, refuse_raw_logprobs
+from slime_router.export.rows import Row, require_trainable
 
+NO_PLACE_FOR = {
+    "top_p_token_ids": "sampling masks",
+    "routed_experts": "routed experts",
+    "teacher_logp": "a teacher's logprobs",
+}
 IMAGE_FORMATS = {b"\x89PNG": "png", b"\xff\xd8": "jpeg"}
 
 
 def datum(row: Row, images: Sequence[bytes], processor: Any) -> Row:
     """Position `i` of its input predicts `target_tokens[i]`."""
-    refuse_raw_logprobs(row)
-    for name, what in (("top_p_token_ids", "sampling masks"), ("routed_experts", "routed experts")):
+    require_trainable(row)
+    for name, what in NO_PLACE_FOR.items():
         if row.get(name):
             raise RouterError(f"trajectory {row['id']} has {what}, for which a Datum has no place")
     columns = {

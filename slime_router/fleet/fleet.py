@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 
 from slime_router.config import Config
 from slime_router.engines import candidates, orders
@@ -30,8 +30,13 @@ NOTICE_SECONDS = 2.0
 
 class Fleet:
     def __init__(
-        self, config: Config, network: Network, versions: Versions, on_join: Callable[[Worker], Awaitable[None]]
+        self,
+        config: Config,
+        network: Network,
+        versions: Versions,
+        admit: Callable[[Worker, str | None], Awaitable[None]],
     ) -> None:
+        """`admit` gets each worker that would join, with its version, and raises `OtherModel` to keep it out."""
         self.config = config
         self.network = network
         self.versions = versions
@@ -39,14 +44,17 @@ class Fleet:
         self.advice = Advice()
         self.events = Events()
         self.on_left: Callable[[], object] = lambda: None
-        self._on_join = on_join
+        self._admit = admit
         self._checks: dict[Worker, HealthCheck] = {}  # A removed worker's stays until its requests have ended.
         self._starting = False
 
-    async def start(self, registrations: Iterable[Registration]) -> None:
+    async def start(self, registrations: Sequence[Registration]) -> None:
         # Until all have answered, the first one's version says nothing about the fleet's.
         self._starting = True
-        await asyncio.gather(*map(self.add, registrations))
+        if registrations:
+            adding = asyncio.ensure_future(self.add(registrations[0]))
+            await asyncio.wait([adding], timeout=CHECK_WAIT_SECONDS)  # The first to join says which model it is.
+            await asyncio.gather(adding, *map(self.add, registrations[1:]))
         self._starting = False
         self._settle_version()
         self.network.background.spawn(self._watch())
@@ -149,9 +157,11 @@ class Fleet:
                 elif check.due:
                     check.request()
 
+    async def admit(self, worker: Worker, version: str | None) -> None:
+        await self._admit(worker, version)
+
     async def joined(self, worker: Worker, version: str | None) -> None:
         """A worker that was down, or is new, has answered a check."""
-        await self._on_join(worker)
         await self.check(self.live())
         kept_its_weights = version == worker.version
         if version and self.versions.rank(version) < self.versions.rank(worker.version):

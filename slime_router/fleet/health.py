@@ -21,6 +21,7 @@ PAUSE_PROBE_SECONDS = 1.0
 
 
 class Listener(Protocol):
+    async def admit(self, worker: Worker, version: str | None) -> None: ...
     async def joined(self, worker: Worker, version: str | None) -> None: ...
     def left(self, worker: Worker) -> None: ...
     def observe(self, worker: Worker, version: str, asked_at: float) -> None: ...
@@ -63,6 +64,8 @@ class HealthCheck:
             if not worker.alive:
                 await self._identify()
             status = await worker.engine.status()
+            if not worker.alive:
+                await self._fleet.admit(worker, status.version)
         except Unreachable as error:
             self._failed(error)
             return

@@ -30,6 +30,14 @@ class Registration(Struct):
     remembered: bool = False  # It came through a route, and so is kept in the store.
     engine: str | None = None  # None to detect it.
     kept: Kept | None = None  # From another shard or from the store, until the worker has joined.
+    frozen_model: str | None = None
+    hf_checkpoint: str | None = None  # That model's tokenizer, if its workers do not name one that the router can load.
+
+
+def registration_of(flag: str) -> Registration:
+    """For one of `--worker-urls`, which is `URL`, or `NAME=URL` for a frozen model."""
+    name, _, url = flag.rpartition("=")
+    return Registration(url.strip(), frozen_model=name.strip() or None)
 
 
 class InFlight(NamedTuple):
@@ -83,6 +91,7 @@ class Worker:
     failures: int = 0  # Failed checks in a row.
     problem: str | None = None  # Why the last one failed.
     suspicions: int = 0  # Failed requests whose check of this worker is still under way.
+    serves_the_model: bool | None = None  # As it was found when it last joined.
     tokenizer_agrees: bool | None = None
     paused: bool = False
     reports_pause: bool = True  # Else only a probe can tell.
@@ -187,6 +196,8 @@ class Worker:
             "tokenizer_agrees": self.tokenizer_agrees,
             "config": self.config,
         }
+        if self.registration.frozen_model:
+            described["frozen_model"] = self.registration.frozen_model
         if self.role == "prefill":
             described |= self.engine.prefill_endpoint()
         return described

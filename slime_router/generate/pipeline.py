@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 from msgspec import structs
@@ -15,12 +16,14 @@ from slime_router.config import Config
 from slime_router.errors import RouterError
 from slime_router.generate import aborts
 from slime_router.generate.execute import Execution
+from slime_router.generate.frozen import FrozenModel, Models
 from slime_router.generate.job import Job, Jobs
 from slime_router.generate.output import Output
 from slime_router.generate.prepare import Preparer
 from slime_router.generate.prepared import Prepared
 from slime_router.generate.record import Circumstances, Recorder
 from slime_router.generate.served_model import ServedModel
+from slime_router.generate.teaching import Teaching
 from slime_router.generate.workers_parser import parse_on_worker
 from slime_router.generation import GenerationRequest
 from slime_router.pacing import Pacer
@@ -38,7 +41,10 @@ class Pipeline:
     def __init__(self, config: Config, served: ServedModel, rollouts: Rollouts, pacer: Pacer) -> None:
         self.config = config
         self.served = served
+        self.models = Models(config, served, pacer)
+        self.teaching = Teaching(rollouts, self.models)
         self.stats = rollouts.stats
+        self._rollouts = rollouts
         self.pacer = pacer
         self.turns = Turns(rollouts)
         self.preparer = Preparer(config, rollouts, self.turns, served, pacer)
@@ -50,6 +56,7 @@ class Pipeline:
         """Bring a rollout's generations into line with a change to it."""
         if rollout.state is not State.OPEN or rollout.replaced:
             self.served.admission.end(rollout.id)
+        self.teaching.follow(rollout)
         jobs = self.jobs.of(rollout.id)
         if _is_over(rollout):
             aborts.stop_all([job for job in jobs if not job.stopped])
@@ -76,6 +83,9 @@ class Pipeline:
 
     async def run(self, jobs: list[Job], n: int, on_output: OnOutput | None) -> list[Output]:
         """Each job's output, recorded before anyone is told of its finish."""
+        frozen = self.models.frozen.get(jobs[0].request.caller.model)
+        if frozen:
+            return await self._run_frozen(frozen, jobs, n, on_output)
         async with AsyncExitStack() as held:
             prompts = []
             for first in range(0, len(jobs), n):
@@ -99,6 +109,30 @@ class Pipeline:
             executions = await _all_or_none(jobs, list(map(self._execute, jobs, prompts)))
             await _all_or_none([], list(map(partial(self._record, is_choice=True), jobs, prompts, executions)))
             return [execution.output for execution in executions]
+
+    async def _run_frozen(
+        self, model: FrozenModel, jobs: list[Job], n: int, on_output: OnOutput | None
+    ) -> list[Output]:
+        """The session's settings are for the policy. But these calls end with its episode, and can let it down."""
+        session = jobs[0].request.session
+        async with self._rollouts.hold(session) if session else nullcontext() as rollout:
+
+            async def run_one(index: int, job: Job) -> Output:
+                job.request = structs.replace(job.request, sampling=job.request.sampling.for_sibling(index % n))
+                if rollout and not rollout.finished:
+                    self.jobs.assign(job, rollout.id)
+                output = await model.generate(job, partial(on_output, index) if on_output else None)
+                output.rollout = rollout.id if rollout else 0
+                if on_output:
+                    await on_output(index, output)
+                return output
+
+            try:
+                return await _all_or_none(jobs, list(starmap(run_one, enumerate(jobs))))
+            except RouterError as error:
+                if rollout and error.status >= 500:
+                    await self.turns.note_setback(rollout, "infrastructure")
+                raise
 
     async def _prepare(self, choices: list[Job], held: AsyncExitStack) -> list[Prepared]:
         """The choices share one prompt."""
@@ -176,6 +210,7 @@ class Pipeline:
             await parse_on_worker(self.served.fleet, output)
         await self.pacer.go_on(len(prepared.pending.context))
         await self._recorder.record(execution, prepared, Circumstances(is_choice, job.client_left))
+        self.teaching.follow(prepared.rollout)
 
 
 def _is_over(rollout: Rollout) -> bool:

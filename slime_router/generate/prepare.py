@@ -80,12 +80,12 @@ class Preparer:
     async def possible_tags(self, request: GenerationRequest) -> list[bytes]:
         return (await self.conversation(request)).possible_tags
 
-    async def check(self, prompt: TextPrompt | IdsPrompt) -> None:
+    async def check(self, prompt: TextPrompt | IdsPrompt, served: ServedModel) -> None:
         """For a prompt that is passed on as it is. An empty one, or an unknown id, would kill the worker."""
         if isinstance(prompt, IdsPrompt):
-            await parse_many_ids(prompt.spelled, self.served.model.vocab_size, self.pacer)
+            await parse_many_ids(prompt.spelled, served.model.vocab_size, self.pacer)
             return
-        ids, _ = await self.served.tokenizer.prompt(prompt.text)
+        ids, _ = await served.tokenizer.prompt(prompt.text)
         if not ids:
             raise RouterError(EMPTY_PROMPT)
 
@@ -117,6 +117,8 @@ class _Preparation:
                 prepared = await self._from_text(Composed(text))
             case _:
                 prepared = await self._from_chat(await self._preparer.conversation(self._request, self.rollout))
+        if self._request.media and prepared.rollout.setup.teacher:
+            raise RouterError("this session has a teacher, which cannot be shown images or other media")
         prepared.request = self._request = self._request.without_prompt()
         prepared.ids.append(prepared.pending.spelled_context)
         prepared.pending.judge_link(self._forest.vocabulary)

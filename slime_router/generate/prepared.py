@@ -29,6 +29,7 @@ class Prepared:
     ids: list[bytes]  # What the worker gets: pieces that join to what `spell_ids` writes.
     text: str | None = None  # Sent instead, when the worker's media processor must be the first to read it.
     conversation: Conversation | None = None
+    cached_at: Place | None = None  # For a prompt without a parent: where its session last ran.
     cached_tokens: int = 0  # Of its new text, which an earlier prompt had too.
     known_experts: int = 0  # For how many positions the routed experts are recorded already,
     ancestors: Path = field(default_factory=list)  # and the turns that hold them.
@@ -39,7 +40,7 @@ class Prepared:
         rollout = self.rollout.session or str(self.rollout.id)
         as_text = pending.prompt_text is not None
         if pending.parent is None:
-            return Affinity(rollout, first_prompt=hash(pending.context), as_text=as_text)
+            return Affinity(rollout, self.cached_at, first_prompt=hash(pending.context), as_text=as_text)
         return Affinity(rollout, Place(pending.parent.turn.worker, pending.parent.turn.rank), as_text=as_text)
 
     def lease(self, sampled: int) -> Lease:

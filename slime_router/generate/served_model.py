@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from radix.encoder import PROBE
 from radix.turn import unpack_ids
 from slime_router.config import MB, Config
 from slime_router.engines.base import Network
-from slime_router.errors import RouterError, Unreachable
+from slime_router.errors import OtherModel, RouterError, Unreachable
 from slime_router.fleet.admission import Admission
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.placement import NO_WORKERS, Place, Placement
@@ -19,11 +20,14 @@ from slime_router.fleet.worker import Worker
 from slime_router.generate.sentinels import Sentinels
 from slime_router.pacing import Pacer
 from slime_router.rollouts.rollouts import Rollouts
+from slime_router.stats import Stats
 from slime_router.text.conversation import ChatModel
+from slime_router.text.identity import Identity, is_same_model
 from slime_router.text.model import Model, load_model
 from slime_router.text.parser import ReplyParsers, WorkersParsers
 from slime_router.text.template import ChatTemplate, read_template
 from slime_router.text.tokenizer import Tokenizer
+from slime_router.versions import DEFAULT, Versions
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +52,12 @@ class ModelFiles(NamedTuple):
 class ServedModel:
     """It is `--hf-checkpoint`, or else the model of the first worker to join. Until then, asking for it is a 503."""
 
-    def __init__(self, config: Config, files: ModelFiles, rollouts: Rollouts, pacer: Pacer) -> None:
-        self.stats = rollouts.stats
-        self.fleet = Fleet(config, Network(config, pacer), rollouts.versions, self.meet)
+    def __init__(self, config: Config, files: ModelFiles, rollouts: Rollouts | None, pacer: Pacer) -> None:
+        """A frozen model has no `rollouts`."""
+        self.stats = rollouts.stats if rollouts else Stats()
+        self.fleet = Fleet(config, Network(config, pacer), rollouts.versions if rollouts else Versions(), self.meet)
+        self.other_models: Container[str] = ()  # Their names, which are no adapter's.
+        self._names: set[str] = set()  # As an `Identity` has them, of the workers that were admitted.
         self.placement = Placement(self.fleet)
         self.admission = Admission(self._kv_tokens, self.stats, config.shards)
         self.sentinels = Sentinels(self.fleet, self.admission.drain)
@@ -65,8 +72,9 @@ class ServedModel:
         self._reply_marker: str | None = None
         self._loading = asyncio.Lock()
         self._why_none = "no worker has answered so far: GET /workers shows their states"
-        if files.model:
+        if files.model and rollouts:
             rollouts.use_vocabulary(files.model.name, files.model.encoder.vocabulary)
+        if files.model:
             self._use(files.model)
 
     def _kv_tokens(self, place: Place) -> int:
@@ -105,7 +113,7 @@ class ServedModel:
 
     async def adapter_in(self, model: str | None) -> str:
         """The LoRA adapter that a model name asks for, alone or as `base:adapter`. A name may hold colons itself."""
-        if not model or model in self.names:
+        if not model or model in self.other_models or model in self.names:
             return ""
         loaded = self.fleet.versions.adapters.loaded
         may_be_new = model not in loaded and model not in self._not_adapters
@@ -161,21 +169,44 @@ class ServedModel:
         parsers = ReplyParsers(model, template, self._config.reply_format, theirs)
         return ChatModel(template, parsers, end_tokens, sees_images=model.sees_images and template.shows_images)
 
-    async def meet(self, worker: Worker) -> None:
+    async def meet(self, worker: Worker, version: str | None) -> None:
         """For a worker that is joining."""
         if self._loaded is None:
             async with self._loading:
                 if self._loaded is None:
                     await self._take_from(worker)
+        await self._require_this_model(worker, version)
         if self._loaded:
             await self._compare_tokenizers(worker)
+
+    async def _require_this_model(self, worker: Worker, version: str | None) -> None:
+        theirs = await asyncio.to_thread(Identity.of, worker.config.model_names)
+        others = [one for one in self.fleet.workers.values() if one is not worker and one.serves_the_model]
+        worker.serves_the_model = is_same_model(
+            theirs,
+            Identity(frozenset(self._names), self.model.shape if self._loaded else {}),
+            has_version=version not in (None, DEFAULT),
+            was_admitted=worker.serves_the_model is True,
+            is_first=worker.serves_the_model is None and not any(one.alive or not one.failures for one in others),
+        )
+        if worker.serves_the_model:
+            if len(self._names) < MAX_MODEL_NAMES:
+                self._names |= theirs.names
+            return
+        ours = next((one.config.model_path for one in others), None) or (self.model.name if self._loaded else "")
+        raise OtherModel(
+            f"it serves {worker.config.model_path or worker.config.served_model_name}, and this fleet serves {ours}. "
+            f'Add another model as a frozen one: POST /workers {{"url": "{worker.url}", "frozen_model": "NAME"}}, or '
+            f"--worker-urls NAME={worker.url}. If it is the same model, give it the same --served-model-name"
+        )
 
     async def _take_from(self, worker: Worker) -> None:
         reasons = []
         for name in worker.config.model_names:
             try:
                 model = await asyncio.to_thread(load_model, name, self._config.trust_remote_code)
-                await self._rollouts.use_vocabulary_while_serving(model.name, model.encoder.vocabulary)
+                if self._rollouts:
+                    await self._rollouts.use_vocabulary_while_serving(model.name, model.encoder.vocabulary)
             except RouterError as error:
                 reasons.append(str(error))
             else:

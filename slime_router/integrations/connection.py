@@ -17,6 +17,7 @@ from slime_router.web.urls import base_url
 logger = logging.getLogger(__name__)
 
 WORKERS_SECONDS = 5  # How long a list of the trainer's workers is taken to hold.
+TEACHER_POLL_SECONDS = 0.5
 
 ListWorkers = Callable[[], Awaitable[Iterable[str]]]
 
@@ -60,11 +61,16 @@ class Connection:
                 await self.client.request("POST", "/update_weight_version", order)
                 self._version = version
 
-    async def rows(self, session: str, **query: object) -> list[Row]:
+    async def rows(self, session: str, *, has_teacher: bool = False, **query: object) -> list[Row]:
         """Those that train. The first is the one that the episode ended on."""
+        while has_teacher and await self._is_unscored(session):  # noqa: ASYNC110
+            await asyncio.sleep(TEACHER_POLL_SECONDS)
         found = self.client.trajectories(session_id=session, status="completed,truncated", **query)
         rows = [row async for row in found if any(row["loss_mask"])]
         return sorted(rows, key=lambda row: row["turns"][-1]["time"], reverse=True)
+
+    async def _is_unscored(self, session: str) -> bool:
+        return "unscored" in (await self.client.page(session_id=session, limit=1))["skipped"]
 
     async def images(self, row: Row) -> list[bytes]:
         return list(await asyncio.gather(*map(self.client.image, digests_of(row))))

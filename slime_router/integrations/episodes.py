@@ -101,6 +101,7 @@ class Episode:
         self.sample = copy.copy(sample)  # So that only the trainer holds its own.
         self._call = call
         self._args = call.args
+        self._has_teacher = not call.evaluation and bool(setting(call.args, "teacher"))
         self._with_masks = not call.evaluation and settings.replays_masks(sample, call.sampling)
 
     async def begin(self) -> "Episode":
@@ -180,14 +181,30 @@ class Episode:
             if reward is None:
                 await self.router.end(self.session, failed=True)
             return self._failed()
-        return await self._rewarded(Branches([await self._branch(row) for row in rows]), reward)
+        branches = await self._rewarded(Branches([await self._branch(row) for row in rows]), reward)
+        return await self._with_scores(branches, was_finished=reward is not None) if self._has_teacher else branches
+
+    async def _with_scores(self, branches: Branches, *, was_finished: bool) -> Branches:
+        """A rollout's rows have all of the teacher's scores only once it has its reward. Only then is it delivered."""
+        reward = branches.reward
+        if not was_finished:
+            branches = Branches([await self._branch(row) for row in await self._rows()])
+        if not branches:
+            return self._failed()
+        if not all(getattr(branch, "teacher_log_probs", None) for branch in branches):
+            raise settings.refuse(self._args, "with a teacher, each episode needs a reward that is a number")
+        await self._report(branches[0], reward)
+        branches.reward = reward
+        return branches
 
     @property
     def _is_scored_later(self) -> bool:
-        """A reward model of groups scores each rollout, and a teacher each sample, whatever the agent said."""
+        """A reward model of groups scores each rollout, and the trainer's own teacher each sample."""
         args = self._args
         is_distilled = getattr(args, "use_opd", False) and getattr(args, "opd_type", "sglang") == "sglang"
-        return bool(getattr(args, "group_rm", False) or (is_distilled and not self._call.evaluation))
+        return bool(
+            getattr(args, "group_rm", False) or (is_distilled and not (self._call.evaluation or self._has_teacher))
+        )
 
     def _as_trainers(self, reward: float) -> Any:
         keys = filter(None, (self._args.reward_key, getattr(self._args, "eval_reward_key", None)))
@@ -209,7 +226,7 @@ class Episode:
         query["top_logprobs"] = trains and getattr(args, "use_score_centering", False)
         if self.was_suspended and getattr(args, "mask_offpolicy_in_partial_rollout", False):
             query |= {"max_staleness": 0, "mask_stale": True}
-        rows = await self.router.rows(self.session, **query)
+        rows = await self.router.rows(self.session, has_teacher=self._has_teacher, **query)
         if with_experts and not all(row["routed_experts"] for row in rows):
             raise settings.refuse(args, "routing replay needs workers with --enable-return-routed-experts")
         asks_for_masks = "return_top_p_token_ids" in (self._call.sampling.get("custom_params") or ())

@@ -16,7 +16,7 @@ SESSION = "slime_router_session"  # In a sample's metadata, as is the next.
 REPORTED = "slime_router_reported"
 FILLED = ("tokens", "response", "response_length", "loss_mask", "rollout_log_probs", "weight_versions",
           "rollout_routed_experts", "rollout_top_p_token_ids", "rollout_top_p_token_offsets", "rollout_topk_token_ids",
-          "rollout_topk_log_probs")  # fmt: skip
+          "rollout_topk_log_probs", "teacher_log_probs")  # fmt: skip
 
 
 def has_failed(sample: Any) -> bool:
@@ -85,7 +85,7 @@ def branch_of(args: Any, sample: Any, row: Row, *, with_masks: bool) -> Any:
     flags = sorted({flag for turn in row["turns"] for flag in turn["flags"]})
     branch.metadata = sample.metadata | {"flags": flags, "outcome": row["outcome"]}
     shaper = Shaper(experts_top_k=getattr(args, "moe_router_topk", None), needs_masks=False)
-    shaped = shaper.slime({**row, "reward": 0.0}, sample.group_index)
+    shaped = shaper.slime({**row, "reward": 0.0, "teacher_logp": row.get("teacher_logp") or None}, sample.group_index)
     for name in FILLED:
         if shaped.get(name) is not None:
             setattr(branch, name, shaped[name])
@@ -132,6 +132,8 @@ def stand_in(args: Any, sample: Any, *, with_masks: bool) -> Any:
         count = args.score_centering_top_k
         sample.rollout_topk_token_ids = [list(range(count))]
         sample.rollout_topk_log_probs = [[-float(np.log(count))] * count]
+    if settings.setting(args, "teacher"):
+        sample.teacher_log_probs = [0.0]
     if with_masks:
         _add_sampling_mask(sample)
     set_status(sample, "failed")

@@ -92,6 +92,10 @@ def _problems(args: Any, sample: Any) -> Iterator[str]:
         yield "leave out --multi-lora-n-adapters: the plug-in trains one adapter"
     if given("use_score_centering") and args.rollout_top_p != 1:
         yield "set --rollout-top-p 1 with --use-score-centering: the router has no logprobs for a whole sampling mask"
+    if setting(args, "teacher") and not (given("use_opd") and given("opd_type") == "sglang"):
+        yield "add --use-opd --opd-type sglang, or the trainer would not use the teacher's logprobs"
+    if setting(args, "teacher") and given("group_rm"):
+        yield "leave out --group-rm with a teacher, which must have scored a rollout before the trainer takes it"
     reads_samples = given("partial_rollout") or given("dynamic_sampling_filter_path") or given("group_rm")
     if given("rollout_sample_hook_path") and (reads_samples or "fully_async" in (given("rollout_function_path") or "")):
         yield "leave out --rollout-sample-hook-path, after which the trainer cannot read a rollout of several samples"
@@ -118,6 +122,7 @@ def setup_for(args: Any, sample: Any, sampling: Json, evaluation: bool) -> Setup
         "templated_prompt": bool(evaluation or getattr(args, "apply_chat_template", False)),
         "adapter": _adapter(args, sample),
         "train_model": setting(args, "train_model"),
+        "teacher": None if evaluation else setting(args, "teacher"),
         "return_routed_experts": bool(for_training("use_rollout_routing_replay")),
         "return_sampling_mask": not evaluation and replays_masks(sample, sampling),
         "top_logprobs_num": args.score_centering_top_k if for_training("use_score_centering") else None,

@@ -179,9 +179,10 @@ class CountTokens(AnthropicProtocol):
     path = "/v1/messages/count_tokens"
 
     async def read(self, exchange: Exchange, body: bytes) -> Reply:
-        request, served = await self.request(exchange, body), self.pipeline.served
+        request, models = await self.request(exchange, body), self.pipeline.models
+        served, frozen = models.named(request.caller.model), models.frozen.get(request.caller.model)
         assert isinstance(request.prompt, ChatPrompt)
-        conversation = await self.pipeline.preparer.conversation(request)
+        conversation = await (frozen or self.pipeline.preparer).conversation(request)
         ids, _ = await served.tokenizer.prompt(conversation.rendered + request.prompt.prefill)
         return Reply(msgspec.json.encode({"input_tokens": len(ids) // ID_BYTES}))
 

@@ -63,6 +63,7 @@ class PassThrough(NamedTuple):
 
     cause: str  # As `unrecorded` counts it.
     prompts: list[TextPrompt | IdsPrompt]
+    model: str = ""
 
 
 class Reply(NamedTuple):

@@ -49,7 +49,9 @@ async def _read(protocol: Protocol, services: Services, exchange: Exchange) -> C
 
     check_batch(len(asked.requests) * asked.n, services.config)
     await _admit_fields(asked, services)
-    if services.shards.count > 1 and exchange.header(FINAL_SHARD) != services.shards.name:
+    is_frozen = asked.requests[0].caller.model in services.pipeline.models.frozen
+    may_be_elsewhere = bool(asked.requests[0].session) or not is_frozen
+    if services.shards.count > 1 and may_be_elsewhere and exchange.header(FINAL_SHARD) != services.shards.name:
         shard, is_final = services.shards.owner(asked.requests[0].session), True
         if asked.has_home:
             shard, is_final = await services.homes.next_shard(asked.requests, asked.is_batch)
@@ -66,7 +68,8 @@ async def _admit_fields(call: Call, services: Services) -> None:
             check_agents_request(request)
     if any(map(has_media, call.requests)):
         reader = MediaReader(services.config, services.served.fleet.network.http, is_agent=is_agent)
-        call.requests[:] = [await reader.inlined(request, services.served) for request in call.requests]
+        served = services.pipeline.models.named(call.requests[0].caller.model)
+        call.requests[:] = [await reader.inlined(request, served) for request in call.requests]
 
 
 async def _generate(call: Call, services: Services, exchange: Exchange, stream: bool) -> None:

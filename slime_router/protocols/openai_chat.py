@@ -100,7 +100,7 @@ class ChatCompletions(OpenAIProtocol):
     async def read(self, exchange: Exchange, body: bytes) -> Call | PassThrough:
         content = read_json(exchange, body)
         if content.get("input_ids") is not None:  # As miles sends it.
-            return PassThrough("passed_through", [_own_ids(content["input_ids"])])
+            return PassThrough("passed_through", [_own_ids(content["input_ids"])], str(content.get("model")))
         given = convert(content, ChatBody, strict=False)
         max_tokens = given.max_tokens if given.max_completion_tokens is None else given.max_completion_tokens
         sampling = read_sampling(content, given, max_tokens)

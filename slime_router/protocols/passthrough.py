@@ -6,6 +6,7 @@ from slime_router.errors import PrefillFailed, Refused, RouterError, Unreachable
 from slime_router.fleet.placement import Affinity
 from slime_router.fleet.worker import Worker
 from slime_router.generate.pipeline import Pipeline
+from slime_router.generate.served_model import ServedModel
 from slime_router.generation import TextPrompt
 from slime_router.protocols.agents import only_for_admin
 from slime_router.protocols.base import PassThrough
@@ -23,20 +24,21 @@ FIELDS = {
 async def pass_through(pipeline: Pipeline, exchange: Exchange, body: bytes, asked: PassThrough) -> None:
     if exchange.caller().is_agent:
         raise only_for_admin(FIELDS[asked.cause])
-    _require(pipeline, _takes_anything, f"{FIELDS[asked.cause]} can be honoured only by SGLang over HTTP")
+    served = pipeline.models.named(asked.model)
+    _require(served, _takes_anything, f"{FIELDS[asked.cause]} can be honoured only by SGLang over HTTP")
     for prompt in asked.prompts:
-        await pipeline.preparer.check(prompt)
+        await pipeline.preparer.check(prompt, served)
     pipeline.stats[f"unrecorded.{asked.cause}"] += max(len(asked.prompts), 1)
     as_text = any(isinstance(prompt, TextPrompt) for prompt in asked.prompts)
     affinity = Affinity(exchange.session(), as_text=as_text, suits=_takes_anything)
-    await _forward(pipeline, exchange, body, affinity, repeatable=True)
+    await _forward(served, exchange, body, affinity, repeatable=True)
 
 
 async def to_worker(pipeline: Pipeline, exchange: Exchange, body: bytes, *, repeatable: bool) -> None:
     """For a route that the router does not have. Clients speak SGLang's words, so such a worker comes first."""
-    _require(pipeline, _takes_http, f"{exchange.scope['path']:.80} can be passed on only to an HTTP worker")
+    _require(pipeline.served, _takes_http, f"{exchange.scope['path']:.80} can be passed on only to an HTTP worker")
     suits = _takes_anything if pipeline.served.placement.has(_takes_anything) else _takes_http
-    await _forward(pipeline, exchange, body, Affinity(exchange.session(), suits=suits), repeatable=repeatable)
+    await _forward(pipeline.served, exchange, body, Affinity(exchange.session(), suits=suits), repeatable=repeatable)
 
 
 def _takes_anything(worker: Worker) -> bool:
@@ -47,19 +49,19 @@ def _takes_http(worker: Worker) -> bool:
     return worker.engine.forwards != "nothing"
 
 
-def _require(pipeline: Pipeline, suits: Callable[[Worker], bool], otherwise: str) -> None:
-    workers = pipeline.served.fleet.workers.values()
+def _require(served: ServedModel, suits: Callable[[Worker], bool], otherwise: str) -> None:
+    workers = served.fleet.workers.values()
     if workers and not any(suits(worker) or not worker.identified for worker in workers):
         raise RouterError(f"{otherwise}, and the router has no such worker")
 
 
 async def _forward(
-    pipeline: Pipeline, exchange: Exchange, body: bytes, affinity: Affinity, *, repeatable: bool
+    served: ServedModel, exchange: Exchange, body: bytes, affinity: Affinity, *, repeatable: bool
 ) -> None:
     """Unless it is `repeatable`, a request goes to another worker only if the first cannot have seen it."""
     failed_on: list[Worker] = []
     while True:
-        route = await pipeline.served.placement.route(affinity, failed_on)
+        route = await served.placement.route(affinity, failed_on)
         prefill = route.prefill.engine if route.prefill else None
         try:
             with route.worker.occupied():
@@ -72,6 +74,6 @@ async def _forward(
                 raise RouterError(str(failure.cause), getattr(failure.cause, "status", 502)) from None
             worker, cause = route.prefill or route.worker, failure.cause
         failed_on.append(worker)
-        await pipeline.served.fleet.suspect(worker)
+        await served.fleet.suspect(worker)
         if len(failed_on) == MAX_TRIES or not (repeatable or isinstance(cause, Refused)):
             raise RouterError(f"worker {worker.url} did not answer: {cause}", 502)

@@ -37,16 +37,17 @@ class Generate(Protocol):
         fields, text = read_body(body, self.config)
         has_hidden_context = any(_is_set(fields.get(name)) for name in HIDDEN_CONTEXT)
         if has_hidden_context and "input_embeds" in fields:
-            return PassThrough("unknown_context", [])
+            return PassThrough("unknown_context", [], _take(fields, "model", str) or "")
 
+        model = _take(fields, "model", str) or ""
         batch = split_batch(fields, self.config)
         items = batch or [fields]
         prompts = [_take_prompt(item, text) for item in items]
-        requests = [_request(exchange, item, prompt) for item, prompt in zip(items, prompts, strict=True)]
+        requests = [_request(exchange, item, prompt, model) for item, prompt in zip(items, prompts, strict=True)]
         if has_hidden_context:
-            return PassThrough("unknown_context", prompts)
+            return PassThrough("unknown_context", prompts, model)
         if all(request.sampling.budget == 0 for request in requests):
-            return PassThrough("scoring", prompts)
+            return PassThrough("scoring", prompts, model)
 
         counts = {request.sampling.values.get("n") or 1 for request in requests}
         if len(counts) > 1:
@@ -96,7 +97,7 @@ def _take_prompt(fields: Fields, text: str | None) -> TextPrompt | IdsPrompt:
     return TextPrompt(text)
 
 
-def _request(exchange: Exchange, fields: Fields, prompt: TextPrompt | IdsPrompt) -> GenerationRequest:
+def _request(exchange: Exchange, fields: Fields, prompt: TextPrompt | IdsPrompt, model: str) -> GenerationRequest:
     """What is not taken out of `fields` goes to the worker as it is."""
     wants_logprobs = bool(_take(fields, "return_logprob", bool))
     if not wants_logprobs:
@@ -133,7 +134,7 @@ def _request(exchange: Exchange, fields: Fields, prompt: TextPrompt | IdsPrompt)
         extras={name: raw.copy() for name, raw in fields.items()},  # Each was a view of the whole body.
         picks_rank="routed_dp_rank" in fields or "data_parallel_rank" in fields,
         joinable=not any(name.startswith(UNJOINABLE) and _is_set(raw) for name, raw in fields.items()),
-        caller=exchange.caller(),
+        caller=exchange.caller(model),
     )
 
 

@@ -68,7 +68,8 @@ class Tokens(OpenAIProtocol):
         given = convert(fields, TokensBody, strict=False)
         sampling = read_sampling(fields, given, given.max_tokens)
         request = await self.request(exchange, fields, given, read_prompt(envelope.token_ids), sampling, given.logprobs)
-        request = _with_replay(_with_media(request, envelope), given, self.pipeline.served.fleet.live())
+        workers = self.pipeline.models.named(request.caller.model).fleet.live()
+        request = _with_replay(_with_media(request, envelope), given, workers)
         head = self.head(given, "", "")
         head = {"request_id": request.rid, "model": head["model"], "created": head["created"]}
         return Call([request], given.n or 1, TokensWriter(head, given, with_text=envelope.output_mode == "text"))

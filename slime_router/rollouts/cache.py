@@ -7,14 +7,17 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from msgspec.structs import replace
+
 from radix.forest import Forest, NewTurn
 from radix.tree import Tree
-from slime_router.rollouts.model import Rollout, State
-from slime_router.rollouts.records import Record, TurnRecord, apply
+from slime_router.rollouts.model import Rollout, State, TurnScores
+from slime_router.rollouts.records import Record, ScoresRecord, TurnRecord, apply
 
 # The Python objects around a rollout and around a reward, as measured by tracemalloc.
 ROLLOUT_BYTES = 1100
 REWARD_BYTES = 350
+NO_SCORES = TurnScores()
 
 
 class CachedRollout(Rollout, gc=False, eq=False, kw_only=True):
@@ -88,6 +91,7 @@ class Cache:
     def begin_loading(self, stored: Rollout) -> AbstractContextManager[CachedRollout]:
         """A stored rollout, pinned. Its turns are still to be given to `index`, and then it to `show`."""
         fields = {name: getattr(stored, name) for name in stored.__struct_fields__}
+        fields["scores"] = dict.fromkeys(stored.scores, NO_SCORES)
         rollout = CachedRollout(**fields, tree=Tree(stored.id, stored.session, "loading"))
         rollout.replaced |= stored.session in self.sessions  # By one that has no record yet.
         return self._enter(rollout)
@@ -112,6 +116,8 @@ class Cache:
         """`new` is a turn record's turn, with its spellings."""
         if rollout.state is State.GONE:
             return
+        if isinstance(record, ScoresRecord):  # Only readers need the values, and they read the store.
+            record = replace(record, scores=NO_SCORES)
         apply(rollout, record, stamp)
         if isinstance(record, TurnRecord):
             self.index(rollout, new or NewTurn(record.turn, record.prompt_text))

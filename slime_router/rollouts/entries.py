@@ -11,7 +11,7 @@ def entry_for(before: Rollout, after: Rollout, stamp: int, versions: Versions, r
     """`replaces` is a running member of a group, whose session this change opens again."""
     labels, setup = after.labels, after.setup
     name = name_of(labels.group_id)
-    has_finished = bool(after.finished and not before.finished)
+    has_finished = after.is_ready and not before.is_ready
     concerns_a_group = name is not None and _standing(after) != _standing(before)
     if not (has_finished or concerns_a_group or replaces):
         return None
@@ -38,6 +38,6 @@ def _standing(rollout: Rollout) -> tuple[object, ...]:
 
 def _result(rollout: Rollout) -> Literal["running", "rewarded", "failed"]:
     """A reward without a turn gives no row, so to a group it is a failure."""
-    if not rollout.finished:
+    if not rollout.is_ready:
         return "running"
     return "rewarded" if rollout.turns and not rollout.failed else "failed"

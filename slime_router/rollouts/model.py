@@ -23,6 +23,7 @@ Fault = Literal["policy", "infrastructure", "unknown"]
 
 class State(StrEnum):
     OPEN = "open"
+    AWAITING_TEACHER = "awaiting_teacher"  # It has its reward, but not all of its scores. It is never dropped.
     AWAITING_TRAINER = "awaiting_trainer"  # It has its reward, and is never dropped.
     DELIVERED = "delivered"
     FAILED = "failed"  # It ended without a reward, so no trainer waits for it.
@@ -67,6 +68,16 @@ class Setup(Struct, frozen=True, gc=False, omit_defaults=True):
     sampling_mask: bool = False
     top_logprobs: int = 0
     train_model: str | None = None
+    teacher: str | None = None
+    teacher_top_k: int = 0
+
+
+class TurnScores(Struct, frozen=True, gc=False, array_like=True):
+    """What a teacher makes of a turn's first tokens: all that a row can have, or none if it refused the turn."""
+
+    logprobs: bytes = b""  # float32.
+    top_ids: bytes = b""  # Equally many for each token,
+    top_logprobs: bytes = b""  # with these.
 
 
 NO_SETUP = Setup()
@@ -83,6 +94,7 @@ class Rollout(Struct, gc=False, eq=False, kw_only=True):
     setup: Setup = NO_SETUP
     turns: dict[int, Turn] = field(default_factory=dict)
     rewards: dict[int, Reward] = field(default_factory=dict)
+    scores: dict[int, TurnScores] = field(default_factory=dict)  # In the cache they are all empty.
     changed: int = 0  # The stamp of its latest record; 0 while the store does not know it.
     finished: int = 0  # The stamp of the record that ended it.
     ending: Ending | None = None
@@ -104,6 +116,16 @@ class Rollout(Struct, gc=False, eq=False, kw_only=True):
     @property
     def failed(self) -> bool:
         return bool(self.rewards) and all(reward.failed for reward in self.rewards.values())
+
+    @property
+    def unscored(self) -> set[int]:
+        """The turns that wait for its teacher."""
+        return self.turns.keys() - self.scores.keys() if self.setup.teacher and not self.failed else set()
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether readers may have it."""
+        return bool(self.finished) and self.state is not State.AWAITING_TEACHER
 
     @property
     def is_suspended(self) -> bool:

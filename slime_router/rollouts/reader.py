@@ -146,6 +146,7 @@ def _batch(database: Database, ids: list[int], with_experts: bool) -> tuple[list
             continue
         rollouts.append(rollout)
         size += sum(len(turn.own_context) + len(turn.sampled) + len(turn.experts) for turn in rollout.turns.values())
+        size += sum(len(scores.top_ids) for scores in rollout.scores.values())
         if size > BATCH_BYTES:
             return rollouts, count
     return rollouts, len(ids)

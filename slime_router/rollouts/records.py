@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from radix.turn import PromptText, Turn
-from slime_router.rollouts.model import Ending, Reward, Rollout, Setback, Setup, State, name_of
+from slime_router.rollouts.model import Ending, Reward, Rollout, Setback, Setup, State, TurnScores, name_of
 
 
 class SetupRecord(Struct, tag="setup", gc=False, omit_defaults=True):
@@ -27,6 +27,13 @@ class RewardRecord(Struct, tag="reward", gc=False, omit_defaults=True):
     reward: Reward
     finishes: bool = True
     ending: Ending | None = None  # If it is not just what the reward says.
+    awaits_teacher: bool = False
+
+
+class ScoresRecord(Struct, tag="scores", gc=False, omit_defaults=True):
+    turn: int
+    scores: TurnScores
+    are_last: bool = False  # That its finished rollout waited for.
 
 
 class FlagRecord(Struct, tag="flag", gc=False):
@@ -49,7 +56,16 @@ class DeliveryRecord(Struct, tag="delivery", gc=False):
     """A trainer has shown that it has the rollout. The store keeps this as the rollout's state alone."""
 
 
-Record = SetupRecord | TurnRecord | RewardRecord | FlagRecord | SetbackRecord | SuspensionRecord | DeliveryRecord
+Record = (
+    SetupRecord
+    | TurnRecord
+    | RewardRecord
+    | ScoresRecord
+    | FlagRecord
+    | SetbackRecord
+    | SuspensionRecord
+    | DeliveryRecord
+)
 
 
 def apply(rollout: Rollout, record: Record, stamp: int) -> None:
@@ -69,6 +85,10 @@ def apply(rollout: Rollout, record: Record, stamp: int) -> None:
         case FlagRecord(turn_id, flag):
             turn = rollout.turns[turn_id]
             rollout.turns[turn_id] = replace(turn, flags=tuple(dict.fromkeys((*turn.flags, flag))))
+        case ScoresRecord(turn_id, scores, are_last):
+            rollout.scores[turn_id] = scores
+            if are_last:
+                rollout.state = State.AWAITING_TRAINER
         case SetbackRecord(setback):
             rollout.setback = setback
         case SuspensionRecord(suspended, at):
@@ -76,7 +96,7 @@ def apply(rollout: Rollout, record: Record, stamp: int) -> None:
                 rollout.deadline += at - rollout.suspended_at
             rollout.suspended_at = at if suspended else None
         case DeliveryRecord():
-            if rollout.finished:
+            if rollout.is_ready:
                 rollout.state = State.DELIVERED
     rollout.changed = max(rollout.changed, stamp)
 
@@ -96,12 +116,23 @@ def _apply_reward(rollout: Rollout, record: RewardRecord, stamp: int) -> None:
         rollout.ending = record.ending or ("failed" if rollout.failed else "rewarded")
     if rollout.failed:
         rollout.state = State.FAILED
+    elif record.awaits_teacher or rollout.state is State.AWAITING_TEACHER:
+        rollout.state = State.AWAITING_TEACHER
     elif rollout.state is not State.DELIVERED or joins_a_group:
         rollout.state = State.AWAITING_TRAINER
 
 
+def with_teachers_part(rollout: Rollout, record: Record) -> Record:
+    """A record that says whether the rollout waits for its teacher, since a turn may be added before it is applied."""
+    if isinstance(record, RewardRecord) and rollout.unscored and not (rollout.finished or record.reward.failed):
+        return replace(record, awaits_teacher=record.finishes)
+    if isinstance(record, ScoresRecord) and rollout.state is State.AWAITING_TEACHER:
+        return replace(record, are_last=rollout.unscored <= {record.turn})
+    return record
+
+
 def after(rollout: Rollout, record: Record, stamp: int) -> Rollout:
     """What a rollout will be, once a record that leaves its turns alone has been applied."""
-    changed = replace(rollout)
+    changed = replace(rollout, scores=dict(rollout.scores))
     apply(changed, record, stamp)
     return changed

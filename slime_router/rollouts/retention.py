@@ -30,7 +30,7 @@ WARN_EVERY_SECONDS = 10
 
 DELIVERED = f"state = '{State.DELIVERED}'"
 FAILED = f"state = '{State.FAILED}'"
-AWAITED = f"state = '{State.AWAITING_TRAINER}'"
+AWAITED = f"state IN ('{State.AWAITING_TEACHER}', '{State.AWAITING_TRAINER}')"
 OPEN = f"state = '{State.OPEN}'"
 NEVER_OPENED = f"{OPEN} AND NOT opened"
 

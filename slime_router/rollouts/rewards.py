@@ -125,7 +125,9 @@ class Rewards:
             if update.delivered:
                 commits.append(delivery.mark_delivered(self._rollouts, [rollout.id]))
             await asyncio.gather(*commits)
-            return Rewarded(rollout.id, was_delivered or update.delivered, rollout.outcome, fault)
+            return Rewarded(
+                rollout.id, was_delivered or (update.delivered and rollout.is_ready), rollout.outcome, fault
+            )
 
     async def _refuse_leaving_a_complete_group(self, rollout: Rollout, update: RewardUpdate) -> None:
         labels = rollout.labels

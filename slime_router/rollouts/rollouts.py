@@ -18,7 +18,7 @@ from slime_router.rollouts.finder import Finder
 from slime_router.rollouts.loader import Loader
 from slime_router.rollouts.model import NO_SETUP, Rollout
 from slime_router.rollouts.reader import Reader
-from slime_router.rollouts.records import Record, SetupRecord, TurnRecord, after
+from slime_router.rollouts.records import Record, SetupRecord, TurnRecord, after, with_teachers_part
 from slime_router.rollouts.retention import Retention
 from slime_router.rollouts.store.database import Database, Listed
 from slime_router.rollouts.store.encoding import Columns, EncodedRecord, SavedModel, encode_record
@@ -114,7 +114,7 @@ class Rollouts:
         if not rollout.changed and rollout.setup is not NO_SETUP:  # It has its session's earlier setup.
             setup = encode_record(rollout, SetupRecord(rollout.setup), self.clock.next())
             self.store.write_behind(setup._replace(columns=Columns.of(rollout)))
-        stamp = self.clock.next()
+        stamp, record = self.clock.next(), with_teachers_part(rollout, record)
         encoded = encode_record(rollout, record, stamp)
         if images:
             seen = {digest for turn in rollout.turns.values() for digest in turn.media}

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from slime_router.errors import RouterError
 from slime_router.fleet.placement import Place
-from slime_router.fleet.worker import Registration
-from slime_router.generate.served_model import ServedModel
+from slime_router.fleet.worker import Registration, Worker, registration_of
+from slime_router.generate.frozen import Models
 from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.rollouts.store.writer import Store
 from slime_router.shards.peers import QUICK_SECONDS, Shards
@@ -27,12 +27,14 @@ class ShardLoad(Struct):
 
 
 class WorkerRegistry:
-    def __init__(self, served: ServedModel, store: Store, shards: Shards) -> None:
-        self._fleet = served.fleet
-        self._admission = served.admission
+    def __init__(self, models: Models, store: Store, shards: Shards) -> None:
+        self._models = models
+        self._fleet = models.policy.fleet
+        self._admission = models.policy.admission
         self._store = store
         self._shards = shards
         self._stored: list[Registration] = []
+        self._stored_names: list[str] = []
         self._register = shards.operation(self._register_here)
         self._remove = shards.operation(self._remove_here)
         self._registrations = shards.operation(self._registrations_here)
@@ -44,13 +46,20 @@ class WorkerRegistry:
         self._stored = await self._store.read(lambda database: database.get("workers", list[Registration]) or [])
         lists = await self._registrations.where_possible(None, QUICK_SECONDS)
         del lists[self._shards.index]
-        flagged = {base_url(url): Registration(url) for url in self._fleet.config.worker_urls}
+        flagged = {base_url(one.url): one for one in map(registration_of, self._fleet.config.worker_urls)}
         own = [
             *flagged.values(),
             *(replace(one) for one in self._stored if one.remembered or base_url(one.url) in flagged),
         ]
         registrations = next(iter(lists.values()), own)
-        await self._fleet.start({base_url(one.url): one for one in registrations}.values())
+        names = await self._store.read(lambda database: database.get("frozen_models", list[str]) or [])
+        by_model: dict[str | None, list[Registration]] = {name: [] for name in (None, *names)}
+        for one in {base_url(one.url): one for one in registrations}.values():
+            by_model.setdefault(one.frozen_model, []).append(one)
+        await self._fleet.start(by_model.pop(None))
+        for name, own in by_model.items():
+            assert name is not None
+            await self._models.begin(name, own, next(filter(None, (one.hf_checkpoint for one in own)), None))
         self._fleet.on_left = lambda: background.spawn(self.store_registrations())
         background.spawn(self.store_registrations())
         if self._shards.count > 1:
@@ -64,22 +73,39 @@ class WorkerRegistry:
         return any((await self._remove.where_possible(name)).values())
 
     async def _register_here(self, registration: Registration) -> str:
-        worker = await self._fleet.add(registration)
+        name, address = registration.frozen_model, base_url(registration.url)
+        if name:
+            await self._models.begin(name, [registration], registration.hf_checkpoint)
+        fleet = self._models.named(name or "").fleet
+        worker = await fleet.add(registration)
+        if worker.serves_the_model is False:
+            if fleet.workers.get(address) is worker:
+                fleet.remove(worker)
+            raise RouterError(f"worker {worker.url} is refused: {worker.problem}", 409)
+        for other in (served.fleet for served in self._models):
+            if other is not fleet and address in other.workers:
+                other.remove(other.workers[address])
         await self.store_registrations()
         return worker.id
 
+    def all(self) -> list[Worker]:
+        """Of every model."""
+        return [worker for served in self._models for worker in served.fleet.workers.values()]
+
+    def find(self, name: str) -> Worker | None:
+        return next(filter(None, (served.fleet.find(name) for served in self._models)), None)
+
     async def _remove_here(self, name: str) -> bool:
-        worker = self._fleet.find(name)
+        worker = self.find(name)
         if worker is None:
             return False
-        self._fleet.remove(worker)
+        self._models.named(worker.registration.frozen_model or "").fleet.remove(worker)
         with suppress(StoreError):  # It is logged, and any error here would stop a trainer's shutdown.
             await self.store_registrations()
         return True
 
     async def _registrations_here(self, _: None) -> list[Registration]:
-        workers = self._fleet.workers.values()
-        return [replace(worker.registration, kept=worker.engine.kept() if worker.alive else None) for worker in workers]
+        return [replace(one.registration, kept=one.engine.kept() if one.alive else None) for one in self.all()]
 
     async def store_registrations(self) -> None:
         """Trainers register a worker only once, so the store keeps those that came through a route.
@@ -90,9 +116,13 @@ class WorkerRegistry:
         if remembered != self._stored:
             await self._store.write(lambda database: database.put("workers", remembered))
             self._stored = remembered
+        names = list(self._models.frozen)
+        if names != self._stored_names:
+            await self._store.write(lambda database: database.put("frozen_models", names))
+            self._stored_names = names
 
     async def _loads_here(self, _: None) -> ShardLoad:
-        requests = {address: worker.load - worker.elsewhere for address, worker in self._fleet.workers.items()}
+        requests = {worker.address: worker.load - worker.elsewhere for worker in self.all()}
         return ShardLoad(requests, self._admission.usage())
 
     async def _share_load(self) -> None:
@@ -104,6 +134,6 @@ class WorkerRegistry:
                 logger.warning("the other shards' loads could not be had this time: %s", error)
                 continue
             del loads[self._shards.index]
-            for address, worker in self._fleet.workers.items():
-                worker.elsewhere = sum(load.requests.get(address, 0) for load in loads.values())
+            for worker in self.all():
+                worker.elsewhere = sum(load.requests.get(worker.address, 0) for load in loads.values())
             self._admission.note_elsewhere(use for load in loads.values() for use in load.kv_tokens)

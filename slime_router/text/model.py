@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import tokenizers
 
 from radix.encoder import PROBE, Encoder
 from slime_router.errors import RouterError, one_line
+from slime_router.text.identity import shape_of
 from slime_router.text.layers import PLAIN, experts_top_k, layers_of
 
 FILES = [
@@ -42,6 +43,7 @@ class Model:
     tool_template: str | None = None  # For chats with tools, if the model has one of its own for those.
     sees_images: bool = False
     layers: bytes = b""  # Its `Layers` as JSON, unless they are all plain attention.
+    shape: dict[str, Any] = field(default_factory=dict)  # As an `Identity` has it.
     experts_top_k: int | None = None  # How many experts a token is routed to in each layer.
 
 
@@ -182,5 +184,6 @@ def load_model(name: str, trust_remote_code: bool = False, *, rebuilt: bool = Fa
         tool_template=templates.get("tool_use"),
         sees_images="vision_config" in config,
         layers=b"" if layers == PLAIN else msgspec.json.encode(layers),
+        shape=shape_of(config),
         experts_top_k=experts_top_k(config),
     )

@@ -86,6 +86,19 @@ async def test_trl_and_verifiers_get_the_ids_of_our_rows(rig, pair):
 
 
 @pytest.mark.vllm
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_a_teachers_logprobs_are_those_of_its_own_weights(rig, pair, tmp_path, engine):
+    teacher, student = pair if engine == "vllm" else pair[::-1]
+    weights = policy.changed_weights(tmp_path / "teacher", "model.norm.weight", 1.25)
+    direct = await routed(rig, teacher)
+    (await direct.post("/update_weights_from_disk", {"model_path": str(weights)})).ok
+    try:
+        assert await policy.check_teacher(rig, student, teacher, weights) <= 1
+    finally:
+        (await direct.post("/update_weights_from_disk", {"model_path": str(policy.original_weights())})).ok
+
+
+@pytest.mark.vllm
 async def test_vllm_takes_a_grammar_and_scores_an_export(rig, pair, tmp_path):
     router, path = await routed(rig, pair[0]), str(tmp_path / "rows.jsonl")
     assert (await router.generate(PROMPT, params={"regex": "Rome|Oslo"}))["text"] in ("Rome", "Oslo")

@@ -198,7 +198,8 @@ async def test_a_pause_in_place_gives_spans_or_a_range(rig, server):
     await worker.post("/pause_generation", {"mode": "in_place"})
     await worker.post("/update_weight_version", {"new_version": "2", "abort_all_requests": False})
     await worker.post("/continue_generation", {})
-    has_spans = "weight_versions" in (await call)["meta_info"]
+    await call
+    has_spans = "weight_versions" in (await worker.generate("Once", params={"max_new_tokens": 1}))["meta_info"]
     [row] = await router.rows()
     spans = [(span["version"], span.get("through")) for span in row["weight_versions"]]
     assert spans == ([("1", None), ("2", None)] if has_spans else [("1", "2")])

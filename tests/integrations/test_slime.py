@@ -16,6 +16,7 @@ import pytest
 from slime_router.integrations import episodes, miles, slime
 from slime_router.integrations.connection import connection
 from slime_router.integrations.settings import Misconfigured
+from tests.generate.test_teaching import score_of, teach
 from tests.harness import images
 from tests.harness.serving import until
 from tests.harness.worker import EXPERT_LAYERS, EXPERT_TOP_K, HOLD
@@ -388,3 +389,12 @@ async def test_the_router_follows_the_workers_of_the_trainers_own_router(rig, ar
         (await ours.get("/list_workers")).ok["urls"] == (await router.get("/list_workers")).ok["urls"] == [second.url]
     )
     await connection(ours.url, None).client.close()
+
+
+@pytest.mark.parametrize("prompt", ["Fork", "Fork, Unjudged"])
+async def test_each_branch_gets_the_teachers_logprobs(rig, args, router, prompt):
+    await router.post("/workers", {"url": teach(await rig.worker()).url, "frozen_model": "big"})
+    vars(args).update(slime_router_teacher="big", use_opd=True, opd_type="sglang")
+    samples = await slime.generate(args, Sample(prompt=prompt), SAMPLING)
+    assert [sample.teacher_log_probs[-1] for sample in samples] == [score_of(sample.tokens) for sample in samples]
+    assert (len(samples), [rollout.state for rollout in router.cache.rollouts.values()]) == (2, ["delivered"])

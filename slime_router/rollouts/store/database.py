@@ -143,11 +143,12 @@ class Database:
             self.images.delete(rollout)
 
     def is_running_member(self, rollout: int) -> bool:
-        sql = "SELECT 1 FROM rollouts WHERE id = ? AND state = 'open' AND group_id IS NOT NULL"
+        sql = "SELECT 1 FROM rollouts WHERE id = ? AND state IN ('open', 'awaiting_teacher') AND group_id IS NOT NULL"
         return bool(self.file.value(sql, rollout))
 
     def mark_delivered(self, rollouts: Sequence[int]) -> None:
-        sql = "UPDATE rollouts SET state = 'delivered' WHERE finished IS NOT NULL AND id IN (VALUES {})"
+        sql = "UPDATE rollouts SET state = 'delivered' WHERE state IN ('awaiting_trainer', 'failed')"
+        sql += " AND id IN (VALUES {})"
         self.file.for_rows(sql, [(rollout,) for rollout in rollouts])
 
     def copy_from(self, source: "Database", rollout: int) -> None:
@@ -207,6 +208,11 @@ class Database:
 
     def deadlines(self) -> list[tuple[int, float]]:
         return self.file.rows("SELECT id, deadline FROM rollouts WHERE deadline IS NOT NULL AND NOT replaced")
+
+    def with_teachers(self) -> list[tuple[int, str]]:
+        """The rollouts that may have turns to score."""
+        sql = "SELECT id, teacher FROM rollouts WHERE state IN ('open', 'awaiting_teacher') AND teacher IS NOT NULL"
+        return self.file.rows(sql)
 
     def records(self, rollout: int) -> Iterator[EncodedRecord]:
         """Checked, but not decoded."""

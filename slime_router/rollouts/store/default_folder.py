@@ -74,7 +74,7 @@ def _remove_unless_needed(folder: Path) -> int:
         for path in folder.glob("rollouts*.db"):
             locks.enter_context(lock(folder, int(path.stem.partition("-")[2] or 0)))
             with closing(Database(path, write=False)) as database:
-                waiting += database.count("state = 'awaiting_trainer'")
+                waiting += database.count("state IN ('awaiting_teacher', 'awaiting_trainer')")
         if not waiting:
             shutil.rmtree(folder, ignore_errors=True)
     return waiting

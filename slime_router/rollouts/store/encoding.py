@@ -36,12 +36,15 @@ class Columns(NamedTuple):
     group_id: str | int | None
     deadline: float | None  # None while it is suspended.
     suspended: bool
+    teacher: str | None
 
     @classmethod
     def of(cls, rollout: Rollout) -> "Columns":
         deadline = None if rollout.is_suspended else rollout.deadline
         finished, group_id = rollout.finished or None, rollout.labels.group_id
-        return cls(rollout.state, finished, rollout.was_opened, group_id, deadline, rollout.is_suspended)
+        return cls(
+            rollout.state, finished, rollout.was_opened, group_id, deadline, rollout.is_suspended, rollout.setup.teacher
+        )
 
 
 class EncodedRecord(NamedTuple):

@@ -82,6 +82,7 @@ TO_FORMAT_3 = (
     "ALTER TABLE rollouts ADD COLUMN group_id",
     "ALTER TABLE rollouts ADD COLUMN deadline REAL",
     "ALTER TABLE rollouts ADD COLUMN suspended INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE rollouts ADD COLUMN teacher TEXT",
     f"UPDATE rollouts SET state = {STATE}",
     "DROP INDEX by_delivery",
     "DROP INDEX by_idleness",

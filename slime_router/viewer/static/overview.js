@@ -17,7 +17,7 @@ const workerRow = (worker) =>
   row(
     clipped(worker.url),
     worker.engine,
-    worker.worker_type,
+    worker.frozen_model ? `frozen: ${worker.frozen_model}` : worker.worker_type,
     clipped(badge(worker.state), worker.tokenizer_agrees === false && badge("tokenizer differs", "down"), worker.problem),
     `${worker.load} of ${worker.config.max_running_requests ?? "?"}`,
     clipped(worker.weight_version),
@@ -32,6 +32,7 @@ function live({ workers, stats, history }) {
       .map(([cause, value]) => row(words(name), words(cause), count(value))),
   );
   const headings = ["URL", "Engine", "Role", "State", "Load", "Version", "Cached", "Waiting"];
+  const unscored = Object.values(stats.frozen_models).reduce((sum, model) => sum + model.unscored_rollouts, 0);
   const points = (pick) => history.map((sample) => [sample.time, pick(sample), clock(sample.time)]);
   return [
     h("h2", {}, "Since this router started"),
@@ -43,6 +44,7 @@ function live({ workers, stats, history }) {
       "Workers' cached share": stats.worker_prompt_tokens ? percent(stats.worker_cached_share) : "–",
       "Token hit rate": stats.prompt_tokens ? percent(stats.hit_rate.tokens) : "–",
       "Resumes / aborts": `${count(stats.resumes)} / ${count(stats.aborts)}`,
+      ...(unscored && { "Waiting for a teacher": count(unscored) }),
       "Shards up": `${stats.shards.up} of ${stats.shards.total}`,
     }),
     h("section", { className: "charts" }, CHARTS.map(([title, pick, format]) => chart(title, points(pick), format))),

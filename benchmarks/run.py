@@ -9,7 +9,7 @@ from rich.console import Console
 
 from slime_router.process import raise_file_limit
 
-from . import engines, hits, lookup, overhead, report, scale, sessions, step, streams, trees, viewer
+from . import engines, hits, lookup, overhead, report, runner, scale, sessions, step, streams, trees, viewer
 from .bench import Bench, Row
 from .corpus import Corpus
 
@@ -18,7 +18,7 @@ SUITES = {
     for suite in (
         *(hits.hit_rate, hits.routing, overhead.overhead, overhead.shards, engines.engines, lookup.lookup),
         *(scale.in_flight, scale.memory, scale.long_context, scale.experts, scale.stalls),
-        *(sessions.sessions, step.step, streams.streams, trees.storage, trees.trees, viewer.viewer),
+        *(runner.runner, sessions.sessions, step.step, streams.streams, trees.storage, trees.trees, viewer.viewer),
     )
 }
 

@@ -5,5 +5,15 @@ from slime_router.app import SlimeRouter, run_router
 from slime_router.client import AsyncClient, Client
 from slime_router.errors import RouterError
 from slime_router.export.collate import collate
+from slime_router.runner import Runner
 
-__all__ = ["AsyncClient", "Client", "RadixTreeMiddleware", "RouterError", "SlimeRouter", "collate", "run_router"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "RadixTreeMiddleware",
+    "RouterError",
+    "Runner",
+    "SlimeRouter",
+    "collate",
+    "run_router",
+]

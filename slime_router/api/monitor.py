@@ -1,6 +1,7 @@
-"""`/health`, `/stats`, `/metrics` and `/engine_metrics`."""
+"""`/health`, `/stats`, `/demand`, `/metrics` and `/engine_metrics`."""
 
 import asyncio
+from collections import Counter
 
 from fastapi import Response
 
@@ -13,6 +14,7 @@ from slime_router.services import Services
 from slime_router.web.exchange import json_response
 
 PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+USUAL_CAPACITY = 256  # Of a worker that does not say how many requests it runs at once.
 
 
 class MonitorRoutes(Routes):
@@ -22,6 +24,7 @@ class MonitorRoutes(Routes):
         router.get("/health")(self.health)
         router.head("/health", include_in_schema=False)(self.health)
         router.get("/stats")(self.stats)
+        router.get("/demand")(self.demand)
         router.get("/metrics")(self.metrics)
         router.get("/engine_metrics")(self.engine_metrics)
 
@@ -37,6 +40,28 @@ class MonitorRoutes(Routes):
     async def stats(self) -> Response:
         """Counters since start, over all shards."""
         return json_response(await self.services.monitor.summary())
+
+    async def demand(self) -> Response:
+        """What the workers and the trainer have room for. `slime-router run` paces itself by it."""
+        self.fleet.renew_loads()
+        await self.fleet.refresh()
+        stats, workers = await self.services.monitor.summary(), self.fleet.workers.values()
+        usable = [worker for worker in workers if worker.usable and worker.role != "prefill"]
+        if stats["shards"]["up"] < stats["shards"]["total"]:
+            raise RouterError(f"only {stats['shards']['up']} of {stats['shards']['total']} shards are up", 503)
+        return json_response(
+            {name: stats[name] for name in ("data_dir", "weight_version", "epoch", "requests", "in_flight")}
+            | {
+                "queued": stats["waiting"] + sum(one.reported_load.waiting for one in usable if one.reported_load),
+                "capacity": min(
+                    sum(worker.config.capacity or USUAL_CAPACITY for worker in usable),
+                    self.pipeline.max_in_flight * self.shards.count // 2,
+                ),
+                "workers": Counter(worker.state for worker in workers),
+                "frozen_models": list(stats["frozen_models"]),
+                "trainer": await self.services.groups.demand(),
+            }
+        )
 
     async def metrics(self) -> Response:
         """The router's own metrics."""

@@ -34,6 +34,7 @@ class RewardBody(Struct, forbid_unknown_fields=True):
     finish: bool = True
     failed: bool = False
     policy_reward: RewardValue | None = None
+    timed_out: bool = False
     delivered: bool = False
     session_id: str | int | None = None
     trajectory_id: str | None = None
@@ -166,8 +167,8 @@ def _order(exchange: Exchange, body: RewardBody) -> Order:
         raise RouterError("give a reward, or failed: true, and not both")
     if not body.failed and body.reward is None:
         raise RouterError("reward must be a finite number; for an episode without one, send failed: true")
-    if not body.finish and (body.failed or body.delivered):
-        raise RouterError("finish: false cannot go with failed or delivered, which end the rollout")
+    if not body.finish and (body.failed or body.delivered or body.timed_out):
+        raise RouterError("finish: false cannot go with failed, timed_out or delivered, which end the rollout")
     if body.policy_reward is not None and not body.failed:
         raise RouterError("policy_reward is for an episode that failed: send failed: true with it")
     spelling = None
@@ -187,6 +188,7 @@ def _order(exchange: Exchange, body: RewardBody) -> Order:
         metadata=None if body.metadata is None else msgspec.json.encode(body.metadata),
         train=body.train,
         finishes=body.finish,
+        timed_out=body.timed_out,
         delivered=body.delivered,
     )
     return Order(update, session, body.trajectory_id, spelling)

@@ -9,7 +9,7 @@ from radix.clock import seconds
 from slime_router.api.query import Limit, first_id
 from slime_router.api.routes import Routes, documented
 from slime_router.api.setups import SessionBody, described
-from slime_router.errors import BadParameter
+from slime_router.errors import BadParameter, RouterError
 from slime_router.generation import Json
 from slime_router.rollouts.reader import OpenSessions
 from slime_router.services import Services
@@ -30,6 +30,7 @@ class SessionRoutes(Routes):
         self.router.get("/sessions")(self.sessions)
         self.router.post("/suspend", openapi_extra=documented(SuspendBody))(self.suspend)
         self.router.put("/sessions/{session:path}", openapi_extra=documented(SessionBody))(self.open_session)
+        self.router.get("/sessions/{session:path}")(self.session)
         self.router.delete("/sessions/{session:path}")(self.delete_session)
 
     async def open_session(self, session: str, request: Request) -> Response:
@@ -45,6 +46,13 @@ class SessionRoutes(Routes):
         next_cursor = f"{running[limit].stored.rollout:x}" if len(running) > limit else None
         now = time.time()
         return json_response({"sessions": [_listed(one, now) for one in running[:limit]], "next_cursor": next_cursor})
+
+    async def session(self, session: str) -> Response:
+        """How a session's latest episode stands, and whose fault it would be if its agent gave up now."""
+        standing = await self._sessions.standing(session)
+        if standing is None:
+            raise RouterError(f"there is no session {session!r:.80}", 404)
+        return json_response(standing)
 
     async def delete_session(self, session: str) -> Response:
         """Forget a session, and abort its generations. It is no error if there is none."""

@@ -12,11 +12,9 @@ from slime_router.errors import BadParameter
 from slime_router.generate.teaching import Teaching
 from slime_router.generation import Json
 from slime_router.protocols.base import checked_sampling, with_numbers
-from slime_router.rollouts.model import Setup
+from slime_router.rollouts.model import LARGEST_REWARD, Setup
 from slime_router.text.template import RESERVED_KWARGS
 
-# Sums of squares of larger ones would overflow.
-LARGEST_REWARD = 1e100
 LONGEST_TIMEOUT = 1e9
 MAX_TOP_LOGPROBS = 1024
 

@@ -19,6 +19,7 @@ from slime_router.rollouts import reader
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.groups.advantages import Baseline
 from slime_router.rollouts.groups.book import DEFAULT_SIZE, Closed
+from slime_router.rollouts.groups.demand import Reading
 from slime_router.rollouts.reader import end_of_log
 from slime_router.rollouts.store.receipts import Receipt
 from slime_router.rollouts.trajectories import TRAINABLE
@@ -107,7 +108,17 @@ class TrajectoryRoutes(Routes):
             page = Page(LogCursor((await closed(Closed(size, None, 1))).end, size))
         else:
             page = Page(parse_group_cursor(how.cursor, size))
-        fill = partial(fill_with_groups, page, self._planner(wanted), closed, options, how.limit)
+        planner = self._planner(wanted)
+
+        async def fill() -> Page:
+            await fill_with_groups(page, planner, closed, options, how.limit)
+            if wanted.train is not False and isinstance(page.cursor, LogCursor):
+                asked = how.limit if "limit" in request.query_params else 1
+                taken = len(page.groups)
+                reading = Reading(size, page.cursor.marks, taken, max(asked - taken, 0), wanted.bounds_age)
+                await self.services.groups.note_reading(reading)
+            return page
+
         await self._take(request, page, wanted, how, fill)
         return ExchangeResponse(self.config, partial(send_parts, groups_json(page), self.pipeline.pacer))
 

@@ -10,6 +10,7 @@ from cyclopts.config import Env
 from slime_router.cli.bench import bench
 from slime_router.cli.demo import demo
 from slime_router.cli.export import export
+from slime_router.cli.run import run
 from slime_router.cli.serve import serve, worker
 from slime_router.cli.verify import verify
 from slime_router.cli.view import view
@@ -23,7 +24,7 @@ app = App(
     result_action="return_value",
 )
 app.command(serve, config=Env("SLIME_ROUTER_", command=False))
-for command in (demo, worker, export, view, verify, bench):
+for command in (run, demo, worker, export, view, verify, bench):
     app.command(command, version_flags=())
 
 

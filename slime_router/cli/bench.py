@@ -19,6 +19,7 @@ Suite = Literal[
     "long-context",
     "experts",
     "stalls",
+    "runner",
     "sessions",
     "step",
     "streams",
@@ -45,7 +46,7 @@ def bench(
     replay: An export to play in `hit-rate` and `routing`, instead of their own workloads.
     quick: Tiny workloads, which show that everything runs and measure nothing.
     """
-    for module in ("matplotlib", "psutil", "pygtrie", "sglang_router", "smg"):
+    for module in ("matplotlib", "pygtrie", "sglang_router", "smg"):
         require(module, "bench", "the benchmark")
     from slime_router.benchmarks.run import run
 

@@ -195,6 +195,10 @@ class Api(Generic[R]):
         """Begin a rollout. The reply has a `base_url` and a `key` for its agent."""
         return self._send(Call("PUT", f"/sessions/{quote(session_id, safe='')}", session_id, setup))
 
+    def standing(self, session_id: str) -> R:
+        """How a session's latest episode stands: its `outcome`, `fault`, `turns` and `sampled_tokens`."""
+        return self._send(Call("GET", f"/sessions/{quote(session_id, safe='')}", session_id))
+
     def suspend(self, session_id: str, *, suspended: bool = True) -> R:
         """Keep a session's generations off the workers, or let them go on."""
         return self._send(Call("POST", "/suspend", session_id, {"session_id": session_id, "suspended": suspended}))

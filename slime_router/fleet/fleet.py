@@ -24,6 +24,7 @@ WATCH_SECONDS = 1.0
 # How long a request or a joining worker waits for checks of other workers, one of which may hang.
 CHECK_WAIT_SECONDS = 2.0
 REFRESH_WAIT_SECONDS = 0.5
+FRESH_LOAD_SECONDS = 2.0
 # A connection may have been broken for this long when a busy router comes to see it.
 NOTICE_SECONDS = 2.0
 
@@ -117,6 +118,10 @@ class Fleet:
         await self.check([worker], wait=REFRESH_WAIT_SECONDS)
         if (worker.version, worker.paused) != known:
             await self.check(self.live(), wait=REFRESH_WAIT_SECONDS)
+
+    def renew_loads(self) -> None:
+        for worker in self.live():
+            self._checks[worker].renew_load(FRESH_LOAD_SECONDS)
 
     async def check_paused(self, workers: Collection[Worker]) -> bool:
         """As `check`. Returns whether any of them is paused or loading weights, which can take a second to tell."""

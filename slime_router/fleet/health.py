@@ -84,9 +84,13 @@ class HealthCheck:
         worker.reports_pause = status.paused is not None
         still_holds_probe = worker.paused and was_probing
         self._set_paused(still_holds_probe if status.paused is None else status.paused)
-        if asked_at - self._load_asked_at >= self._config.health_check_interval:
-            self._load_asked_at = asked_at
-            self._network.background.spawn(self._ask_load())  # Requests wait for checks, but must not wait for this.
+        self.renew_load(self._config.health_check_interval)
+
+    def renew_load(self, older_than: float) -> None:
+        """In the background: requests wait for checks, but must not wait for this."""
+        if time.monotonic() - self._load_asked_at >= older_than:
+            self._load_asked_at = time.monotonic()
+            self._network.background.spawn(self._ask_load())
 
     async def _ask_load(self) -> None:
         try:

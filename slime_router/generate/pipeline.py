@@ -49,6 +49,7 @@ class Pipeline:
         self.turns = Turns(rollouts)
         self.preparer = Preparer(config, rollouts, self.turns, served, pacer)
         self.jobs = Jobs()
+        self.max_in_flight = config.max_in_flight
         self._recorder = Recorder(rollouts, self.turns, accepts_raw=config.accept_raw_logprobs)
         rollouts.on_change = self._follow
 
@@ -66,7 +67,7 @@ class Pipeline:
     @contextmanager
     def admit(self, requests: Sequence[GenerationRequest], n: int) -> Iterator[list[Job]]:
         """A job for each of `n` choices of each request. They count as in flight until the block ends."""
-        limit = self.config.max_in_flight
+        limit = self.max_in_flight
         if len(self.jobs) + len(requests) * n > limit:
             raise RouterError(f"over {limit} generations are in flight (--max-in-flight)", 429)
         if n > 1:

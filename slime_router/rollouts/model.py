@@ -20,6 +20,8 @@ Setback = Literal["", "overflow", "infrastructure"]
 Outcome = Literal["rewarded", "timeout", "overflow", "failed"]
 Fault = Literal["policy", "infrastructure", "unknown"]
 
+LARGEST_REWARD = 1e100  # Sums of squares of larger ones would overflow.
+
 
 class State(StrEnum):
     OPEN = "open"

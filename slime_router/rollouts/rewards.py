@@ -10,7 +10,7 @@ from slime_router.errors import RouterError
 from slime_router.rollouts import delivery
 from slime_router.rollouts.cache import CachedRollout
 from slime_router.rollouts.loader import Name
-from slime_router.rollouts.model import WHOLE_ROLLOUT, Fault, GroupId, Outcome, Reward, Rollout, State, name_of
+from slime_router.rollouts.model import WHOLE_ROLLOUT, Ending, Fault, GroupId, Outcome, Reward, Rollout, State, name_of
 from slime_router.rollouts.records import RewardRecord
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.sessions import begin_again
@@ -29,6 +29,7 @@ class RewardUpdate(Struct, kw_only=True):
     metadata: bytes | None = None
     train: bool | None = None
     finishes: bool = True
+    timed_out: bool = False  # Whoever ran its agent has stopped it for taking too long.
     delivered: bool = False  # The trainer has the tokens already.
 
 
@@ -53,8 +54,12 @@ def record_for(update: RewardUpdate, rollout: Rollout, turn: int) -> RewardRecor
         failed=value is None,
         parts=update.parts,
     )
-    gave_up = update.value is None and not rollout.finished
-    return RewardRecord(turn, reward, update.finishes, "failed" if gave_up else None)
+    ending: Ending | None = None
+    if not rollout.finished and update.timed_out:
+        ending = "timeout"
+    elif not rollout.finished and update.value is None:
+        ending = "failed"
+    return RewardRecord(turn, reward, update.finishes, ending)
 
 
 def _names_another_group(update: RewardUpdate, rollout: Rollout) -> bool:

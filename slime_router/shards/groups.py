@@ -11,6 +11,7 @@ from msgspec import Struct
 from slime_router.errors import RouterError
 from slime_router.rollouts import sessions
 from slime_router.rollouts.groups.book import Closed, ClosedGroups, GroupBook, Tables
+from slime_router.rollouts.groups.demand import Demand, DemandMeter, Reading
 from slime_router.rollouts.groups.group import Group, Member
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.log import Entry
@@ -38,6 +39,9 @@ class ShardGroups:
         tables = Tables(self._read_file, self._write_file, rollouts.store.max_bytes * shards.count)
         self._book = GroupBook(tables, reader.ask, self._cancel_members)
         self._following = Coalesced(self._follow_declared, background)
+        self._meter = DemandMeter(rollouts.versions)
+        self._note_reading = shards.operation(self._note_reading_here)
+        self._demand = shards.operation(self._demand_here)
         self._closed = shards.operation(self._closed_groups_here)
         self._open = shards.operation(self._open_groups_here)
         self._declare = shards.operation(self._declare_group_here)
@@ -88,6 +92,19 @@ class ShardGroups:
 
     async def _closed_groups_here(self, asked: Closed) -> ClosedGroups:
         return await self._book.closed(asked)
+
+    async def note_reading(self, reading: Reading) -> None:
+        await self._note_reading.at(FIRST_SHARD, reading)
+
+    async def _note_reading_here(self, reading: Reading) -> None:
+        self._meter.note(reading)
+
+    async def demand(self) -> Demand:
+        return await self._demand.at(FIRST_SHARD, None)
+
+    async def _demand_here(self, _: None) -> Demand:
+        """Groups that are taken during this call count twice, which errs towards starting fewer."""
+        return self._meter.demand(await self._book.count_unread(self._meter.latest))
 
     async def open_groups(self, asked: OpenGroups) -> list[Group]:
         return await self._open.at(FIRST_SHARD, asked)

@@ -1,16 +1,18 @@
 """Opening, suspending and deleting sessions, and checking their keys, on whichever shard owns each."""
 
 import hmac
+import time
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from radix.clock import seconds
 from slime_router.generate import aborts
 from slime_router.generate.pipeline import Pipeline
 from slime_router.rollouts import sessions
 from slime_router.rollouts.keys import SessionKey, new_key
-from slime_router.rollouts.model import Setup
+from slime_router.rollouts.model import Fault, Outcome, Setup
 from slime_router.rollouts.reader import OpenSessions
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.database import OpenSession
@@ -33,11 +35,24 @@ class Running(NamedTuple):
     in_flight: int
 
 
+class Standing(Struct):
+    """How a session's latest episode stands."""
+
+    outcome: Outcome | None
+    fault: Fault
+    turns: int
+    sampled_tokens: int
+    idle: float
+    interrupted: bool  # The router has restarted since its last turn, so its agent may have met a dead address.
+
+
 class ShardSessions:
     def __init__(self, pipeline: Pipeline, rollouts: Rollouts, shards: Shards) -> None:
         self._pipeline = pipeline
         self._rollouts = rollouts
         self._shards = shards
+        self._started = rollouts.clock.next()
+        self._standing = shards.operation(self._standing_here)
         self._open = shards.operation(self._open_here)
         self._delete = shards.operation(self._delete_here)
         self._has_key = shards.operation(self._has_key_here)
@@ -60,6 +75,18 @@ class ShardSessions:
     async def _has_key_here(self, key: SessionKey) -> bool:
         async with self._rollouts.hold(key.session) as rollout:
             return rollout is not None and not rollout.is_cut_off and hmac.compare_digest(rollout.setup.key, key.digest)
+
+    async def standing(self, session: str) -> Standing | None:
+        return await self._standing.at(self._shards.owner(session), session)
+
+    async def _standing_here(self, session: str) -> Standing | None:
+        async with self._rollouts.hold(session) as rollout:
+            if rollout is None:
+                return None
+            sampled = sum(turn.length for turn in rollout.turns.values())
+            last = next(reversed(rollout.turns), rollout.id)
+            idle = time.time() - seconds(last)
+            return Standing(rollout.outcome, rollout.fault, len(rollout.turns), sampled, idle, last < self._started)
 
     async def delete(self, session: str) -> bool:
         return await self._delete.at(self._shards.owner(session), session)

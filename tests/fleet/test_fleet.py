@@ -30,7 +30,7 @@ async def served_by(router, workers, count=8):
 async def test_a_url_works_and_is_listed_as_typed(rig, worker, spelling):
     router, url = await rig.router(), spelling.format(worker.url.removeprefix("http://"))
     (await router.post("/workers", {"url": url, "worker_type": "regular"})).ok
-    assert (await router.get("/list_workers")).ok["urls"] == [url]
+    assert (await router.get("/list_workers")).ok["urls"] == [url if "://" in url else f"http://{url}"]
     await router.generate("Q")
     (await router.request("DELETE", f"/workers/{quote(url, safe='')}")).ok
     assert (await router.get("/workers")).ok["workers"] == []

@@ -192,11 +192,11 @@ class Rig(AsyncExitStack):
         await self.serve(worker.served)
         return worker
 
-    async def router(self, *workers, args=None, **settings):
+    async def router(self, *workers, args=None, port=None, **settings):
         model = workers[0].model.name if workers else models.smol()
         settings = {"hf_checkpoint": model, "worker_urls": tuple(worker.url for worker in workers)} | settings
         router = SlimeRouter(args or Config(**settings))
-        return Router(router, await self.serve(ServedRouter(router)), self)
+        return Router(router, await self.serve(ServedRouter(router, port)), self)
 
     async def shards(self, worker, count=2, **settings):
         """In this process, as any other router here."""

@@ -16,13 +16,13 @@ CHAT = "/v1/chat/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
 
 
-async def test_the_workers_chat_template_is_used_or_warned_of(rig, tmp_path, caplog):
+async def test_the_workers_chat_template_is_used_or_else_asked_for(rig, tmp_path):
     (file := tmp_path / "own.jinja").write_text("Own: {{ messages[0].content }}")
-    for name, start in ((str(file), "Own: Hi"), ("chatml", "<|im_start|>")):
-        worker = await rig.worker(info={"chat_template": name})
-        (await (await rig.router(worker)).post(CHAT, HI)).ok
-        assert worker.text(worker.last["input_ids"]).startswith(start)
-    assert "'chatml'" in caplog.text
+    worker = await rig.worker(info={"chat_template": str(file)})
+    (await (await rig.router(worker)).post(CHAT, HI)).ok
+    assert worker.text(worker.last["input_ids"]).startswith("Own: Hi")
+    refused = await (await rig.router(await rig.worker(info={"chat_template": "chatml"}))).post(CHAT, HI)
+    assert (refused.status, "'chatml'" in refused.message, "--chat-template" in refused.message) == (400, True, True)
 
 
 async def test_a_named_template_for_tools(rig):

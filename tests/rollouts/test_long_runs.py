@@ -75,11 +75,12 @@ async def test_branches_reuse_their_context_and_images_are_borrowed_rightly(stor
     for _ in range(3):
         await router.generate("Q: ok" + context, "s")
     assert (await router.stats())["reused_tokens"] == 3 * 4 + 2 * 100
+    cat = "data:image/png;base64,Y2F0"
     for ending in ("?", "!"):
-        await router.generate(context + IMAGE_TOKEN + ending, "pictures", image_data="cat.png")
+        await router.generate(context + IMAGE_TOKEN + ending, "pictures", image_data=cat)
     await router.stop()
     router = await stored()
-    await router.generate(f"{context}{IMAGE_TOKEN}! ok<|im_end|>More", "pictures", image_data="cat.png")
+    await router.generate(f"{context}{IMAGE_TOKEN}! ok<|im_end|>More", "pictures", image_data=cat)
     assert worker.text(worker.last["input_ids"]) == f"{context}{IMAGE_TOKEN}! ok<|im_end|>More"
     assert [len(row["turns"]) for row in await router.rows(session_id="pictures")] == [1, 2]
 

@@ -55,6 +55,11 @@ async def test_an_agent_needs_only_the_key_of_its_session(router):
     assert [(row["group_id"], row["reward"]) for row in await router.rows()] == [("task-7", 1)]
 
 
+async def test_the_runner_plays_a_function(router):
+    assert (await run(router, "runner.md"))["report"].episodes == 4
+    assert [len(group["trajectories"]) for group in (await router.groups())["groups"]] == [4]
+
+
 async def test_the_agent_for_slime_gives_a_reward(router):
     agent, opened = (await run(router, "slime.md"))["agent"], await router.open("s")
     assert await agent(opened["base_url"], opened["key"], SimpleNamespace(prompt="Hi", label="ok")) == 1
@@ -83,11 +88,13 @@ async def test_shards_start_from_a_trainers_namespace(worker, capsys):
 
 
 def test_every_flag_of_ours_that_is_shown_exists(capsys):
-    for command in ("serve", "export", "verify", "view", "worker", "bench"):
+    for command in ("serve", "run", "export", "verify", "view", "worker", "bench"):
         app([command, "--help"], console=Console(width=400))
     known = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
     for page in set(PAGES) - {ROOT / "CHANGELOG.md"}:
-        for line in re.findall(r"slime-router (?:serve|export|verify|view|worker|bench)\b[^`\n]*", page.read_text()):
+        for line in re.findall(
+            r"slime-router (?:serve|run|export|verify|view|worker|bench)\b[^`\n]*", page.read_text()
+        ):
             assert set(re.findall(r"--[a-z-]+", line)) <= known | {"--help"}, line
 
 

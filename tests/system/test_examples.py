@@ -1,40 +1,54 @@
 import asyncio
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
 from slime_router import launch
-from tests.harness import ROOT, policy
-
-pytestmark = pytest.mark.slow
+from tests.harness import ROOT, policy, real
 
 EXAMPLES = ROOT / "examples"
 
 
-async def test_grpo_trains_while_it_rolls_out_and_goes_on_after_a_restart(rig, tmp_path):
-    with launch.slime_router("worker") as worker:
+async def example(name, router, *flags):
+    command = [sys.executable, EXAMPLES / name, "--url", router.url, *map(str, flags)]
+    return await asyncio.to_thread(subprocess.check_output, command, text=True)
+
+
+@pytest.mark.sglang
+@pytest.mark.timeout(1200)
+async def test_an_agent_under_the_runner_trains_with_each_trainer(rig, tmp_path):
+    """Too few steps to show learning: `scripts/learning-curve` does that."""
+    with real.started("sglang") as worker:
         router = await rig.router(worker_urls=(worker.url,))  # As in the docs, nothing waits for the worker first.
-        command = [sys.executable, EXAMPLES / "grpo.py", "--url", router.url, "--group-size", "2"]
-        command += ["--checkpoint", tmp_path / "grpo.pt", "--steps"]
-        outputs = [await asyncio.to_thread(subprocess.check_output, [*command, steps], text=True) for steps in "13"]
-    (tmp_path / "grpo.pt").unlink()
-    steps = [[json.loads(line) for line in output.splitlines()] for output in outputs]
-    assert [[step["step"] for step in run] for run in steps] == [[1], [2, 3]]
-    assert steps[0][0]["ratio_gap"] < 1e-3, "the tree batch gives the worker's own logprobs"
-    rows = await rig.http(router.url).rows()
-    assert {"default", "1"} <= {span["version"] for row in rows for span in row["weight_versions"]}
+        playing = asyncio.ensure_future(example("arithmetic.py", router, "--tasks", 4, "--max-staleness", 0))
+        steps = []
+        for last in (1, 2):
+            printed = await example("grpo.py", router, "--batch", 2, "--steps", last, "--checkpoint", tmp_path / "g.pt")
+            steps += map(json.loads, printed.splitlines())
+        (tmp_path / "g.pt").unlink()
+        await playing
+        assert [(step["step"], step["skipped"]) for step in steps] == [(1, 0), (2, 0)]
+        assert max(step["ratio_gap"] for step in steps) < 1e-3, "the worker has the trainer's weights"
+
+        router = await rig.router(worker_urls=(worker.url,))
+        playing = asyncio.ensure_future(example("arithmetic.py", router, "--tasks", 2, "--max-staleness", 0))
+        printed = await example("trl_grpo.py", router, "--batch", 2, "--steps", 1)
+        trained_on = float(re.search(r"'reward': '?([\d.e-]+)", printed)[1])
+        assert trained_on == pytest.approx(float((await playing).split()[2].rstrip(",")), abs=1e-3)
+        assert (await router.stats())["weight_version"] == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 async def test_distillation_brings_the_student_nearer_on_prompts_that_it_never_saw(rig, tmp_path):
     """The teacher is the same model, only surer of itself."""
     surer = policy.changed_weights(tmp_path / "teacher", "model.norm.weight", 2)
     with launch.slime_router("worker") as student, launch.slime_router("worker", "--model", surer) as teacher:
         router = await rig.router(worker_urls=(student.url, f"teacher={teacher.url}"))
-        command = [sys.executable, EXAMPLES / "distil.py", "--url", router.url, "--steps", "4"]
-        printed = await asyncio.to_thread(subprocess.check_output, command, text=True)
+        printed = await example("distil.py", router, "--steps", 4)
     print(printed)
     before, *_, after = map(json.loads, printed.splitlines())
     assert after["held_out_kl"] < 0.8 * before["held_out_kl"]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from slime_router.rollouts.groups.demand import Reading
 from slime_router.rollouts.groups.group import Group, Member
 from slime_router.rollouts.groups.grouper import take_in
 from slime_router.rollouts.groups.table import ONLY_DECLARED, Grouping, GroupTable
@@ -104,6 +105,14 @@ class GroupBook:
             await self._write(asked.size, lambda table: _note_reader(table, marks))
         groups = await self._read(asked.size, lambda table: table.closed_after(marks, asked.limit))
         return ClosedGroups(groups, grouping.marks)
+
+    async def count_unread(self, latest: Reading | None) -> int:
+        """The groups after a trainer's `latest` reading. Without one, after the furthest cursor that is stored."""
+        size = latest.size if latest else await self._likely_size()
+        await self.catch_up(size)
+        return await self._read(
+            size, lambda table: table.count_after(latest.marks if latest else table.grouping().passed)
+        )
 
     async def _sizes_being_read(self) -> list[int]:
         """The one that was read last comes first."""

@@ -122,6 +122,12 @@ class GroupTable:
         together = self._select(f"{of_shard} AND closed = ?", last % MAX_SHARDS, last)
         return [group for group in groups if group.closed != last] + together
 
+    def count_after(self, marks: Marks) -> int:
+        """How many closed groups that train follow a cursor."""
+        condition = f"size = ? AND closed % {MAX_SHARDS} = ? AND closed IS NOT NULL AND closed > ? AND train"
+        sql = f"SELECT count(*) FROM groups WHERE {condition}"
+        return sum(self._file.value(sql, self.size, shard, marks.get(shard, 0)) for shard in self.grouping().marks)
+
     def prune(self, grouping: Grouping, room: float) -> None:
         """Forget the oldest groups that a reader has passed."""
         kept = max(room / ROOM_PER_MEMBER, LEAST_KEPT)

@@ -20,9 +20,13 @@ MARKER = "temporary"
 KEPT_SECONDS = 24 * 3600
 
 
-def create() -> Path:
+def state_folder() -> Path:
     state = Path(os.environ.get("XDG_STATE_HOME", "").strip() or "~/.local/state").expanduser()
-    parent = state.resolve() / "slime-router"
+    return state.resolve() / "slime-router"
+
+
+def create() -> Path:
+    parent = state_folder()
     try:
         parent.mkdir(parents=True, exist_ok=True)
         _remove_old(parent)

@@ -1,0 +1,227 @@
+"""A run's tasks and progress, in SQLite. Every call blocks, and is one transaction.
+
+A group is written down before it is opened, and a result before it is sent. So after a kill, the router has nothing
+that the journal does not know of.
+"""
+
+import hashlib
+import secrets
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from slime_router.errors import RouterError
+from slime_router.rollouts.groups.advantages import are_all_equal
+from slime_router.runner.choosing import History
+from slime_router.runner.episode import Result
+from slime_router.runner.tasks import Task
+
+FORMAT = 3
+PASSED_OVER_AT_ONCE = 1000
+SCHEMA = """
+CREATE TABLE IF NOT EXISTS run (data BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS tasks (number INTEGER PRIMARY KEY, task BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS histories (task INTEGER PRIMARY KEY, history BLOB NOT NULL);
+-- `state` is open, done, skipped, failed, or `again` for one that failed in an earlier start.
+-- A skipped one has the `reward` and `tokens` of its task's last group.
+CREATE TABLE IF NOT EXISTS groups (
+    id INTEGER PRIMARY KEY, pass INTEGER NOT NULL, task INTEGER NOT NULL, state TEXT NOT NULL, opening BLOB,
+    rewards BLOB, reward REAL, tokens REAL, informative INTEGER, failed INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX IF NOT EXISTS unfinished ON groups (state, id);
+CREATE TABLE IF NOT EXISTS results (group_id INTEGER, session TEXT, result BLOB, PRIMARY KEY (group_id, session));
+"""
+
+
+class Run(Struct):
+    name: str
+    tasks: int
+    digest: str  # Of the tasks.
+    weights: str = ""  # Those that an evaluation is of.
+    store: str = ""  # The router's data folder.
+    is_complete: bool = False
+
+
+class Opening(Struct):
+    store: str
+    sessions: list[str]
+
+
+class Planned(NamedTuple):
+    """A group to play. Its `id` is its place in the run: all tasks of one pass, and then the next pass."""
+
+    id: int
+    pass_number: int
+    task_number: int
+    task: Task
+    opening: Opening | None  # From before the run was stopped, like the results.
+    results: dict[str, Result]
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._explaining_errors():
+            self._file = sqlite3.connect(path, timeout=0, check_same_thread=False)
+            try:
+                self._file.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL")
+                if self._value("PRAGMA user_version") > FORMAT:
+                    raise RouterError(f"{path} was written by a later slime-router")
+                self._file.executescript(f"PRAGMA synchronous = NORMAL; PRAGMA user_version = {FORMAT}; {SCHEMA}")
+            except BaseException:
+                self._file.close()
+                raise
+
+    def close(self) -> None:
+        self._file.close()
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY":
+                raise RouterError(f"this run is going on in another process, which has {self._path}") from None
+            raise RouterError(f"cannot keep the run's progress in {self._path}: {error}") from None
+
+    @contextmanager
+    def _changing(self) -> Iterator[sqlite3.Connection]:
+        with self._explaining_errors(), self._file:
+            yield self._file
+
+    def rows(self, sql: str, *values: object) -> Iterator[Any]:
+        with self._explaining_errors():
+            yield from self._file.execute(sql, values)
+
+    def _value(self, sql: str, *values: object) -> Any:
+        return next(self.rows(sql, *values), [None])[0]
+
+    def run(self) -> Run | None:
+        data = self._value("SELECT data FROM run")
+        return msgspec.json.decode(data, type=Run) if data else None
+
+    def save(self, run: Run) -> None:
+        with self._changing() as file:
+            file.execute("REPLACE INTO run (rowid, data) VALUES (1, ?)", [msgspec.json.encode(run)])
+
+    def load(self, tasks: Iterable[bytes]) -> Run:
+        """The run so far if it has these very tasks, and else a new one. If reading them raises, nothing changes."""
+        digest, earlier = hashlib.sha256(), self.run()
+
+        def noted() -> Iterator[tuple[int, bytes]]:
+            for number, task in enumerate(tasks):
+                digest.update(task)
+                yield number, task
+
+        with self._changing() as file:
+            file.execute("DELETE FROM tasks")
+            count = file.executemany("INSERT INTO tasks VALUES (?, ?)", noted()).rowcount
+            if count < 1:
+                raise RouterError("there are no tasks")
+            if earlier and earlier.digest == digest.hexdigest():
+                return earlier
+            return self.begin_anew(Run("", count, digest.hexdigest()))
+
+    def begin_anew(self, earlier: Run) -> Run:
+        run = Run(secrets.token_hex(4), earlier.tasks, earlier.digest)
+        with self._changing() as file:
+            for table in ("histories", "groups", "results"):
+                file.execute(f"DELETE FROM {table}")
+            self.save(run)
+        return run
+
+    def take_up(self, run: Run) -> None:
+        """At each start. A grader may have been mended since, so groups with nothing but failures are played again."""
+        with self._changing() as file:
+            file.execute("UPDATE groups SET state = 'again' WHERE state = 'failed'")
+            for (group,) in list(self.rows("SELECT id FROM groups WHERE state = 'open'")):
+                results = self._planned(group).results.values()
+                if results and not any(result.grade for result in results):
+                    file.execute("UPDATE groups SET state = 'again', opening = NULL WHERE id = ?", [group])
+            self.save(run)
+
+    def position(self) -> int:
+        """The `id` of the first group that has not been chosen or skipped."""
+        return int(self._value("SELECT coalesce(max(id) + 1, 0) FROM groups"))
+
+    def unfinished(self, state: str, after: int, before: int) -> Planned | None:
+        """The next group that an earlier start of this run has left `open`, or that is to be played `again`."""
+        group = self._value("SELECT min(id) FROM groups WHERE state = ? AND id > ? AND id < ?", state, after, before)
+        if group is None:
+            return None
+        with self._changing() as file:
+            file.execute("UPDATE groups SET state = 'open' WHERE id = ?", [group])
+        return self._planned(group)
+
+    def choose(self, run: Run, end: int, favours_informative: bool) -> Planned | None:
+        """The next group before `end`. None if there is none for now.
+
+        To favour informative tasks, a task's last group must have ended before the next pass decides on it.
+        """
+        with self._changing() as file:
+            for group in range(self.position(), end)[:PASSED_OVER_AT_ONCE]:
+                pass_number, task = divmod(group, run.tasks)
+                history = self._history(task) if favours_informative else History()
+                is_open = "SELECT 1 FROM groups WHERE id = ? AND state = 'open'"
+                if favours_informative and self._value(is_open, group - run.tasks):
+                    return None
+                state = "skipped" if history.rests_in(pass_number) else "open"
+                values = group, pass_number, task, state, history.reward, history.tokens
+                file.execute(
+                    "INSERT INTO groups (id, pass, task, state, reward, tokens) VALUES (?, ?, ?, ?, ?, ?)", values
+                )
+                if state == "open":
+                    return self._planned(group)
+        return None
+
+    def _history(self, task: int) -> History:
+        data = self._value("SELECT history FROM histories WHERE task = ?", task)
+        return msgspec.json.decode(data, type=History) if data else History()
+
+    def _planned(self, group: int) -> Planned:
+        sql = "SELECT pass, number, tasks.task, opening FROM groups JOIN tasks ON number = groups.task WHERE id = ?"
+        [(pass_number, number, task, opening)] = self.rows(sql, group)
+        results = self.rows("SELECT session, result FROM results WHERE group_id = ?", group)
+        return Planned(
+            group,
+            pass_number,
+            number,
+            msgspec.json.decode(task),
+            msgspec.json.decode(opening, type=Opening) if opening else None,
+            {session: msgspec.json.decode(result, type=Result) for session, result in results},
+        )
+
+    def note_opening(self, group: int, opening: Opening) -> None:
+        with self._changing() as file:
+            file.execute("DELETE FROM results WHERE group_id = ?", [group])
+            file.execute("UPDATE groups SET opening = ? WHERE id = ?", [msgspec.json.encode(opening), group])
+
+    def note_result(self, group: int, session: str, result: Result) -> None:
+        with self._changing() as file:
+            file.execute("REPLACE INTO results VALUES (?, ?, ?)", [group, session, msgspec.json.encode(result)])
+
+    def finish(self, planned: Planned, results: list[Result]) -> None:
+        rewards = [result.grade.reward for result in results if result.grade]
+        with self._changing() as file:
+            file.execute("DELETE FROM results WHERE group_id = ?", [planned.id])
+            state, failed = "done" if rewards else "failed", len(results) - len(rewards)
+            file.execute(
+                "UPDATE groups SET state = ?, failed = ?, opening = NULL WHERE id = ?", [state, failed, planned.id]
+            )
+            if not rewards:
+                return
+            reward, tokens = fmean(rewards), fmean(result.tokens for result in results if result.grade)
+            is_informative = not are_all_equal(rewards)
+            values = msgspec.json.encode(rewards), reward, tokens, is_informative, planned.id
+            file.execute("UPDATE groups SET rewards = ?, reward = ?, tokens = ?, informative = ? WHERE id = ?", values)
+            if len(rewards) > 1:
+                history = self._history(planned.task_number).after(planned.pass_number, is_informative, reward, tokens)
+                file.execute(
+                    "REPLACE INTO histories VALUES (?, ?)", [planned.task_number, msgspec.json.encode(history)]
+                )

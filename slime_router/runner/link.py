@@ -1,0 +1,122 @@
+"""The runner's connection to the router: calls that outlast a restart, and a regular look at how the router is."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+from msgspec import Struct
+
+from slime_router.client import AsyncClient
+from slime_router.errors import RouterError
+from slime_router.rollouts.groups.demand import Demand
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+CALL_SECONDS = 120
+CALLS_AT_ONCE = 16  # httpx slows down with many more connections.
+RETRY_SECONDS = 0.5
+FIRST_ANSWER_SECONDS = 60
+# How long the router or all its workers may be away before the run stops.
+PATIENCE_SECONDS = 900
+
+
+class Pulse(Struct):
+    """`GET /demand`."""
+
+    data_dir: str
+    weight_version: str
+    epoch: int
+    requests: int
+    in_flight: int
+    queued: int
+    capacity: int
+    workers: dict[str, int]  # By state.
+    frozen_models: list[str]
+    trainer: Demand
+
+
+class Link:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.client = AsyncClient(url, api_key=api_key, timeout=CALL_SECONDS)
+        self.trouble = ""  # Why no episode can go on just now.
+        self.last_outage = -math.inf  # When the router last failed to answer.
+        self._turns = asyncio.Semaphore(CALLS_AT_ONCE)
+        self._looked_at = time.monotonic()
+        self._stopped_for = 0.0
+        self._give_up_at = time.monotonic() + FIRST_ANSWER_SECONDS
+        self._has_answered = False
+
+    def now(self) -> float:
+        """A clock that stands still while no episode can go on, so that a weight update times nobody out."""
+        return (self._looked_at if self.trouble else time.monotonic()) - self._stopped_for
+
+    async def look(self) -> Pulse | None:
+        """None if the router does not answer. Raises once it, or every worker, has been away for too long."""
+        pulse, trouble = None, ""
+        try:
+            pulse = msgspec.convert(await self.client.request("GET", "/demand"), Pulse)
+        except (httpx.TransportError, RouterError) as error:
+            if not _will_pass(error):
+                raise RouterError(f"the router at {self.client.url} refuses the runner: {error}") from None
+            self.last_outage = time.monotonic()
+            trouble = f"the router at {self.client.url} does not answer ({str(error) or type(error).__name__})"
+        except ValueError:
+            raise RouterError(f"{self.client.url} is not a slime-router of this version") from None
+        if pulse and not pulse.workers.get("healthy"):
+            trouble = "the fleet is paused" if pulse.workers.get("paused") else "the router has no healthy worker"
+        self._note(pulse, trouble)
+        return pulse
+
+    async def until_ready(self) -> Pulse:
+        while True:
+            pulse = await self.look()
+            if pulse and not self.trouble:
+                return pulse
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _note(self, pulse: Pulse | None, trouble: str) -> None:
+        before, self._looked_at = self._looked_at, time.monotonic()
+        if self.trouble:
+            self._stopped_for += self._looked_at - before
+        is_paused = bool(pulse and pulse.workers.get("paused"))
+        if trouble and trouble != self.trouble and not is_paused:
+            logger.warning("waiting, because %s", trouble)
+        self.trouble = trouble
+        if not trouble or is_paused or (pulse and not self._has_answered):
+            self._give_up_at = self._looked_at + PATIENCE_SECONDS
+            self._has_answered = True
+        elif self._looked_at > self._give_up_at:
+            raise RouterError(f"the run has stopped, because {trouble}", 503)
+
+    async def call(self, send: Callable[[AsyncClient], Awaitable[T]]) -> T:
+        """It must be safe to repeat. A full store is waited for without a limit, since that is the trainer's pace."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                async with self._turns:
+                    return await send(self.client)
+            except (httpx.TransportError, RouterError) as error:
+                is_full = getattr(error, "status", 0) == 507
+                if not is_full and not _will_pass(error):
+                    raise
+                if not is_full and time.monotonic() > deadline:
+                    raise RouterError(f"the run has stopped, because the router does not answer: {error!r}") from None
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def standing(self, session: str) -> dict[str, Any] | None:
+        try:
+            return await self.call(lambda client: client.standing(session))
+        except RouterError as error:
+            if error.status == 404:
+                return None
+            raise
+
+
+def _will_pass(error: httpx.TransportError | RouterError) -> bool:
+    return not isinstance(error, RouterError) or error.status in (429, 502, 503, 504)

@@ -1,0 +1,140 @@
+"""What the runner's episodes and groups wait at: a limit on episodes, and the trainer's room for groups."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from msgspec.structs import replace
+
+from slime_router.rollouts.groups.demand import Demand
+from slime_router.runner import pace
+from slime_router.runner.link import Link, Pulse
+from slime_router.runner.machine import Machine
+from slime_router.runner.tally import Tally
+
+LOOK_SECONDS = 0.2
+ADJUST_SECONDS = 1
+
+
+class Turnstile:
+    def __init__(
+        self, link: Link, pulse: Pulse, tally: Tally, concurrency: int | None, max_staleness: int | None
+    ) -> None:
+        self.pulse = pulse
+        self._link = link
+        self._tally = tally
+        self._machine = None if concurrency else Machine()
+        self._limit = concurrency or pace.LEAST_AT_ONCE
+        self._max_staleness = max_staleness
+        self._line: deque[asyncio.Future[None]] = deque()
+        self._promised = 0  # Episodes of groups that are still being opened.
+        self._deadlines: dict[int, int] = {}  # Of the unfinished groups.
+        self._completed = 0  # Groups, ever,
+        self._completed_before_pulse = 0  # and how many of them the pulse is sure to know of.
+        self._sending = 0  # Those of them whose last reward is still on its way.
+        self._requests_before = pulse.requests
+        self._looks = 0  # That were answered.
+        self._news = asyncio.Event()
+
+    async def watch(self) -> None:
+        adjusted_at = time.monotonic()
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            completed = self._completed - self._sending
+            pulse = await self._link.look()
+            if pulse:
+                self.pulse, self._completed_before_pulse = pulse, completed
+                self._looks += 1
+            if self._machine and not self._link.trouble and time.monotonic() - adjusted_at >= ADJUST_SECONDS:
+                adjusted_at = time.monotonic()
+                self._limit = pace.next_limit(self._limit, self._conditions(self._machine))
+            self.wake()
+
+    async def store_now(self) -> str:
+        """The router's data folder, from a look that began after this call."""
+        looks = self._looks
+        await self._until(lambda: self._looks > looks + 1)
+        return self.pulse.data_dir
+
+    def _conditions(self, machine: Machine) -> pace.Conditions:
+        pulse, tally = self.pulse, self._tally
+        self._requests_before = min(self._requests_before, pulse.requests)  # The router may have restarted.
+        are_calling = 2 * (pulse.requests - self._requests_before) >= tally.running
+        load = pulse.in_flight, pulse.queued, pulse.capacity
+        return pace.Conditions(tally.running, *load, are_calling, *machine.read(tally.running), machine.most)
+
+    def wake(self) -> None:
+        while self._line and self._tally.running < self._limit and not self._link.trouble:
+            waiter = self._line.popleft()
+            if not waiter.done():
+                self._tally.running += 1
+                waiter.set_result(None)
+        self._news.set()
+        self._news = asyncio.Event()
+
+    async def news(self) -> None:
+        await self._news.wait()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self.news()
+
+    @property
+    def _trainer(self) -> Demand:
+        trainer = self.pulse.trainer
+        return replace(trainer, ready=trainer.ready + self._completed - self._completed_before_pulse)
+
+    async def until_a_group_may_begin(self) -> None:
+        def may_begin() -> bool:
+            staleness, tally = self._max_staleness, self._tally
+            is_ahead = (
+                staleness is not None and pace.room_for_groups(self._trainer, staleness, len(self._deadlines)) < 1
+            )
+            tally.waiting_for = "the trainer" if is_ahead else ""
+            return (
+                not (is_ahead or self._link.trouble) and tally.running + len(self._line) + self._promised < self._limit
+            )
+
+        await self._until(may_begin)
+
+    def begin_group(self, group: int, *, is_resumed: bool) -> None:
+        """A group from an earlier start of the run may be of any age."""
+        self._promised += self._tally.group_size
+        deadline = pace.last_usable_update(self.pulse.trainer, self._max_staleness or 0)
+        self._deadlines[group] = self.pulse.trainer.updates if is_resumed else deadline
+
+    def group_is_open(self) -> None:
+        self._promised -= self._tally.group_size
+
+    @asynccontextmanager
+    async def completing(self, group: int) -> AsyncIterator[None]:
+        """For sending the reward that makes a group complete."""
+        if self._max_staleness is not None:
+            await self._until(
+                lambda: pace.may_complete(self._trainer, self._deadlines[group], self._deadlines.values())
+            )
+        deadline = self._deadlines.pop(group)
+        self._completed += 1
+        self._sending += 1
+        try:
+            yield
+        except Exception:
+            self._deadlines[group] = deadline
+            raise
+        finally:
+            self._sending -= 1
+
+    @asynccontextmanager
+    async def episode(self) -> AsyncIterator[None]:
+        waiter = asyncio.get_running_loop().create_future()
+        self._line.append(waiter)
+        self.wake()
+        try:
+            await waiter
+            yield
+        finally:
+            if not waiter.cancelled():
+                self._tally.running -= 1
+            self.wake()

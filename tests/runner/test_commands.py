@@ -1,0 +1,112 @@
+"""`slime-router run`, with shell commands as the agent and the grader."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from slime_router import launch
+from tests.harness.serving import until
+
+ASK = """curl -sf --noproxy '*' "$ANTHROPIC_BASE_URL/generate" -H "x-api-key: $OPENAI_API_KEY" -d '{"text": "Q"}'"""
+# One stays in the process group without the environment, and the other keeps that and leaves the group.
+LINGER = 'env -i sleep 600 & echo $! >> "$RUN_DIR/pids"; setsid sleep 600 & echo $! >> "$RUN_DIR/pids"'
+
+
+class Run:
+    def __init__(self, router, folder):
+        self._router, self.folder = router, folder
+
+    def tasks(self, *prompts):
+        lines = (json.dumps({"prompt": prompt, "answer": "hidden-42"}) + "\n" for prompt in prompts)
+        (self.folder / "tasks.jsonl").write_text("".join(lines))
+
+    async def start(self, agent, grader, *flags):
+        command = launch.python("slime_router", "run", "tasks.jsonl", "--url", self._router.url, *flags)
+        environment = os.environ | {"SLIME_ROUTER_ADMIN_KEY": "top-secret", "COPY": "top-secret"}
+        options = {"cwd": self.folder, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return await asyncio.create_subprocess_exec(*command, "--agent", agent, "--grader", grader, **options)
+
+    async def __call__(self, *arguments):
+        process = await self.start(*arguments)
+        printed, _ = await process.communicate()
+        return process.returncode, printed.decode()
+
+    @property
+    def pids(self):
+        return (
+            [int(pid) for pid in (self.folder / "pids").read_text().split()] if (self.folder / "pids").exists() else []
+        )
+
+    def has_left_nothing(self):
+        return not [
+            one for one in psutil.process_iter(["status"]) if one.pid in self.pids and one.info["status"] != "zombie"
+        ]
+
+
+@pytest.fixture
+def run(router, tmp_path):
+    return Run(router, tmp_path)
+
+
+async def test_what_each_command_is_given(run, router):
+    prompts = ["$(touch injected) `touch injected` 'é\"\n", [{"role": "user", "content": "Hi"}], "x" * 200_000]
+    run.tasks(*prompts)
+    (run.folder / "agent.sh").write_text(
+        f'ls -A; {ASK} > reply; cat; env | grep -c "hidden-42\\|top-secret" > leaks\n'
+        'printf %s "$TASK_PROMPT" > prompt; exit 3'
+    )
+    (run.folder / "grade.sh").write_text(
+        'cp -r . "$(mktemp -u "$RUN_DIR/seen-XXXXXX")"; cd "$(ls -dt "$RUN_DIR"/seen-* | head -1)"\n'
+        'cp "$TASK_FILE" task; cp "$AGENT_OUTPUT" output; echo thinking; echo "{\\"reward\\": $AGENT_STATUS}"; echo'
+    )
+    status, printed = await run("sh agent.sh", "sh grade.sh", "--group-size", 1, "--concurrency", 1)
+    assert (status, f"{router.url}/ui" in printed, "\x1b" in printed) == (0, True, False), printed
+    assert [row["reward"] for row in await router.rows()] == [3] * 3
+    seen = [{file.name: file.read_text() for file in folder.iterdir()} for folder in run.folder.glob("seen-*")]
+    for files in seen:
+        prompt = json.loads(files["task"])["prompt"]
+        text = prompt if isinstance(prompt, str) else json.dumps(prompt)
+        assert (files["output"], files["prompt"], files["leaks"]) == (text, text if len(text) < 1000 else "", "0\n")
+    assert (len(seen), list(run.folder.rglob("injected"))) == (3, [])
+
+
+async def test_a_timeout_is_graded_and_leaves_no_process(run, router):
+    run.tasks("Q")
+    grader = '[ "$AGENT_STATUS" = timeout ] && echo -1'
+    status, printed = await run(f"trap '' TERM; {ASK}; {LINGER}; wait", grader, "--group-size", 2, "--timeout", 2)
+    assert (status, len(run.pids), run.has_left_nothing()) == (0, 4, True), printed
+    assert [(row["reward"], row["outcome"]) for row in await router.rows()] == [(-1, "timeout")] * 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+async def test_a_stop_leaves_no_process_and_the_same_command_goes_on(run, router, number):
+    run.tasks("quick", "slow", "quick")
+    agent = f'{ASK}; if [ "$TASK_PROMPT" = slow ] && [ ! -e "$RUN_DIR/pids" ]; then {LINGER}; wait; fi'
+    command = agent, "echo 1", "--group-size", 2, "--concurrency", 1
+    process = await run.start(*command)
+    await until(lambda: len(run.pids) == 2, 60)
+    process.send_signal(number)
+    await process.communicate()
+    await until(run.has_left_nothing, 20)
+    status, printed = await run(*command)
+    assert (status, "going on after 1 of 3" in printed) == (0, True), printed
+    groups = (await router.groups())["groups"]
+    assert [[row["metadata"]["task"] for row in group["trajectories"]] for group in groups] == [[1, 1], [2, 2], [3, 3]]
+
+
+@pytest.mark.parametrize(
+    ("agent", "grader", "cause"),
+    [("no-such-agent", "echo 0", "exited with 127: .*no-such-agent"), (ASK, "echo passed", "'passed' is no reward")],
+)
+async def test_a_run_that_cannot_work_says_why_and_keeps_the_output(run, agent, grader, cause):
+    run.tasks("Q")
+    status, printed = await run(agent, grader, "--group-size", 2, "--folder", "run")
+    assert status == 1 and re.search(f"error: nearly all episodes fail.*{cause}", printed), printed
+    kept = {file.name for file in run.folder.glob("run/failed/*/*/*")}
+    assert kept >= {"failure.txt", "agent.out", "agent.err", "grader.out", "grader.err", "task.json"}

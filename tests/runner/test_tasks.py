@@ -1,0 +1,67 @@
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from slime_router import RouterError
+from slime_router.runner.tasks import Fields, read_tasks
+
+TASKS = [{"prompt": 'Café, "1;2"\nplease', "answer": "007"}, {"prompt": "Two", "answer": "2"}]
+LINES = "".join(json.dumps(task, ensure_ascii=False) + "\n" for task in TASKS)
+QUOTED = '"Café, ""1;2""\nplease"'
+
+
+def read(tmp_path, name, content, **fields):
+    (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [json.loads(task) for task in read_tasks(path, Fields(**fields))]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.jsonl", LINES),
+        ("T.JSONL", "\ufeff" + LINES.replace("\n", "\r\n\r\n").rstrip()),
+        ("t.json", LINES),
+        ("t.json", "\ufeff " + json.dumps(TASKS, indent=2)),
+        ("t.csv", f"prompt,answer\n{QUOTED},007\nTwo,2"),
+        ("t.csv", f"\ufeffprompt;answer\r\n{QUOTED};007\r\nTwo;2\r\n;\r\n"),
+        ("t.csv", f"prompt, answer\n{QUOTED}, 007\n\nTwo, 2,\n"),
+        ("t.tsv", f"prompt\tanswer\n{QUOTED}\t007\nTwo\t2\n"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    assert read(tmp_path, name, content) == TASKS
+
+
+def test_parquet_with_messages_and_json_with_long_numbers(tmp_path):
+    tasks = [{"prompt": [{"role": "user", "content": "Hi"}], "reward_model": {"ground_truth": "4"}}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(tasks), tmp_path / "t.parquet")
+    assert [json.loads(task) for task in read_tasks(tmp_path / "t.parquet", Fields())] == tasks
+    tasks = [{"prompt": "Q", "answer": 3**50, "weight": 0.1}]
+    assert read(tmp_path, "t.json", json.dumps(tasks)) == read(tmp_path, "t.jsonl", json.dumps(tasks[0])) == tasks
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.jsonl", LINES + '\n{"question": "Q"}', "line 4 of .* has no 'prompt'; its fields are 'question'"),
+        ("t.jsonl", LINES + '{"prompt": "Q", "answer": null}', "line 3 of .* has no 'answer'"),
+        ("t.jsonl", LINES + '{"prompt": ', "line 3 is not JSON"),
+        ("t.jsonl", '"Q"', "line 1 of .* is a str"),
+        ("t.jsonl", '{"prompt": ["Q"], "answer": 1}', "text, or a list of messages"),
+        ("t.jsonl", LINES.encode("utf-16"), "not UTF-8"),
+        ("t.json", json.dumps([*TASKS, {}]), "task 3 of"),
+        ("t.json", json.dumps(TASKS)[:-5], "cannot read"),
+        ("t.json", "", "cannot read"),
+        ("t.csv", "prompt,answer\nQ,1\n ,2", "row 3 of .* has no 'prompt'"),
+        ("t.csv", "prompt,answer\nOne, two,3", "row 2 has 3 cells"),
+        ("t.csv", 'prompt,answer\n"Q,1\nR,2', "cannot read"),
+        ("t.csv", "prompt,answer\nCafé,1".encode("cp1252"), "not UTF-8"),
+        ("t.parquet", "prompt", "cannot read"),
+        ("t.xlsx", "", "must end in .jsonl"),
+    ],
+)
+def test_what_cannot_be_used_is_named(tmp_path, name, content, message):
+    with pytest.raises(RouterError, match=message):
+        read(tmp_path, name, content, required=("answer",))

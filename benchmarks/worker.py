@@ -14,7 +14,7 @@ from cachetools import LRUCache
 
 from radix.turn import unpack_ids
 from slime_router.process import raise_file_limit
-from slime_router.server import BACKLOG
+from slime_router.web.listener import BACKLOG
 
 from .corpus import Corpus
 from .gpu import Gpu

@@ -68,7 +68,7 @@ class Config:
     """Seconds that one attempt may take. Default: no limit."""
     accept_raw_logprobs: bool = False
     """The trainer wants logprobs from before temperature and penalties, where workers give those."""
-    policy: Policy = "cache_aware"
+    policy: Policy = "rollout_aware"
     """How a worker is chosen."""
     stream_interval: int = 64
     """Tokens in each streamed event, unless the request says otherwise."""
@@ -113,7 +113,7 @@ class Config:
     max_session_id_length: int = 512
     """Longest session id."""
     max_in_flight: int = 65_536
-    """Most generations at once."""
+    """Most generations at once. The limit on open files may allow fewer."""
     drain_timeout: float = 30.0
     """Seconds for which requests in flight may go on after SIGTERM."""
     shards: int = 1

@@ -1,5 +1,6 @@
 """Errors whose message is meant for the user."""
 
+import os
 import re
 
 import msgspec
@@ -53,6 +54,11 @@ class StaleKey(RouterError):
         super().__init__(
             "this session key opens nothing: its episode has ended, or its session was opened again or deleted", 401
         )
+
+
+class Exhausted(RouterError):
+    def __init__(self, cause: OSError) -> None:
+        super().__init__(f"the router cannot open a connection just now: {os.strerror(cause.errno or 0)}", 503)
 
 
 class Unsupported(BadParameter):

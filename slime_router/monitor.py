@@ -95,7 +95,7 @@ class Monitor:
         return self._pipeline.stats.report() | {
             "evicted": {cause: cache.evicted[cause] for cause in COUNTERS["evicted"][1]},
             "in_flight": len(self._pipeline.jobs),
-            "waiting": len(self._pipeline.served.admission.waiting),
+            "waiting": len(self._pipeline.served.scheduler.waiting),
             "memory": {
                 "bytes": cache.bytes_used,
                 "max_bytes": int(cache.max_bytes),

@@ -14,6 +14,8 @@ import resource
 import sys
 import time
 
+from slime_router.web import files
+
 logger = logging.getLogger(__name__)
 
 # Each request in flight takes two descriptors: the client's connection and the worker's.
@@ -73,7 +75,7 @@ def raise_file_limit() -> None:
             "only %d files may be open, enough for about %d requests in flight: raise the hard limit "
             "(`ulimit -Hn`, LimitNOFILE= under systemd, or --ulimit nofile= with Docker)",
             soft,
-            soft // 2,
+            files.most_generations(),
         )
 
 

@@ -7,6 +7,8 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -15,11 +17,11 @@ from slime_router import process
 from slime_router.errors import RouterError
 from slime_router.tasks import Background
 from slime_router.web.head_limit import BoundedHead
+from slime_router.web.listener import Listener
 from slime_router.web.urls import url_of
 
 logger = logging.getLogger(__name__)
 
-BACKLOG = 8192
 KEEPALIVE_SECONDS = 600
 # After the drain deadline, the time that cut-off generations get to be stored and answered.
 LAST_REPLIES_SECONDS = 10
@@ -64,7 +66,6 @@ class Server(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            backlog=BACKLOG,
             timeout_keep_alive=KEEPALIVE_SECONDS,
             timeout_graceful_shutdown=int(drain) + LAST_REPLIES_SECONDS,
         )
@@ -78,7 +79,9 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         if self._tune_process:
             process.tune()
-        await super().startup(sockets)
+        await super().startup([])
+        protocol = partial(BoundedHead, self.config, self.server_state, self.lifespan.state)
+        self.servers = [cast(Any, Listener(bound, protocol, self.server_state.connections)) for bound in sockets or ()]
         if self._tune_process:
             process.freeze_start_up()
             self._background.spawn(process.collect_garbage())

@@ -68,6 +68,7 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
         ("delivered", "failed", "undelivered"),
     ),
     "refused_for_room": ("Requests that got a 507, since the store is full of rollouts that await a trainer.", ()),
+    "refused_for_load": ("Requests that got a 429, since too many were in flight.", ()),
     "episodes_ended": ("Rollouts that the router ended.", ("timeout", "cancelled")),
 }
 

@@ -34,5 +34,5 @@ class LiveViewer(Routes):
         return {"workers": workers, "stats": stats, "history": history, "events": list(self.fleet.events.latest)}
 
     async def _usage_here(self, _: None) -> dict[str, tuple[int, int, int]]:
-        waiting, workers = self.pipeline.served.admission.waiting_by_worker(), self.fleet.workers.items()
+        waiting, workers = self.pipeline.served.scheduler.waiting_by_worker(), self.fleet.workers.items()
         return {address: (waiting[address], one.cached_tokens, one.prompt_tokens) for address, one in workers}

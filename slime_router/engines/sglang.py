@@ -43,7 +43,8 @@ DEFAULT_BOOTSTRAP_PORT = 8998
 PROOF = ("model_path", "tokenizer_path", "served_model_name", "weight_version")
 EXTRAS = ("version", "tp_size", "pp_size", "ep_size", "page_size", "max_req_input_len", "max_queued_requests", "dtype",
           "enable_lora", "enable_return_routed_experts", "speculative_algorithm", "model_type",
-          "disable_radix_cache", "enable_hierarchical_cache")  # fmt: skip
+          "disable_radix_cache", "enable_hierarchical_cache", "hicache_ratio", "hicache_size",
+          "hicache_storage_backend")  # fmt: skip
 # SGLang looks at a request only once a pause or an update is over. This one it then refuses, so it never samples.
 PAUSE_PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 0, "temperature": -1}}
 LONGEST_PAUSE_SECONDS = 3600
@@ -93,9 +94,15 @@ class SGLang(Engine):
 
     @property
     def kv_tokens(self) -> int:
-        """Without its radix cache it keeps none, and with a host cache behind that more than it says."""
+        """Without its radix cache it keeps none. A host cache holds a copy of all that the GPU has, and more."""
         extras = self.config.extras
-        return 0 if extras.get("disable_radix_cache") or extras.get("enable_hierarchical_cache") else super().kv_tokens
+        if extras.get("disable_radix_cache"):
+            return 0
+        if not extras.get("enable_hierarchical_cache"):
+            return super().kv_tokens
+        if extras.get("hicache_size") or extras.get("hicache_storage_backend"):  # Neither is given in tokens.
+            return 0
+        return int(super().kv_tokens * (extras.get("hicache_ratio") or 0))
 
     async def close(self) -> None:
         self._endpoint.close()

@@ -10,7 +10,7 @@ from typing import Protocol
 from slime_router import engines
 from slime_router.config import Config
 from slime_router.engines.base import Network
-from slime_router.errors import NotAWorker, Refused, Unreachable
+from slime_router.errors import Exhausted, NotAWorker, Refused, Unreachable
 from slime_router.fleet.worker import Worker
 from slime_router.tasks import Coalesced
 
@@ -69,6 +69,9 @@ class HealthCheck:
         except Unreachable as error:
             self._failed(error)
             return
+        except Exhausted as error:
+            logger.warning("worker %s is not checked this time: %s", worker.url, error)
+            return
         finally:
             worker.registration.kept = None  # A worker that was out of sight may have restarted.
         if not worker.alive:
@@ -95,7 +98,7 @@ class HealthCheck:
     async def _ask_load(self) -> None:
         try:
             self._worker.reported_load = await self._worker.engine.load()
-        except Unreachable:
+        except (Unreachable, Exhausted):
             self._worker.reported_load = None
 
     async def _identify(self) -> None:

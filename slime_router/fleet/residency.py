@@ -1,10 +1,12 @@
-"""The rollouts that one KV cache is meant to keep, counted in tokens. A prefix that several share counts once."""
+"""The rollouts that each KV cache is meant to keep, counted in tokens. A prefix that several share counts once."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from radix.turn import ID_BYTES
+from slime_router.fleet.policy import Place
 
 FIRST_BLOCK_TOKENS = 16
 BLOCK_GROWTH = 8  # Each later block is this fraction of what comes before it.
@@ -94,3 +96,51 @@ class KvCache:
     def _count(self, resident: Resident, sign: int) -> None:
         self._own[resident.running > 0] += sign * resident.own_tokens
         self.running_tokens += sign * resident.length * resident.running
+
+
+class Residency:
+    """A rollout is a resident of at most one cache. It stays counted there for as long as a turn of it runs."""
+
+    def __init__(self) -> None:
+        self.caches: dict[Place, KvCache] = defaultdict(KvCache)
+        self._residents: dict[int, tuple[Place, Resident]] = {}
+
+    def find(self, rollout: int) -> tuple[Place, Resident] | tuple[None, None]:
+        return self._residents.get(rollout, (None, None))
+
+    def move_in(self, rollout: int, blocks: tuple[Block, ...], place: Place, *, stays: bool) -> Resident:
+        home, resident = self.find(rollout)
+        if resident is None or home != place:
+            self.evict(rollout)
+            resident = self.caches[place].add(rollout, blocks)
+            if stays:
+                self._residents[rollout] = place, resident
+        return resident
+
+    def end_turn(self, resident: Resident, length: int, now: float) -> None:
+        resident.cache.update(resident, length, -1, now)
+        if not resident.running and self.find(resident.rollout)[1] is not resident:
+            resident.cache.remove(resident)  # It only visited, or has moved or ended meanwhile.
+
+    def evict(self, rollout: int) -> Place | None:
+        place, resident = self._residents.pop(rollout, (None, None))
+        if resident is not None and not resident.running:
+            resident.cache.remove(resident)
+        return place
+
+    def evict_idle(self, place: Place, since: float) -> None:
+        idle = self.caches[place].idle
+        while idle and next(iter(idle)).idle_since < since:
+            self.evict(next(iter(idle)).rollout)
+
+    def set_aside(self, place: Place, most: float, returning: float) -> None:
+        """Rollouts grow. The smallest idle ones go, since they are the cheapest to read again."""
+        cache = self.caches[place]
+        while cache.idle and cache.tokens(returning) > most:
+            self.evict(min(cache.idle, key=lambda resident: resident.length).rollout)
+
+    def note_elsewhere(self, usage: Iterable[tuple[Place, int]]) -> None:
+        for cache in self.caches.values():
+            cache.elsewhere = 0
+        for place, tokens in usage:
+            self.caches[place].elsewhere += tokens

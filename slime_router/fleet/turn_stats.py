@@ -1,6 +1,6 @@
 """The mean length of replies and the time between turns, over the latest turns.
 
-Admission needs them because many trainers never say that a rollout has ended.
+The scheduler needs them because many trainers never say that a rollout has ended.
 """
 
 from collections import deque

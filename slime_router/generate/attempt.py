@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 
 from slime_router.errors import PrefillFailed, RouterError, Unreachable, WorkerError
 from slime_router.fleet.fleet import Fleet
-from slime_router.fleet.placement import Route
+from slime_router.fleet.routes import Route
 from slime_router.fleet.worker import InFlight, Worker
 from slime_router.generation import GenerationRequest, new_rid
 from slime_router.versions import DEFAULT

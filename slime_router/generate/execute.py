@@ -9,7 +9,7 @@ import time
 from contextlib import AbstractContextManager, nullcontext
 
 from slime_router.errors import Paused, RawLogprobs, RouterError, Unreachable, Unsupported, WorkerError
-from slime_router.fleet.placement import Route
+from slime_router.fleet.routes import Route
 from slime_router.fleet.worker import Worker
 from slime_router.generate import decisions
 from slime_router.generate.attempt import Attempt
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 # Reading a prompt token takes about this share of the time that sampling one does.
 PREFILL_COST = 0.02
 # How long an aborted attempt waits to see whether its sentinel falls too. Its lease meanwhile keeps those that wait in
-# the router from a worker where they would miss the abort, so it waits longer if there are any.
+# the router from being sent only to be aborted, so it waits longer if there are any.
 PATIENCE_SECONDS, LONG_PATIENCE_SECONDS = 0.1, 1.0
 
 
@@ -101,22 +101,21 @@ class Execution:
 
     async def _try_once(self) -> bool:
         job, prepared = self._job, self._prepared
-        self._shuns_raw = self._needs_tempered and self._served.placement.has(_is_not_raw)
+        self._shuns_raw = self._needs_tempered and self._served.scheduler.has(_is_not_raw)
         if self._must_change_mode():
             self._do(Next.RESTART)
         while prepared.rollout.is_suspended and not job.stopped:
             await job.wait()
         if job.stopped:
             return self._do(Next.RETURN)
-        affinity = prepared.affinity
+        affinity = prepared.affinity(self._failures.workers)
         if self.route:
             affinity = affinity._replace(parent=self.route.place)
         if self.route or self._shuns_raw:
             affinity = affinity._replace(suits=self._suits)
-        lease = prepared.lease(len(self.output.ids)) if self._served.admits else None
-        placing = Placing(self._served, job, lease)
-        with placing.holding():
-            route = await placing.route(affinity, self._failures.workers, was_interrupted=self._was_interrupted)
+        lease = prepared.lease(affinity, len(self.output.ids))
+        with Placing(self._served, job, lease) as placing:
+            route = await placing.route(was_interrupted=self._was_interrupted)
             self._was_interrupted = False
             if route is None or job.stopped:
                 return self._do(Next.RETURN)
@@ -124,16 +123,14 @@ class Execution:
                 if prepared.rollout.is_suspended:
                     return True
                 with self._watching(route) as sentinel:
-                    return await self._try_on(route, sentinel)
+                    return await self._try_on(route, sentinel, placing)
             finally:
-                if lease:
-                    lease.length = self.output.prompt_length + len(self.output.ids)
+                lease.length = self.output.prompt_length + len(self.output.ids)
 
     def _watching(self, route: Route) -> AbstractContextManager[Sentinel | None]:
-        is_wanted = self._job.request.on_abort == "auto" or self._served.admits
-        return (
-            self._served.sentinels.watching(route) if is_wanted and route.worker.engine.has_abort_all else nullcontext()
-        )
+        if self._job.request.on_abort == "auto" and route.worker.engine.has_abort_all:
+            return self._served.sentinels.watching(route)
+        return nullcontext()
 
     def _can_honour(self, worker: Worker) -> bool:
         return worker.engine.name not in self._unable and (_is_not_raw(worker) or not self._shuns_raw)
@@ -147,11 +144,11 @@ class Execution:
 
     def _must_change_mode(self) -> bool:
         """Whether workers are left, but none that can go on from the tokens so far."""
-        if not self.output.ids or self.streams or self._job.stopped or self._served.placement.has(self._suits):
+        if not self.output.ids or self.streams or self._job.stopped or self._served.scheduler.has(self._suits):
             return False
-        return self._served.placement.has(self._can_honour)
+        return self._served.scheduler.has(self._can_honour)
 
-    async def _try_on(self, route: Route, sentinel: Sentinel | None) -> bool:
+    async def _try_on(self, route: Route, sentinel: Sentinel | None, placing: Placing) -> bool:
         fleet, worker, had = self._served.fleet, route.worker, len(self.output.ids)
         if self._needs_tempered and self._job.request.wants_logprobs and not _is_not_raw(worker):
             raise RawLogprobs(f"worker {worker.url} cannot answer this request, since its")
@@ -167,12 +164,12 @@ class Execution:
         self.route = route
         self._used.update(route.workers)
         try:
-            await self._sample(attempt)
+            await self._sample(attempt, self._on_output and placing.sending(self._on_output))
         except (Unreachable, WorkerError) as error:
             return await self._after_failure(attempt, error, had)
         except Unsupported:
             self._unable.add(worker.engine.name)
-            if not self._served.placement.has(self._can_honour):
+            if not self._served.scheduler.has(self._can_honour):
                 raise
             return True
         finally:
@@ -189,13 +186,13 @@ class Execution:
         worker.pace.note(time.monotonic() - attempt.began, max(work, 1))
         return False
 
-    async def _sample(self, attempt: Attempt) -> None:
+    async def _sample(self, attempt: Attempt, on_output: OnOutput | None) -> None:
         fleet, output = self._served.fleet, self.output
         interval = fleet.config.stream_interval
         request = worker_request(
             self._prepared, output, attempt, self._media, stream=self.streams, stream_interval=interval
         )
-        await read_reply(fleet, attempt, request, output, self._on_output)
+        await read_reply(fleet, attempt, request, output, on_output)
         if attempt.recalled and not self.streams:  # Its reply was quicker.
             self._do(Next.RESTART)
             raise Unreachable("the worker may have restarted")
@@ -217,8 +214,8 @@ class Execution:
         self._aborts, self._aborted_under = self._aborts + 1, attempt.version
         aborts_left = served.fleet.config.max_attempts - self._aborts
         step = decisions.after_abort(progress, aborts_left)
-        if step is Next.ASK_WORKER or served.admission.waiting:
-            cause = await self._cause(attempt, sentinel)
+        if step is Next.ASK_WORKER or served.scheduler.waiting:
+            cause = await self._cause(attempt, sentinel or served.sentinels.on(attempt.route.worker))
             step = decisions.after_abort(self._progress(), aborts_left, cause)
         return self._do(step)
 
@@ -226,7 +223,7 @@ class Execution:
         served, job = self._served, self._job
         cause = Cause.ALONE
         if sentinel:
-            patience = LONG_PATIENCE_SECONDS if served.admission.waiting else PATIENCE_SECONDS
+            patience = LONG_PATIENCE_SECONDS if served.scheduler.waiting else PATIENCE_SECONDS
             cause = await sentinel.cause(patience)
         if cause is Cause.ALONE and job.request.on_abort == "update":
             return await cause_of_abort(served.fleet, attempt.route, attempt.version, began_paused=attempt.began_paused)

@@ -13,7 +13,7 @@ from radix.spelling import spell_packed
 from radix.tree import Tree
 from slime_router.config import Config
 from slime_router.errors import RouterError
-from slime_router.fleet.placement import Place
+from slime_router.fleet.policy import Place
 from slime_router.fleet.worker import Registration
 from slime_router.generate.execute import Execution
 from slime_router.generate.job import Job

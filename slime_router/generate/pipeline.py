@@ -30,6 +30,7 @@ from slime_router.pacing import Pacer
 from slime_router.rollouts.model import Rollout, State
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.turns import Turns
+from slime_router.web import files
 
 logger = logging.getLogger(__name__)
 
@@ -49,14 +50,13 @@ class Pipeline:
         self.turns = Turns(rollouts)
         self.preparer = Preparer(config, rollouts, self.turns, served, pacer)
         self.jobs = Jobs()
-        self.max_in_flight = config.max_in_flight
         self._recorder = Recorder(rollouts, self.turns, accepts_raw=config.accept_raw_logprobs)
         rollouts.on_change = self._follow
 
     def _follow(self, rollout: Rollout) -> None:
         """Bring a rollout's generations into line with a change to it."""
         if rollout.state is not State.OPEN or rollout.replaced:
-            self.served.admission.end(rollout.id)
+            self.served.scheduler.end(rollout.id)
         self.teaching.follow(rollout)
         jobs = self.jobs.of(rollout.id)
         if _is_over(rollout):
@@ -64,12 +64,26 @@ class Pipeline:
         for job in jobs:
             job.wake()
 
+    @property
+    def max_in_flight(self) -> int:
+        return min(self.config.max_in_flight, files.most_generations())
+
+    async def require_room(self, requests: Sequence[GenerationRequest], n: int) -> None:
+        """An agent that gives up after this refusal is not at fault, so its episode is told."""
+        limit = self.max_in_flight
+        if len(self.jobs) + len(requests) * n <= limit:
+            return
+        self.stats["refused_for_load"] += 1
+        if requests[0].session:
+            async with self._rollouts.hold(requests[0].session) as rollout:
+                if rollout:
+                    await self.turns.note_setback(rollout, "infrastructure")
+        bound = "--max-in-flight" if limit == self.config.max_in_flight else "the limit on open files, `ulimit -Hn`"
+        raise RouterError(f"over {limit} generations would be in flight ({bound})", 429)
+
     @contextmanager
     def admit(self, requests: Sequence[GenerationRequest], n: int) -> Iterator[list[Job]]:
         """A job for each of `n` choices of each request. They count as in flight until the block ends."""
-        limit = self.max_in_flight
-        if len(self.jobs) + len(requests) * n > limit:
-            raise RouterError(f"over {limit} generations are in flight (--max-in-flight)", 429)
         if n > 1:
             requests = [structs.replace(one, rid=f"{one.rid}_{choice}") for one in requests for choice in range(n)]
         jobs = list(map(Job, requests))
@@ -164,11 +178,10 @@ class Pipeline:
         self, job: Job, prepared: Prepared, on_output: Callable[[Output], Awaitable[None]] | None = None
     ) -> Execution:
         began = time.monotonic()
-        if self.served.admits:
-            self.served.admission.turn_stats.note_turn(prepared.gap)
+        self.served.scheduler.turn_stats.note_turn(prepared.gap)
         execution = Execution(self.served, job, prepared, on_output)
         await execution.run()
-        self._note_cache_use(execution, prepared)
+        self._note_cache_use(execution)
         logger.debug(
             "rid=%s session=%r: %d prompt tokens (%d reused), %d sampled, %s, %.3f s",
             job.request.rid,
@@ -181,20 +194,16 @@ class Pipeline:
         )
         return execution
 
-    def _note_cache_use(self, execution: Execution, prepared: Prepared) -> None:
+    def _note_cache_use(self, execution: Execution) -> None:
         output, route = execution.output, execution.route
-        self.served.admission.turn_stats.note_reply(len(output.ids))
+        self.served.scheduler.turn_stats.note_reply(len(output.ids))
         if route is None or output.cached_tokens is None or not output.prompt_tokens:
             return
-        worker, parent = route.prefill or route.worker, prepared.pending.parent
+        worker = route.prefill or route.worker
         worker.prompt_tokens += output.prompt_tokens
         worker.cached_tokens += output.cached_tokens
         self.stats["worker_prompt_tokens"] += output.prompt_tokens
         self.stats["worker_cached_tokens"] += output.cached_tokens
-        if self.config.policy != "cache_aware" or parent is None or not worker.engine.kv_tokens:
-            return
-        if parent.turn.worker == worker.address and all(span.newest == output.version for span in parent.turn.spans):
-            self.served.fleet.advice.on_later_turn(prepared.pending.reused, output.cached_tokens)
 
     async def _record(self, job: Job, prepared: Prepared, execution: Execution, *, is_choice: bool) -> None:
         output = execution.output

@@ -1,6 +1,7 @@
 """A prompt that is ready to be sent."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -8,8 +9,10 @@ from msgspec.structs import replace
 from radix.clock import seconds
 from radix.pending import PendingTurn
 from radix.turn import Path, unpack_ids
-from slime_router.fleet.admission import Lease
-from slime_router.fleet.placement import Affinity, Place
+from slime_router.fleet.policy import Place
+from slime_router.fleet.routes import Affinity
+from slime_router.fleet.scheduler import Lease
+from slime_router.fleet.worker import Worker
 from slime_router.generate.output import Output
 from slime_router.generation import GenerationRequest, Json
 from slime_router.rollouts.cache import CachedRollout
@@ -34,16 +37,17 @@ class Prepared:
     known_experts: int = 0  # For how many positions the routed experts are recorded already,
     ancestors: Path = field(default_factory=list)  # and the turns that hold them.
 
-    @property
-    def affinity(self) -> Affinity:
+    def affinity(self, avoid: Collection[Worker]) -> Affinity:
         pending = self.pending
         rollout = self.rollout.session or str(self.rollout.id)
         as_text = pending.prompt_text is not None
         if pending.parent is None:
-            return Affinity(rollout, self.cached_at, first_prompt=hash(pending.context), as_text=as_text)
-        return Affinity(rollout, Place(pending.parent.turn.worker, pending.parent.turn.rank), as_text=as_text)
+            return Affinity(rollout, self.cached_at, first_prompt=hash(pending.context), as_text=as_text, avoid=avoid)
+        return Affinity(
+            rollout, Place(pending.parent.turn.worker, pending.parent.turn.rank), as_text=as_text, avoid=avoid
+        )
 
-    def lease(self, sampled: int) -> Lease:
+    def lease(self, affinity: Affinity, sampled: int) -> Lease:
         pending = self.pending
 
         def first_prompt() -> bytes:
@@ -51,8 +55,7 @@ class Prepared:
             return first.turn.context if first else pending.context
 
         has_begun = bool(pending.tree.turns or sampled)
-        drains = self.request.on_abort in ("auto", "return", "update")
-        return Lease(self.rollout.id, pending.length + sampled, first_prompt, has_begun, drains)
+        return Lease(affinity, self.rollout.id, pending.length + sampled, first_prompt, has_begun)
 
     @property
     def gap(self) -> float | None:

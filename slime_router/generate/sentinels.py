@@ -1,19 +1,19 @@
 """Telling a trainer's `abort_all` at a worker from the abort of a single request. Their replies are the same.
 
-While the router has work on a worker that depends on the difference, it keeps a small request of its own running there:
-a sentinel. Nobody else knows its id, so only `abort_all`, a pause or an update can abort it.
+While the router has work on a worker, or waiting for it, that depends on the difference, it keeps a small request of
+its own running there: a sentinel. Nobody else knows its id, so only `abort_all`, a pause or an update can abort it.
 """
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
 
 from cachetools import TTLCache
 
 from slime_router.errors import PrefillFailed, RouterError, Unreachable
 from slime_router.fleet.fleet import Fleet
-from slime_router.fleet.placement import Route
+from slime_router.fleet.routes import Route
 from slime_router.fleet.worker import Worker
 from slime_router.generate.aborts import stop_all
 from slime_router.generate.decisions import Cause, WorkerNews, explains_abort
@@ -42,12 +42,12 @@ async def cause_of_abort(fleet: Fleet, route: Route, version: str, *, began_paus
 class Sentinel:
     """One unbroken watch: from the first attempt that needs it, until it is aborted or the last has ended."""
 
-    def __init__(self, fleet: Fleet, route: Route, on_abort_all: Callable[[], None]) -> None:
+    def __init__(self, fleet: Fleet, route: Route) -> None:
         self.users = 0
         self.is_over = False
         self._fleet = fleet
         self._route = route
-        self._on_abort_all = on_abort_all
+        self._waiting: set[Job] = set()
         self._version = route.worker.version
         self._began_paused = route.worker.paused
         self._aborted = asyncio.Event()
@@ -64,8 +64,18 @@ class Sentinel:
         return await asyncio.shield(self._verdict) if self._verdict else Cause.ALONE
 
     def stop_if_it_falls(self, job: Job) -> None:
-        """For a job that is resumed, though its abort may yet turn out to be the end of a step."""
+        """For a job that goes to a worker now, though it may just have missed the end of a step."""
         self._resumed[job] = None
+
+    @contextmanager
+    def standing_in_for(self, job: Job) -> Iterator[None]:
+        """For a job that waits in the router. If this falls for an update, the job is woken to get another."""
+        self._waiting.add(job)
+        try:
+            yield
+        finally:
+            self._waiting.remove(job)
+            self.stop_if_it_falls(job)
 
     async def stand_down(self) -> None:
         """Abort it, and keep its connection until the worker says that it has ended.
@@ -118,30 +128,32 @@ class Sentinel:
     def _fall(self) -> None:
         if not self.is_over:
             self.is_over = True
-            self._verdict = self._fleet.network.background.spawn(self._judge())
+            self._verdict = self._fleet.network.background.spawn(self._judge([*self._resumed, *self._waiting]))
             self._aborted.set()
 
-    async def _judge(self) -> Cause:
-        resumed = list(self._resumed)
+    async def _judge(self, jobs: list[Job]) -> Cause:
         cause = await cause_of_abort(self._fleet, self._route, self._version, began_paused=self._began_paused)
         if cause is Cause.END_OF_STEP:
-            self._on_abort_all()
-            stop_all(resumed)
+            stop_all(jobs)
+        for job in self._waiting:
+            job.wake()
         return cause
 
 
 class Sentinels:
-    def __init__(self, fleet: Fleet, on_abort_all: Callable[[], None]) -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._on_abort_all = on_abort_all
         self._current: dict[Worker, Sentinel] = {}
         self._leaving: set[asyncio.Task[None]] = set()
+
+    def on(self, worker: Worker) -> Sentinel | None:
+        return self._current.get(worker)
 
     @contextmanager
     def watching(self, route: Route) -> Iterator[Sentinel]:
         sentinel = self._current.get(route.worker)
         if sentinel is None or sentinel.is_over:
-            sentinel = self._current[route.worker] = Sentinel(self._fleet, route, self._on_abort_all)
+            sentinel = self._current[route.worker] = Sentinel(self._fleet, route)
         sentinel.users += 1
         try:
             yield sentinel

@@ -13,9 +13,9 @@ from radix.turn import unpack_ids
 from slime_router.config import MB, Config
 from slime_router.engines.base import Network
 from slime_router.errors import OtherModel, RouterError, Unreachable
-from slime_router.fleet.admission import Admission
 from slime_router.fleet.fleet import Fleet
-from slime_router.fleet.placement import NO_WORKERS, Place, Placement
+from slime_router.fleet.routes import NO_WORKERS
+from slime_router.fleet.scheduler import Scheduler
 from slime_router.fleet.worker import Worker
 from slime_router.generate.sentinels import Sentinels
 from slime_router.pacing import Pacer
@@ -58,11 +58,9 @@ class ServedModel:
         self.fleet = Fleet(config, Network(config, pacer), rollouts.versions if rollouts else Versions(), self.meet)
         self.other_models: Container[str] = ()  # Their names, which are no adapter's.
         self._names: set[str] = set()  # As an `Identity` has them, of the workers that were admitted.
-        self.placement = Placement(self.fleet)
-        self.admission = Admission(self._kv_tokens, self.stats, config.shards)
-        self.sentinels = Sentinels(self.fleet, self.admission.drain)
+        self.scheduler = Scheduler(self.fleet, self.stats)
+        self.sentinels = Sentinels(self.fleet)
         self._not_adapters: TTLCache[str, None] = TTLCache(MAX_MODEL_NAMES, NOT_AN_ADAPTER_SECONDS)
-        self.admits = config.policy == "rollout_aware"
         self._config = config
         self._pacer = pacer
         self._rollouts = rollouts
@@ -76,10 +74,6 @@ class ServedModel:
             rollouts.use_vocabulary(files.model.name, files.model.encoder.vocabulary)
         if files.model:
             self._use(files.model)
-
-    def _kv_tokens(self, place: Place) -> int:
-        worker = self.fleet.workers.get(place.address)
-        return worker.engine.kv_tokens if worker else 0
 
     def _use(self, model: Model) -> None:
         cache_bytes = min(PROMPT_CACHE_BYTES, self._config.max_cache_mb * MB / 16)

@@ -83,6 +83,7 @@ async def _generate(call: Call, services: Services, exchange: Exchange, stream: 
         for job in jobs:
             job.abandon()
 
+    await services.pipeline.require_room(call.requests, call.n)
     on_output = send_events if stream else None
     kept_alive = _kept_alive(call.writer, exchange) if stream else nullcontext()
     with services.pipeline.admit(call.requests, call.n) as jobs, exchange.watching(abandon), kept_alive:

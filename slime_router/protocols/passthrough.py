@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from slime_router.errors import PrefillFailed, Refused, RouterError, Unreachable
-from slime_router.fleet.placement import Affinity
+from slime_router.fleet.routes import Affinity
 from slime_router.fleet.worker import Worker
 from slime_router.generate.pipeline import Pipeline
 from slime_router.generate.served_model import ServedModel
@@ -37,7 +37,7 @@ async def pass_through(pipeline: Pipeline, exchange: Exchange, body: bytes, aske
 async def to_worker(pipeline: Pipeline, exchange: Exchange, body: bytes, *, repeatable: bool) -> None:
     """For a route that the router does not have. Clients speak SGLang's words, so such a worker comes first."""
     _require(pipeline.served, _takes_http, f"{exchange.scope['path']:.80} can be passed on only to an HTTP worker")
-    suits = _takes_anything if pipeline.served.placement.has(_takes_anything) else _takes_http
+    suits = _takes_anything if pipeline.served.scheduler.has(_takes_anything) else _takes_http
     await _forward(pipeline.served, exchange, body, Affinity(exchange.session(), suits=suits), repeatable=repeatable)
 
 
@@ -61,7 +61,7 @@ async def _forward(
     """Unless it is `repeatable`, a request goes to another worker only if the first cannot have seen it."""
     failed_on: list[Worker] = []
     while True:
-        route = await served.placement.route(affinity, failed_on)
+        route = await served.scheduler.route(affinity._replace(avoid=failed_on))
         prefill = route.prefill.engine if route.prefill else None
         try:
             with route.worker.occupied():

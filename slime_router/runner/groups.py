@@ -144,7 +144,8 @@ class GroupPlay:
 
     async def _require_same_store(self) -> None:
         assert self._opening is not None
-        if await self._stage.turnstile.store_now() != self._opening.store:
+        now, at_opening = await self._stage.turnstile.store_now(), self._opening.store
+        if now != at_opening:
             raise StoreChanged
 
     async def _note(self, session: str, result: Result) -> None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from slime_router.errors import RouterError
-from slime_router.fleet.placement import Place
+from slime_router.fleet.policy import Place
 from slime_router.fleet.worker import Registration, Worker, registration_of
 from slime_router.generate.frozen import Models
 from slime_router.rollouts.store.sqlite import StoreError
@@ -30,7 +30,7 @@ class WorkerRegistry:
     def __init__(self, models: Models, store: Store, shards: Shards) -> None:
         self._models = models
         self._fleet = models.policy.fleet
-        self._admission = models.policy.admission
+        self._scheduler = models.policy.scheduler
         self._store = store
         self._shards = shards
         self._stored: list[Registration] = []
@@ -123,7 +123,7 @@ class WorkerRegistry:
 
     async def _loads_here(self, _: None) -> ShardLoad:
         requests = {worker.address: worker.load - worker.elsewhere for worker in self.all()}
-        return ShardLoad(requests, self._admission.usage())
+        return ShardLoad(requests, self._scheduler.usage())
 
     async def _share_load(self) -> None:
         while True:
@@ -136,4 +136,4 @@ class WorkerRegistry:
             del loads[self._shards.index]
             for worker in self.all():
                 worker.elsewhere = sum(load.requests.get(worker.address, 0) for load in loads.values())
-            self._admission.note_elsewhere(use for load in loads.values() for use in load.kv_tokens)
+            self._scheduler.residency.note_elsewhere(use for load in loads.values() for use in load.kv_tokens)

@@ -1,5 +1,6 @@
 """Requests to workers and to other shards, other than generations."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -8,6 +9,7 @@ import msgspec
 from slime_router.config import key_header
 from slime_router.errors import Refused, Unreachable
 from slime_router.web.connection import CONNECT_SECONDS, KEEPALIVE_SECONDS
+from slime_router.web.files import despite_shortage
 from slime_router.web.reading import read_body, refuse_redirect
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # OSError covers TimeoutError.
@@ -53,13 +55,14 @@ class HttpClient:
         """A request with bytes or JSON as its body, sent again once if an idle connection had just been closed."""
         if not isinstance(body, bytes | None):
             body = msgspec.json.encode(body)
+        send = partial(self._call, method, url, headers, body, timeout)
         try:
             try:
-                return await self._call(method, url, headers, body, timeout)
+                return await despite_shortage(send)
             except CLOSED_ERRORS as error:
                 if type(error) not in CLOSED_ERRORS:
                     raise  # A subclass, such as a failure to connect.
-                return await self._call(method, url, headers, body, timeout)
+                return await despite_shortage(send)
         except TimeoutError:
             raise Unreachable(f"no answer in {timeout or CONNECT_SECONDS:g} s") from None
         except NETWORK_ERRORS as error:

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 import httptools
 
 from slime_router.errors import WorkerError
+from slime_router.web.files import despite_shortage
 from slime_router.web.reading import MAX_REPLY_BYTES, read_body, refuse_redirect
 
 # Workers close a connection after 5 idle seconds; we let go of it first.
@@ -169,6 +170,9 @@ class Endpoint:
             if time.monotonic() - since < KEEPALIVE_SECONDS:
                 return connection
             connection.close()
+        return await despite_shortage(self._open)
+
+    async def _open(self) -> Connection:
         port, tls = 80, None
         if self._url.scheme == "https":
             port, tls = 443, await asyncio.to_thread(_tls_context)

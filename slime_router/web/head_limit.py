@@ -1,6 +1,13 @@
-"""uvicorn's HTTP protocol, with a bound on a request's head. httptools has none, and a huge one takes seconds."""
+"""uvicorn's HTTP protocol, with bounds on a request's head and on the connections that are kept alive.
+
+httptools has no bound on a head, and a huge one takes seconds.
+"""
+
+import asyncio
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from slime_router.web import files
 
 MAX_HEAD_BYTES = 2**17
 _BODY = b'{"error":{"message":"the URL and headers are over %d bytes","type":"request_too_large"}}' % MAX_HEAD_BYTES
@@ -8,11 +15,31 @@ _HEAD = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: applicat
 REFUSAL = b"%bcontent-length: %d\r\n\r\n%b" % (_HEAD, len(_BODY), _BODY)
 # A client that is still sending reads our reply only if we do not reset its connection at once.
 LINGER_SECONDS = 2
+# Closing a connection can cross its client's next request. So it is done only for room, and only after this long.
+IDLE_SECONDS = 5
 
 
 class BoundedHead(HttpToolsProtocol):
     _outside_body = 0  # Bytes since the last that belonged to a body. Trailers count too.
     _refused = False
+    _active_at = 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._active_at = self.loop.time()
+        super().connection_made(transport)
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        if self.cycle and len(self.connections) > files.most_generations():
+            self.cycle.keep_alive = False
+
+    def on_response_complete(self) -> None:
+        self._active_at = self.loop.time()
+        super().on_response_complete()
+
+    def close_if_idle(self) -> None:
+        if (not self.cycle or self.cycle.response_complete) and self.loop.time() - self._active_at > IDLE_SECONDS:
+            self.transport.close()
 
     def data_received(self, data: bytes) -> None:
         if self._refused:

@@ -1,11 +1,13 @@
 """Passing a client's request on as it is, and streaming the reply back."""
 
 import asyncio
+from functools import partial
 
 from yarl import URL
 
 from slime_router.web.client import NETWORK_ERRORS, HttpClient, as_unreachable
 from slime_router.web.exchange import Exchange
+from slime_router.web.files import despite_shortage
 
 HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"te", b"trailer",
               b"transfer-encoding", b"upgrade", b"content-length"}  # fmt: skip
@@ -44,7 +46,8 @@ async def relay(exchange: Exchange, http: HttpClient, url: str, headers: dict[st
 
 async def _copy_reply(exchange: Exchange, http: HttpClient, target: URL, headers: dict[str, str], body: bytes) -> None:
     method = exchange.scope["method"]
-    async with http.session.request(method, target, data=body or None, headers=headers, allow_redirects=False) as reply:
+    send = partial(http.session.request, method, target, data=body or None, headers=headers, allow_redirects=False)
+    async with await despite_shortage(send) as reply:
         returned = [(name.lower(), value) for name, value in reply.raw_headers if name.lower() not in NOT_RETURNED]
         await exchange.start(reply.status, returned)
         async for part in reply.content.iter_any():

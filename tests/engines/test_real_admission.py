@@ -46,10 +46,10 @@ async def test_more_is_cached_than_under_cache_aware(rig, server):
 async def test_abort_all_at_the_worker_drains_the_router(rig, server):
     router = await rig.router(worker_urls=(server.url,), policy="rollout_aware")
     for _ in range(100):
-        router.pipeline.served.admission.turn_stats.note_turn(60)
+        router.pipeline.served.scheduler.turn_stats.note_turn(60)
     params = {"max_new_tokens": 200, "ignore_eos": True}
     calls = [asyncio.ensure_future(router.generate([1000 + number] * 500, params=params)) for number in range(8)]
-    await until(lambda: len(router.pipeline.served.admission.waiting) == 5)
+    await until(lambda: len(router.pipeline.served.scheduler.waiting) == 5)
     await asyncio.sleep(2)
     await rig.http(server.url).post("/abort_request", {"abort_all": True})
     assert [finish(reply) for reply in await asyncio.gather(*calls)] == ["abort"] * 8

@@ -1,11 +1,11 @@
-"""`--policy rollout_aware`."""
+"""Waiting for room in a KV cache, on default flags."""
 
 import asyncio
 from itertools import count
 
 import pytest
 
-from slime_router.fleet import admission, advice
+from slime_router.fleet import scheduler
 from slime_router.shards.owners import shard_of
 from tests.harness.rig import finish
 from tests.harness.serving import until
@@ -21,7 +21,7 @@ def task(length):
 
 async def crowded(rig, workers=1, shards=1, **options):
     """A router that has seen rollouts go on after a minute, on workers that hold every reply until it is released."""
-    settings = options.pop("settings", {}) | {"policy": "rollout_aware"}
+    settings = options.pop("settings", {})
     info = {"max_total_num_tokens": CAPACITY} | options
     fleet = [await rig.worker(info=info) for _ in range(workers)]
     routers = await rig.shards(fleet[0], shards, **settings) if shards > 1 else [await rig.router(*fleet, **settings)]
@@ -29,12 +29,12 @@ async def crowded(rig, workers=1, shards=1, **options):
         worker.improvise = lambda generation: [HOLD, " ok"]
     for router in routers:
         for _ in range(500):
-            router.pipeline.served.admission.turn_stats.note_turn(60)
+            router.pipeline.served.scheduler.turn_stats.note_turn(60)
     return routers[0], *fleet, *routers[1:]
 
 
 def waiting(router):
-    return len(router.pipeline.served.admission.waiting)
+    return len(router.pipeline.served.scheduler.waiting)
 
 
 async def start(router, *prompts, **options):
@@ -81,7 +81,7 @@ async def test_a_rollout_that_has_ended_makes_room(rig, how):
     elif how == "delete":
         await router.request("DELETE", "/sessions/s")
     else:
-        router.pipeline.served.admission.turn_stats.longest_gap = 0.01
+        router.pipeline.served.scheduler.turn_stats.longest_gap = 0.01
     await until(lambda: worker.running == 2)
     await release([worker], calls)
 
@@ -105,7 +105,7 @@ async def test_shards_share_a_cache(rig):
     first, worker, second = await crowded(rig, shards=2)
     names = [[name for name in map(str, range(20)) if shard_of(name, 2) == shard] for shard in range(2)]
     calls = await start(first, task(600), session=names[0][0])
-    await until(lambda: any(cache.elsewhere for cache in second.pipeline.served.admission.caches.values()))
+    await until(lambda: any(cache.elsewhere for cache in second.pipeline.served.scheduler.residency.caches.values()))
     for name in names[1][:2]:
         calls += await start(second, task(300), session=name)
     assert waiting(second) == 1
@@ -121,7 +121,7 @@ async def test_abort_all_drains_what_waits_in_the_router(rig, mode, through_rout
     for target in [router] if through_router else [worker.http for worker in workers]:
         (await target.post("/abort_request", {"abort_all": True})).ok
     assert [finish(reply) for reply in await asyncio.gather(*calls)] == ["abort"] * 10
-    assert (waiting(router), sum(len(worker.received()) for worker in workers)) == (0, 4)
+    await until(lambda: not any(worker.running for worker in workers))
 
 
 async def test_an_abort_of_one_request_or_for_an_update_drains_nothing(rig):
@@ -142,7 +142,7 @@ async def test_a_client_that_leaves_leaves_the_queue_and_nobody_waits_for_ever(r
     running, leaving, staying = await start(router, task(700), task(300), task(300))
     leaving.cancel()
     await until(lambda: waiting(router) == 1)
-    monkeypatch.setattr(admission, "LONGEST_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(scheduler, "LONGEST_WAIT_SECONDS", 0.05)
     await until(lambda: worker.running == 2)
     await release([worker], [running, staying])
     assert len(worker.received()) == 2
@@ -158,7 +158,7 @@ async def test_when_its_worker_dies_a_waiting_request_is_told(rig):
 
 async def test_single_turns_never_wait(rig):
     worker = await rig.worker(info={"max_total_num_tokens": CAPACITY})
-    router = await rig.router(worker, policy="rollout_aware")
+    router = await rig.router(worker)
     worker.improvise = lambda generation: [HOLD]
     calls = await start(router, *(task(700) for _ in range(5)))
     assert waiting(router) == 0
@@ -176,13 +176,50 @@ async def test_with_room_to_spare_it_places_as_cache_aware_does(rig):
     assert placed[0] == placed[1]
 
 
-async def test_cache_aware_hints_at_it_when_the_cache_thrashes(router, worker, caplog, monkeypatch):
-    monkeypatch.setattr(advice, "TURNS_JUDGED", 3)
-    ids = task(50)
-    for cached in (10**6, 0):
-        worker.edit = lambda reply, generation: reply["meta_info"].update(cached_tokens=min(cached, len(ids)))  # noqa: B023
-        assert "rollout_aware" not in caplog.text
-        for _ in range(5):
-            ids += [*(await router.generate(ids))["output_ids"], 198]
-    assert caplog.text.count("--policy rollout_aware") == 1
-    assert 0.4 < (await router.stats())["worker_cached_share"] < 0.5
+@pytest.mark.parametrize("updates_first", [False, True])
+async def test_abort_all_reaches_what_waits_while_nothing_of_ours_runs(rig, monkeypatch, updates_first):
+    monkeypatch.setattr("slime_router.fleet.policy.UNDERUSED_BELOW", 0)
+    router, worker = await crowded(rig)
+    await release([worker], await start(router, task(700)))
+    calls = await start(router, task(300), task(300))
+    assert (waiting(router), worker.running) == (2, 0)
+    first = set(await until(lambda: worker.scheduler.sentinels))
+    if updates_first:
+        (await worker.http.post("/update_weight_version", {"new_version": "1"})).ok
+        await until(lambda: worker.scheduler.sentinels.keys() - first)
+        assert waiting(router) == 2
+    (await worker.http.post("/abort_request", {"abort_all": True})).ok
+    assert ([finish(reply) for reply in await asyncio.gather(*calls)], len(worker.received())) == (["abort"] * 2, 1)
+
+
+async def test_one_aborted_request_ends_no_other_though_it_was_the_only_one_that_ran(rig):
+    router, worker = await crowded(rig)
+    [first] = await start(router, task(700), rid="first")
+    calls = await start(router, *(task(700) for _ in range(20)))
+    await worker.http.post("/abort_request", {"rid": "first"})
+    assert finish(await first) == "abort"
+    assert [finish(reply) for reply in await release([worker], calls)] == ["stop"] * 20
+
+
+async def test_a_stream_that_nobody_reads_loses_its_place(rig, monkeypatch):
+    monkeypatch.setattr(scheduler, "UNREAD_SECONDS", 0.05)
+    router, worker = await crowded(rig, settings={"stream_interval": 1})
+    worker.say([500] * 3000)  # Each event repeats all before it, so the buffers soon fill.
+    body = {"input_ids": task(700), "stream": True, "return_logprob": True, "sampling_params": {"max_new_tokens": 3000}}
+    async with rig.session.post(f"{router.url}/generate", json=body):
+        calls = await start(router, task(700))
+        await until(lambda: len(worker.received()) == 2, 60)
+        await release([worker], calls)
+
+
+@pytest.mark.parametrize(
+    ("info", "tokens"),
+    [
+        ({"enable_hierarchical_cache": True, "hicache_ratio": 2.5, "hicache_size": 0}, 2500),
+        ({"enable_hierarchical_cache": True, "hicache_ratio": 2.5, "hicache_size": 100}, 0),
+        ({"enable_hierarchical_cache": False, "hicache_ratio": 2.5}, 1000),
+    ],
+)
+async def test_a_host_cache_counts(rig, info, tokens):
+    router, _ = await crowded(rig, **info)
+    assert [worker.engine.kv_tokens for worker in router.pipeline.served.fleet.workers.values()] == [tokens]

@@ -36,7 +36,7 @@ def places(workers, name):
 async def test_a_rollout_stays_with_its_worker_and_rank_and_a_system_prompt_pulls_nothing(
     rig, policy, session, monkeypatch
 ):
-    monkeypatch.setattr("slime_router.fleet.placement.SLOW_RATIO", 1e9)  # A busy test machine is not a slow worker.
+    monkeypatch.setattr("slime_router.fleet.policy.SLOW_RATIO", 1e9)  # A busy test machine is not a slow worker.
     workers = [await rig.worker(info={"dp_size": 2}) for _ in range(2)]
     router, names = await rig.router(*workers, policy=policy), [f"r{number}" for number in range(48)]
     for first in range(0, 48, 8):

@@ -1,0 +1,66 @@
+"""More requests than the router has files for."""
+
+import asyncio
+import errno
+import resource
+
+import pytest
+
+from slime_router import launch
+from slime_router.web import files
+from tests.harness.serving import until
+from tests.harness.worker import HOLD
+
+
+@pytest.mark.slow
+async def test_those_that_run_finish_and_the_others_get_429(rig, worker):
+    worker.improvise = lambda generation: [HOLD]
+    command = [
+        "sh",
+        "-c",
+        'ulimit -n 1000; exec "$@"',
+        "sh",
+        *launch.python("slime_router", "serve", "--worker-urls", worker.url),
+    ]
+    assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 2000, "the test's own clients need them"
+    with launch.Process(command) as process:
+        router = rig.http((await asyncio.to_thread(process.wait)).url)
+        running = [asyncio.ensure_future(router.send([500 + number])) for number in range(250)]
+        await until(lambda: len(worker.received()) == 250, 60)
+        more = [asyncio.ensure_future(router.send([900 + number])) for number in range(700)]
+        await until(lambda: sum(call.done() for call in more) + len(worker.received()) == 950, 60)
+        assert (await router.get("/health")).ok
+        worker.released = True
+        assert {answer.status for answer in await asyncio.gather(*running)} == {200}
+        refused = [answer for answer in await asyncio.gather(*more) if answer.status != 200]
+        assert (len(refused), {answer.status for answer in refused}, "open files" in refused[0].message) == (
+            558,
+            {429},
+            True,
+        )
+        assert (await router.states(), (await router.stats())["worker_failures"]) == (["healthy"], 0)
+        assert len(process.log()) < 5000
+
+
+@pytest.mark.parametrize("lasts", [False, True])
+async def test_running_out_is_not_the_workers_fault(router, worker, monkeypatch, lasts):
+    monkeypatch.setattr(files, "PATIENCE_SECONDS", 0.3)
+    loop, refusals = asyncio.get_running_loop(), iter(range(10**6 if lasts else 2))
+    connect = loop.create_connection
+
+    async def short_of_files(*arguments, **options):
+        if worker.served.port in arguments and next(refusals, None) is not None:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return await connect(*arguments, **options)
+
+    monkeypatch.setattr(loop, "create_connection", short_of_files)
+    answer = await router.send([500])
+    assert answer.status == 200 if not lasts else (answer.status, "open files" in answer.message) == (503, True)
+    assert (await router.states(), (await router.stats())["worker_failures"]) == (["healthy"], 0)
+
+
+async def test_an_agent_that_is_refused_for_load_is_not_at_fault(rig, worker):
+    router = await rig.router(worker, max_in_flight=1)
+    await router.generate("Q", "s", params={"max_new_tokens": 1})
+    assert (await router.send("Q", "s", params={"n": 2})).status == 429
+    assert (await router.fail("s", policy_reward=0))["fault"] == "infrastructure"

@@ -22,6 +22,7 @@ QUESTIONS = {
     "sorted by reward": "rollouts?sort=reward",
     "a range of rewards, by length": "rollouts?min_reward=0.2&max_reward=0.3&sort=length",
     "by metadata": "rollouts?metadata=task%3D1",
+    "a task over the run": "health?metadata=task%3D1",
     "a group": "group?name=1",
 }
 
@@ -64,8 +65,13 @@ def viewer(bench: Bench) -> None:
         while ask("overview")["pending"]:
             time.sleep(0.5)
         times = {"indexing, once": 1000 * (time.perf_counter() - began)}
+        began = time.perf_counter()
+        while ask("health")["pending"]:
+            time.sleep(0.5)
+        times["grouping, once"] = 1000 * (time.perf_counter() - began)
         times |= {name: _milliseconds(partial(ask, path)) for name, path in QUESTIONS.items()}
         [row] = client.trajectories(session_id=sessions[0], text=True)
         retrieve = partial(client.retrieve, row["prompt"] + row["response"], strict=True)
         times["retrieval by text, without a session"] = _milliseconds(retrieve)
     bench.tables[f"Among {workload.total:,} rollouts"] = [{"request": name, "ms": ms} for name, ms in times.items()]
+    bench.target("The viewer's slowest page, ms", max(times[name] for name in QUESTIONS), 1000)

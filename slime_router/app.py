@@ -26,7 +26,7 @@ from slime_router.api.retrieval import RetrievalRoutes
 from slime_router.api.rewards import RewardRoutes
 from slime_router.api.sessions import SessionRoutes
 from slime_router.api.trajectories import TrajectoryRoutes
-from slime_router.api.viewer import LiveViewer
+from slime_router.api.viewer import LiveViewer, source_of
 from slime_router.api.workers import WorkerRoutes
 from slime_router.config import Config
 from slime_router.errors import RouterError
@@ -77,9 +77,7 @@ class SlimeRouter:
         if not config.data_dir:
             # Also for a server that runs no lifespan, and for a router that never serves.
             self._release_folder = weakref.finalize(self, _release, services.rollouts.store, folder)
-        rollouts = services.rollouts
-        catalog = rollouts.store.database.path
-        self._explorer = Explorer(rollouts.reader.read, lambda: rollouts.forest.vocabulary, catalog, write=True)
+        self._explorer = Explorer(source_of(services), services.rollouts.store.database.path, write=True)
         self._starting: asyncio.Task[None] | None = None
         self.app = self._build(plug_ins)
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from slime_router.backlog import GAUGES
 from slime_router.fleet.worker import State
 from slime_router.generate.frozen import COUNTED, Models
 from slime_router.generation import Json
@@ -22,6 +23,7 @@ class RouterMetrics(Collector):
     def __init__(self, report: Callable[[], Json], models: Models) -> None:
         self._report = report
         self._models = models
+        self._backlog: Mapping[str, float] = {}
         self._registry = CollectorRegistry()
         self.lag = Histogram(
             "slime_router_event_loop_lag_seconds", "How late a timer ran.", buckets=LAG_BUCKETS, registry=self._registry
@@ -29,7 +31,8 @@ class RouterMetrics(Collector):
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
-    def page(self) -> str:
+    def page(self, backlog: Mapping[str, float]) -> str:
+        self._backlog = backlog
         return generate_latest(self._registry).decode()
 
     def collect(self) -> Iterator[Metric]:
@@ -47,6 +50,12 @@ class RouterMetrics(Collector):
         yield GaugeMetricFamily("slime_router_disk_bytes", "Size of the store.", report["disk_bytes"])
         yield GaugeMetricFamily("slime_router_max_disk_bytes", "Its bound.", report["max_disk_bytes"])
         yield GaugeMetricFamily("slime_router_disk_room_bytes", "Room left on its disk.", report["disk_room_bytes"])
+        for name, value in self._backlog.items():
+            yield GaugeMetricFamily(f"slime_router_{name}", GAUGES[name], value)
+        rewards = SummaryMetricFamily("slime_router_reward", "Rewards that train, and their parts.", labels=["part"])
+        for part, totals in report["rewards"].items():
+            rewards.add_metric([part], totals["count"], totals["sum"])
+        yield rewards
         for name, value in report["memory"].items():
             yield GaugeMetricFamily(f"slime_router_cache_{name}", f"The cache's {name.replace('_', ' ')}.", value)
         states = [worker.state for worker in self._models.policy.fleet.workers.values()]

@@ -5,11 +5,13 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
+from slime_router.backlog import Backlog, backlog_of
 from slime_router.errors import RouterError
 from slime_router.generate.pipeline import Pipeline
 from slime_router.generation import Json
 from slime_router.metrics import RouterMetrics, merge_pages
 from slime_router.rollouts.rollouts import Rollouts
+from slime_router.shards.groups import ShardGroups
 from slime_router.shards.peers import QUICK_SECONDS, Shards
 from slime_router.stats import COUNTERS, with_ratios
 
@@ -32,7 +34,8 @@ def add_up(reports: Iterable[Json]) -> Json:
 
 
 class Monitor:
-    def __init__(self, pipeline: Pipeline, rollouts: Rollouts, shards: Shards) -> None:
+    def __init__(self, pipeline: Pipeline, rollouts: Rollouts, groups: ShardGroups, shards: Shards) -> None:
+        self._groups = groups
         self._pipeline = pipeline
         self._rollouts = rollouts
         self._fleet = pipeline.served.fleet
@@ -41,6 +44,7 @@ class Monitor:
         self._stats = self._shards.operation(self._stats_here)
         self._metrics = self._shards.operation(self._metrics_here)
         self._history = self._shards.operation(self._history_here)
+        self._backlog = self._shards.operation(self._backlog_here)
         self._all_started = False
         self._samples: deque[tuple[int, Json]] = deque(maxlen=SAMPLES)
         self._prometheus = RouterMetrics(self._report, pipeline.models)
@@ -120,6 +124,12 @@ class Monitor:
     async def _history_here(self, _: None) -> dict[int, Json]:
         return dict(self._samples)
 
+    async def backlogs(self) -> list[Backlog]:
+        return list((await self._backlog.where_possible(None, SCRAPE_SECONDS)).values())
+
+    async def _backlog_here(self, _: None) -> Backlog:
+        return await backlog_of(self._rollouts, self._fleet, self._groups)
+
     async def metrics(self) -> bytes:
         found = await self._metrics.where_possible(None, SCRAPE_SECONDS)
         if self._shards.count == 1:
@@ -128,4 +138,4 @@ class Monitor:
         return await asyncio.to_thread(merge_pages, pages, "shard")
 
     async def _metrics_here(self, _: None) -> str:
-        return self._prometheus.page()
+        return self._prometheus.page((await self._backlog_here(None)).gauges)

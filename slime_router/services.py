@@ -43,7 +43,7 @@ class Services:
         self.reader = ShardReader(rollouts, fleet, shards)
         self.groups = ShardGroups(rollouts, self.reader, shards, fleet.network.background)
         self.rewards = Rewards(rollouts, self.groups.is_in_complete_group)
-        self.monitor = Monitor(self.pipeline, rollouts, shards)
+        self.monitor = Monitor(self.pipeline, rollouts, self.groups, shards)
 
     def _store_events(self, latest: list[Event]) -> None:
         self.rollouts.store.write_behind(lambda database: database.put("events", latest))

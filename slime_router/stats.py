@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+FATES = ("taken", "uninformative", "stale", "failed", "incomplete", "late", "lost")
+
 # Every counter, with its help text and, where it is split by cause, the causes.
 COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
     "requests": ("Generations asked for.", ()),
@@ -69,15 +71,34 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
     ),
     "refused_for_room": ("Requests that got a 507, since the store is full of rollouts that await a trainer.", ()),
     "refused_for_load": ("Requests that got a 429, since too many were in flight.", ()),
+    "outcomes": ("Episodes that have ended, in whatever way.", ("rewarded", "timeout", "overflow", "failed")),
+    "groups_read": ("Groups that a trainer has taken, or has skipped.", FATES),
+    "group_rollouts": ("Their rewarded rollouts.", FATES),
+    "group_tokens": ("The tokens that those sampled.", FATES),
+    "identical_groups": ("Those of the groups in which every rollout sampled the same tokens.", ()),
     "episodes_ended": ("Rollouts that the router ended.", ("timeout", "cancelled")),
 }
+
+
+MAX_PARTS = 64
 
 
 class Stats(Counter[str]):
     """Keys are a counter's name, or `name.cause`."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.rewards: dict[str, dict[str, float]] = {}  # A `sum` and a `count` for each part, and under "" the whole.
+
+    def note_reward(self, value: float, parts: dict[str, float]) -> None:
+        for name, part in (parts | {"": value}).items():
+            if not name or name in self.rewards or len(self.rewards) <= MAX_PARTS:
+                totals = self.rewards.setdefault(name, {"sum": 0.0, "count": 0})
+                totals["sum"] += part
+                totals["count"] += 1
+
     def report(self) -> dict[str, Any]:
-        report: dict[str, Any] = {}
+        report: dict[str, Any] = {"rewards": {name: dict(totals) for name, totals in self.rewards.items()}}
         for name, (_, causes) in COUNTERS.items():
             if causes:
                 report[name] = {cause: self[f"{name}.{cause}"] for cause in causes}

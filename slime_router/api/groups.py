@@ -12,13 +12,11 @@ from fastapi import Query, Request, Response
 from msgspec import Meta
 from msgspec.structs import replace
 
-from radix.clock import seconds
 from slime_router.api.query import MAX_LIMIT, Limit, first_id
 from slime_router.api.routes import Routes, documented
 from slime_router.api.setups import SessionBody, described
 from slime_router.errors import BadParameter, RouterError
-from slime_router.generation import Json, Sampling
-from slime_router.rollouts.groups.group import Group
+from slime_router.generation import Sampling
 from slime_router.rollouts.model import Declaration, Setup, name_of
 from slime_router.services import Services
 from slime_router.shards.groups import OpenGroups
@@ -97,17 +95,4 @@ class GroupRoutes(Routes):
         groups = await self._groups.open_groups(OpenGroups(size, first_id(cursor), limit + 1))
         next_cursor = f"{groups[limit].id:x}" if len(groups) > limit else None
         now = time.time()
-        return json_response({"groups": [_listed(group, now) for group in groups[:limit]], "next_cursor": next_cursor})
-
-
-def _listed(group: Group, now: float) -> Json:
-    return {
-        "group_id": group.group_id,
-        "train": group.train,
-        "size": group.size,
-        "age": now - seconds(group.id),
-        "rewarded": group.rewarded,
-        "failed": group.ended - group.rewarded,
-        "waiting_for": [member.session or None for member in group.running()],
-        "missing": max((group.sessions or group.size) - len(group.members), 0),
-    }
+        return json_response({"groups": [group.described(now) for group in groups[:limit]], "next_cursor": next_cursor})

@@ -5,15 +5,12 @@ import time
 from fastapi import Request, Response
 from msgspec import Struct
 
-from radix.clock import seconds
 from slime_router.api.query import Limit, first_id
 from slime_router.api.routes import Routes, documented
 from slime_router.api.setups import SessionBody, described
 from slime_router.errors import BadParameter, RouterError
-from slime_router.generation import Json
 from slime_router.rollouts.reader import OpenSessions
 from slime_router.services import Services
-from slime_router.shards.sessions import Running
 from slime_router.web.exchange import json_response
 from slime_router.web.json_body import convert
 
@@ -45,7 +42,7 @@ class SessionRoutes(Routes):
         running = await self._sessions.running(OpenSessions(first_id(cursor), limit + 1))
         next_cursor = f"{running[limit].stored.rollout:x}" if len(running) > limit else None
         now = time.time()
-        return json_response({"sessions": [_listed(one, now) for one in running[:limit]], "next_cursor": next_cursor})
+        return json_response({"sessions": [one.described(now) for one in running[:limit]], "next_cursor": next_cursor})
 
     async def session(self, session: str) -> Response:
         """How a session's latest episode stands, and whose fault it would be if its agent gave up now."""
@@ -67,16 +64,3 @@ class SessionRoutes(Routes):
             raise BadParameter("session_id", "is missing")
         await self._sessions.suspend(session, given.suspended)
         return json_response({"status": "success"})
-
-
-def _listed(running: Running, now: float) -> Json:
-    stored = running.stored
-    return {
-        "session_id": stored.session,
-        "rollout_id": f"{stored.rollout:x}",
-        "group_id": stored.group_id,
-        "age": now - seconds(stored.rollout),
-        "idle": 0.0 if running.in_flight else now - seconds(stored.changed),
-        "in_flight": running.in_flight,
-        "suspended": bool(stored.suspended),
-    }

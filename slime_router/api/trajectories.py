@@ -20,6 +20,7 @@ from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.groups.advantages import Baseline
 from slime_router.rollouts.groups.book import DEFAULT_SIZE, Closed
 from slime_router.rollouts.groups.demand import Reading
+from slime_router.rollouts.groups.table import Choice
 from slime_router.rollouts.reader import end_of_log
 from slime_router.rollouts.store.receipts import Receipt
 from slime_router.rollouts.trajectories import TRAINABLE
@@ -115,7 +116,10 @@ class TrajectoryRoutes(Routes):
             if wanted.train is not False and isinstance(page.cursor, LogCursor):
                 asked = how.limit if "limit" in request.query_params else 1
                 taken = len(page.groups)
-                reading = Reading(size, page.cursor.marks, taken, max(asked - taken, 0), wanted.bounds_age)
+                fates, page.fates, choice = page.fates, [], Choice(wanted, normalize, baseline)
+                reading = Reading(
+                    size, page.cursor.marks, taken, max(asked - taken, 0), wanted.bounds_age, fates, choice
+                )
                 await self.services.groups.note_reading(reading)
             return page
 

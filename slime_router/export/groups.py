@@ -8,9 +8,11 @@ from slime_router.export.pages import MAX_TOKENS, Page, Planned, PlannedGroup, P
 from slime_router.export.rows import RowMaker
 from slime_router.rollouts.groups.advantages import Baseline, advantages
 from slime_router.rollouts.groups.book import Closed, ClosedGroups
+from slime_router.rollouts.groups.demand import Fate
 from slime_router.rollouts.groups.group import Group, GroupState
 from slime_router.rollouts.model import Rollout, name_of
 from slime_router.rollouts.reader import Named
+from slime_router.rollouts.trajectories import replies_digest
 
 # Of those that a page looks at, some may be skipped or be another reader's.
 MOST_LOOKED_AT = 200
@@ -63,6 +65,10 @@ async def _hand_out(planner: Planner, options: GroupOptions, group: Group, page:
     if cause != "unwanted":
         page.done_with += [rollout.id for _, rollout in members]
         page.skipped[cause] += 1
+        played = [rollout for _, rollout in members if rollout.id in rewarded and rollout.turns]
+        sampled = sum(turn.length for rollout in played for turn in rollout.turns.values())
+        is_identical = len(played) > 1 and len(set(map(replies_digest, played))) == 1
+        page.fates.append(Fate(group.id, cause, len(played), sampled, is_identical))
 
 
 def _is_in(group: Group, rollout: Rollout) -> bool:
@@ -84,16 +90,20 @@ def _fill(page: Page, options: GroupOptions, group: Group, members: list[tuple[R
         is_stale = any(plan.has_stale for _, _, plan in plans)
     if is_stale:
         return "stale"
-    rewards = [[row.reward.value for row in plan.rows if row.reward] for _, _, plan in plans]
-    by_rollout = advantages(rewards, normalize=options.normalize, baseline=options.baseline)
-    if options.informative and not any(map(any, by_rollout)):
+    planned = [Planned(maker, rollout, plan.rows) for maker, rollout, plan in plans]
+    planned = with_advantages(planned, options.normalize, options.baseline)
+    if options.informative and not any(row.advantage for member in planned for row in member.rows):
         return "uninformative"
-    planned = [
-        Planned(maker, rollout, [row._replace(advantage=one) for row, one in zip(plan.rows, own, strict=True)])
-        for (maker, rollout, plan), own in zip(plans, by_rollout, strict=True)
-    ]
     failed = max(len(group.members), group.size) - len(planned)
     page.groups.append(PlannedGroup(planned[0].rollout.labels.group_id, planned, failed))
     for member in planned:
         page.count(member)
     return "taken"
+
+
+def with_advantages(members: list[Planned], normalize: bool, baseline: Baseline) -> list[Planned]:
+    rewards = [[row.reward.value for row in member.rows if row.reward] for member in members]
+    return [
+        member._replace(rows=[row._replace(advantage=one) for row, one in zip(member.rows, own, strict=True)])
+        for member, own in zip(members, advantages(rewards, normalize=normalize, baseline=baseline), strict=True)
+    ]

@@ -15,6 +15,7 @@ from slime_router.export.trees import TreeWriter
 from slime_router.generation import Json
 from slime_router.pacing import Pacer
 from slime_router.rollouts.filters import Filter
+from slime_router.rollouts.groups.demand import Fate
 from slime_router.rollouts.model import GroupId, Rollout, State
 from slime_router.rollouts.reader import NEVER, Ask, CurrentVersions, Found, Listing, Logged, OfSession, in_order
 from slime_router.rollouts.store.log import Entry
@@ -61,6 +62,7 @@ class Page:
     groups: list[PlannedGroup] = field(default_factory=list)  # On a page of groups, instead.
     skipped: Counter[str] = field(default_factory=Counter)
     done_with: list[int] = field(default_factory=list)  # The rollouts that a reader of this page no longer needs.
+    fates: list[Fate] = field(default_factory=list)
     rows: int = 0
     tokens: int = 0
 

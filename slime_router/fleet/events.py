@@ -9,13 +9,14 @@ from msgspec import Struct
 
 MAX_EVENTS = 500
 
-Kind = Literal["up", "down", "version", "epoch"]
+Kind = Literal["up", "down", "removed", "stale", "version", "epoch"]
 
 
 class Event(Struct):
     time: float
     kind: Kind
     text: str
+    earlier: int = 0  # How many came before it, whether or not they are kept.
 
 
 class Events:
@@ -24,6 +25,7 @@ class Events:
         self.on_change: Callable[[list[Event]], None] | None = None
 
     def add(self, kind: Kind, text: str) -> None:
-        self.latest.append(Event(time.time(), kind, text))
+        earlier = self.latest[0].earlier + len(self.latest) if self.latest else 0
+        self.latest.append(Event(time.time(), kind, text, earlier))
         if self.on_change:
             self.on_change(list(self.latest))

@@ -58,6 +58,8 @@ class Fleet:
             await asyncio.gather(adding, *map(self.add, registrations[1:]))
         self._starting = False
         self._settle_version()
+        for worker in self.live():
+            self._warn_if_stale(worker)
         self.network.background.spawn(self._watch())
 
     async def close(self) -> None:
@@ -94,6 +96,7 @@ class Fleet:
     def remove(self, worker: Worker) -> None:
         """Its requests in flight run to their end."""
         del self.workers[worker.address]
+        self.events.add("removed", f"Worker {worker.url} was removed.")
         self._settle_version()
 
     def live(self) -> list[Worker]:
@@ -108,6 +111,12 @@ class Fleet:
     @property
     def can_generate(self) -> bool:
         return any(worker.state == "healthy" for worker in self.workers.values())
+
+    @property
+    def paused_seconds(self) -> float:
+        """For how long no worker has generated because of a pause."""
+        paused_at = [worker.paused_at for worker in self.workers.values() if worker.state == "paused"]
+        return time.monotonic() - max(paused_at) if paused_at and not self.can_generate else 0.0
 
     async def refresh(self) -> None:
         """Learn of an update or a pause at the cost of one check: trainers send those to every worker."""
@@ -173,19 +182,24 @@ class Fleet:
             _recall(worker)
         worker.version = version or worker.version
         worker.version_at = time.monotonic()
-        for other in self.live():
-            if self.versions.rank(other.version) < self.versions.rank(worker.version):
-                other.caught_up = False
+        behind = [one for one in self.live() if self.versions.rank(one.version) < self.versions.rank(worker.version)]
+        for other in behind:
+            other.caught_up = False
         worker.alive = True
         worker.caught_up = False
         self.events.add("up", f"Worker {worker.url} is up, at version {worker.version}.")
         self._settle_version(rejoined=kept_its_weights)
         logger.info("worker %s is up, at weight version %s", worker.url, worker.version)
-        self._warn_if_stale(worker)
+        for other in (worker, *behind):
+            self._warn_if_stale(other)
         self.advice.on_join(worker, self.live())
 
-    def left(self, worker: Worker) -> None:
+    def missed(self, worker: Worker) -> None:
+        """It is down, whether or not it has ever been up."""
         self.events.add("down", f"Worker {worker.url} is down: {worker.problem}")
+
+    def left(self, worker: Worker) -> None:
+        self.missed(worker)
         self.on_left()
         self._settle_version()
 
@@ -264,12 +278,9 @@ class Fleet:
 
     def _warn_if_stale(self, worker: Worker) -> None:
         if not worker.caught_up and not self._starting:
-            logger.warning(
-                "worker %s has version %s and gets no requests until it has the fleet's, %s",
-                worker.url,
-                worker.version,
-                self.versions.current,
-            )
+            why = f"has version {worker.version} and gets no requests until it has the fleet's, {self.versions.current}"
+            logger.warning("worker %s %s", worker.url, why)
+            self.events.add("stale", f"Worker {worker.url} {why}.")
 
 
 def _recall(worker: Worker, since: float = -math.inf) -> None:

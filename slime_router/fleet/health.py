@@ -23,6 +23,7 @@ PAUSE_PROBE_SECONDS = 1.0
 class Listener(Protocol):
     async def admit(self, worker: Worker, version: str | None) -> None: ...
     async def joined(self, worker: Worker, version: str | None) -> None: ...
+    def missed(self, worker: Worker) -> None: ...
     def left(self, worker: Worker) -> None: ...
     def observe(self, worker: Worker, version: str, asked_at: float) -> None: ...
     def observe_adapters(self, worker: Worker, adapters: dict[str, str]) -> None: ...
@@ -117,6 +118,8 @@ class HealthCheck:
     def _set_paused(self, paused: bool) -> None:
         if self._worker.paused and not paused:
             self._worker.resumed_at = time.monotonic()
+        if paused and not self._worker.paused:
+            self._worker.paused_at = time.monotonic()
         self._worker.paused = paused
 
     def _failed(self, error: Unreachable) -> None:
@@ -126,6 +129,8 @@ class HealthCheck:
         given_up = worker.failures >= self._config.health_check_failure_threshold
         if worker.failures == 1 or (worker.alive and given_up):
             logger.warning("worker %s failed %d health check(s): %s", worker.url, worker.failures, error)
+        if not worker.alive and worker.failures == 1:
+            self._fleet.missed(worker)
         if worker.alive and (given_up or isinstance(error, Refused | NotAWorker)):
             worker.alive = False
             self._fleet.left(worker)

@@ -95,6 +95,7 @@ class Worker:
     tokenizer_agrees: bool | None = None
     paused: bool = False
     reports_pause: bool = True  # Else only a probe can tell.
+    paused_at: float = 0.0  # When it was first seen in this pause.
     resumed_at: float = -math.inf  # When it was last seen to end a pause.
 
     version: str = DEFAULT

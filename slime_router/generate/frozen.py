@@ -13,6 +13,7 @@ from radix.spelling import spell_packed
 from radix.tree import Tree
 from slime_router.config import Config
 from slime_router.errors import RouterError
+from slime_router.fleet.events import Event
 from slime_router.fleet.policy import Place
 from slime_router.fleet.worker import Registration
 from slime_router.generate.execute import Execution
@@ -122,6 +123,11 @@ class Models:
     def named(self, model: str) -> ServedModel:
         return self.frozen[model].served if model in self.frozen else self.policy
 
+    def _pass_on(self, events: list[Event]) -> None:
+        """What happens to a frozen model's workers is among the run's events."""
+        if events[-1].kind not in ("version", "epoch"):
+            self.policy.fleet.events.add(events[-1].kind, events[-1].text)
+
     async def begin(self, name: str, registrations: Sequence[Registration], hf_checkpoint: str | None = None) -> None:
         """Unless it has workers already. So once it has none, a name can be given to another model."""
         async with self._changing:
@@ -134,6 +140,7 @@ class Models:
                 raise RouterError(f"{name!r} is what the policy is called, so a frozen model needs another name")
             config = dataclasses.replace(self._config, hf_checkpoint=hf_checkpoint)
             model = FrozenModel(name, config, await asyncio.to_thread(ModelFiles.read, config), self._pacer)
+            model.served.fleet.events.on_change = self._pass_on
             self.frozen[name] = model
             if earlier:
                 await earlier.served.fleet.close()

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from slime_router.errors import RouterError
 from slime_router.rollouts.model import Rollout
-from slime_router.rollouts.store.database import Database, OpenSession
+from slime_router.rollouts.store.database import Backlogged, Database, OpenSession
 from slime_router.rollouts.store.log import Entry, Kind, has_passed
 from slime_router.versions import SavedVersions
 
@@ -44,7 +44,13 @@ class Named(Struct, tag=True):
 
 
 class Changes(Struct, tag=True):
-    """Every rollout's id, with a number that changes whenever it does."""
+    """The ids of rollouts, each with a number that changes whenever it does."""
+
+    since: int = 0  # Only those that a record from this stamp on has changed or replaced.
+
+
+class Backlog(Struct, tag=True):
+    pass
 
 
 class Logged(Struct, tag=True):
@@ -73,7 +79,7 @@ class CurrentVersions(Struct, tag=True):
     ask_every_worker: bool
 
 
-Query = Listing | OfSession | Named | Logged | LogEnd | OpenSessions | CurrentVersions | Changes | Image
+Query = Listing | OfSession | Named | Logged | LogEnd | OpenSessions | CurrentVersions | Changes | Backlog | Image
 
 
 class Found(Struct):
@@ -85,6 +91,8 @@ class Found(Struct):
     shard: int = 0
     taken: int = 0  # How many of the ids that were named it has dealt with.
     changes: list[tuple[int, int]] = []
+    count: int = 0  # Of all rollouts.
+    backlog: Backlogged | None = None
     marks: dict[int, int] = {}
     sessions: list[OpenSession] = []
     image: bytes | None = None
@@ -101,8 +109,11 @@ def answer(database: Database, query: Query) -> Found:
             return Found(rollouts, is_last=count == len(ids) < limit)
         case OfSession():
             return _of_session(database, query)
-        case Changes():
-            return Found(changes=database.changes())
+        case Changes(since):
+            with database.transaction():
+                return Found(changes=database.changes(since), count=database.count())
+        case Backlog():
+            return Found(backlog=database.backlog())
         case Named(ids, True, with_experts):
             rollouts, count = _batch(database, ids, with_experts)
             return Found(rollouts, taken=count)

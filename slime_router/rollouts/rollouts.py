@@ -16,7 +16,7 @@ from slime_router.rollouts.deadlines import Deadlines
 from slime_router.rollouts.entries import entry_for
 from slime_router.rollouts.finder import Finder
 from slime_router.rollouts.loader import Loader
-from slime_router.rollouts.model import NO_SETUP, Rollout
+from slime_router.rollouts.model import NO_SETUP, WHOLE_ROLLOUT, Rollout
 from slime_router.rollouts.reader import Reader
 from slime_router.rollouts.records import Record, SetupRecord, TurnRecord, after, with_teachers_part
 from slime_router.rollouts.retention import Retention
@@ -123,13 +123,22 @@ class Rollouts:
             encoded = self._with_consequences(encoded, rollout, after(rollout, record, stamp), replaces)
 
         def apply(_: object) -> None:
+            had_ended = rollout.finished
             self.cache.apply(rollout, record, stamp, new)
+            if rollout.finished and not had_ended:
+                self._count_end(rollout)
             self.retention.after_write()
             if not isinstance(record, TurnRecord):
                 self.deadlines.follow(rollout)
                 self.on_change(rollout)
 
         return self._write(encoded, [encoded.entry] if encoded.entry else [], apply)
+
+    def _count_end(self, rollout: Rollout) -> None:
+        self.stats[f"outcomes.{rollout.outcome}"] += 1
+        reward = rollout.reward_of(WHOLE_ROLLOUT)
+        if reward and reward.train:
+            self.stats.note_reward(reward.value, reward.parts or {})
 
     def _with_consequences(
         self, encoded: EncodedRecord, was: Rollout, will_be: Rollout, replaces: int

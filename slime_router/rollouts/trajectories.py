@@ -1,5 +1,6 @@
 """A rollout's trajectories: where each ends, with what status, and how a row describes its turns."""
 
+import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Container
 from typing import Any, Literal
@@ -96,6 +97,12 @@ def _resent(rollout: Rollout, continued: Container[int]) -> set[int]:
 
 def _request_of(turn: Turn) -> tuple[object, ...]:
     return turn.parent, turn.kept, turn.context, turn.params, turn.adapter, turn.media
+
+
+def replies_digest(rollout: Rollout) -> int:
+    """Equal for rollouts that sampled the very same tokens."""
+    sampled = b"".join(turn.sampled for turn in rollout.turns.values())
+    return int.from_bytes(hashlib.blake2b(sampled, digest_size=7).digest())
 
 
 def trajectory_id(rollout_id: int, turn_id: int) -> str:

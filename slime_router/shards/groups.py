@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from slime_router.errors import RouterError
 from slime_router.rollouts import sessions
+from slime_router.rollouts.groups import views
 from slime_router.rollouts.groups.book import Closed, ClosedGroups, GroupBook, Tables
-from slime_router.rollouts.groups.demand import Demand, DemandMeter, Reading
+from slime_router.rollouts.groups.demand import Demand, DemandMeter, Fate, Reading
 from slime_router.rollouts.groups.group import Group, Member
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.log import Entry
@@ -39,6 +40,8 @@ class ShardGroups:
         tables = Tables(self._read_file, self._write_file, rollouts.store.max_bytes * shards.count)
         self._book = GroupBook(tables, reader.ask, self._cancel_members)
         self._following = Coalesced(self._follow_declared, background)
+        self._background = background
+        self._look = shards.operation(self._look_here)
         self._meter = DemandMeter(rollouts.versions)
         self._note_reading = shards.operation(self._note_reading_here)
         self._demand = shards.operation(self._demand_here)
@@ -97,7 +100,33 @@ class ShardGroups:
         await self._note_reading.at(FIRST_SHARD, reading)
 
     async def _note_reading_here(self, reading: Reading) -> None:
+        if not self._meter.is_the_trainers(reading):
+            return
         self._meter.note(reading)
+        if reading.fates:  # They are only for the viewer, so the trainer does not wait for their commit.
+            self._background.spawn(self._book.note_fates(reading, self._count))
+
+    def _count(self, fate: Fate) -> None:
+        stats = self._rollouts.stats
+        stats[f"groups_read.{fate.cause}"] += 1
+        stats[f"group_rollouts.{fate.cause}"] += fate.rollouts
+        stats[f"group_tokens.{fate.cause}"] += fate.sampled
+        stats["identical_groups"] += fate.is_identical
+
+    @property
+    def wanted(self) -> int:
+        """The groups that a trainer is waiting for. Only the first shard knows."""
+        return self._meter.latest.wanted if self._meter.latest else 0
+
+    async def look(self, asked: views.Look) -> views.Seen:
+        return await self._look.at(FIRST_SHARD, asked)
+
+    async def _look_here(self, asked: views.Look) -> views.Seen:
+        return await views.look(self._book, asked)
+
+    async def waiting_here(self) -> views.Waiting:
+        """Other shards have none."""
+        return await views.waiting(self._book) if self._shards.index == FIRST_SHARD else views.Waiting()
 
     async def demand(self) -> Demand:
         return await self._demand.at(FIRST_SHARD, None)

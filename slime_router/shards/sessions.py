@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from radix.clock import seconds
 from slime_router.generate import aborts
 from slime_router.generate.pipeline import Pipeline
+from slime_router.generation import Json
 from slime_router.rollouts import sessions
 from slime_router.rollouts.keys import SessionKey, new_key
 from slime_router.rollouts.model import Fault, Outcome, Setup
@@ -33,6 +34,18 @@ class Opened(NamedTuple):
 class Running(NamedTuple):
     stored: OpenSession
     in_flight: int
+
+    def described(self, now: float) -> Json:
+        stored = self.stored
+        return {
+            "session_id": stored.session,
+            "rollout_id": f"{stored.rollout:x}",
+            "group_id": stored.group_id,
+            "age": now - seconds(stored.rollout),
+            "idle": 0.0 if self.in_flight else now - seconds(stored.changed),
+            "in_flight": self.in_flight,
+            "suspended": bool(stored.suspended),
+        }
 
 
 class Standing(Struct):

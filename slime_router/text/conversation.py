@@ -24,6 +24,7 @@ from slime_router.errors import BadParameter, RouterError
 from slime_router.generation import IMAGE, ChatPrompt, GenerationRequest, Message, Parsed
 from slime_router.text.formats import END_THINK
 from slime_router.text.messages import NO_ATTACHMENT, NO_IMAGE, tool_listing
+from slime_router.text.outline import Outline, Said
 from slime_router.text.parser import Expected, ReplyParser, ReplyParsers
 from slime_router.text.recognition import History, Note, digest_of, read_note, reasoning_of
 from slime_router.text.template import ChatTemplate
@@ -104,6 +105,7 @@ class Conversation:
         self._tree = tree
         self._append = append
         self._instructions_changed = False
+        self._follows = 0  # The turn whose reply is its last assistant message, if that is known.
         self._messages = _without_billing_line(chat.messages)
         self._leaves_images_out = not model.sees_images and any(message.get("images") for message in self._messages)
         if self._leaves_images_out:
@@ -130,6 +132,7 @@ class Conversation:
         prompt = self._compose()
         prompt.text += chat.prefill
         prompt.is_chat = True
+        self._follows = prompt.expected.turn.id if prompt.expected else 0
         prompt.drops_reply = self._history.drops_a_reply()
         expected = Expected([] if chat.no_call else chat.tools, chat.forced_call, chat.one_call, self._has_grammar)
         self.parser = ReplyParser(self._model.parsers, prompt.text, expected)
@@ -273,6 +276,9 @@ class Conversation:
         reasoning = reasoning_of(message)
         note = Note(len(prompt), digest_of(prompt), b"", bool(reasoning) or END_THINK in text, b"")
         note.request_tag = self._history.request_tag
+        new = self._messages[max(self._history.tags) + 1 :] if self._follows else self._messages
+        reply = Said.of(message | {"content": parsed.content})
+        note.outline = msgspec.msgpack.encode(Outline(self._follows, list(map(Said.of, new)), reply))
         if self._append:
             note.loose_tag, note.instructions_digest = loose_tag, self._instructions_digest
         if reasoning:

@@ -37,6 +37,7 @@ class Note(Struct, array_like=True):
     loose_tag: bytes = b""
     instructions_digest: bytes = b""  # Of the system prompt and the tools.
     request_tag: bytes = b""  # Of the messages that it answers.
+    outline: bytes = b""  # An encoded `Outline`.
 
     @property
     def fork(self) -> str:

@@ -18,6 +18,9 @@ POSITIONS_AT_ONCE = 512
 def load_weights(name: str, device: str | None = None, trust_remote_code: bool = False) -> Any:
     """In float32, so that sampling and scoring agree closely."""
     logging.disable_progress_bar()
+    # If several threads make MKL's first cosine, one in a few hundred processes gets it wrong by 1e-4. The rotary
+    # embeddings would carry that into the logprobs.
+    torch.ones(1).cos()
     folder = model_folder(name, [*FILES, "*.safetensors", "*.safetensors.index.json", *code_files(trust_remote_code)])
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"

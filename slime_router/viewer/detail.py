@@ -1,4 +1,4 @@
-"""One rollout with one of its branches token by token, and a group's rollouts side by side."""
+"""One rollout, with one of its branches token by token."""
 
 import codecs
 import difflib
@@ -7,54 +7,69 @@ from collections.abc import Sequence
 
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
 from radix.spelling import Vocabulary
 from radix.trajectory import Tokens, flatten
-from radix.trie import common_length
 from radix.turn import ID_BYTES, Turn, unpack_ids
 from slime_router.errors import RouterError
 from slime_router.export.rows import PlannedRow
 from slime_router.generation import Json
-from slime_router.rollouts.groups.advantages import advantages
 from slime_router.rollouts.model import Rollout
-from slime_router.rollouts.trajectories import TRAINABLE, describe_turn, flags_of, trajectory_id
-from slime_router.viewer.dialogue import context_messages, reply_message
-from slime_router.viewer.summary import all_rows, mean_or_none, trained_rewards, version_label, why_not_exported
+from slime_router.rollouts.trajectories import TRAINABLE, describe_turn, trajectory_id
+from slime_router.viewer.dialogue import conversation
+from slime_router.viewer.forks import Fork, fork_at, may_be_forks, prompt_of, tokens_through
+from slime_router.viewer.summary import all_rows, version_label, why_not_exported
 
 # A sampled token's state in a branch, one letter each.
 TRAINS, ELSEWHERE, MASKED, DROPPED = "t", "e", "m", "d"
 TOKENS_BEFORE_FORK, TOKENS_AFTER_FORK = 24, 120
-TOKENS_AFTER_PARTING = 400
-MAX_COMPARED = 16
+# Finding a fork reads the whole rollout. Other branches' turns past this many show the cause that was recorded.
+MOST_OTHER_FORKS = 32
 LEAST_LIKELY = 10
 
 
-def _main_row(rows: list[PlannedRow]) -> PlannedRow:
-    return max(rows, key=lambda row: (row.status in TRAINABLE, row.turn))
+def _chosen_row(
+    rollout: Rollout, rows: list[PlannedRow], branch: int | None, find: str, vocabulary: Vocabulary
+) -> PlannedRow:
+    """A branch may have grown since it was linked to. Without one, it is the last that trains and has the text."""
+    if branch is not None and branch not in rollout.turns:
+        raise RouterError("this rollout has no such branch", 404)
+    rows = sorted(rows, key=lambda row: (row.turn == branch, row.status in TRAINABLE, row.turn), reverse=True)
+    if branch is not None:
+        return next((row for row in rows if any(turn.id == branch for turn, _ in row.path(rollout))), rows[0])
+    texts = ((row, vocabulary.decode(flatten(row.path(rollout)).ids.tolist())) for row in rows if find)
+    return next((row for row, text in texts if find.lower() in text.lower()), rows[0])
 
 
-def describe_rollout(rollout: Rollout, branch: int | None, vocabulary: Vocabulary) -> Json:
+def describe_rollout(rollout: Rollout, branch: int | None, find: str, vocabulary: Vocabulary) -> Json:
     maker, rows = all_rows(rollout, vocabulary)
     labels, by_leaf = rollout.labels, {row.turn: row for row in rows}
     described: Json = {
         "id": f"{rollout.id:x}",
         "session": rollout.session,
         "group_id": labels.group_id,
-        "metadata": msgspec.json.format(labels.metadata, indent=0).decode(),
+        "metadata": _labelled(msgspec.json.decode(labels.metadata)),
         "failed": rollout.failed,
         "outcome": rollout.outcome,
-        "outline": [_outlined(rollout, turn, by_leaf.get(turn.id)) for turn in rollout.turns.values()],
+        "fault": rollout.fault if rollout.failed else None,
+        "outline": [],
         "branch": None,
     }
     if not rows:
         return described
-    if branch is not None and branch not in rollout.turns:
-        raise RouterError("this rollout has no such branch", 404)
-    through = [row for row in rows if any(turn.id == branch for turn, _ in row.path(rollout))]
-    row = by_leaf.get(branch or 0) or _main_row(through or rows)  # A branch may have grown since it was linked to.
+    row = _chosen_row(rollout, rows, branch, find, vocabulary)
     path = row.path(rollout)
+    on_path, doubtful = {turn.id for turn, _ in path}, list(may_be_forks(rollout))
+    looked_at = [
+        turn for place, turn in enumerate(reversed(doubtful)) if turn.id in on_path or place < MOST_OTHER_FORKS
+    ]
+    forks = {turn.id: fork_at(rollout, turn, vocabulary) for turn in looked_at}
     tokens = maker.tokens(path, row, rollout.setup)
     sampled = np.flatnonzero(~np.isnan(logprobs := flatten(path).logprobs))
+    described["outline"] = [
+        _outlined(rollout, one, by_leaf.get(one.id), forks.get(one.id)) for one in rollout.turns.values()
+    ]
     described["branch"] = {
         "leaf": f"{row.turn:x}",
         "trajectory": trajectory_id(rollout.id, row.turn),
@@ -62,18 +77,32 @@ def describe_rollout(rollout: Rollout, branch: int | None, vocabulary: Vocabular
         "trained": int(tokens.trains.sum()),
         "not_exported": why_not_exported(rollout, row),
         "least_likely": sampled[np.argsort(logprobs[sampled], kind="stable")[:LEAST_LIKELY]].tolist(),
-        "turns": [_in_branch(rollout, turn, kept, tokens, vocabulary) for turn, kept in path],
+        "turns": [_in_branch(rollout, turn, kept, tokens, forks.get(turn.id), vocabulary) for turn, kept in path],
     }
     return described
 
 
-def _outlined(rollout: Rollout, turn: Turn, row: PlannedRow | None) -> Json:
+def _labelled(metadata: object) -> list[Json]:
+    """As text, since a browser would round a long number. A plain value can be searched for."""
+    if not isinstance(metadata, dict):
+        return [] if metadata is None else [{"key": "metadata", "value": msgspec.json.encode(metadata).decode()}]
+    return [
+        {
+            "key": key,
+            "value": value if isinstance(value, str) else msgspec.json.encode(value).decode(),
+            "is_plain": not isinstance(value, dict | list),
+        }
+        for key, value in metadata.items()
+    ]
+
+
+def _outlined(rollout: Rollout, turn: Turn, row: PlannedRow | None, fork: Fork | None) -> Json:
     return {
         "id": f"{turn.id:x}",
         "parent": f"{turn.parent:x}" if turn.parent else None,
         "sampled": turn.length,
-        "fork": turn.fork,
-        "flags": flags_of(turn),
+        "fork": fork.cause if fork else turn.fork,
+        "flags": turn.flags,
         "agent": turn.agent,
         "status": row and row.status,
         "not_exported": row and why_not_exported(rollout, row),
@@ -82,25 +111,30 @@ def _outlined(rollout: Rollout, turn: Turn, row: PlannedRow | None) -> Json:
     }
 
 
-def _in_branch(rollout: Rollout, turn: Turn, kept: int, tokens: Tokens, vocabulary: Vocabulary) -> Json:
+def _rounded(logprobs: ArrayLike) -> list[float]:
+    return list(np.round(np.asarray(logprobs, np.float64), 4).tolist())
+
+
+def _in_branch(
+    rollout: Rollout, turn: Turn, kept: int, tokens: Tokens, fork: Fork | None, vocabulary: Vocabulary
+) -> Json:
     """`tokens` are the row's, so what they do not train is not shown as trained."""
-    logprobs, ids = turn.sampled_logprobs(), turn.sampled_ids()
+    logprobs, ids, scores = turn.sampled_logprobs(), turn.sampled_ids(), rollout.scores.get(turn.id)
     states = np.where(np.isnan(logprobs), MASKED, ELSEWHERE)
     states[:kept][~np.isnan(tokens.logprobs[turn.start : turn.start + kept])] = TRAINS
     states[kept:] = DROPPED
-    context = vocabulary.decode(unpack_ids(turn.context))
     return describe_turn(turn, kept) | {
         "id": f"{turn.id:x}",
         "worker": turn.worker,
-        "context": context,
+        "context": vocabulary.decode(unpack_ids(turn.context)),
         "ids": ids,
         "pieces": _pieces(ids, vocabulary),
-        "logprobs": np.round(logprobs.astype(np.float64), 4).tolist(),
+        "logprobs": _rounded(logprobs),
+        "teacher": _rounded(np.frombuffer(scores.logprobs, "<f4")) if scores else [],
         "states": "".join(states.tolist()),
         "spans": [(version_label(span), span.end) for span in turn.spans],
-        "messages": context_messages(context),
-        "reply": reply_message(vocabulary.decode(ids[:kept]), context[-40:]),
-        "fork": _fork(rollout, turn, tokens.ids[: turn.start].tobytes(), vocabulary) if turn.fork else None,
+        "conversation": conversation(rollout, turn, vocabulary),
+        "fork": fork and _described_fork(rollout, turn, fork, vocabulary),
     }
 
 
@@ -110,35 +144,24 @@ def _pieces(ids: Sequence[int], vocabulary: Vocabulary) -> list[str]:
     return [decoder.decode(vocabulary.piece(token)) for token in ids]
 
 
-def _whole(rollout: Rollout, turn: Turn) -> bytes:
-    return flatten(rollout.path_to(turn)).ids.tobytes()
-
-
-def _text(packed: bytes, start: int, end: int, vocabulary: Vocabulary) -> str:
+def text_between(packed: bytes, start: int, end: int, vocabulary: Vocabulary) -> str:
     return vocabulary.decode(unpack_ids(packed[max(start, 0) * ID_BYTES : end * ID_BYTES]))
 
 
-def _shared(first: bytes, second: bytes) -> int:
-    return common_length(first, second, 0) // ID_BYTES
-
-
-def _fork(rollout: Rollout, turn: Turn, prompt: bytes, vocabulary: Vocabulary) -> Json:
-    """The prompt, beside the recorded history that it follows furthest without taking all of it."""
-    earlier = [other for other in rollout.turns.values() if other.id < turn.id][-MAX_COMPARED:]
-    if turn.link != "whole":
-        earlier = [rollout.turns[turn.parent]]
-    histories = (_whole(rollout, other) for other in reversed(earlier))
-    left = (history for history in histories if not prompt.startswith(history))
-    history = max(left, key=lambda history: _shared(history, prompt), default=b"")
-    at = _shared(history, prompt)
+def _described_fork(rollout: Rollout, turn: Turn, fork: Fork, vocabulary: Vocabulary) -> Json:
+    """The prompt, beside the history that it leaves."""
+    history, prompt, at = tokens_through(rollout, fork.left), prompt_of(rollout, turn), fork.position
     recorded, sent = (
-        re.findall(r"\w+|\s|[^\w\s]+", _text(one, at, at + TOKENS_AFTER_FORK, vocabulary)) for one in (history, prompt)
+        re.findall(r"\w+|\s|[^\w\s]+", text_between(one, at, at + TOKENS_AFTER_FORK, vocabulary))
+        for one in (history, prompt)
     )
     changes = difflib.SequenceMatcher(None, recorded, sent, autojunk=False).get_opcodes()
     return {
-        "cause": turn.fork,
+        "cause": fork.cause,
+        "left": f"{fork.left.id:x}",
         "position": at,
-        "before": _text(prompt, at - TOKENS_BEFORE_FORK, at, vocabulary),
+        "lost_replies": fork.lost_replies,
+        "before": text_between(prompt, at - TOKENS_BEFORE_FORK, at, vocabulary),
         "recorded": _marked(recorded, [(kind, start, end) for kind, start, end, _, _ in changes]),
         "sent": _marked(sent, [(kind, start, end) for kind, _, _, start, end in changes]),
     }
@@ -154,47 +177,3 @@ def _marked(words: list[str], changes: list[tuple[str, int, int]]) -> list[tuple
             text = runs.pop()[0] + text
         runs.append((text, differs))
     return [run for run in runs if run[0]]
-
-
-def describe_group(rollouts: list[Rollout], vocabulary: Vocabulary) -> Json:
-    """The best first. Each of the others is shown from where it parts from that one."""
-    all_plans = {rollout.id: all_rows(rollout, vocabulary)[1] for rollout in rollouts}
-    given = {rollout.id: trained_rewards(rollout, all_plans[rollout.id]) for rollout in rollouts}
-    rewards = {rollout: mean_or_none(own) for rollout, own in given.items()}
-    trains = [one.id for one in rollouts if any(why_not_exported(one, row) is None for row in all_plans[one.id])]
-    counted = {rollout: given[rollout] for rollout in trains if given[rollout]}
-    advantage = dict(zip(counted, map(mean_or_none, advantages(list(counted.values()))), strict=True))
-    rollouts = sorted(
-        rollouts, key=lambda rollout: (rewards[rollout.id] is None, -(rewards[rollout.id] or 0), rollout.id)
-    )
-    plans = [all_plans[rollout.id] for rollout in rollouts]
-    # A side call, such as one for a title, can be the last branch; the episode is the longest.
-    leaves = [
-        max((one.turns[row.turn] for row in rows), key=lambda turn: turn.end, default=None)
-        for one, rows in zip(rollouts, plans, strict=True)
-    ]
-    packed = [_whole(rollout, leaf) if leaf else b"" for rollout, leaf in zip(rollouts, leaves, strict=True)]
-    common = min((_shared(packed[0], other) for other in packed[1:] if other), default=0)
-    members = []
-    for rollout, rows, leaf, own in zip(rollouts, plans, leaves, packed, strict=True):
-        parts_at = common if rollout is rollouts[0] else max(_shared(packed[0], own), common)
-        members.append(
-            {
-                "id": f"{rollout.id:x}",
-                "session": rollout.session,
-                "leaf": leaf and f"{leaf.id:x}",
-                "statuses": sorted({why_not_exported(rollout, row) or row.status for row in rows})
-                or ["failed"] * rollout.failed,
-                "flags": sorted({flag for turn in rollout.turns.values() for flag in flags_of(turn)}),
-                "reward": rewards[rollout.id],
-                "advantage": advantage.get(rollout.id),
-                "turns": len(rollout.turns),
-                "length": len(own) // ID_BYTES,
-                "parts_at": parts_at,
-                "as_the_best": _text(own, max(common, parts_at - TOKENS_AFTER_FORK), parts_at, vocabulary),
-                "own": _text(own, parts_at, parts_at + TOKENS_AFTER_PARTING, vocabulary),
-            }
-        )
-    before = _text(packed[0], common - TOKENS_AFTER_FORK, common, vocabulary)
-    mean = mean_or_none([rewards[rollout] or 0.0 for rollout in counted])
-    return {"common": common, "before": before, "mean": mean, "members": members}

@@ -1,70 +1,104 @@
-"""A turn as a conversation. Only tokens are recorded, so this is read off the marks that templates and models write."""
+"""A chat turn as the messages that were sent, found in its text by its outline. Any other turn has only its text."""
 
-import re
+from itertools import pairwise
+from typing import NamedTuple
 
+from radix.spelling import Vocabulary
+from radix.turn import Turn, unpack_ids
 from slime_router.generation import Json
-from slime_router.text import formats
-
-ROLE = re.compile(
-    r"(?:<\|im_start\|>|<\|start_header_id\|>|<\|turn>|<start_of_turn>|<\|start\|>)(system|developer|user|assistant|"
-    r"model|tool|ipython|environment|functions)(?:<\|end_header_id\|>|<\|im_sep\|>)?"
-    r"|<[|｜](system|user|assistant|observation|tool)[|｜]>"
-    r"|(\[INST\]|\[/INST\]|\[SYSTEM_PROMPT\]|\[TOOL_RESULTS\]|<\|tool_response>|<｜tool▁output▁begin｜>)"
-    r"|(?:^|(?<=\|>))(system|user|assistant|tool):",
-    re.IGNORECASE | re.MULTILINE,
-)
-ROLES = {
-    **dict.fromkeys(("ipython", "environment", "functions", "observation", "[tool_results]"), "tool"),
-    **dict.fromkeys(("<|tool_response>", "<｜tool▁output▁begin｜>"), "tool"),
-    **dict.fromkeys(("developer", "[system_prompt]"), "system"),
-    **dict.fromkeys(("model", "[/inst]"), "assistant"),
-    "[inst]": "user",
-}
-# Marks that say nothing once the text has been taken apart.
-MARKS = re.compile(
-    r"<\|channel\|>\w+|<[|｜][^<>\s]{1,40}>|<\w{1,30}\|>|</?(?:tool_call|tool_response|think|s|end_of_\w+)>|\[/[A-Z_]+\]"
-)
-NAME = re.compile(r'"name":\s*"([^"]+)"|([\w.-]+)\(')
+from slime_router.rollouts.model import Rollout
+from slime_router.text.outline import Excerpt, Outline, Said, read_outline
+from slime_router.text.recognition import read_note
 
 
-def _tidy(text: str) -> str:
-    return MARKS.sub("", text).strip()
+class Located(NamedTuple):
+    said: Said
+    texts: list[tuple[int, int]]  # Those that were found.
+    reasoning: tuple[int, int] | None
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        return sorted([*self.texts, *filter(None, [self.reasoning])])
 
 
-def context_messages(text: str) -> list[Json]:
-    """Without any mark, it is all one message of no role."""
-    messages = []
-    role, start = "context", 0
-    for mark in (*ROLE.finditer(text), None):
-        said = text[start : mark.start() if mark else len(text)]
-        if role == "user" and said.lstrip().startswith("<tool_response>"):
-            role = "tool"
-        if _tidy(said):
-            messages.append(reply_message(said) if role == "assistant" else {"role": role, "text": _tidy(said)})
-        if mark:
-            name = next(filter(None, mark.groups())).lower()
-            role, start = ROLES.get(name, name), mark.end()
-    return messages
+def outline_of(turn: Turn) -> Outline | None:
+    encoded = read_note(turn.note).outline if turn.note else b""
+    return read_outline(encoded) if encoded else None
 
 
-def reply_message(text: str, prompt_end: str = "") -> Json:
-    reasoning = ""
-    for form in formats.REASONING.values():
-        if text.lstrip().startswith(form.opening) or prompt_end.rstrip().endswith(form.opening.rstrip()):
-            reasoning, _, text = text.lstrip().removeprefix(form.opening).partition(form.closing)
-            break
-    calls = []
-    field = formats.CALLS[name].field if (name := formats.calls_in(text)) else None
-    openings = list(re.finditer(field.get("open_pattern") or re.escape(field["open"]), text)) if field else []
-    for opening, following in zip(openings, [*openings[1:], None], strict=False):
-        arguments = text[opening.end() : following.start() if following else len(text)]
-        named = NAME.search(arguments)
-        function = opening.groupdict().get("name") or (named and next(filter(None, named.groups())))
-        calls.append({"name": function or "?", "text": _tidy(arguments)})
-    said = text[: openings[0].start()] if openings else text
-    return {
-        "role": "assistant",
-        "reasoning": _tidy(reasoning),
-        "text": _tidy(ROLE.sub("", said) if calls else said),
-        "calls": calls,
-    }
+def whole_chat(rollout: Rollout, outline: Outline) -> list[Said]:
+    """All the messages that a turn answers."""
+    parts = [outline.messages]
+    while outline.after in rollout.turns and (earlier := outline_of(rollout.turns[outline.after])):
+        parts += [[earlier.reply], earlier.messages]
+        outline = earlier
+    return [said for part in reversed(parts) for said in part]
+
+
+def _locate(messages: list[Said], text: str) -> list[Located]:
+    """From the end, since a turn's own text may begin in the middle of its chat."""
+    end = len(text)
+
+    def span_of(excerpt: Excerpt | None) -> tuple[int, int] | None:
+        nonlocal end
+        at = excerpt.last_in(text, end) if excerpt else None
+        if excerpt is None or at is None:
+            return None
+        end = at
+        return at, at + excerpt.length
+
+    located = []
+    for said in reversed(messages):
+        texts = list(filter(None, map(span_of, reversed(said.texts))))
+        located.append(Located(said, texts[::-1], span_of(said.reasoning)))
+    return located[::-1]
+
+
+def _described(located: list[Located], text: str) -> list[Json]:
+    """What was not found as it was sent is shown as the model read it: all that lies between its neighbours."""
+    described, start = [], 0
+    for place, one in enumerate(located):
+        end = next((later.spans[0][0] for later in located[place + 1 :] if later.spans), len(text))
+        said, is_whole = one.said, len(one.texts) == len(one.said.texts)
+        after_reasoning = one.reasoning[1] if one.reasoning else start
+        last = max((span[1] for span in one.spans), default=start)
+        message = {
+            "role": said.role,
+            "reasoning": text[slice(*one.reasoning)] if one.reasoning else "",
+            "text": "\n".join(text[slice(*span)] for span in one.texts)
+            if is_whole
+            else text[after_reasoning:end].strip(),
+            "rewritten": not is_whole,
+            "calls": _calls(said.calls, text[last:end] if is_whole else ""),
+        }
+        described.append(message)
+        start = last
+    return described
+
+
+def _calls(names: list[str], text: str) -> list[Json]:
+    """Each has its text from the line on which its name stands."""
+    starts, at = [], 0
+    for name in names:
+        found = text.find(name, at)
+        starts.append(max(text.rfind("\n", at, found) + 1, at) if found >= 0 else at)
+        at = found + len(name) if found >= 0 else at
+    spans = pairwise([*starts, len(text)])
+    return [{"name": name, "text": text[start:end].strip()} for name, (start, end) in zip(names, spans, strict=True)]
+
+
+def conversation(rollout: Rollout, turn: Turn, vocabulary: Vocabulary) -> Json | None:
+    """The messages in a turn's own context, and its reply."""
+    outline = outline_of(turn)
+    if outline is None:
+        return None
+    text = vocabulary.decode(unpack_ids(turn.context))
+    is_plain = outline.after == turn.parent and not turn.fork
+    located = _locate(outline.messages if is_plain else whole_chat(rollout, outline), text)
+    if turn.parent and not (is_plain and outline.after):  # The first messages are in the turns before it.
+        located = located[next((place for place, one in enumerate(located) if one.spans), len(located) - 1) :]
+    ids = turn.sampled_ids()
+    ends_in_special = turn.finish == "stop" and ids[-1] in vocabulary.specials
+    sampled = vocabulary.decode(ids[:-1] if ends_in_special else ids)
+    [reply] = _described(_locate([outline.reply], sampled), sampled)
+    return {"messages": _described(located, text), "reply": reply}

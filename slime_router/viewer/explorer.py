@@ -4,35 +4,44 @@ Nothing is done for the viewer until someone opens it. From then on each questio
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from radix.clock import seconds, stamp_at
 from radix.spelling import Vocabulary
 from radix.turn import unpack_ids
+from slime_router.errors import RouterError
 from slime_router.generation import Json
-from slime_router.rollouts.filters import Filter
+from slime_router.rollouts.groups.views import Look, Seen
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.reader import Changes, Found, Named, Query
+from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.tasks import Background, Coalesced
-from slime_router.viewer.catalog import Catalog, Order, Position
+from slime_router.versions import SavedVersions, Versions
+from slime_router.viewer.catalog import Catalog
+from slime_router.viewer.health import Sums
+from slime_router.viewer.search import Position, Search
 from slime_router.viewer.summary import summarise
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PAGE_ROLLOUTS = 50
 READ_AT_ONCE = 256
+GROUPED_AT_ONCE = 4096
 # A question waits this long for the catalog, and a search of texts goes on for this long. The page then asks again.
 PATIENCE_SECONDS = 1.5
+COMMIT_SECONDS = 30  # A record is in the store this long after its stamp, at the latest.
 
 
 class RolloutList(Struct, tag=True):
-    wanted: Filter
-    order: Order
-    text: str = ""  # To be found in a rollout or in its names.
+    search: Search
     after: Position | None = None
     limit: int = PAGE_ROLLOUTS
 
@@ -42,7 +51,7 @@ class Totals(Struct, tag=True):
 
 
 class Health(Struct, tag=True):
-    pass
+    search: Search
 
 
 class Whole(Struct, tag=True):
@@ -54,34 +63,34 @@ Question = RolloutList | Totals | Health | Whole
 
 class Answer(Struct):
     pending: int = 0  # Rollouts that the catalog does not have yet.
+    is_missing: bool = False  # Its shard gave none.
     listed: list[tuple[Position, Json]] = []
     named: list[Json] = []  # Those whose name is the very text that is searched for.
     stopped_at: Position | None = None  # If the list goes on.
     count: int = 0
-    totals: Json = {}
-    versions: list[Json] = []
-    groups: list[tuple[str, int, float, float, float, str]] = []
+    sums: Sums = Sums([], [])
     rollouts: list[Rollout] = []
 
 
+class Source(NamedTuple):
+    read: Callable[[Query], Awaitable[Found]]
+    look: Callable[[Look], Awaitable[Seen]]
+    versions: Callable[[], Awaitable[SavedVersions | None]]
+    vocabulary: Callable[[], Vocabulary]
+
+
 class Explorer:
-    def __init__(
-        self,
-        read: Callable[[Query], Awaitable[Found]],
-        vocabulary: Callable[[], Vocabulary],
-        store: Path,
-        *,
-        write: bool,
-    ) -> None:
-        self._read = read
-        self._vocabulary = vocabulary
-        self._path = store.with_suffix(".catalog")
+    def __init__(self, source: Source, store: Path, *, write: bool) -> None:
+        self._source = source
+        self._path: Path | None = store.with_suffix(".catalog")
         self._write = write
         self._catalog: Catalog | None = None
         self._in_use = asyncio.Lock()
         self._background = Background()
         self._updates = Coalesced(self._update, self._background)
+        self._groupings = Coalesced(self._group, self._background)
         self._pending = 0
+        self._complete_before = 0  # The catalog has every record with an earlier stamp.
 
     async def close(self) -> None:
         async with self._in_use:
@@ -93,27 +102,52 @@ class Explorer:
         async with self._in_use:
             if self._catalog is None:
                 self._catalog = await asyncio.to_thread(Catalog, self._path, write=self._write)
-            return await asyncio.to_thread(work, self._catalog)
+            try:
+                return await asyncio.to_thread(work, self._catalog)
+            except StoreError:  # As on a full disk. The next question gets a copy in memory.
+                self._catalog.close()
+                self._catalog, self._write, self._complete_before = None, False, 0
+                raise
+
+    async def _outdated(self, since: int) -> tuple[dict[int, int], list[int]]:
+        found = await self._source.read(Changes(since))
+        changes = dict(found.changes)
+        outdated = await self._with_catalog(lambda catalog: catalog.outdated(changes, found.count))
+        return await self._outdated(0) if outdated is None else (changes, outdated)
 
     async def _update(self) -> None:
-        changes = dict((await self._read(Changes())).changes)
-        outdated = await self._with_catalog(lambda catalog: catalog.outdated(changes))
+        changes, outdated = await self._outdated(self._complete_before)
         self._pending = len(outdated)
         try:
+            versions = Versions(await self._source.versions()) if outdated else Versions()
             while outdated:
-                found = await self._read(Named(outdated[: -READ_AT_ONCE - 1 : -1], some=True))
-                summaries = (summarise(rollout, self._vocabulary()) for rollout in found.rollouts)
-                await self._with_catalog(lambda catalog: catalog.add(summaries, changes))  # noqa: B023
+                found = await self._source.read(Named(outdated[: -READ_AT_ONCE - 1 : -1], some=True))
+                summaries = (summarise(one, versions, self._source.vocabulary()) for one in found.rollouts)
+                await self._with_catalog(partial(Catalog.add, summaries=summaries, changes=changes))
                 del outdated[-found.taken :]
                 self._pending = len(outdated)
         finally:
             self._pending = 0
+        if changes:
+            self._complete_before = stamp_at(seconds(max(changes.values()) // 2) - COMMIT_SECONDS)
+
+    async def _group(self) -> None:
+        await asyncio.shield(self._updates.request())
+        try:
+            size = (await self._source.look(Look())).size
+            ungrouped = await self._with_catalog(lambda catalog: catalog.ungrouped(size))
+            for first in range(0, len(ungrouped), GROUPED_AT_ONCE):
+                some = ungrouped[first : first + GROUPED_AT_ONCE]
+                group_of = dict.fromkeys(some, 0) | (await self._source.look(Look(size, some))).group_of
+                await self._with_catalog(partial(Catalog.set_groups, group_of=group_of))
+        except RouterError as error:  # The page says so, since it asks about groups too.
+            logger.debug("the viewer cannot learn the groups: %s", error)
 
     async def answer(self, question: Question) -> Answer:
         if isinstance(question, Whole):
-            found = await self._read(Named(question.ids))
+            found = await self._source.read(Named(question.ids))
             return Answer(rollouts=[rollout.unlinked() for rollout in found.rollouts])
-        update = self._updates.request()
+        update = (self._groupings if isinstance(question, Health) else self._updates).request()
         is_far_behind = self._pending > 100 * READ_AT_ONCE
         await asyncio.wait([update], timeout=0 if is_far_behind else PATIENCE_SECONDS)
         pending = 0 if update.done() else max(self._pending, 1)
@@ -121,12 +155,11 @@ class Explorer:
             update.result()
         match question:
             case Totals():
-                return Answer(pending, totals=await self._with_catalog(Catalog.totals))
-            case Health():
-                versions = await self._with_catalog(Catalog.by_version)
-                return Answer(pending, versions=versions, groups=await self._with_catalog(Catalog.groups))
-        answer = Answer(pending, count=await self._with_catalog(lambda catalog: catalog.count(question.wanted)))
-        if question.text:
+                return Answer(pending, sums=Sums(await self._with_catalog(Catalog.versions), []))
+            case Health(search):
+                return Answer(pending, sums=await self._with_catalog(lambda catalog: catalog.sums(search)))
+        answer = Answer(pending, count=await self._with_catalog(lambda catalog: catalog.count(question.search)))
+        if question.search.text:
             await self._search_texts(question, answer)
             return answer
         listed = await self._listed(question, question.after, question.limit + 1)
@@ -138,21 +171,23 @@ class Explorer:
     async def _listed(
         self, asked: RolloutList, after: Position | None, limit: int, name: str = ""
     ) -> list[tuple[Position, Json]]:
-        return await self._with_catalog(lambda catalog: catalog.listed(asked.wanted, asked.order, after, limit, name))
+        return await self._with_catalog(lambda catalog: catalog.listed(asked.search, after, limit, name))
 
-    async def _search_texts(self, search: RolloutList, answer: Answer) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        if search.after is None:
-            answer.named = [row for _, row in await self._listed(search, None, search.limit, search.text.strip())]
-        candidates = await self._listed(search, search.after, 16 * READ_AT_ONCE)
+    async def _search_texts(self, asked: RolloutList, answer: Answer) -> None:
+        deadline, text = time.monotonic() + PATIENCE_SECONDS, asked.search.text
+        if asked.after is None:
+            answer.named = [row for _, row in await self._listed(asked, None, asked.limit, text)]
+        candidates = await self._listed(asked, asked.after, 16 * READ_AT_ONCE)
         answer.stopped_at = candidates[-1][0] if len(candidates) == 16 * READ_AT_ONCE else None
         while candidates:
-            found = await self._read(Named([rollout for (_, rollout), _ in candidates[:READ_AT_ONCE]], some=True))
-            hits = await asyncio.to_thread(_mentioning, found.rollouts, search.text.lower(), self._vocabulary())
+            found = await self._source.read(
+                Named([rollout for (_, rollout), _ in candidates[:READ_AT_ONCE]], some=True)
+            )
+            hits = await asyncio.to_thread(_mentioning, found.rollouts, text.lower(), self._source.vocabulary())
             seen, candidates = candidates[: found.taken], candidates[found.taken :]
             answer.listed += [(position, row) for position, row in seen if position[1] in hits]
-            if len(answer.listed) > search.limit:
-                del answer.listed[search.limit :]
+            if len(answer.listed) > asked.limit:
+                del answer.listed[asked.limit :]
                 answer.stopped_at = answer.listed[-1][0]
                 return
             if candidates and (answer.named or time.monotonic() > deadline):

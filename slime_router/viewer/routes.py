@@ -1,30 +1,44 @@
 """`/ui`: the viewer's files, and the data behind it. Looking at a rollout does not deliver it."""
 
 import asyncio
-from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib.resources import files
+from typing import Annotated, NamedTuple
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
+from radix.clock import seconds
 from radix.spelling import Vocabulary
 from slime_router.errors import RouterError
 from slime_router.generation import Json
 from slime_router.rollouts.filters import Filter
-from slime_router.rollouts.groups.advantages import are_all_equal
+from slime_router.rollouts.groups.group import Group, GroupState
+from slime_router.rollouts.groups.table import UNSIZED
+from slime_router.rollouts.groups.views import Look, Seen
 from slime_router.rollouts.model import Rollout
-from slime_router.viewer.catalog import Order, Position
-from slime_router.viewer.detail import describe_group, describe_rollout
+from slime_router.viewer import health
+from slime_router.viewer.comparison import MOST_SHOWN, describe_group
+from slime_router.viewer.detail import describe_rollout
 from slime_router.viewer.explorer import Answer, Health, Question, RolloutList, Totals, Whole
-from slime_router.viewer.summary import UNTRAINED
+from slime_router.viewer.search import Position, Search
 from slime_router.web.exchange import JSON, json_response
 
 MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 # Model output is untrusted. Should markup ever reach the page, it still could not run or load anything.
 HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'", "X-Content-Type-Options": "nosniff"}
-MAX_GROUP = 64
+
+
+class Run(NamedTuple):
+    """A live router, or a data folder."""
+
+    ask: Callable[[Question], Awaitable[list[Answer]]]  # Every shard.
+    look: Callable[[Look], Awaitable[Seen]]
+    events: Callable[[], Awaitable[Json]]
+    status: Callable[[], Awaitable[Json]]  # A live router's workers and figures, or a folder's name.
+    notices: Callable[[], Awaitable[list[str]]]  # What is wrong just now.
+    vocabulary: Callable[[], Vocabulary]
 
 
 def _id(text: str) -> int:
@@ -42,37 +56,9 @@ def _position(text: str) -> Position:
         raise RouterError(f"{text!r:.40} is not a place in a list") from None
 
 
-def _rollout_list(form: dict[str, str], after: Position | None) -> RolloutList:
-    """The search form has one value for each of a filter's fields, and metadata as KEY=VALUE."""
-    text, order = form.pop("text", ""), {name: form.pop(name) for name in Order.__struct_fields__ if name in form}
-    fields: Json = {"group_id" if name == "group" else name: value for name, value in form.items()}
-    unknown = fields.keys() - set(Filter.__struct_fields__)
-    if unknown:
-        raise RouterError(f"the search is not valid: there is no field {min(unknown)!r:.40}")
-    if "metadata" in form:
-        key, equals, value = form["metadata"].partition("=")
-        if not equals:
-            raise RouterError("metadata is searched as KEY=VALUE")
-        fields["metadata"] = {key: value}
-    fields |= {name: [form[name]] for name in ("status", "flag") if name in form}
-    try:
-        wanted = msgspec.convert(fields, Filter, strict=False)
-        return RolloutList(wanted, msgspec.convert(order, Order, strict=False), text, after)
-    except msgspec.ValidationError as error:
-        raise RouterError(f"the search is not valid: {error}") from None
-
-
 class ViewerRoutes:
-    def __init__(
-        self,
-        ask: Callable[[Question], Awaitable[list[Answer]]],
-        status: Callable[[], Awaitable[Json]],
-        vocabulary: Callable[[], Vocabulary],
-    ) -> None:
-        """`ask` asks every shard that is up. `status` gives `events`, and of a live router its workers and figures."""
-        self._ask = ask
-        self._status = status
-        self._vocabulary = vocabulary
+    def __init__(self, run: Run) -> None:
+        self._run = run
         self._files = {}
         for file in (files(__package__) / "static").iterdir():
             suffix = file.name.rpartition(".")[2]
@@ -80,6 +66,7 @@ class ViewerRoutes:
                 self._files[file.name] = file.read_bytes(), MEDIA_TYPES[suffix]
         self.router = APIRouter(include_in_schema=False)
         for path, route in (
+            ("/ui/data/notices", self.notices),
             ("/ui/data/overview", self.overview),
             ("/ui/data/health", self.health),
             ("/ui/data/rollouts", self.rollouts),
@@ -96,56 +83,97 @@ class ViewerRoutes:
         content, media_type = self._files[name]
         return Response(content, media_type=media_type, headers=HEADERS)
 
-    async def overview(self) -> Response:
-        answers, status = await asyncio.gather(self._ask(Totals()), self._status())
-        totals = {name: sum(answer.totals[name] for answer in answers) for name in answers[0].totals}
-        return json_response(status | {"totals": totals, "pending": _pending(answers)})
+    async def notices(self) -> Response:
+        return json_response({"notices": await self._run.notices()})
 
-    async def health(self) -> Response:
-        answers, status = await asyncio.gather(self._ask(Health()), self._status())
-        versions = await asyncio.to_thread(_by_version, answers)
-        return json_response({"versions": versions, "events": status["events"], "pending": _pending(answers)})
+    async def overview(self) -> Response:
+        answers, status, events = await asyncio.gather(self._run.ask(Totals()), self._run.status(), self._run.events())
+        totals = health.totals(row for answer in answers for row in answer.sums.versions)
+        return json_response(status | events | {"totals": totals} | _gaps(answers))
+
+    async def health(self, request: Request) -> Response:
+        answers = await self._run.ask(Health(Search.from_form(dict(request.query_params))))
+        gaps, seen = _gaps(answers), Seen(size=0)
+        try:
+            seen = seen if gaps["pending"] else await self._run.look(Look(verdicts=True))
+        except RouterError as error:
+            gaps["no_groups"] = str(error)
+        rest = await self._run.events() | gaps | {"size": _size(seen)}
+        return await _in_thread(lambda: {"versions": health.by_version([one.sums for one in answers], seen)} | rest)
 
     async def rollouts(self, request: Request) -> Response:
-        query = {name: value for name, value in request.query_params.items() if value}
-        after = _position(query.pop("after")) if "after" in query else None
-        search = _rollout_list(query, after)
-        answers = await self._ask(search)
-        rows, stopped_at = _merged(answers, search.limit)
+        form = dict(request.query_params)
+        after = form.pop("after", "")
+        asked = RolloutList(Search.from_form(form), _position(after) if after else None)
+        answers = await self._run.ask(asked)
+        rows, stopped_at = _merged(answers, asked.limit)
         return json_response(
             {
                 "rollouts": rows,
                 "named": [row for answer in answers for row in answer.named],
                 "after": stopped_at and f"{stopped_at[0]!r}:{stopped_at[1]:x}",
                 "count": sum(answer.count for answer in answers),
-                "pending": _pending(answers),
+                **_gaps(answers),
             }
         )
 
-    async def _whole(self, ids: list[int]) -> list[Rollout]:
-        return [rollout.linked() for answer in await self._ask(Whole(ids)) for rollout in answer.rollouts]
+    async def _whole(self, ids: list[int]) -> tuple[list[Rollout], Json]:
+        answers = await self._run.ask(Whole(ids))
+        return [rollout.linked() for answer in answers for rollout in answer.rollouts], _gaps(answers)
 
-    async def rollout(self, rollout: str, branch: str = "") -> Response:
+    async def rollout(self, rollout: str, branch: str = "", find: str = "") -> Response:
         leaf = _id(branch) if branch else None
-        for found in await self._whole([_id(rollout)]):
-            return await _in_thread(lambda: describe_rollout(found, leaf, self._vocabulary()))  # noqa: B023
+        found, gaps = await self._whole([_id(rollout)])
+        if found:
+            return await _in_thread(lambda: describe_rollout(found[0], leaf, find.strip(), self._run.vocabulary()))
+        if gaps["missing_shards"]:
+            raise RouterError("this rollout may be on a shard that does not answer", 503)
         raise RouterError("this rollout has been dropped or deleted, or never was", 404)
 
-    async def group(self, name: str) -> Response:
-        answers = await self._ask(RolloutList(Filter(group_id=name), Order(), limit=MAX_GROUP))
-        rollouts = await self._whole([_id(row["id"]) for row in _merged(answers, MAX_GROUP)[0]])
-        counts = {"count": sum(answer.count for answer in answers), "pending": _pending(answers)}
+    async def group(
+        self, name: str, rollout: str = "", size: Annotated[int | None, Query(ge=1, le=UNSIZED)] = None
+    ) -> Response:
+        """The use of a name that has this rollout, or else its latest."""
+        members = [_id(rollout)] if rollout else []
+        seen = await self._run.look(Look(size, members, name))
+        if not seen.uses and name != name.strip():
+            seen = await self._run.look(Look(size, members, name.strip()))
+        use = next((one for one in seen.uses if not members or one.id in seen.group_of.values()), None)
+        if use is None:  # The store has forgotten the group, though it may still have rollouts of that name.
+            answers = await self._run.ask(RolloutList(Search(Filter(group_id=name)), limit=MOST_SHOWN))
+            members = [_id(row["id"]) for row in _merged(answers, MOST_SHOWN)[0]]
+        rollouts, gaps = await self._whole(list(use.members) if use else members)
+        is_whole = use and (use.state is GroupState.COMPLETE or (seen.size == UNSIZED and not use.sessions))
+        choice = seen.choice if is_whole and use and len(rollouts) == len(use.members) else None
+        about = gaps | {"size": _size(seen), "use": use and _described(use), "uses": list(map(_described, seen.uses))}
         if not rollouts:
-            return json_response({"members": []} | counts)
-        return await _in_thread(lambda: describe_group(rollouts, self._vocabulary()) | counts)
+            return json_response({"members": []} | about)
+        return await _in_thread(lambda: describe_group(rollouts, choice, self._run.vocabulary()) | about)
+
+
+def _size(seen: Seen) -> int | None:
+    return None if seen.size == UNSIZED else seen.size
+
+
+def _described(use: Group) -> Json:
+    return {
+        "time": seconds(use.id),
+        "rollout": f"{next(iter(use.members), 0):x}",
+        "members": len(use.members),
+        "state": use.state,
+        "fate": use.fate,
+        "train": use.train,
+        "is_declared": bool(use.sessions),
+    }
 
 
 async def _in_thread(describe: Callable[[], Json]) -> Response:
     return Response(await asyncio.to_thread(lambda: msgspec.json.encode(describe())), media_type=JSON.decode())
 
 
-def _pending(answers: list[Answer]) -> int:
-    return sum(answer.pending for answer in answers)
+def _gaps(answers: list[Answer]) -> Json:
+    """What a page must own up to."""
+    return {"pending": sum(one.pending for one in answers), "missing_shards": sum(one.is_missing for one in answers)}
 
 
 def _merged(answers: list[Answer], limit: int) -> tuple[list[Json], Position | None]:
@@ -156,38 +184,3 @@ def _merged(answers: list[Answer], limit: int) -> tuple[list[Json], Position | N
     if len(listed) > limit:
         horizon = listed[limit - 1][0]
     return [row for _, row in listed[:limit]], horizon
-
-
-def _by_version(answers: list[Answer]) -> list[Json]:
-    """A rollout counts under its newest version, and a group under that of its latest rollout."""
-    sums: dict[str, Counter[str]] = defaultdict(Counter)
-    orders = {}
-    for row in (row for answer in answers for row in answer.versions):
-        sums[row["version"]].update(row["sums"])
-        orders[row["version"]] = tuple(row["order"])
-    parts = defaultdict(list)
-    for name, *part in (group for answer in answers for group in answer.groups):
-        parts[name].append(part)
-    for group in parts.values():
-        counts, least, most, times, versions = zip(*group, strict=True)
-        if sum(counts) > 1:
-            sums[max(zip(times, versions, strict=True))[1]].update(
-                groups=1, uninformative=int(are_all_equal([*least, *most]))
-            )
-    return [_health_of(version, sums[version]) for version in sorted(orders, key=orders.__getitem__)]
-
-
-def _health_of(version: str, sums: Counter[str]) -> Json:
-    def mean(part: str, whole: str) -> float | None:
-        return sums[part] / sums[whole] if sums[whole] else None
-
-    return {
-        "version": version,
-        "rollouts": sums["rollouts"],
-        "reward": mean("reward", "rewarded"),
-        "evaluation": mean("evaluation_reward", "evaluated"),
-        **{name: mean(name, "rollouts") for name in ("length", "truncated", "staleness")},
-        "uninformative": mean("uninformative", "groups"),
-        "sampled": sums["sampled"],
-        "untrained": {cause: sums[cause] for cause in UNTRAINED if sums[cause]},
-    }

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 from statistics import fmean
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
-from msgspec.structs import replace
 
 from radix.clock import seconds
 from radix.spelling import Vocabulary
@@ -14,10 +15,12 @@ from radix.turn import Span, Turn
 from slime_router.export.rows import PlannedRow, RowMaker
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.model import Rollout
-from slime_router.rollouts.trajectories import TRAINABLE, flags_of
-from slime_router.versions import DEFAULT, Versions, number_of
+from slime_router.rollouts.trajectories import TRAINABLE, flags_of, replies_digest
+from slime_router.versions import DEFAULT, MAX_KNOWN, Versions, number_of
+from slime_router.viewer.forks import fork_at, may_be_forks
 
 PREVIEW_TOKENS = 16
+MOST_FORKS_SOUGHT = 8
 # Why a sampled token is in no row of a default export, or has mask 0 there.
 UNTRAINED = ("masked", "left_out", "trimmed", "abandoned", "aborted", "failed", "evaluation")
 SEPARATOR = "\x1f"
@@ -38,8 +41,8 @@ class Summary(NamedTuple):
     statuses: str
     flags: str
     models: str
-    versions: str
-    version: str  # The newest.
+    versions: str  # With their epochs.
+    version: str  # The newest. Empty if it has no turn.
     epoch: int
     version_order: float
     staleness: float
@@ -51,6 +54,10 @@ class Summary(NamedTuple):
     time: float
     metadata: str
     preview: str
+    outcome: str | None
+    parts: str | None  # JSON: the mean of each over the rows that train.
+    trains: bool  # It has a reward, and a row that a trainer gets.
+    replies: int
     masked: int
     left_out: int
     trimmed: int
@@ -61,12 +68,11 @@ class Summary(NamedTuple):
 
 
 def version_label(span: Span) -> str:
-    label = span.version
-    if span.through:
-        label += f" to {span.through}"
-    if span.epoch:
-        label += f" (epoch {span.epoch})"
-    return label
+    return _label(f"{span.version} to {span.through}" if span.through else span.version, span.epoch)
+
+
+def _label(version: str, epoch: int) -> str:
+    return f"{version} (epoch {epoch})" if epoch else version
 
 
 def all_rows(rollout: Rollout, vocabulary: Vocabulary) -> tuple[RowMaker, list[PlannedRow]]:
@@ -120,9 +126,30 @@ def _staleness(spans: list[Span]) -> float:
     return max(known, default=0) - min(known, default=0)
 
 
-def summarise(rollout: Rollout, vocabulary: Vocabulary) -> Summary:
+def _order_of(span: Span, versions: Versions) -> float:
+    """Within its epoch. A name comes just after the numbers that were seen before it."""
+    _, number, sighting = versions.rank(span.newest, span.epoch)
+    return max(number, -1) + sighting / (10 * MAX_KNOWN)
+
+
+def _mean_parts(rows: list[PlannedRow]) -> str | None:
+    given = [row.reward.parts or {} for row in rows if row.reward and row.status in TRAINABLE]
+    means = {name: fmean(parts[name] for parts in given if name in parts) for name in set().union(*given)}
+    return msgspec.json.encode(means).decode() if means else None
+
+
+def _flags(rollout: Rollout, vocabulary: Vocabulary) -> list[str]:
+    flags = [flag for turn in rollout.turns.values() for flag in flags_of(turn)]
+    doubtful = islice(may_be_forks(rollout), MOST_FORKS_SOUGHT)
+    if "forked" not in flags and any(fork_at(rollout, turn, vocabulary) for turn in doubtful):
+        flags.append("forked")
+    return flags
+
+
+def summarise(rollout: Rollout, versions: Versions, vocabulary: Vocabulary) -> Summary:
     turns, (_, rows), labels = list(rollout.turns.values()), all_rows(rollout, vocabulary), rollout.labels
-    rewards = [row.reward.value for row in rows if row.reward]
+    rewards = [row.reward.value for row in rows if row.reward] or trained_rewards(rollout, rows)
+    exported = [row.reward.value for row in rows if row.reward and row.status in TRAINABLE]
     spans = [span for turn in turns for span in turn.spans]
     newest = spans[-1] if spans else Span("", 0, 0, 0)
     untrained = _untrained(rollout, rows)
@@ -132,15 +159,15 @@ def summarise(rollout: Rollout, vocabulary: Vocabulary) -> Summary:
         group_id=None if labels.group_id is None else str(labels.group_id),
         train=labels.train,
         reward=mean_or_none(trained_rewards(rollout, rows)),
-        least_reward=min(rewards, default=None),
-        most_reward=max(rewards, default=None),
+        least_reward=min(exported or rewards, default=None),
+        most_reward=max(exported or rewards, default=None),
         statuses=joined(["failed"] if rollout.failed else sorted(row.status for row in rows)),
-        flags=joined(flag for turn in turns for flag in flags_of(turn)),
+        flags=joined(_flags(rollout, vocabulary)),
         models=joined(turn.model for turn in turns),
-        versions=joined(name for span in spans for name in (span.version, span.through)),
-        version=version_label(replace(newest, version=newest.newest, through="")),
+        versions=joined(_label(name, span.epoch) for span in spans for name in (span.version, span.newest)),
+        version=_label(newest.newest, newest.epoch),
         epoch=newest.epoch,
-        version_order=-1 if newest.newest == DEFAULT else number_of(newest.newest) or 0,
+        version_order=_order_of(newest, versions) if spans else -2,
         staleness=_staleness(spans),
         turns=len(turns),
         trajectories=len(rows),
@@ -150,6 +177,10 @@ def summarise(rollout: Rollout, vocabulary: Vocabulary) -> Summary:
         time=seconds(turns[-1].id if turns else rollout.id),
         metadata=labels.metadata.decode(),
         preview=_ending(turns[-1], vocabulary) if turns else "",
+        outcome=rollout.outcome,
+        parts=_mean_parts(rows),
+        trains=bool(rollout.finished and exported),
+        replies=replies_digest(rollout),
         **{cause: untrained[cause] for cause in UNTRAINED},
     )
 

@@ -235,7 +235,7 @@ async def test_bad_input_is_refused_by_name_and_harms_nobody(deployment):
             answer = await router.send(PROMPT, params={name: value})
             assert (answer.status, name in answer.message) == (400, True)
         fields = {"image_data": "cat.png", "return_routed_experts": True, "logprob_start_len": 0, "input_embeds": [[1]]}
-        if deployment.engine == "vllm":  # It takes images, and can be launched to give experts.
+        if deployment.engine == "vllm":  # It judges images by its model, and can be launched to give experts.
             del fields["image_data"], fields["return_routed_experts"]
         for name, value in fields.items():
             answer = await router.send(PROMPT, return_logprob=True, **{name: value})

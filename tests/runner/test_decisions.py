@@ -74,7 +74,7 @@ def test_a_quick_group_leaves_the_last_place_to_an_older_one(demand, others, may
 def test_the_trainers_batch_is_learnt_from_what_it_takes():
     meter = DemandMeter(versions := Versions())
     meter.note(Reading(8, {}, 1, 3, bounds_age=True))
-    meter.note(Reading(8, {}, 50, 50, bounds_age=False))
+    assert not meter.is_the_trainers(Reading(8, {}, 50, 50, bounds_age=False))
     assert meter.demand(2) == Demand(updates=0, batch=4, stride=1, taken=1, wanted=3, ready=2)
     meter.note(Reading(8, {}, 2, 0, bounds_age=True))
     versions.advance("10")

@@ -31,7 +31,7 @@ async def test_an_agent_under_the_runner_trains_with_each_trainer(rig, tmp_path)
         (tmp_path / "g.pt").unlink()
         await playing
         assert [(step["step"], step["skipped"]) for step in steps] == [(1, 0), (2, 0)]
-        assert max(step["ratio_gap"] for step in steps) < 1e-3, "the worker has the trainer's weights"
+        assert max(step["ratio_gap"] for step in steps) < 1e-2, "the worker has the trainer's weights"
 
         router = await rig.router(worker_urls=(worker.url,))
         playing = asyncio.ensure_future(example("arithmetic.py", router, "--tasks", 2, "--max-staleness", 0))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import ROOT, models
-from tests.harness.agents import CALL
+from tests.harness.agents import CALL, call_text
 from tests.harness.oracle import trained
 
 pytestmark = pytest.mark.slow
@@ -29,6 +29,14 @@ def weather(city: str) -> str:
 
 print(agent.run_sync("Weather?").output)
 """
+
+
+COMPACTING = PYDANTIC_AI.replace(
+    'agent = Agent("openai:policy")',
+    """from pydantic_ai.capabilities import ProcessHistory
+
+agent = Agent("openai:policy", capabilities=[ProcessHistory(lambda said: said[:1] + said[1:][-2:])])""",
+)
 
 
 def bash(command):
@@ -53,6 +61,22 @@ async def play(rig, folder, replies, *command, **environment):
 async def test_pydantic_ai(rig, tmp_path):
     output, text = await play(rig, tmp_path, [CALL, "It rains."], sys.executable, "-c", PYDANTIC_AI)
     assert (output, "Rain in Oslo" in text) == ("It rains.\n", True)
+
+
+async def test_the_viewer_shows_where_an_agent_compacted_its_history(rig, tmp_path):
+    worker = await rig.worker(models.family("qwen2_5"))
+    router = await rig.router(worker)
+    opened = await router.open("s")
+    for reply in (*(call_text({"city": city}) for city in ("Oslo", "Rome", "Lima")), "It rains everywhere."):
+        worker.say(reply)
+    keys = {"OPENAI_BASE_URL": opened["base_url"] + "/v1", "OPENAI_API_KEY": opened["key"]}
+    await asyncio.to_thread(subprocess.run, [sys.executable, "-c", COMPACTING], env=keys, check=True, timeout=200)
+    shown = (await router.get(f"/ui/data/rollouts/{opened['rollout_id']}")).ok
+    assert [turn["fork"] for turn in shown["outline"]] == ["", "", "turns_dropped", "turns_dropped"]
+    [last] = shown["branch"]["turns"]
+    messages = [(one["role"], one["text"]) for one in last["conversation"]["messages"]]
+    assert messages == [("user", "Weather?"), ("assistant", ""), ("tool", "Rain in Lima")]
+    assert (last["fork"]["left"], last["fork"]["recorded"][0][0][:4]) == (shown["outline"][2]["id"], "Rome")
 
 
 async def test_mini_swe_agent(rig, tmp_path):

@@ -5,6 +5,7 @@ import random
 import pytest
 from playwright.async_api import expect
 
+from tests.generate.test_teaching import teach
 from tests.harness import models
 from tests.harness.agents import CALL, TOOLS, reasoning_chat
 from tests.harness.worker import ABORT
@@ -199,3 +200,18 @@ async def test_a_range_of_versions_is_shown_as_one(rig, page):
     await open_rollout(page, router, "ranged")
     await page.get_by_label("version", exact=True).check()
     await expect(page.locator(".legend")).to_contain_text("1 to 2")
+
+
+async def test_tokens_are_coloured_by_the_teachers_disagreement(rig, worker, page):
+    teacher = teach(await rig.worker())
+    router = await rig.router(worker_urls=(worker.url, f"teacher={teacher.url}"), hf_checkpoint=worker.model.name)
+    opened = await router.open("s", teacher="teacher")
+    worker.say(" one two three four five six")
+    await router.generate("Q:", "s")
+    await router.reward(1, session_id="s")
+    [row] = (await router.page(finished="true", wait=20))["trajectories"]
+    await page.goto(f"{router.url}/ui#/rollouts/{opened['rollout_id']}?colour=teacher&token=3")
+    await expect(page.locator(".picked")).to_contain_text(f"the teacher's {round(row['teacher_logp'][3], 4):g}")
+    gaps = [theirs - ours for theirs, ours in zip(row["teacher_logp"][2:], row["rollout_logp"][2:], strict=True)]
+    await expect(page.locator(".sampled .likes")).to_have_count(sum(gap > 0.25 for gap in gaps))
+    await expect(page.locator(".sampled :is(.g1, .g2, .g3, .g4)")).to_have_count(sum(gap < -0.25 for gap in gaps))

@@ -61,7 +61,7 @@ async def test_health_by_version_and_events(rig, page):
     await router.reward(0.75, session_id="test", train=False)
     await page.goto(router.url + "/ui#/health")
     second, first = (page.locator(".health tbody tr").nth(place).locator("td") for place in range(2))
-    await expect(first).to_have_text(["1", "2", "0.25", "–", "4", "50.0%", "100.0%", "0", "none"])
+    await expect(first).to_have_text(["1", "2", "0.25", "–", "4", "50.0%", "100.0%", "0.0%", "0", "2 rewarded", "none"])
     await expect(second).to_contain_text(["2", "2", "0.5", "0.75", "5", "0.0%", "0.0%", "0.5", "2 evaluation"])
     await worker.die()
     await worker.restart("0")

@@ -61,7 +61,7 @@ async def test_every_filter_and_order_covers_all_shards(rig, worker, page):
         await page.goto(f"{router.url}/ui#/rollouts?{query}")
         await expect(links).to_have_text(expected)
     await page.get_by_label("Metadata").fill("")
-    await page.get_by_label("rewarded").check()
+    await page.get_by_role("checkbox").check()
     await page.get_by_role("button", name="Search").click()
     await expect(links).to_have_count(3)
     await page.get_by_role("link", name="Reward").click()

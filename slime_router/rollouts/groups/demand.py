@@ -5,9 +5,20 @@ from collections import deque
 
 from msgspec import Struct
 
+from slime_router.rollouts.groups.table import Choice
 from slime_router.versions import Versions
 
 REMEMBERED_UPDATES = 3
+
+
+class Fate(Struct):
+    """What a trainer's page did with a group."""
+
+    group: int
+    cause: str  # `taken`, or why it was skipped.
+    rollouts: int
+    sampled: int
+    is_identical: bool
 
 
 class Reading(Struct):
@@ -18,6 +29,8 @@ class Reading(Struct):
     taken: int
     wanted: int  # How many more it asked for than it got.
     bounds_age: bool
+    fates: list[Fate] = []
+    choice: Choice = Choice()
 
 
 class Demand(Struct):
@@ -40,10 +53,11 @@ class DemandMeter:
         self._updates = self._taken = 0
         self._stride = 1
 
-    def note(self, reading: Reading) -> None:
+    def is_the_trainers(self, reading: Reading) -> bool:
         """Once a reader has bounded staleness, those that do not are taken for onlookers."""
-        if self.latest and self.latest.bounds_age and not reading.bounds_age:
-            return
+        return reading.bounds_age or not (self.latest and self.latest.bounds_age)
+
+    def note(self, reading: Reading) -> None:
         self._follow_weights()
         self.latest = reading
         self._taken += reading.taken

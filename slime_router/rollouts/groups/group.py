@@ -1,7 +1,7 @@
 """A group, and the rules for who belongs to it and when it is complete."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -37,6 +37,7 @@ class Group(Struct, omit_defaults=True, kw_only=True):
     state: GroupState = GroupState.OPEN
     closed: int = 0  # The stamp of the log entry that ended its being open.
     members: dict[int, Member] = field(default_factory=dict)  # By rollout. Once it is closed, only those that ended.
+    fate: str = ""  # Once a trainer has read it: `taken`, or why it was skipped.
     ended: int = 0
     rewarded: int = 0
     cancelling: list[Member] = field(default_factory=list)  # They were running when it closed.
@@ -75,6 +76,19 @@ class Group(Struct, omit_defaults=True, kw_only=True):
 
     def running(self) -> list[Member]:
         return [member for member in self.members.values() if member.result == "running"]
+
+    def described(self, now: float) -> dict[str, Any]:
+        """As one that is open."""
+        return {
+            "group_id": self.group_id,
+            "train": self.train,
+            "size": self.size,
+            "age": now - seconds(self.id),
+            "rewarded": self.rewarded,
+            "failed": self.ended - self.rewarded,
+            "waiting_for": [member.session or None for member in self.running()],
+            "missing": max((self.sessions or self.size) - len(self.members), 0),
+        }
 
 
 Use = Literal["same", "earlier", "later"]

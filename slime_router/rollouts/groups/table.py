@@ -6,16 +6,24 @@ grouping for each size in use, and each has the declared groups too.
 
 import heapq
 from itertools import islice
+from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from radix.clock import MAX_SHARDS
+from slime_router.rollouts.filters import Filter
+from slime_router.rollouts.groups.advantages import Baseline
 from slime_router.rollouts.groups.group import Group, GroupState
 from slime_router.rollouts.store.log import Marks, has_passed
 from slime_router.rollouts.store.sqlite import SqliteFile
+from slime_router.rollouts.trajectories import TRAINABLE
 
 ONLY_DECLARED = 0  # The size of the grouping that leaves named groups out.
+# For looking at named groups that no reader has given a size: each is all that the router cannot tell apart.
+UNSIZED = 4096
+TABLES = ("groupings", "groups", "members")
 MAX_GROUPINGS = 8
 PRUNED_AT_ONCE = 256
 # Groups that a reader has passed are kept for other readers, in up to about a twentieth of the store.
@@ -24,11 +32,25 @@ LEAST_KEPT = 1000
 LEAST_ROLLOUT_BYTES = 500
 
 
+class Choice(Struct, frozen=True):
+    """What of a trainer's query decides the advantages."""
+
+    wanted: Filter = Filter(status=TRAINABLE)
+    normalize: bool = True
+    baseline: Baseline = "mean"
+
+    def filter_for(self, train: bool) -> Filter:
+        """For any group, whichever of them this trainer reads, and however old it is by now."""
+        ages: dict[str, Any] = dict.fromkeys(("min_version", "max_staleness", "rolled_back"))
+        return replace(self.wanted, train=train, group_id=None, metadata={}, mask_stale=False, **ages)
+
+
 class Grouping(Struct):
     marks: dict[int, int] = {}  # How much of the log it has taken in.
     passed: dict[int, int] = {}  # The furthest cursor that a reader has sent.
     read_at: float = 0.0  # When a trainer last asked for groups of this size.
     members: int = 0
+    choice: Choice = Choice()  # Of that trainer.
 
 
 class GroupTable:
@@ -49,7 +71,7 @@ class GroupTable:
         others = {size: one for size, one in self.groupings().items() if size not in (self.size, ONLY_DECLARED)}
         if len(others) >= MAX_GROUPINGS:
             unused = min(others, key=lambda size: others[size].read_at)
-            for table in ("groupings", "groups", "members"):
+            for table in TABLES:
                 self._file.rows(f"DELETE FROM {table} WHERE size = ?", unused)
 
     def _select(self, condition: str, *values: object) -> list[Group]:
@@ -67,7 +89,8 @@ class GroupTable:
     def put(self, group: Group) -> None:
         columns = group.id, group.name, group.train, group.has_room, group.closed or None, bool(group.cancelling)
         data = msgspec.msgpack.encode(group)
-        self._file.rows("REPLACE INTO groups VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self.size, *columns, data)
+        verdict = group.fate or group.state.value
+        self._file.rows("REPLACE INTO groups VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self.size, *columns, verdict, data)
 
     def delete(self, group: int) -> int:
         """Returns how many members it had."""
@@ -79,6 +102,23 @@ class GroupTable:
         sql = "SELECT group_id FROM members WHERE size = ? AND rollout = ?"
         group: int | None = self._file.value(sql, self.size, rollout)
         return group
+
+    def groups_of(self, rollouts: list[int]) -> dict[int, int]:
+        sql = "SELECT rollout, group_id FROM members WHERE size = ? AND rollout IN (SELECT value FROM json_each(?))"
+        return dict(self._file.rows(sql, self.size, msgspec.json.encode(rollouts).decode()))
+
+    def verdicts(self) -> dict[int, str]:
+        """For each group that trains: its fate, or else its state."""
+        return dict(self._file.rows("SELECT id, verdict FROM groups WHERE size = ? AND train", self.size))
+
+    def uses_of(self, name: str, limit: int) -> list[Group]:
+        """The latest first."""
+        ids = self._ids("name = ? ORDER BY id DESC LIMIT ?", name, limit, index="groups_by_name")
+        return list(filter(None, map(self.get, ids)))
+
+    def count_open(self) -> int:
+        sql = "SELECT count(*) FROM groups INDEXED BY groups_open WHERE size = ? AND closed IS NULL"
+        return int(self._file.value(sql, self.size))
 
     def assign(self, rollout: int, group: int) -> None:
         self._file.rows("REPLACE INTO members VALUES (?, ?, ?)", self.size, rollout, group)
@@ -143,6 +183,6 @@ class GroupTable:
                     grouping.members -= self.delete(group.id)
 
     def copy_from(self, source: SqliteFile) -> None:
-        for table in ("groupings", "groups", "members"):
+        for table in TABLES:
             rows = source.rows(f"SELECT * FROM {table} WHERE size = ?", self.size)
             self._file.for_rows(f"INSERT INTO {table} VALUES {{}}", rows)

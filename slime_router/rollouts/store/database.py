@@ -40,6 +40,12 @@ class OpenSession(NamedTuple):
     suspended: int
 
 
+class Backlogged(NamedTuple):
+    undelivered: int
+    open_episodes: int  # Only those that a trainer opened, since no other need ever end.
+    oldest_episode: int | None
+
+
 class StoredRollout(NamedTuple):
     rollout: Rollout
     prompt_texts: dict[int, PromptText | None]
@@ -261,8 +267,17 @@ class Database:
     def ids_from(self, first: int, limit: int) -> list[int]:
         return self._ids("SELECT id FROM rollouts WHERE id >= ? ORDER BY id LIMIT ?", first, limit)
 
-    def changes(self) -> list[tuple[int, int]]:
-        return self.file.rows("SELECT id, 2 * changed + replaced FROM rollouts")
+    def changes(self, since: int) -> list[tuple[int, int]]:
+        select = "SELECT id, 2 * changed + replaced FROM rollouts"
+        if not since:
+            return self.file.rows(select)
+        recent = f"state IN ({', '.join(repr(state.value) for state in State)}) AND changed >= ?1"  # For the index.
+        replaced = f"replaced AND session IN (SELECT session FROM rollouts WHERE {recent} AND id >= ?1)"
+        return self.file.rows(f"{select} WHERE {recent} UNION ALL {select} WHERE {replaced}", since)
+
+    def backlog(self) -> Backlogged:
+        opened = "SELECT count(*), min(id) FROM rollouts WHERE state = 'open' AND opened AND NOT replaced"
+        return Backlogged(self.count("state = 'awaiting_trainer'"), *self.file.rows(opened)[0])
 
     def listed(self, condition: str, order: str, limit: int, *, with_images: bool = True) -> list[Listed]:
         size = "(SELECT sum(length(records.data) + coalesce(length(prompts.data), 0)) FROM records"

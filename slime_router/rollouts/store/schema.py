@@ -66,7 +66,8 @@ LOG_FROM_FORMAT_2 = (
 GROUPS = (
     "CREATE TABLE groupings (size INTEGER PRIMARY KEY, data BLOB NOT NULL)",
     "CREATE TABLE groups (size INTEGER NOT NULL, id INTEGER NOT NULL, name TEXT NOT NULL, train INTEGER NOT NULL,"
-    " has_room INTEGER NOT NULL, closed INTEGER, cancelling INTEGER NOT NULL, data BLOB NOT NULL, UNIQUE (size, id))",
+    " has_room INTEGER NOT NULL, closed INTEGER, cancelling INTEGER NOT NULL, verdict TEXT NOT NULL,"
+    " data BLOB NOT NULL, UNIQUE (size, id))",
     "CREATE INDEX groups_by_name ON groups (size, name, train, id)",
     "CREATE INDEX groups_open ON groups (size, name, has_room) WHERE closed IS NULL",
     f"CREATE INDEX groups_closed ON groups (size, closed % {MAX_SHARDS}, closed) WHERE closed IS NOT NULL",

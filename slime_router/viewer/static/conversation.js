@@ -1,6 +1,6 @@
 // A turn as messages, and what happened at a fork.
 
-import { count, h } from "./dom.js";
+import { count, counted, h } from "./dom.js";
 
 // Characters that stay at each end of a folded text. Instructions are alike in every rollout, so they keep fewer.
 const EDGE = 500;
@@ -15,6 +15,9 @@ export const FORKS = {
   reasoning_dropped: "Reasoning dropped: the template or the agent left it out",
   history_rewritten: "Rewritten: the template shows earlier messages differently now",
   message_changed: "Message changed: the agent sent back something that was not sampled",
+  turns_dropped: "Turns dropped: the agent kept the latest turns and left out earlier ones",
+  history_replaced: "History replaced: the prompt leaves out the earlier turns, as after a summary",
+  context_changed: "Context changed: every reply is still there, but an earlier message or result is not",
 };
 
 // The middle of a long text is folded away.
@@ -28,23 +31,23 @@ export function folded(text, className, edge = EDGE) {
   return h("div", { className }, head, details, tail);
 }
 
-export const message = ({ role, text, reasoning, calls = [] }, isSampled = false) =>
+export const message = ({ role, text, reasoning, calls, rewritten }, isSampled = false) =>
   h(
     "div",
     { className: `message ${role}${isSampled ? " own" : ""}` },
-    h("h4", {}, role),
+    h("h4", {}, role, rewritten && ", as the model read it"),
     reasoning && h("div", { className: "reasoning" }, h("h4", {}, "reasoning"), folded(reasoning, "prose")),
     text && folded(text, "prose", role === "system" ? SHORT_EDGE : EDGE),
     calls.map((call) => h("div", { className: "call" }, h("h4", {}, "calls ", h("code", {}, call.name)), folded(call.text, "text"))),
   );
 
-export function fork({ cause, position, before, recorded, sent }) {
+export function fork({ cause, position, lost_replies: lost, before, recorded, sent }, leftTurn) {
   const side = (title, runs, tag) =>
     h("div", {}, h("h4", {}, title), h("div", { className: "text" }, h("span", { className: "dim" }, before), runs.map(([text, differs]) => (differs ? h(tag, {}, text) : text))));
   return h(
     "div",
     { className: "parting" },
-    h("p", { className: "fork" }, `${FORKS[cause] ?? cause}, at token ${count(position)}.`),
+    h("p", { className: "fork" }, `${FORKS[cause] ?? cause}, at token ${count(position)} of turn ${leftTurn}'s history.`, lost > 0 && ` It lacks ${counted(lost, "earlier turn")}.`),
     side("What was recorded", recorded, "del"),
     side("What the next prompt had", sent, "ins"),
   );

@@ -1,45 +1,55 @@
-// Asking the router, and saying so when it does not answer.
+// Asking the router, and saying so when it does not answer or something is wrong with the run.
 
-import { clock, count } from "./dom.js";
+import { clock, count, counted, update } from "./dom.js";
 
 const HEARTBEAT_MS = 2000;
 const SILENCE_MS = 8000;
+const RETRY_MS = 1000;
 
 const show = (id, text) => Object.assign(document.getElementById(id), { hidden: !text, textContent: text || "" });
+
+// From the origin, since a URL that holds a key cannot be fetched.
+const urlOf = (path, parameters) => `${location.origin}/ui/data/${path}?${new URLSearchParams(parameters)}`;
 
 export const pause = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
 
 export function report(error) {
-  // A TypeError from fetch is a router that is away, which the heartbeat reports.
-  if (error?.name === "AbortError" || error?.unanswered) return;
-  show("error", error?.message);
+  if (error?.name !== "AbortError") show("error", error?.message);
+}
+
+// A router that is away is asked again until it is back. The heartbeat says so meanwhile.
+async function fetched(url, signal) {
+  for (;;) {
+    try {
+      const response = await fetch(url, { signal });
+      return [response, await response.text()];
+    } catch {
+      signal.throwIfAborted();
+      await pause(RETRY_MS);
+    }
+  }
 }
 
 export async function load(path, parameters, signal) {
-  // From the origin, since a URL that holds a key cannot be fetched.
-  const url = `${location.origin}/ui/data/${path}?${new URLSearchParams(parameters)}`;
-  const response = await fetch(url, { signal }).catch((error) => Promise.reject(Object.assign(error, { unanswered: true })));
-  const content = await response.json();
-  if (!response.ok) throw new Error(content.error.message);
+  const [response, text] = await fetched(urlOf(path, parameters), signal);
+  const content = response.headers.get("content-type")?.includes("json") ? JSON.parse(text) : {};
+  if (!response.ok) throw new Error(content.error?.message ?? `The router answered ${response.status}.`);
+  const gaps = [
+    content.pending > 0 && `Still reading ${counted(content.pending, "rollout")}, so this page is not complete yet.`,
+    content.missing_shards > 0 && `This page lacks the rollouts of ${count(content.missing_shards)} of the shards.`,
+    content.no_groups && `This page lacks the groups: ${content.no_groups}.`,
+  ];
   report(null);
-  show("pending", content.pending > 0 && `Still reading ${count(content.pending)} rollouts, so this page is not complete yet.`);
+  show("pending", gaps.filter(Boolean).join(" "));
   return content;
 }
 
-// Draws now, and again every so often. Without `every`, only until the catalog is complete.
+// Draws now, and again every so often.
 export async function keepDrawing(main, signal, path, parameters, draw, every) {
-  let shown = "";
   while (!signal.aborted) {
     const data = await load(path, parameters, signal).catch(report);
-    const json = JSON.stringify(data);
-    // Drawing again would take the focus or a selection away.
-    const inUse = shown && (main.contains(document.activeElement) || !getSelection().isCollapsed) && every;
-    if (data && json !== shown && !inUse && !signal.aborted) {
-      main.replaceChildren(...draw(data).flat().filter(Boolean));
-      shown = json;
-    }
-    if (data && !data.pending && !every) return;
-    await pause(data?.pending ? 500 : (every ?? HEARTBEAT_MS));
+    if (data && !signal.aborted) update(main, draw(data).flat(2).filter(Boolean));
+    await pause(data?.pending ? 500 : every);
   }
 }
 
@@ -47,7 +57,8 @@ export async function heartbeat() {
   let heard = Date.now() / 1000;
   for (;;) {
     try {
-      await fetch(`${location.origin}/health`, { signal: AbortSignal.timeout(SILENCE_MS) });
+      const { notices } = await (await fetch(urlOf("notices"), { signal: AbortSignal.timeout(SILENCE_MS) })).json();
+      show("notices", notices.join(" "));
       heard = Date.now() / 1000;
       show("offline", "");
     } catch {

@@ -14,11 +14,25 @@ export const badge = (name, kind = name) => h("span", { className: `badge ${kind
 
 export const row = (...cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell ?? "–")));
 
+// A table that is too wide scrolls, so that no number is ever cut.
 export const table = (className, headings, body) =>
-  h("table", { className }, h("thead", {}, h("tr", {}, headings.map((heading) => h("th", {}, heading)))), body);
+  h("div", { className: "scrolls" }, h("table", { className }, h("thead", {}, h("tr", {}, headings.map((heading) => h("th", {}, heading)))), body));
+
+// Gives a parent these children by changing only what differs, so that a selection and the focus stay.
+export function update(parent, children) {
+  children.forEach((child, place) => {
+    const old = parent.childNodes[place];
+    if (!old) return parent.append(child);
+    if (old.nodeType !== Node.ELEMENT_NODE || old.nodeName !== child.nodeName) return old.isEqualNode(child) || old.replaceWith(child);
+    for (const name of old.getAttributeNames()) if (!child.hasAttribute(name)) old.removeAttribute(name);
+    for (const { name, value } of child.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    update(old, [...child.childNodes]);
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
 
 export const tiles = (values) =>
-  h("dl", {}, Object.entries(values).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", { title: value }, value))));
+  h("dl", {}, Object.entries(values).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
 
 // A long text is one line, and whole in its tooltip.
 export const clipped = (...children) => {
@@ -30,7 +44,20 @@ export const count = (value) => value?.toLocaleString("en", { maximumFractionDig
 
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
-export const figure = (value) => value?.toLocaleString("en", { maximumSignificantDigits: 3 });
+const MOST_DIGITS = 12;
+
+// With at least that many digits, and with all those that it takes not to pass for a whole number or for one of the `others`.
+export function figure(value, digits = 3, others = []) {
+  if (value === null || value === undefined) return null;
+  const rounded = (number) => Number(number.toPrecision(digits));
+  const misleads = () => Number.isInteger(rounded(value)) || others.some((other) => other !== value && other !== null && rounded(other) === rounded(value));
+  while (digits < MOST_DIGITS && rounded(value) !== value && misleads()) digits += 1;
+  return value.toLocaleString("en", { maximumSignificantDigits: digits });
+}
+
+export const reward = (value, others) => figure(value, 6, others);
+
+export const duration = (seconds) => (seconds < 120 ? `${Math.round(seconds)} s` : seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${count(seconds / 3600)} h`);
 
 export const percent = (share) => (share === null || share === undefined ? null : `${(100 * share).toFixed(1)}%`);
 
@@ -45,33 +72,10 @@ export function address(path, parameters = {}) {
 
 export const link = (path, parameters, ...children) => h("a", { href: address(path, parameters) }, ...children);
 
-function svg(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
-
-// Each point is an x, a value, and a name for that x.
-export function chart(title, allPoints, format) {
-  const points = allPoints.filter(([, value]) => value !== null);
-  const caption = h("figcaption", {}, title, points.length > 0 && h("strong", {}, format(points.at(-1)[1])));
-  if (points.length < 2) return h("figure", {}, caption, h("p", { className: "dim" }, "Too little data for a chart."));
-  const values = points.map(([, value]) => value);
-  const [first, last, least, most] = [points[0], points.at(-1), Math.min(...values), Math.max(...values)];
-  const floor = Math.min(least, 0);
-  const line = points.map(([x, value]) => `${(100 * (x - first[0])) / (last[0] - first[0])},${39 - (37 * (value - floor)) / (most - floor || 1)}`);
-  return h(
-    "figure",
-    {},
-    caption,
-    svg("svg", { viewBox: "0 0 100 40", preserveAspectRatio: "none" }, svg("polyline", { points: line.join(" ") })),
-    h("small", {}, `${first[2]} to ${last[2]}, peak ${format(most)}`),
-  );
-}
+export const dim = (...children) => h("p", { className: "dim" }, ...children);
 
 export function eventList(events) {
-  if (!events.length) return h("p", { className: "dim" }, "None so far.");
-  const lines = events.toReversed().map((event) => row(date(event.time), badge(event.kind), clipped(event.text)));
+  if (!events.length) return dim("None so far.");
+  const lines = events.toReversed().map((event) => row(date(event.time), badge(event.kind), h("div", { className: "wraps" }, event.text)));
   return table("events", ["Time", "Event", "What happened"], h("tbody", {}, lines));
 }

@@ -1,5 +1,6 @@
+import { chart } from "./chart.js";
 import { keepDrawing } from "./data.js";
-import { badge, chart, clipped, clock, count, eventList, figure, h, percent, row, table, tiles, words } from "./dom.js";
+import { badge, clipped, clock, count, counted, dim, duration, eventList, figure, h, link, percent, row, table, tiles, words } from "./dom.js";
 
 const REFRESH_MS = 2000;
 const LATEST_EVENTS = 5;
@@ -18,12 +19,46 @@ const workerRow = (worker) =>
     clipped(worker.url),
     worker.engine,
     worker.frozen_model ? `frozen: ${worker.frozen_model}` : worker.worker_type,
-    clipped(badge(worker.state), worker.tokenizer_agrees === false && badge("tokenizer differs", "down"), worker.problem),
+    h("div", { className: "wraps" }, badge(worker.state), worker.tokenizer_agrees === false && badge("tokenizer differs", "down"), worker.problem),
     `${worker.load} of ${worker.config.max_running_requests ?? "?"}`,
     clipped(worker.weight_version),
     percent(worker.cached_share),
     count(worker.waiting),
   );
+
+function whom({ waiting_for: running, missing }) {
+  const names = running.map((session) => session ?? "a rollout without a session");
+  return clipped([...names, missing > 0 && `${counted(missing, "member")} that never began`].filter(Boolean).join(", "));
+}
+
+const groupRow = (group) =>
+  row(clipped(link("group", { name: group.group_id }, `${group.group_id}`)), duration(group.age), `${group.rewarded} of ${group.size}`, count(group.failed), whom(group));
+
+const episodeRow = (one) =>
+  row(
+    clipped(link(`rollouts/${one.rollout_id}`, {}, one.session_id)),
+    one.group_id === null ? null : clipped(`${one.group_id}`),
+    duration(one.age),
+    one.suspended ? "suspended" : one.in_flight ? "generating" : `idle for ${duration(one.idle)}`,
+  );
+
+function waiting({ backlog, stats }) {
+  const unscored = Object.values(stats.frozen_models).reduce((sum, model) => sum + model.unscored_rollouts, 0);
+  const room = Math.max(Math.min(stats.max_disk_bytes - stats.disk_bytes, stats.disk_room_bytes), 0);
+  return [
+    h("h2", {}, "What a trainer waits for"),
+    tiles({
+      "Groups that it wants": count(backlog.wanted_groups),
+      "Open groups": count(backlog.open_groups),
+      "Undelivered rollouts": count(backlog.undelivered_rollouts),
+      "Room in the store": megabytes(room),
+      "Fleet paused for": backlog.paused_seconds ? duration(backlog.paused_seconds) : "–",
+      ...(unscored && { "Waiting for a teacher": count(unscored) }),
+    }),
+    h("section", {}, backlog.groups.length > 0 && table("open-groups", ["Oldest open groups", "Age", "Rewarded", "Failed", "Waiting for"], h("tbody", {}, backlog.groups.map(groupRow)))),
+    h("section", {}, backlog.episodes?.length > 0 && table("episodes", ["Oldest open episodes", "Group", "Age", "Now"], h("tbody", {}, backlog.episodes.map(episodeRow)))),
+  ];
+}
 
 function live({ workers, stats, history }) {
   const causes = CAUSES.flatMap((name) =>
@@ -32,8 +67,7 @@ function live({ workers, stats, history }) {
       .map(([cause, value]) => row(words(name), words(cause), count(value))),
   );
   const headings = ["URL", "Engine", "Role", "State", "Load", "Version", "Cached", "Waiting"];
-  const unscored = Object.values(stats.frozen_models).reduce((sum, model) => sum + model.unscored_rollouts, 0);
-  const points = (pick) => history.map((sample) => [sample.time, pick(sample), clock(sample.time)]);
+  const moments = history.map((sample) => ({ name: clock(sample.time) }));
   return [
     h("h2", {}, "Since this router started"),
     tiles({
@@ -44,14 +78,13 @@ function live({ workers, stats, history }) {
       "Workers' cached share": stats.worker_prompt_tokens ? percent(stats.worker_cached_share) : "–",
       "Token hit rate": stats.prompt_tokens ? percent(stats.hit_rate.tokens) : "–",
       "Resumes / aborts": `${count(stats.resumes)} / ${count(stats.aborts)}`,
-      ...(unscored && { "Waiting for a teacher": count(unscored) }),
       "Shards up": `${stats.shards.up} of ${stats.shards.total}`,
     }),
-    h("section", { className: "charts" }, CHARTS.map(([title, pick, format]) => chart(title, points(pick), format))),
+    h("section", { className: "charts" }, CHARTS.map(([title, pick, format]) => chart(title, moments, { [title]: history.map(pick) }, format))),
     h("h2", {}, "Workers"),
     workers.length ? table("workers", headings, h("tbody", {}, workers.map(workerRow))) : h("p", {}, "None is registered."),
     h("h2", {}, "Masked, left out or forked since the start"),
-    causes.length ? table("", ["What", "Why", "Count"], h("tbody", {}, causes)) : h("p", { className: "dim" }, "Nothing so far."),
+    causes.length ? table("", ["What", "Why", "Count"], h("tbody", {}, causes)) : dim("Nothing so far."),
   ];
 }
 
@@ -60,10 +93,11 @@ const overview = (data) => [
   tiles({
     Rollouts: count(data.totals.rollouts),
     Rewarded: count(data.totals.rewarded),
+    Failed: link("rollouts", { status: "failed" }, count(data.totals.failed)),
     Turns: count(data.totals.turns),
     "Sampled tokens": count(data.totals.sampled),
   }),
-  data.stats && live(data),
+  data.stats && [waiting(data), live(data)],
   h("h2", {}, "Latest events"),
   eventList(data.events.slice(-LATEST_EVENTS)),
 ];

@@ -5,6 +5,8 @@ import { h } from "./dom.js";
 const CHUNK_TOKENS = 300;
 const STATES = { t: "trained", e: "elsewhere", m: "masked", d: "dropped" };
 export const LOGPROB_STEPS = [-0.1, -0.5, -1.5, -3];
+// Of the teacher's logprob less the student's.
+export const GAP_STEPS = [-0.25, -1, -2, -4];
 export const VERSION_COLOURS = 6;
 
 // Where each chunk ends: at a line break if there is one soon, so that no line is cut.
@@ -24,6 +26,8 @@ function token(turn, index, versions) {
   const [piece, logprob, state] = [turn.pieces[index], turn.logprobs[index], STATES[turn.states[index]]];
   const classes = [state, `v${versions.indexOf(versionAt(turn, index)) % VERSION_COLOURS}`];
   if (logprob !== null) classes.push(`p${LOGPROB_STEPS.filter((step) => logprob < step).length}`);
+  const gap = logprob === null ? NaN : turn.teacher[index] - logprob;
+  if (!Number.isNaN(gap)) classes.push(gap > -GAP_STEPS[0] ? "likes" : `g${GAP_STEPS.filter((step) => gap < step).length}`);
   if (/^[\p{Cf}\p{M}\0-\x08\x0b-\x1f\x7f]*$/u.test(piece)) classes.push("widthless");
   const parts = piece.split(/(\n)/).map((part) => (part === "\n" ? h("i", { className: "newline" }, part) : part));
   const element = h("span", { className: classes.join(" ") }, parts);
@@ -60,6 +64,14 @@ export class TokenDrawer {
     const [, , element] = this.#chunks.find(([start, end]) => start <= position && position < end) ?? [];
     if (element) this.#draw(element);
     return element?.querySelector(`[data-position="${position}"]`);
+  }
+
+  // The first token that is on the screen below `top`, if any is.
+  firstBelow(top) {
+    const isBelow = (element) => element.getBoundingClientRect().bottom > top;
+    const [, , element] = this.#chunks.find(([start, end, chunk]) => start < end && isBelow(chunk)) ?? [];
+    if (element) this.#draw(element);
+    return [...(element?.querySelectorAll("[data-position]") ?? [])].find(isBelow);
   }
 
   #draw(element) {

@@ -22,12 +22,14 @@ function route(event) {
   leaving = new AbortController();
   current = { path, id, parameters, signal: leaving.signal, main: document.querySelector("main") };
   current.main.replaceChildren();
+  scrollTo(0, 0);
   report(null);
   const tab = `#/${section === "group" ? "rollouts" : section}`;
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === tab ? "page" : null;
   (id ? showRollout : (PAGES[section] ?? showOverview))(current).catch(report);
 }
 
+history.scrollRestoration = "manual"; // A page is empty until its data has come.
 addEventListener("hashchange", route);
 route();
 heartbeat();

@@ -1,0 +1,162 @@
+"""A run by weight version. Each shard's catalog gives sums, and those of all shards make the figures."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, get_args
+
+from slime_router.generation import Json
+from slime_router.rollouts.groups.advantages import are_all_equal
+from slime_router.rollouts.groups.table import UNSIZED
+from slime_router.rollouts.groups.views import Seen
+from slime_router.rollouts.model import Outcome
+from slime_router.rollouts.store.sqlite import SqliteFile
+from slime_router.viewer.summary import UNTRAINED
+
+OUTCOMES = get_args(Outcome)
+# The groups that reach a baseline, or would have but for their age or their equal rewards.
+WHOLE = ("complete", "taken", "uninformative", "stale")
+SUMS = {
+    "all": "count(*)",
+    "all_rewarded": "count(reward)",
+    "all_failed": "count(*) FILTER (WHERE outcome IS NOT NULL AND reward IS NULL)",
+    **{name: f"total({name})" for name in ("turns", "sampled", *UNTRAINED)},
+    # Evaluation is in none of the rest but its own reward.
+    "rollouts": "total(train)",
+    **{name: f"total({name} * train)" for name in ("length", "truncated", "staleness")},
+    **{f"ended_{name}": f"count(*) FILTER (WHERE train AND outcome = '{name}')" for name in OUTCOMES},
+    "rewarded": "count(reward) FILTER (WHERE train AND outcome IS NOT NULL)",
+    "reward": "total(reward) FILTER (WHERE train AND outcome IS NOT NULL)",
+    "evaluated": "count(reward) FILTER (WHERE NOT train)",
+    "evaluation_reward": "total(reward) FILTER (WHERE NOT train)",
+}
+
+
+class VersionSums(NamedTuple):
+    version: str
+    order: tuple[int, float]
+    sums: dict[str, float]
+    parts: dict[str, tuple[float, int]]  # Each one's sum and count.
+
+
+class GroupSums(NamedTuple):
+    """Of the members that train."""
+
+    id: int
+    name: str
+    latest: int  # The rollout that began last,
+    version: str  # and its newest version.
+    members: int
+    sampled: float
+    least_reward: float
+    most_reward: float
+    replies: int | None  # Their digest, if all have the same.
+
+    def joined(self, other: "GroupSums") -> "GroupSums":
+        return max(self, other, key=lambda sums: sums.latest)._replace(
+            members=self.members + other.members,
+            sampled=self.sampled + other.sampled,
+            least_reward=min(self.least_reward, other.least_reward),
+            most_reward=max(self.most_reward, other.most_reward),
+            replies=self.replies if self.replies == other.replies else None,
+        )
+
+
+class Sums(NamedTuple):
+    versions: list[VersionSums]
+    groups: list[GroupSums]
+
+
+def version_sums(file: SqliteFile, condition: str, values: list[Any]) -> list[VersionSums]:
+    parts: dict[str, dict[str, tuple[float, int]]] = defaultdict(dict)
+    given = f"SELECT version, parts FROM summaries WHERE {condition} AND train AND parts IS NOT NULL"
+    sql = f"SELECT version, key, total(value), count(*) FROM ({given}), json_each(parts) GROUP BY version, key"
+    for version, name, total, count in file.rows(sql, *values):
+        parts[version][name] = total, count
+    sql = f"SELECT version, epoch, version_order, {', '.join(SUMS.values())} FROM summaries WHERE {condition}"
+    return [
+        VersionSums(version, (epoch, order), dict(zip(SUMS, sums, strict=True)), parts[version])
+        for version, epoch, order, *sums in file.rows(f"{sql} GROUP BY version", *values)
+    ]
+
+
+def group_sums(file: SqliteFile, condition: str, values: list[Any]) -> list[GroupSums]:
+    sums = (
+        "use, max(id) AS latest, count(*) AS members, total(sampled) AS tokens, min(least_reward) AS least,"
+        " max(most_reward) AS most, iif(min(replies) = max(replies), min(replies), NULL) AS digest"
+    )
+    groups = f"SELECT {sums} FROM summaries WHERE {condition} AND use AND train AND trains GROUP BY use"
+    columns = "groups.use, group_id, latest, version, members, tokens, least, most, digest"
+    return list(
+        map(
+            GroupSums._make,
+            file.rows(f"SELECT {columns} FROM ({groups}) AS groups JOIN summaries ON id = latest", *values),
+        )
+    )
+
+
+def totals(versions: Iterable[VersionSums]) -> Json:
+    names = {
+        "rollouts": "all",
+        "rewarded": "all_rewarded",
+        "failed": "all_failed",
+        "turns": "turns",
+        "sampled": "sampled",
+    }
+    rows = list(versions)
+    return {name: sum(row.sums[key] for row in rows) for name, key in names.items()}
+
+
+def by_version(shards: list[Sums], seen: Seen) -> list[Json]:
+    """A rollout counts under its newest version, and a group under that of its latest rollout."""
+    sums: dict[str, Counter[str]] = defaultdict(Counter)
+    parts: dict[str, dict[str, list[tuple[float, int]]]] = defaultdict(lambda: defaultdict(list))
+    orders, identical = {}, {}
+    for row in (row for shard in shards for row in shard.versions):
+        sums[row.version].update(row.sums)
+        orders[row.version] = row.order
+        for name, part in row.parts.items():
+            parts[row.version][name].append(part)
+    for group in _whole_groups(shards):
+        verdict, own = seen.verdicts.get(group.id), sums[group.version]
+        if verdict not in (None, "open", "complete") and seen.size != UNSIZED:
+            fate = "taken" if verdict == "taken" else "skipped"
+            own[f"{fate}_rollouts"] += group.members
+            own[f"{fate}_tokens"] += int(group.sampled)
+        if group.members > 1 and (verdict in WHOLE or seen.size == UNSIZED):
+            own["groups"] += 1
+            own["uninformative"] += are_all_equal((group.least_reward, group.most_reward))
+            if group.replies is not None:
+                own["identical"] += 1
+                identical[group.version] = {"name": group.name, "rollout": f"{group.latest:x}"}
+    return [
+        _figures(sums[version], parts[version]) | {"version": version, "an_identical_group": identical.get(version)}
+        for version in sorted(orders, key=orders.__getitem__)
+    ]
+
+
+def _whole_groups(shards: list[Sums]) -> Iterable[GroupSums]:
+    groups: dict[int, GroupSums] = {}
+    for part in (part for shard in shards for part in shard.groups):
+        groups[part.id] = groups[part.id].joined(part) if part.id in groups else part
+    return groups.values()
+
+
+def _figures(sums: Counter[str], parts: Mapping[str, list[tuple[float, int]]]) -> Json:
+    def mean(part: str, whole: str) -> float | None:
+        return sums[part] / sums[whole] if sums[whole] else None
+
+    return {
+        "rollouts": sums["rollouts"],
+        "reward": mean("reward", "rewarded"),
+        "evaluation": mean("evaluation_reward", "evaluated"),
+        **{name: mean(name, "rollouts") for name in ("length", "truncated", "staleness")},
+        **{name: mean(name, "groups") for name in ("uninformative", "identical")},
+        **{f"{fate}_length": mean(f"{fate}_tokens", f"{fate}_rollouts") for fate in ("taken", "skipped")},
+        "groups": sums["groups"],
+        "sampled": sums["sampled"],
+        "untrained": {cause: sums[cause] for cause in UNTRAINED if sums[cause]},
+        "outcomes": {name: sums[f"ended_{name}"] for name in OUTCOMES if sums[f"ended_{name}"]},
+        "parts": {
+            name: sum(one for one, _ in own) / sum(count for _, count in own) for name, own in sorted(parts.items())
+        },
+    }

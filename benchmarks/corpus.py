@@ -44,15 +44,13 @@ class Corpus:
         if has_scripts:
             lines[::3] = [f"{line} {chance.choice(SENTENCES)}" for line in lines[::3]]
         # A token that is only part of a character has no text of its own to be sliced.
-        ids = tuple(
-            one
-            for one in unpack_ids(encoder.encode("\n".join(lines)))
-            if "\ufffd" not in encoder.vocabulary.decode([one])
-        )
+        encoded = unpack_ids(encoder.encode("\n".join(lines)))
+        texts = {token: json.dumps(encoder.vocabulary.decode([token]), ensure_ascii=False) for token in set(encoded)}
+        ids = tuple(token for token in encoded if "\ufffd" not in texts[token])
         logprobs = struct.unpack(f"{len(ids)}f", struct.pack(f"{len(ids)}f", *(-chance.expovariate(1) for _ in ids)))
         self.size = len(ids)
         self.tokens, self.values = ids, logprobs
-        self.text = Column(json.dumps(encoder.vocabulary.decode([token]), ensure_ascii=False)[1:-1] for token in ids)
+        self.text = Column(texts[token][1:-1] for token in ids)
         self.ids = Column(f"{token}," for token in ids)
         self.spaced_ids = Column(f"{token}, " for token in ids)  # As `json.dumps` writes them.
         self.logprobs = Column(f"[{logprob},{token},null]," for logprob, token in zip(logprobs, ids, strict=True))

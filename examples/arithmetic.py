@@ -8,6 +8,7 @@ python examples/arithmetic.py               # for a trainer, such as grpo.py or 
 import argparse
 import asyncio
 import random
+import re
 
 import agents
 import openai
@@ -29,8 +30,9 @@ async def agent(episode):
 
 
 async def grader(attempted):
-    """1 for the answer alone, and less for one with more text around it."""
-    return SUMS.score_answer((attempted.output or "").strip(), attempted.task)
+    """The reply's last number is its answer."""
+    numbers = re.findall(r"-?\d+", attempted.output or "")
+    return SUMS.score_answer(numbers[-1] if numbers else None, attempted.task)
 
 
 def main(options):

@@ -46,6 +46,8 @@ def test_it_serves_without_torch_and_runs_the_demo_with_it(tmp_path, source):
         assert all(http.get(f"/ui{name}").status_code == 200 for name in ("", "/viewer.js", "/viewer.css", "/icon.svg"))
     assert "[bench]" in subprocess.run([program, "bench"], cwd=tmp_path, capture_output=True, text=True).stderr
 
+    if source == "git":  # Its files are the wheel's, and the demo takes minutes.
+        return shutil.rmtree(tmp_path / "venv")
     run(*install, "torch")
     # As in a clone, the current folder has a package of the same name, which child processes must not import.
     (tmp_path / "slime_router").mkdir()

@@ -17,7 +17,7 @@ import reasoning_gym
 from slime_router import Runner
 
 SUMS = reasoning_gym.create_dataset("basic_arithmetic", size=4000, seed=0, min_terms=2, max_terms=2, max_digits=1)
-HELD_OUT = 64
+HELD_OUT = 128
 sdk = openai.AsyncOpenAI(api_key="each episode has its own")
 agents.set_tracing_disabled(True)
 

@@ -69,7 +69,7 @@ if __name__ == "__main__":
     parser.add_argument("--url", default="http://127.0.0.1:30000")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that the worker runs")
     parser.add_argument("--checkpoint", type=Path, help="a file to save each step in, and to go on from")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--batch", type=int, default=4, help="groups in a step")
     parser.add_argument("--learning-rate", type=float, default=2e-5)
     main(parser.parse_args())

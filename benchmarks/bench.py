@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 import psutil
@@ -18,6 +18,7 @@ from .load import Workload, play
 from .qwen import qwen_folder
 
 Row = dict[str, Any]
+T = TypeVar("T")
 
 
 @dataclass
@@ -68,10 +69,15 @@ class Bench:
 
     def in_several_scripts(self) -> "Bench":
         """With the same place for results, on a Qwen tokenizer and text that is not all ASCII."""
-        return replace(self, corpus=Corpus(qwen_folder().name, has_scripts=True))
+        model = self.corpus.model.name if self.quick else qwen_folder().name
+        return replace(self, corpus=Corpus(model, has_scripts=True))
 
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full
+
+    def variants(self, full: Sequence[T]) -> Sequence[T]:
+        """Each starts processes of its own, which is most of a quick run's time. So that takes only the last."""
+        return full[-1:] if self.quick else full
 
     def target(self, measure: str, measured: float, limit: float, at_least: bool = False) -> None:
         self.targets.append(Target(measure, measured, limit, at_least))

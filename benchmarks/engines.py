@@ -40,7 +40,8 @@ def _routed(bench: Bench, engine: str, interval: int, token_seconds: float = 0) 
 
 
 def engines(bench: Bench) -> None:
-    ways = [("sglang", 0), ("vllm", 0), *((engine, interval) for engine in STREAMING for interval in INTERVALS)]
+    ways = [("sglang", 0), ("vllm", 0)]
+    ways += [(engine, interval) for engine in STREAMING for interval in bench.variants(INTERVALS)]
     if find_spec("smg_grpc_proto"):
         ways.insert(1, ("sglang_grpc", 0))
     rows: dict[tuple[str, int], Row] = {
@@ -50,7 +51,7 @@ def engines(bench: Bench) -> None:
     bench.tables["Engines, CPU ms a turn"] = list(rows.values())
     bench.tables[f"Streaming engines at a token every {1000 * TOKEN_SECONDS:g} ms"] = [
         {"engine": engine, "tokens an event": interval, "CPU ms a turn": _paced(bench, engine, interval)}
-        for engine, interval in ways
+        for engine, interval in bench.variants(ways)
         if interval
     ]
 

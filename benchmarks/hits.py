@@ -129,7 +129,7 @@ def hit_rate(bench: Bench) -> None:
         "updates and aborts": _made_up(count, turns=8, aborts=0.25),
     }
     workloads = {"replay": _replayed(bench.replay)} if bench.replay else workloads
-    sizes, rows = (0.01, 4096) if bench.quick else (0.25, 1, 4, 16, 4096), []
+    sizes, rows = bench.variants((0.25, 1, 4, 16, 4096)), []
     with bench.worker() as worker:
         for name, work in workloads.items():
             for size in sizes:
@@ -158,7 +158,7 @@ def hit_rate(bench: Bench) -> None:
 
 def routing(bench: Bench) -> None:
     rows, work = [], _replayed(bench.replay) if bench.replay else _made_up(bench.size(256, 16), turns=8)
-    for policy in get_args(Policy):
+    for policy in bench.variants(get_args(Policy)):
         with ExitStack() as stack:
             workers = [stack.enter_context(bench.worker(WORKER_CACHE_TOKENS)) for _ in range(bench.size(WORKERS, 2))]
             router = stack.enter_context(bench.router(workers, "--policy", policy))

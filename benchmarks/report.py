@@ -69,7 +69,7 @@ def _plots(bench: Bench, folder: Path) -> None:
         with _plot(folder / "overhead.png", "Proxy CPU, 16 turns of 512 + 512 tokens", "callers", "ms a turn") as axes:
             kinds = list(_groups(rows, "callers"))
             for index, (proxy, own) in enumerate(_groups(rows, "proxy").items()):
-                places = [kinds.index(row["callers"]) + 0.22 * (index - 1.5) for row in own]
+                places = [kinds.index(row["callers"]) + 0.22 * (index - 1) for row in own]
                 axes.bar_label(axes.bar(places, [row["CPU ms a turn"] for row in own], 0.2, label=proxy), fmt="%.2f")
             axes.set_xticks(range(len(kinds)), kinds)
             axes.margins(y=0.4)

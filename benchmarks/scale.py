@@ -47,7 +47,7 @@ async def _slowest_control(bench: Bench, workload: Workload, url: str) -> list[f
 def in_flight(bench: Bench) -> None:
     """The worker holds each request for seconds, so they are all in flight together."""
     rows, clients = [], bench.size(4096, 128)
-    for kind in KINDS:
+    for kind in bench.variants(KINDS):
         few = Workload(kind, turns=bench.size(16, 4), rollouts=bench.size(4, 1))
         many = replace(few, clients=clients, rollouts=1, delay=clients / 800, first_delay=clients / 800)
         with bench.worker() as worker, bench.router([worker]) as router:
@@ -72,7 +72,7 @@ def in_flight(bench: Bench) -> None:
 
 def memory(bench: Bench) -> None:
     rows, cache_mb = [], bench.size(64, 2)
-    for kind in KINDS:
+    for kind in bench.variants(KINDS):
         workload = Workload(kind, clients=bench.size(64, 4))
         with bench.worker() as worker, bench.router([worker]) as router:
             empty = rss(router.wait())
@@ -112,7 +112,7 @@ async def _by_turn(
 
 def long_context(bench: Bench) -> None:
     rows = []
-    for kind in KINDS:
+    for kind in bench.variants(KINDS):
         workload = Workload(kind, clients=bench.size(64, 8), turns=160)
         with bench.worker() as worker, bench.router([worker]) as router:
             bench.warm_up(replace(workload, turns=4), router.wait().url)
@@ -181,7 +181,7 @@ async def _disturbed(bench: Bench, workload: Workload, url: str, folder: str) ->
 def stalls(bench: Bench) -> None:
     """A full cache, steady rollouts, one export after another, and eight 128k-token prompts at once."""
     rows, cache_mb = [], bench.size(256, 4)
-    for kind in KINDS:
+    for kind in bench.variants(KINDS):
         steady = Workload(
             kind, clients=bench.size(64, 8), rollouts=bench.size(4, 1), delay=0.01 if bench.quick else 0.5
         )

@@ -16,7 +16,7 @@ OURS, EVERY_TOKEN = "slime-router", "--stream-interval 1"
 def streams(bench: Bench) -> None:
     """Each proxy gets the same request. A gateway passes it on as it is, so its worker sends every token by itself."""
     bench, rows, growth = bench.in_several_scripts(), [], []
-    for mode in ("incremental", "cumulative"):
+    for mode in bench.variants(("incremental", "cumulative")):
         with ExitStack() as stack:
             worker = stack.enter_context(bench.worker(0, "--events", mode))
             proxies = {name: stack.enter_context(gateway(name, [worker])) for name in COMMANDS}

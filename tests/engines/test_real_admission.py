@@ -1,4 +1,4 @@
-"""`--policy rollout_aware` on real SGLang, with a KV cache that holds about a third of the rollouts."""
+"""Admission on real SGLang, with a KV cache that holds about a third of the rollouts."""
 
 import asyncio
 import random
@@ -16,7 +16,9 @@ ROLLOUTS, TURNS = 12, 6
 
 @pytest.fixture(scope="module")
 def server():
-    with real.started("sglang", "--max-total-tokens", "2400") as process:
+    """What it caches does not depend on the model's depth, and a CPU reads these prompts for minutes at full depth."""
+    shallow = "--json-model-override-args", '{"num_hidden_layers": 4}'
+    with real.started("sglang", "--max-total-tokens", "2400", *shallow) as process:
         yield real.ready(process)
 
 

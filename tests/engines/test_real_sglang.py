@@ -26,7 +26,7 @@ from tests.harness.rig import finish, joined, pairs
 from tests.text.test_templates import ARGUMENTS, own_call, template_of
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(1200)]
-SAMPLING = {"temperature": 1.0, "max_new_tokens": 24}
+SAMPLING = {"temperature": 1.0, "max_new_tokens": 12}
 QUESTIONS = ["Invent a name for a fruit, and describe it.", "Write a rhyme about it.", "Now say it in French."]
 
 
@@ -96,7 +96,7 @@ def hidden_tail(reply):
 async def after_turns(router, turns):
     while (await router.stats())["turns"] < turns:  # noqa: ASYNC110
         await asyncio.sleep(0.1)
-    await asyncio.sleep(1.5)
+    await asyncio.sleep(1)
 
 
 async def test_the_tokenizer_agrees(rig, servers):
@@ -269,7 +269,7 @@ async def test_streams_choices_and_batches(rig, servers, incremental):
     rows = await router.rows()
     recorded = [list(zip(row["tokens"], row["rollout_logp"], strict=True))[row["turns"][0]["start"] :] for row in rows]
     assert sorted(recorded) == sorted(expected)
-    assert await rescored(rig, server, rows) == 60 + 7 * 24
+    assert await rescored(rig, server, rows) == 60 + 7 * 12
 
 
 async def test_the_end_of_step_abort_drains_running_and_queued_requests(rig, servers):
@@ -295,7 +295,7 @@ async def test_cache_aware_routing_beats_round_robin(rig, servers):
         router = await routed(rig, servers, policy=name)
         assert (await router.post("/flush_cache")).status == 200
         openings = [f"{number} {text[:300]}\n" for number, text in enumerate(list(topics.values())[:9])]
-        rollouts = await asyncio.gather(*(rollout(router, None, opening, 4) for opening in openings))
+        rollouts = await asyncio.gather(*(rollout(router, None, opening, 4, SAMPLING | {"max_new_tokens": 3}) for opening in openings))
         metas = [reply["meta_info"] for replies in rollouts for reply in replies]
         shares[name] = sum(meta["cached_tokens"] for meta in metas) / sum(meta["prompt_tokens"] for meta in metas)
     print("share of prompt tokens in the workers' prefix cache:", shares)

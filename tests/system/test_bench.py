@@ -6,6 +6,8 @@ from typing import get_args
 
 import pytest
 
+from slime_router.benchmarks.bench import Bench
+from slime_router.benchmarks.corpus import Corpus
 from slime_router.cli import app
 from slime_router.cli.bench import Suite
 from tests.harness import models
@@ -26,6 +28,12 @@ def test_every_suite_writes_its_results(tmp_path, suite):
         assert {row["proxy"] for row in results["Overhead"]} >= {"sglang-router", "smg", "slime-router"}
     if suite in ("hit-rate", "experts"):  # These count, and do not time.
         assert [row["met"] for row in results["Targets"]] == [True] * 2
+
+
+def test_the_measured_text_has_several_scripts_on_qwens_tokenizer():
+    corpus = Bench(Corpus(models.smol())).in_several_scripts().corpus
+    assert corpus.model.vocab_size > 150_000
+    assert "如果列表是空的" in corpus.text.of(0, corpus.size).decode()
 
 
 async def test_an_export_can_be_replayed(router, tmp_path):

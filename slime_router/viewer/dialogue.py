@@ -1,5 +1,6 @@
 """A chat turn as the messages that were sent, found in its text by its outline. Any other turn has only its text."""
 
+from collections.abc import Collection
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ def _locate(messages: list[Said], text: str) -> list[Located]:
     return located[::-1]
 
 
-def _described(located: list[Located], text: str) -> list[Json]:
+def _described(located: list[Located], text: str, end_tokens: Collection[str] = ()) -> list[Json]:
     """What was not found as it was sent is shown as the model read it: all that lies between its neighbours."""
     described, start = [], 0
     for place, one in enumerate(located):
@@ -69,22 +70,29 @@ def _described(located: list[Located], text: str) -> list[Json]:
             if is_whole
             else text[after_reasoning:end].strip(),
             "rewritten": not is_whole,
-            "calls": _calls(said.calls, text[last:end] if is_whole else ""),
+            "calls": _calls(said.calls, text[last:end] if is_whole else "", end_tokens),
         }
         described.append(message)
         start = last
     return described
 
 
-def _calls(names: list[str], text: str) -> list[Json]:
-    """Each has its text from the line on which its name stands."""
+def _calls(names: list[str], text: str, end_tokens: Collection[str]) -> list[Json]:
+    """Each has its text from the line on which its name stands. The last runs to the token that ends the message."""
     starts, at = [], 0
     for name in names:
         found = text.find(name, at)
         starts.append(max(text.rfind("\n", at, found) + 1, at) if found >= 0 else at)
         at = found + len(name) if found >= 0 else at
-    spans = pairwise([*starts, len(text)])
+    ends = [found for token in end_tokens if (found := text.find(token, at)) >= 0]
+    spans = pairwise([*starts, min(ends, default=len(text))])
     return [{"name": name, "text": text[start:end].strip()} for name, (start, end) in zip(names, spans, strict=True)]
+
+
+def _end_token(turn: Turn, vocabulary: Vocabulary) -> str:
+    """The special token that it stopped on, if any."""
+    last = turn.sampled_ids()[-1:]
+    return vocabulary.decode(last) if turn.finish == "stop" and last[0] in vocabulary.specials else ""
 
 
 def conversation(rollout: Rollout, turn: Turn, vocabulary: Vocabulary) -> Json | None:
@@ -97,8 +105,8 @@ def conversation(rollout: Rollout, turn: Turn, vocabulary: Vocabulary) -> Json |
     located = _locate(outline.messages if is_plain else whole_chat(rollout, outline), text)
     if turn.parent and not (is_plain and outline.after):  # The first messages are in the turns before it.
         located = located[next((place for place, one in enumerate(located) if one.spans), len(located) - 1) :]
-    ids = turn.sampled_ids()
-    ends_in_special = turn.finish == "stop" and ids[-1] in vocabulary.specials
-    sampled = vocabulary.decode(ids[:-1] if ends_in_special else ids)
+    sampled = vocabulary.decode(turn.sampled_ids()).removesuffix(_end_token(turn, vocabulary))
     [reply] = _described(_locate([outline.reply], sampled), sampled)
-    return {"messages": _described(located, text), "reply": reply}
+    has_calls = any(one.said.calls for one in located)
+    end_tokens = {_end_token(one, vocabulary) for one in rollout.turns.values() if has_calls} - {""}
+    return {"messages": _described(located, text, end_tokens), "reply": reply}

@@ -74,7 +74,7 @@ async def _keep_pace(url: str, steps: int, max_staleness: int | None) -> Row:
         for step in range(1, steps + 1):
             page = await client.groups(BATCH, cursor=cursor, max_staleness=1, timeout=60)
             cursor = page["next_cursor"]
-            counts.update(page["skipped"])
+            counts.update(page["skipped"], taken=len(page["groups"]))
             lengths += [group["trajectories"][0]["reward"] or 0 for group in page["groups"]]
             await asyncio.sleep(STEP_SECONDS)
             await client.request("POST", "/update_weight_version", {"new_version": str(step)})

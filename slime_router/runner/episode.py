@@ -12,6 +12,7 @@ from msgspec import Struct
 from slime_router.rollouts.model import LARGEST_REWARD
 from slime_router.runner.tasks import Task
 
+PASSING_REWARD = 1.0
 TIMEOUT = "timeout"
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from slime_router.runner.episode import PASSING_REWARD
 from slime_router.runner.journal import Journal
-
-PASSING_REWARD = 1.0
 
 
 class Pass(Struct):

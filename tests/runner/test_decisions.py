@@ -82,20 +82,22 @@ def test_the_trainers_batch_is_learnt_from_what_it_takes():
 
 
 @pytest.mark.parametrize(
-    ("informative", "played"),
+    ("informative", "reward", "played"),
     [
-        (range(30), list(range(20))),
-        ((), [0, 4, 12]),
-        ((0,), [0, 1, 2, 4, 8, 16]),
-        (range(5, 30), [0, 4, *range(12, 20)]),
+        (range(30), 0, list(range(20))),
+        ((), 0, [0, 4, 12]),
+        ((), 1, [0, 16]),
+        ((0,), 0, [0, 1, 2, 4, 8, 16]),
+        ((0,), 1, [0, 1, 2, 4, 8, 16]),
+        (range(5, 30), 0, [0, 4, *range(12, 20)]),
     ],
 )
-def test_a_task_rests_and_always_comes_back(informative, played):
+def test_a_task_rests_and_always_comes_back(informative, reward, played):
     history, passes = History(), []
     for number in range(20):
         if not history.rests_in(number):
             passes.append(number)
-            history = history.after(number, number in informative, 0, 0)
+            history = history.after(number, number in informative, reward, 0)
     assert passes == played
 
 

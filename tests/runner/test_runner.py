@@ -211,13 +211,13 @@ async def test_uninformative_tasks_are_skipped_and_reported(router, ask):
     async def agent(episode):
         await ask(episode)
         calls[episode.prompt] += 1
-        return calls[episode.prompt] % 2 if episode.prompt == "Q0" else 1
+        return calls[episode.prompt] % 2 if episode.prompt == "Q0" else 0.5
 
     report = await Runner(tasks(2), agent, url=router.url, group_size=2, passes=5, favour_informative=True).run()
     assert calls == {"Q0": 10, "Q1": 4}
     assert [(one.groups, one.informative, one.skipped, one.skipped_reward) for one in report.passes[:2]] == [
         (2, 1, 0, None),
-        (1, 1, 1, 1),
+        (1, 1, 1, 0.5),
     ]
 
 

@@ -295,7 +295,9 @@ async def test_cache_aware_routing_beats_round_robin(rig, servers):
         router = await routed(rig, servers, policy=name)
         assert (await router.post("/flush_cache")).status == 200
         openings = [f"{number} {text[:300]}\n" for number, text in enumerate(list(topics.values())[:9])]
-        rollouts = await asyncio.gather(*(rollout(router, None, opening, 4, SAMPLING | {"max_new_tokens": 3}) for opening in openings))
+        rollouts = await asyncio.gather(
+            *(rollout(router, None, opening, 4, SAMPLING | {"max_new_tokens": 3}) for opening in openings)
+        )
         metas = [reply["meta_info"] for replies in rollouts for reply in replies]
         shares[name] = sum(meta["cached_tokens"] for meta in metas) / sum(meta["prompt_tokens"] for meta in metas)
     print("share of prompt tokens in the workers' prefix cache:", shares)

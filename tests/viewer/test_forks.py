@@ -127,7 +127,9 @@ async def test_a_call_in_a_history_that_was_rendered_again_ends_with_its_message
     router = await rig.router(worker)
     agent, call = Agent(router, worker, is_chat=True), '{"name": "weather", "arguments": {"city": "Oslo"}}'
     await agent.turn("Weather?", f"<think>\nLook.\n</think>\n\n<tool_call>\n{call}\n</tool_call>", tools=TOOLS)
-    agent.messages.append({"role": "tool", "tool_call_id": agent.messages[-1]["tool_calls"][0]["id"], "content": "Rain"})
+    agent.messages.append(
+        {"role": "tool", "tool_call_id": agent.messages[-1]["tool_calls"][0]["id"], "content": "Rain"}
+    )
     await agent.turn("So?", "Wet.", tools=TOOLS)
     messages = (await shown(router))[1]["branch"]["turns"][-1]["conversation"]["messages"]
     assert [one["text"] for message in messages for one in message["calls"]] == [f"{call}\n</tool_call>"]

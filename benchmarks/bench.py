@@ -60,6 +60,7 @@ class Bench:
     corpus: Corpus
     quick: bool = False
     replay: Path | None = None
+    mockers: Sequence[str] = ()
     tables: dict[str, list[Row]] = field(default_factory=dict)
     series: dict[str, list[Row]] = field(default_factory=dict)  # Too long to print; they are plotted.
     targets: list[Target] = field(default_factory=list)

@@ -8,12 +8,24 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 KV_TOKENS = 850_000
 PREFILL_TOKENS_A_SECOND = 25_000
 STEP_SECONDS = 0.010
 STEP_SECONDS_A_TOKEN = 21e-9  # For each token in the batch's contexts.
 BLOCK_TOKENS = 128  # Before scaling.
+
+
+class Sampled(NamedTuple):
+    ids: Sequence[int]
+    cached_tokens: int
+
+
+class Gauges(NamedTuple):
+    running: int
+    waiting: int
+    cache_in_use: float  # The share that running requests hold.
 
 
 @dataclass(eq=False)
@@ -29,7 +41,6 @@ class Request:
 class Gpu:
     def __init__(self, kv_tokens: int, scale: float) -> None:
         self.capacity = int(kv_tokens / scale)
-        self.counts: Counter[str] = Counter()
         self._scale = scale
         self._block = max(round(BLOCK_TOKENS / scale), 1)
         self._pinned: Counter[int] = Counter()
@@ -38,8 +49,7 @@ class Gpu:
         self._running: list[Request] = []
         self._arrival = asyncio.Event()
 
-    async def generate(self, prompt: Sequence[int], reply: Sequence[int]) -> int:
-        """Returns how many of the prompt's tokens were cached."""
+    async def generate(self, prompt: Sequence[int], reply: Sequence[int]) -> Sampled:
         tokens, key, blocks = (*prompt, *reply), 0, []
         for start in range(0, len(tokens) - self._block + 1, self._block):
             key = hash((key, tokens[start : start + self._block]))
@@ -47,7 +57,10 @@ class Gpu:
         request = Request(blocks, len(prompt), len(reply), asyncio.get_running_loop().create_future())
         self._waiting.append(request)
         self._arrival.set()
-        return await request.done
+        return Sampled(reply, await request.done)
+
+    def gauges(self) -> Gauges:
+        return Gauges(len(self._running), len(self._waiting), len(self._pinned) * self._block / self.capacity)
 
     async def run(self) -> None:
         """It keeps its own clock, so that late timers do not add up."""
@@ -82,7 +95,6 @@ class Gpu:
         while self._unpinned and (len(self._pinned) + len(self._unpinned)) * self._block > self.capacity:
             self._unpinned.popitem(last=False)
         self._running.append(request)
-        self.counts.update(prompt_tokens=request.prompt, cached_tokens=request.cached)
         return (request.prompt - request.cached) / PREFILL_TOKENS_A_SECOND
 
     async def _decode(self, clock: float) -> float:

@@ -20,7 +20,7 @@ from slime_router.export.formats import read_rows
 from .bench import Bench, Row, get
 from .corpus import Corpus
 from .load import connect, post
-from .worker import order
+from .orders import order
 
 GROUP, CLIENTS = 8, 64
 WORKERS, WORKER_CACHE_TOKENS = 4, 200_000

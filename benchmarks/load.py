@@ -12,7 +12,7 @@ import aiohttp
 from slime_router.errors import RouterError
 
 from .corpus import Corpus
-from .worker import order
+from .orders import order
 
 Kind = Literal["ids", "text", "chat"]
 JSON = {"Content-Type": "application/json"}
@@ -76,9 +76,9 @@ def connect() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=600))
 
 
-async def post(http: aiohttp.ClientSession, url: str, body: bytes) -> bytes:
+async def post(http: aiohttp.ClientSession, url: str, body: bytes, headers: dict[str, str] | None = None) -> bytes:
     """A request that fails ends the benchmark."""
-    async with http.post(url, data=body, headers=JSON) as reply:
+    async with http.post(url, data=body, headers=JSON | (headers or {})) as reply:
         content = await reply.read()
     if reply.status != 200:
         raise RouterError(f"{url} answered {reply.status}: {content[:300]!r}")

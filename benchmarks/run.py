@@ -9,7 +9,7 @@ from rich.console import Console
 
 from slime_router.process import raise_file_limit
 
-from . import engines, hits, lookup, overhead, report, runner, scale, sessions, step, streams, trees, viewer
+from . import engines, hits, lookup, overhead, overload, report, runner, scale, sessions, step, streams, trees, viewer
 from .bench import Bench, Row
 from .corpus import Corpus
 
@@ -17,7 +17,7 @@ SUITES = {
     suite.__name__.replace("_", "-"): suite
     for suite in (
         *(hits.hit_rate, hits.routing, overhead.overhead, overhead.shards, engines.engines, lookup.lookup),
-        *(scale.in_flight, scale.memory, scale.long_context, scale.experts, scale.stalls),
+        *(scale.in_flight, overload.overload, scale.memory, scale.long_context, scale.experts, scale.stalls),
         *(runner.runner, sessions.sessions, step.step, streams.streams, trees.storage, trees.trees, viewer.viewer),
     )
 }
@@ -29,9 +29,9 @@ def _stolen_percent(before: Any, after: Any) -> float:
     return round(float(100 * stolen / max(sum(after) - sum(before), 0.01)), 1)
 
 
-def run(names: Sequence[str], model: str, out: Path, quick: bool, replay: Path | None) -> None:
+def run(names: Sequence[str], model: str, out: Path, quick: bool, replay: Path | None, mockers: Sequence[str]) -> None:
     raise_file_limit()
-    bench, console = Bench(Corpus(model), quick, replay), Console()
+    bench, console = Bench(Corpus(model), quick, replay, mockers), Console()
     host: list[Row] = []
     for name in names:
         shown, before = len(bench.tables), psutil.cpu_times()

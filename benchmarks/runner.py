@@ -15,7 +15,7 @@ from slime_router.runner import Episode, Runner
 
 from .bench import Bench, Row, get
 from .load import connect, post
-from .worker import order
+from .orders import order
 
 PASSES = 10
 # A task is solved with the chance sigmoid(skill - difficulty). This spread leaves two thirds of groups uninformative.

@@ -1,88 +1,67 @@
-"""One training step's rollouts, on simulated GPUs, through each proxy. There are no sessions and no rewards."""
+"""One training step's rollouts, on simulated GPUs, through each proxy. There are no rewards."""
 
 import asyncio
-import json
 import math
-import random
 import time
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from .bench import Bench, get
-from .gateways import gateway
-from .gpu import KV_TOKENS
+import aiohttp
+import orjson
+import psutil
+
+from slime_router import launch
+
+from .bench import Bench, Row, get
+from .gateways import gateway, vllm_router
 from .load import connect, post
-from .worker import order
+from .step_workloads import LONGEST_REPLY, SHAPES, Figure, Shape, Turn, turns_of
 
-SCALE = 30
-WORKERS, GROUP = 2, 8
-LONGEST_CONTEXT = 128_000
-FIRST_ID, LAST_ID = 1000, 40_000
-
-
-@dataclass(frozen=True)
-class Shape:
-    """Means, before scaling. Each figure is log-normal, with `spread` as the deviation of its logarithm."""
-
-    rollouts: int = 256
-    task: int = 4000
-    turns: int = 30
-    sampled: int = 300
-    tool_seconds: float = 2.0
-    tool_output: int = 800
-    spread: float = 0.6
-    kv_tokens: int = KV_TOKENS
+WORKERS = 2
+RIVALS = ("smg", "vllm-router")
+OURS = "slime-router"
 
 
-SHAPES = {
-    "crowded": Shape(),
-    "roomy": Shape(kv_tokens=10 * KV_TOKENS),
-    "slow tools": Shape(tool_seconds=15),
-    "heavy-tailed": Shape(spread=1.1),
-    "single turns": Shape(rollouts=1024, turns=1, sampled=4000),
-}
+class Scale(NamedTuple):
+    """How many times fewer of each there are than in the real step."""
+
+    tokens: float
+    seconds: float
 
 
-class Turn(NamedTuple):
-    context: list[int]
-    reply: list[int]
-    tool_seconds: float
+SIMULATED = Scale(30, 30)
+# The mockers must run with a `--speedup-ratio` of the quotient, and their caches be smaller by the first.
+MOCKED = Scale(4, 16)
 
 
-def turns_of(shape: Shape, number: int, scale: float) -> Iterator[Turn]:
-    def around(mean: float, spread: float = shape.spread) -> float:
-        return mean * chance.lognormvariate(-(spread**2) / 2, spread)
-
-    def tokens(count: float) -> list[int]:
-        return chance.choices(range(FIRST_ID, LAST_ID), k=math.ceil(count / scale))
-
-    chance = random.Random(-1 - number // GROUP)
-    context = tokens(shape.task)
-    chance, length = random.Random(number), 0
-    for _ in range(1 if shape.turns == 1 else math.ceil(around(shape.turns, shape.spread / 2))):
-        reply = tokens(around(shape.sampled))
-        length += len(context) + len(reply)
-        if length * scale > LONGEST_CONTEXT:
-            return
-        yield Turn(context, reply, around(shape.tool_seconds) / scale)
-        context = tokens(around(shape.tool_output))
+class Result(NamedTuple):
+    seconds: float
+    cached_share: float | None
+    busy_share: float  # Of this machine's cores. Near 1, the figure measures them and not the proxy.
 
 
-async def _play(url: str, shape: Shape) -> float:
+async def _sample(
+    http: aiohttp.ClientSession, url: str, proxy: str, number: int, ids: list[int], turn: Turn, budget: int
+) -> list[int]:
+    """Every proxy passes `stop_token_ids` on, so the worker is told its reply there."""
+    if proxy == "vllm-router":  # It schedules only requests that name their session.
+        body = {"token_ids": ids, "sampling_params": {"max_tokens": budget, "stop_token_ids": turn.reply}}
+        reply = await post(http, f"{url}/inference/v1/generate", orjson.dumps(body), {"x-session-id": str(number)})
+        return list(orjson.loads(reply)["choices"][0]["token_ids"])
+    body = {"input_ids": ids, "sampling_params": {"max_new_tokens": budget, "stop_token_ids": turn.reply}}
+    reply = await post(http, f"{url}/generate", orjson.dumps(body | {"return_logprob": True}))
+    return list(orjson.loads(reply)["output_ids"])
+
+
+async def _play(url: str, proxy: str, shape: Shape, scale: Scale) -> float:
     async def rollout(number: int) -> None:
         ids: list[int] = []
         tool_seconds = 0.0
-        for turn in turns_of(shape, number, SCALE):
-            await asyncio.sleep(tool_seconds)
+        for turn in turns_of(shape, number, scale.tokens):
+            await asyncio.sleep(tool_seconds / scale.seconds)
             ids += turn.context
-            # The gateways pass `stop_token_ids` on, so the worker is told its reply there.
-            params = {"max_new_tokens": len(turn.reply), "stop_token_ids": turn.reply}
-            body = {"rid": order(0, 0).decode(), "sampling_params": params, "return_logprob": True, "input_ids": ids}
-            await post(http, f"{url}/generate", json.dumps(body).encode())
-            ids += turn.reply
+            ids += await _sample(http, url, proxy, number, ids, turn, math.ceil(LONGEST_REPLY / scale.tokens))
             tool_seconds = turn.tool_seconds
 
     async with connect() as http:
@@ -91,23 +70,45 @@ async def _play(url: str, shape: Shape) -> float:
         return time.monotonic() - began
 
 
-def _run(bench: Bench, shape: Shape, proxy: str) -> tuple[float, float]:
+def _proxy(bench: Bench, name: str, workers: list[launch.Process], shape: Shape, scale: Scale) -> launch.Process:
+    if name == "vllm-router":
+        return vllm_router(workers, shape.kv_tokens, shape.rollouts, *scale)
+    return bench.router(workers) if name == OURS else gateway(name, workers)
+
+
+def _run(bench: Bench, shape: Shape, proxy: str) -> Result:
+    scale = MOCKED if bench.mockers else SIMULATED
     with ExitStack() as stack:
-        flags = ("--kv-tokens", shape.kv_tokens, "--scale", SCALE)
-        workers = [stack.enter_context(bench.worker(0, *flags)) for _ in range(WORKERS)]
-        process = gateway("smg", workers) if proxy == "smg" else bench.router(workers, "--policy", proxy)
-        seconds = asyncio.run(_play(stack.enter_context(process).wait().url, shape))
+        flags = ("--kv-tokens", shape.kv_tokens, "--scale", scale.tokens)
+        engines = [["--mocker", url] for url in bench.mockers] or [[]] * WORKERS
+        workers = [stack.enter_context(bench.worker(0, *flags, *engine)) for engine in engines]
+        url = stack.enter_context(_proxy(bench, proxy, workers, shape, scale)).wait().url
+        psutil.cpu_percent()
+        seconds = asyncio.run(_play(url, proxy, shape, scale))
+        busy_share = psutil.cpu_percent() / 100
         counts = sum((Counter(get(worker, "/counts")) for worker in workers), Counter())
-    return seconds, counts["cached_tokens"] / counts["prompt_tokens"]
+    return Result(seconds, None if bench.mockers else counts["cached_tokens"] / counts["prompt_tokens"], busy_share)
+
+
+def _row(workload: str, results: dict[str, Result]) -> Row:
+    row: Row = {"workload": workload} | {f"{proxy}, s": result.seconds for proxy, result in results.items()}
+    row["times as fast as the better"] = min(results[rival].seconds for rival in RIVALS) / results[OURS].seconds
+    row |= {f"{proxy}, cached": one.cached_share for proxy, one in results.items() if one.cached_share is not None}
+    return row | {"CPU in use, at most": max(result.busy_share for result in results.values())}
 
 
 def step(bench: Bench) -> None:
+    shapes = {"crowded": SHAPES["crowded"]} if bench.mockers else SHAPES
+    if bench.quick:
+        shapes = {"crowded": SHAPES["crowded"]._replace(rollouts=16, turns=Figure(3))}
     rows = []
-    shapes = {"crowded": Shape(rollouts=16, turns=3)} if bench.quick else SHAPES
     for name, shape in shapes.items():
-        rival = "cache_aware" if name == "roomy" else "smg"
-        (theirs, their_share), (ours, our_share) = (_run(bench, shape, proxy) for proxy in (rival, "rollout_aware"))
-        row = {"workload": name, "against": rival, "its seconds": theirs, "its cached share": their_share}
-        rows.append(row | {"rollout_aware, seconds": ours, "cached share": our_share, "times as fast": theirs / ours})
-        bench.target(f"Step, {name}, times as fast as {rival}", theirs / ours, 2 if name == "crowded" else 0.95, True)
-    bench.tables["A simulated step"] = rows
+        results = {proxy: _run(bench, shape, proxy) for proxy in (*RIVALS, OURS)}
+        rows.append(row := _row(name, results))
+        least = 1.3 if name == "crowded" else 0.95
+        bench.target(
+            f"Step, {name}, times as fast as the better rival", row["times as fast as the better"], least, True
+        )
+        if name == "long replies":
+            bench.target(f"Step, {name}, times as fast as smg", row["smg, s"] / results[OURS].seconds, 1.15, True)
+    bench.tables["A step on Dynamo's mocker" if bench.mockers else "A simulated step"] = rows

@@ -17,7 +17,7 @@ from slime_router.extras import require
 from slime_router.rollouts.filters import Layout
 
 from .bench import Bench, Row, get, require_recorded
-from .worker import order
+from .orders import order
 
 # It drops the reasoning of earlier replies, as those of Qwen3, GLM and DeepSeek do.
 TEMPLATE = (

@@ -1,4 +1,4 @@
-"""A worker that costs next to nothing. A request's rid says what to answer: see `order`."""
+"""A worker that costs next to nothing. A request's rid says what to answer: see `orders.py`."""
 
 import argparse
 import asyncio
@@ -18,8 +18,9 @@ from slime_router.web.listener import BACKLOG
 
 from .corpus import Corpus
 from .gpu import Gpu
+from .mocker import Mocker
+from .orders import ORDER
 
-ORDER = re.compile(rb'"(?:rid|safety_identifier)": ?"(?:~\w+-)?((\d+)\.(\d+)\.(\d+)\.(\d)[^"]*)')
 BUDGET, EXPERTS_START = (
     re.compile(rb'"%b": ?(\d+)' % name) for name in (b"max_new_tokens", b"routed_experts_start_len")
 )
@@ -41,15 +42,18 @@ CHAT_EVENT = (
     b'data: {"id":"%b","object":"chat.completion.chunk","created":0,"model":"m",'
     b'"choices":[{"index":0,"delta":{"content":"%b"},"logprobs":null,"finish_reason":%b}]}\n\n'
 )
-
-
-def order(start: int, length: int, delay: float = 0, abort: bool = False) -> bytes:
-    """A rid that asks for `length` tokens, from `start` in the corpus and ending in EOS. `abort` cuts them in two."""
-    return b"%d.%d.%d.%d" % (start, length, delay * 1000, abort)
+VLLM_GENERATE = b"/inference/v1/generate"
+VLLM_METRICS = (
+    b'vllm:num_requests_running{engine="0"} %d\n'
+    b'vllm:num_requests_waiting{engine="0"} %d\n'
+    b'vllm:kv_cache_usage_perc{engine="0"} %f\n'
+)
 
 
 class Worker:
-    def __init__(self, corpus: Corpus, cache_blocks: int, gpu: Gpu | None = None, incremental: bool = False) -> None:
+    def __init__(
+        self, corpus: Corpus, cache_blocks: int, gpu: Gpu | Mocker | None = None, incremental: bool = False
+    ) -> None:
         self.corpus, self.version, self._cache_blocks = corpus, b"0", cache_blocks
         self.gpu, self.incremental = gpu, incremental
         self.counts: Counter[str] = Counter()
@@ -98,12 +102,21 @@ class Worker:
         values = (text, ids[:-1], asked[1], finish, size, version, logprobs[:-1], length, cached, version, length, more)
         return REPLY % values, delay / 1000
 
-    async def simulate(self, gpu: Gpu, body: bytes) -> bytes:
-        """The reply is the request's `stop_token_ids`, and takes as long as the simulated engine does."""
+    async def simulate(self, gpu: Gpu | Mocker, body: bytes) -> bytes:
+        """The reply is the request's `stop_token_ids`, and takes as long as the simulated engine does.
+
+        It is in vLLM's words if the request was.
+        """
         request = json.loads(body)
-        prompt, reply = request["input_ids"], request["sampling_params"]["stop_token_ids"]
-        cached = await gpu.generate(prompt, reply)
+        prompt = request.get("input_ids") or request["token_ids"]
+        reply, cached = await gpu.generate(prompt, request["sampling_params"]["stop_token_ids"])
         self.counts.update(prompt_tokens=len(prompt), cached_tokens=cached)
+        if "token_ids" in request:
+            usage = {"prompt_tokens": len(prompt), "completion_tokens": len(reply)}
+            usage["total_tokens"] = len(prompt) + len(reply)
+            choices = [{"index": 0, "token_ids": reply, "finish_reason": "stop"}]
+            details = {"prompt_tokens_details": {"cached_tokens": cached}}
+            return json.dumps({"choices": choices, "usage": usage | details}).encode()
         text = json.dumps(self.corpus.model.encoder.vocabulary.decode(reply, True))[1:-1].encode()
         ids, logprobs = (b",".join(form % token for token in reply) for form in (b"%d", b"[-0.5,%d,null]"))
         finish, version, count = b'{"type":"length"}', self.version, len(reply)
@@ -179,7 +192,9 @@ class Connection(asyncio.Protocol):
         if self._path in (b"/generate", b"/v1/chat/completions") and STREAM.search(body):
             self._transport.write(STREAM_HEAD)
             return self._stream(worker.events(body, self._path != b"/generate"), asyncio.get_running_loop().time(), b"")
-        if self._path == b"/generate" and worker.gpu:
+        if self._path == b"/metrics" and worker.gpu:
+            return self._send(VLLM_METRICS % worker.gpu.gauges(), 0)
+        if self._path in (b"/generate", VLLM_GENERATE) and worker.gpu:
             self._simulating = asyncio.ensure_future(worker.simulate(worker.gpu, body))
             return self._simulating.add_done_callback(lambda done: self._send(done.result(), 0))
         if self._path == b"/version":  # Or smg would take this worker for vLLM.
@@ -229,9 +244,15 @@ async def main() -> None:
     parser.add_argument("--events", choices=("cumulative", "incremental"))
     parser.add_argument("--kv-tokens", type=int, help="simulate an engine")
     parser.add_argument("--scale", type=float, default=1)
+    parser.add_argument("--mocker", help="the URL of a Dynamo frontend that simulates it instead")
     options = parser.parse_args()
     raise_file_limit()
-    gpu, loop = Gpu(options.kv_tokens, options.scale) if options.kv_tokens else None, asyncio.get_running_loop()
+    loop = asyncio.get_running_loop()
+    gpu: Gpu | Mocker | None = None
+    if options.mocker:
+        gpu = Mocker(options.mocker, options.kv_tokens, options.scale)
+    elif options.kv_tokens:
+        gpu = Gpu(options.kv_tokens, options.scale)
     corpus = Corpus(options.model, options.scripts)
     worker = Worker(corpus, options.cache_tokens // 16, gpu, options.events == "incremental")
     server = await loop.create_server(lambda: Connection(worker), "127.0.0.1", options.port, backlog=BACKLOG)

@@ -6,6 +6,7 @@ A relaunched trainer counts its versions again, so its version 6 is not the earl
 import math
 import time
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -42,7 +43,7 @@ class EpochStart(Struct, frozen=True):
 
 
 class Weights(Struct, frozen=True, gc=False, array_like=True):
-    """A version and its epoch. Each shard numbers its own epochs, so the time is what others can compare."""
+    """A version and its epoch. A shard may learn of an epoch late, so others compare the time too."""
 
     version: str
     epoch: int = 0
@@ -93,6 +94,16 @@ class SavedVersions(Struct):
     adapters: Adapters = field(default_factory=Adapters)
 
 
+class Epochs(Struct):
+    """What one shard knows of them, for the others."""
+
+    epoch: int
+    current: str
+    interrupted: tuple[int, str] | None
+    outages: tuple[int, ...]
+    starts: dict[int, EpochStart]
+
+
 class Versions:
     """Orders by epoch, then as numbers where versions are numbers, else by first sight, with `default` oldest."""
 
@@ -119,7 +130,8 @@ class Versions:
     @property
     def state(self) -> tuple[object, ...]:
         """Changes whenever `save` would give something new."""
-        return self.epoch, self.current, self._sightings, self.adapters.loads, len(self.adapters.loaded)
+        adapters = self.adapters
+        return self.epoch, self.current, self._sightings, len(self._outages), adapters.loads, len(adapters.loaded)
 
     def save(self) -> SavedVersions:
         seen, starts = list(self._ranks), dict(self._starts)
@@ -169,12 +181,37 @@ class Versions:
         lost_epoch, lost_version = interrupted
         if not _same_or_later(version, lost_version):
             return False
-        outages = {*self._outages, *range(lost_epoch + 1, self.epoch + 1)}
-        self._outages = tuple(sorted(outages)[-MAX_KNOWN:])
-        self.epoch = lost_epoch
-        self._ranks = {name: rank for name, rank in self._ranks.items() if name[0] <= self.epoch}
-        self._order = sorted(self._ranks.values())
+        self._note_outages(range(lost_epoch + 1, self.epoch + 1))
+        self._go_back_to(lost_epoch)
         return True
+
+    def _note_outages(self, epochs: Iterable[int]) -> None:
+        self._outages = tuple(sorted({*self._outages, *epochs})[-MAX_KNOWN:])
+
+    def _go_back_to(self, epoch: int) -> None:
+        self.epoch = epoch
+        self._ranks = {name: rank for name, rank in self._ranks.items() if name[0] <= epoch}
+        self._order = sorted(self._ranks.values())
+
+    def epochs(self) -> Epochs:
+        return Epochs(self.epoch, self.current, self._interrupted, self._outages, self._starts)
+
+    def agree_with(self, other: Epochs) -> None:
+        """Take on a relaunch or an outage that another shard saw, and this one missed.
+
+        Only once both see the same version: until then, this one may be about to see it for itself.
+        """
+        if other.current != self.current:
+            return
+        self._note_outages(other.outages)
+        latest = max({self.epoch, other.epoch}.difference(self._outages), default=self.epoch)
+        if latest == self.epoch:
+            return
+        self._interrupted = other.interrupted
+        self._starts |= other.starts
+        if latest < self.epoch:
+            self._go_back_to(latest)
+        self.epoch = latest
 
     def reached(self, version: str) -> bool:
         """Whether this epoch has got as far as `version`. Asking does not count as seeing it."""

@@ -1,5 +1,7 @@
 import math
 
+import pytest
+
 from slime_router.versions import Versions
 
 
@@ -23,3 +25,35 @@ def test_the_epoch_comes_first():
     versions.epoch, versions.current = 1, "3"
     assert versions.rank("400", 0) < versions.rank("0", 1)
     assert [versions.staleness("1", 1), versions.staleness("400", 0)] == [2, math.inf]
+
+
+def after(*steps):
+    """`<3` is every worker going back to version 3."""
+    versions = Versions()
+    for step in steps:
+        if step.startswith("<"):
+            versions.begin_epoch(step[1:])
+        else:
+            versions.advance(step)
+        versions.rank(versions.current)
+    return versions
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "epochs"),
+    [
+        (["6", "<0", "8"], ["6", "8"], (1, 1)),  # The other missed a relaunch,
+        (["6", "<0", "3", "<1", "2"], ["6", "<2"], (2, 2)),  # or one of two,
+        (["6", "<0"], ["6"], (1, 0)),  # or has yet to see it.
+        (["6", "<default", "7"], ["6", "7"], (0, 0)),  # It missed an outage,
+        (["6", "<default", "7"], ["6", "<default", "1", "7"], (0, 0)),  # or took it for a relaunch.
+        (["6", "<default", "7", "<1"], ["6", "7", "<1"], (2, 2)),
+    ],
+)
+def test_shards_agree_on_the_epoch(one, other, epochs):
+    one, other = after(*one), after(*other)
+    one.agree_with(other.epochs())
+    other.agree_with(one.epochs())
+    assert (one.epoch, other.epoch) == epochs
+    if one.current == other.current:
+        assert one.was_rolled_back("6", 0) == other.was_rolled_back("6", 0)

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from slime_router.cli.serve import SMALL_MODEL
 from slime_router.errors import RouterError
 from slime_router.extras import require
+from slime_router.web.urls import base_url
 
 Suite = Literal[
     "hit-rate",
@@ -15,6 +16,7 @@ Suite = Literal[
     "engines",
     "lookup",
     "in-flight",
+    "overload",
     "memory",
     "long-context",
     "experts",
@@ -34,6 +36,7 @@ def bench(
     model: str = SMALL_MODEL,
     out: Path = Path("bench-results"),
     replay: Path | None = None,
+    mocker: tuple[str, ...] = (),
     quick: bool = False,
 ) -> None:
     """Measure hit rates, overhead and scaling on this machine.
@@ -44,9 +47,10 @@ def bench(
     model: Model name or folder. Only its tokenizer and chat template are read.
     out: Folder for the tables, JSON and plots.
     replay: An export to play in `hit-rate` and `routing`, instead of their own workloads.
+    mocker: The URL of a Dynamo mocker, on which `step` then runs. Give it once for each worker.
     quick: Tiny workloads, which show that everything runs and measure nothing.
     """
-    for module in ("matplotlib", "pygtrie", "sglang_router", "smg"):
+    for module in ("matplotlib", "pygtrie", "sglang_router", "smg", "vllm_router"):
         require(module, "bench", "the benchmark")
     from slime_router.benchmarks.run import run
 
@@ -57,4 +61,5 @@ def bench(
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise RouterError(f"cannot write to {out}: {error.strerror}") from None
-    run(suites or get_args(Suite)[: 2 if replay else None], model, out, quick, replay)
+    names = suites or (("step",) if mocker else get_args(Suite)[: 2 if replay else None])
+    run(names, model, out, quick, replay, list(map(base_url, mocker)))

@@ -41,7 +41,8 @@ class AsyncClient(Api[Awaitable[Json]]):
             self._shards = shards_in(await self._http.get(self.url + "/health"))
         try:
             return result_of(await self._http.request(**self._request(call)))
-        except httpx.ConnectError:
+        except (httpx.ConnectError, httpx.ConnectTimeout):
+            self._shards = None
             return result_of(await self._http.request(**self._request(call._replace(session=None))))
 
     async def page(self, **query: Any) -> RowPage:

@@ -40,8 +40,9 @@ class Client(Api[Json]):
             self._shards = shards_in(self._http.get(self.url + "/health"))
         try:
             return result_of(self._http.request(**self._request(call)))
-        except httpx.ConnectError:
-            # Only the first address may be open to us; any shard forwards.
+        except (httpx.ConnectError, httpx.ConnectTimeout):
+            # The shard may have moved, or only the first address be open to us. Any shard forwards.
+            self._shards = None
             return result_of(self._http.request(**self._request(call._replace(session=None))))
 
     def page(self, **query: Any) -> RowPage:

@@ -96,9 +96,9 @@ class Api(Generic[R]):
         raise NotImplementedError
 
     def _request(self, call: Call) -> Json:
-        url = self.url
-        if self._shards and call.session:
-            url = self._shards[shard_of(call.session, len(self._shards))]
+        url, shards = self.url, self._shards
+        if shards and call.session:
+            url = shards[shard_of(call.session, len(shards))]
         content = None if call.body is None else _encode(call.body)
         return {"method": call.method, "url": url + call.path, "content": content, "params": call.query}
 

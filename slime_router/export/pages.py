@@ -100,7 +100,7 @@ class Planner:
         self.wanted = wanted
         self.pacer = pacer
         self._vocabulary = vocabulary
-        self._makers: dict[int, RowMaker] = {}  # By shard, since each numbers its own epochs.
+        self._makers: dict[int, RowMaker] = {}  # By shard, since each has seen its own versions.
 
     async def read_versions(self) -> None:
         if self.wanted.judges_age:

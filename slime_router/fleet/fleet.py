@@ -14,7 +14,7 @@ from slime_router.fleet.advice import Advice
 from slime_router.fleet.events import Events
 from slime_router.fleet.health import HealthCheck
 from slime_router.fleet.worker import Registration, Worker
-from slime_router.versions import Versions
+from slime_router.versions import Epochs, Versions
 from slime_router.web.urls import base_url
 
 logger = logging.getLogger(__name__)
@@ -251,6 +251,12 @@ class Fleet:
             adapters.loaded.pop(name, None)
         elif name not in adapters.loaded or adapters.loaded[name].time < began:  # Else a check has seen this load.
             adapters.load(name, next(((one.adapters or {}).get(name) for one in workers), None))
+
+    def agree_on_epochs(self, others: Epochs) -> None:
+        epoch = self.versions.epoch
+        self.versions.agree_with(others)
+        if self.versions.epoch != epoch:
+            self.events.add("epoch", f"The fleet is in epoch {self.versions.epoch}, as another shard has seen.")
 
     def _settle_version(self, rejoined: bool = False) -> None:
         """The fleet's version is the newest among its live workers."""

@@ -23,6 +23,8 @@ SET_ASIDE_ABOVE = 0.95
 UNDERUSED_BELOW = 0.15
 # While fewer turns than this follow another, there is nothing to keep, and nothing waits.
 LEAST_RETURNING = 0.1
+# With replies this many times as long as their prompt, a group gains more from several workers than from one cache.
+LONG_REPLY_RATIO = 4
 
 
 class Place(NamedTuple):
@@ -89,6 +91,11 @@ def decide(policy: Policy, snapshot: Snapshot, claim: Claim) -> Decision:
     if claim.home and any(worker.address == claim.home.address for worker in workers):
         return Decision(claim.home)
     return Decision(place, waits=True)
+
+
+def keeps_siblings_together(prompt_tokens: int, likely_reply_tokens: float) -> bool:
+    """A group's replies are alike in length. On one worker, a long group is still running when the others are idle."""
+    return likely_reply_tokens < LONG_REPLY_RATIO * prompt_tokens
 
 
 def has_room(room: Room, returning: float) -> bool:

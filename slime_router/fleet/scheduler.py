@@ -38,6 +38,7 @@ class Lease:
     length: int = 0  # Of its prompt; once it has run, with its reply.
     first_prompt: Callable[[], bytes] = bytes
     has_begun: bool = False
+    budget: int | None = None
 
     route: Route | None = None  # Once it is granted.
     news: asyncio.Future[None] | None = None  # If it has had to wait. Done when it is granted, or must ask again.
@@ -90,7 +91,7 @@ class Scheduler:
             self.turn_stats.returning,
             others_wait=bool(self._line and lease.rollout),
         )
-        cached_at = affinity.parent or self._first_prompts.get(affinity.first_prompt or 0)
+        cached_at = affinity.parent or self._siblings_place(lease)
         place, waits = policy.decide(fleet.config.policy, snapshot, Claim(affinity.rollout, cached_at, home))
         if affinity.first_prompt is not None:
             self._first_prompts[affinity.first_prompt] = place
@@ -123,6 +124,12 @@ class Scheduler:
         for place in caches:
             self._forget_ended(place)
         return [(place, round(cache.tokens(self.turn_stats.returning))) for place, cache in caches.items()]
+
+    def _siblings_place(self, lease: Lease) -> Place | None:
+        is_together = policy.keeps_siblings_together(lease.length, self.turn_stats.likely_reply(lease.budget))
+        if is_together or self._fleet.config.policy != "rollout_aware":
+            return self._first_prompts.get(lease.affinity.first_prompt or 0)
+        return None
 
     def _limit(self, place: Place) -> float:
         worker, config = self._fleet.workers.get(place.address), self._fleet.config

@@ -10,6 +10,8 @@ RENEWED_EVERY = 16
 # A rollout that has been idle for longer than this share of all gaps is taken to have ended.
 GAPS_COVERED = 0.95
 REPLY_DECAY = 0.98
+# The first replies to end are the shortest. Until there are this many, a reply is taken to use a share of its budget.
+ENOUGH_REPLIES, SHARE_OF_BUDGET = 64, 0.25
 
 
 class TurnStats:
@@ -19,6 +21,7 @@ class TurnStats:
         self.reply_tokens = 0.0
         self._gaps: deque[float | None] = deque(maxlen=REMEMBERED_TURNS)
         self._noted = 0
+        self._replies = 0
 
     def note_turn(self, gap: float | None) -> None:
         """`gap` is the time since its rollout's last reply, and None for a first turn."""
@@ -32,3 +35,9 @@ class TurnStats:
 
     def note_reply(self, tokens: int) -> None:
         self.reply_tokens = REPLY_DECAY * (self.reply_tokens or tokens) + (1 - REPLY_DECAY) * tokens
+        self._replies += 1
+
+    def likely_reply(self, budget: int | None) -> float:
+        if self._replies < ENOUGH_REPLIES:
+            return SHARE_OF_BUDGET * (budget or 0)
+        return min(self.reply_tokens, budget or self.reply_tokens)

@@ -55,7 +55,8 @@ class Prepared:
             return first.turn.context if first else pending.context
 
         has_begun = bool(pending.tree.turns or sampled)
-        return Lease(affinity, self.rollout.id, pending.length + sampled, first_prompt, has_begun)
+        budget = self.request.sampling.budget
+        return Lease(affinity, self.rollout.id, pending.length + sampled, first_prompt, has_begun, budget)
 
     @property
     def gap(self) -> float | None:

@@ -38,7 +38,7 @@ class ShardDown(RouterError):
 class Shards:
     def __init__(self, index: int, urls: Sequence[str], admin_key: str | None) -> None:
         self.index = index
-        self.urls = urls
+        self.urls = urls  # Whoever started us changes them in place when a shard moves.
         self.count = max(len(urls), 1)
         self.http = HttpClient()
         self._secret = (admin_key or "").encode()

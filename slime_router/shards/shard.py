@@ -89,6 +89,10 @@ class Shard:
             time.sleep(0.05)
         return self._failure
 
+    def follow(self, urls: list[str]) -> None:
+        """A shard may have moved. The router reads this very list."""
+        self._spec.urls[:] = urls
+
     def stop(self) -> None:
         """Drain, and flush the store."""
         self._stopping.set()

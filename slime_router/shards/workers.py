@@ -1,4 +1,4 @@
-"""Keeping every shard's list of workers alike, in its store too, and telling each the others' loads."""
+"""Keeping every shard's list of workers alike, in its store too, and telling each the others' loads and epochs."""
 
 import asyncio
 import logging
@@ -14,6 +14,7 @@ from slime_router.generate.frozen import Models
 from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.rollouts.store.writer import Store
 from slime_router.shards.peers import QUICK_SECONDS, Shards
+from slime_router.versions import Epochs
 from slime_router.web.urls import base_url
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ SHARE_LOAD_SECONDS = 0.5
 class ShardLoad(Struct):
     requests: dict[str, int]  # By worker.
     kv_tokens: list[tuple[Place, int]]
+    epochs: Epochs
 
 
 class WorkerRegistry:
@@ -62,8 +64,10 @@ class WorkerRegistry:
             await self._models.begin(name, own, next(filter(None, (one.hf_checkpoint for one in own)), None))
         self._fleet.on_left = lambda: background.spawn(self.store_registrations())
         background.spawn(self.store_registrations())
+        if lists:
+            await self._ask_others()  # It may have missed a relaunch, which its first turn must not.
         if self._shards.count > 1:
-            background.spawn(self._share_load())
+            background.spawn(self._keep_asking_others())
 
     async def register(self, registration: Registration) -> str:
         """Returns the worker's id."""
@@ -123,17 +127,22 @@ class WorkerRegistry:
 
     async def _loads_here(self, _: None) -> ShardLoad:
         requests = {worker.address: worker.load - worker.elsewhere for worker in self.all()}
-        return ShardLoad(requests, self._scheduler.usage())
+        return ShardLoad(requests, self._scheduler.usage(), self._fleet.versions.epochs())
 
-    async def _share_load(self) -> None:
+    async def _keep_asking_others(self) -> None:
         while True:
             await asyncio.sleep(SHARE_LOAD_SECONDS)
-            try:
-                loads = await self._loads.where_possible(None, QUICK_SECONDS)
-            except RouterError as error:
-                logger.warning("the other shards' loads could not be had this time: %s", error)
-                continue
-            del loads[self._shards.index]
-            for worker in self.all():
-                worker.elsewhere = sum(load.requests.get(worker.address, 0) for load in loads.values())
-            self._scheduler.residency.note_elsewhere(use for load in loads.values() for use in load.kv_tokens)
+            await self._ask_others()
+
+    async def _ask_others(self) -> None:
+        try:
+            loads = await self._loads.where_possible(None, QUICK_SECONDS)
+        except RouterError as error:
+            logger.warning("the other shards' loads could not be had this time: %s", error)
+            return
+        del loads[self._shards.index]
+        for worker in self.all():
+            worker.elsewhere = sum(load.requests.get(worker.address, 0) for load in loads.values())
+        self._scheduler.residency.note_elsewhere(use for load in loads.values() for use in load.kv_tokens)
+        for load in loads.values():
+            self._fleet.agree_on_epochs(load.epochs)

@@ -13,6 +13,10 @@ ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTE
 OBJECT_STORE_BYTES = 80 * 2**20  # About the least that Ray accepts. Shards talk over HTTP.
 
 
+def add_node(cluster):
+    return cluster.add_node(num_cpus=0, object_store_memory=OBJECT_STORE_BYTES, include_dashboard=False)
+
+
 @contextmanager
 def loopback_cluster(nodes):
     """Its nodes listen on loopback and contact nobody."""
@@ -25,7 +29,7 @@ def loopback_cluster(nodes):
     ):
         cluster = Cluster()
         for _ in range(nodes):
-            cluster.add_node(num_cpus=0, object_store_memory=OBJECT_STORE_BYTES, include_dashboard=False)
+            add_node(cluster)
         ray.init(cluster.address)
         try:
             yield cluster

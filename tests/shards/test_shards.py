@@ -16,11 +16,12 @@ from slime_router import AsyncClient, RouterError, SlimeRouter, launch
 from slime_router.cli import app
 from slime_router.cluster import start_shards
 from slime_router.config import Config
+from slime_router.shards import on_ray
 from slime_router.shards.arrange import prepare_folder
 from slime_router.shards.owners import shard_of
 from tests import chaos
 from tests.harness import models
-from tests.harness.ray import loopback_cluster
+from tests.harness.ray import add_node, loopback_cluster
 from tests.harness.serving import Served, until
 from tests.harness.worker import HOLD
 
@@ -120,6 +121,31 @@ async def test_the_others_serve_while_a_killed_shard_recovers(cluster, rig, work
         await client.generate("Q: ok!", session_id=session_of(1))  # Straight to its shard, then.
         assert [len(row["turns"]) for row in await shards[1].rows(session_id=session_of(1))] == [2]
         await until(lambda: process_of(shards[0]), 90)
+
+
+async def test_a_shard_whose_node_is_lost_moves_with_its_store(cluster, rig, worker, tmp_path, monkeypatch):
+    doomed, nodes = add_node(cluster), on_ray._nodes
+
+    def with_own_addresses(host):
+        """The driver's node, and the doomed one as another host."""
+        here, *others = nodes(host)
+        return [here, *(on_ray.Node(one.id, "127.0.0.2", "127.0.0.2") for one in others if one.id == doomed.node_id)]
+
+    monkeypatch.setattr(on_ray, "_nodes", with_own_addresses)
+    async with sharded(rig, [worker], data_dir=str(tmp_path)) as shards, AsyncClient(shards[0].url) as client:
+        assert "127.0.0.2" in shards[1].url
+        await client.generate("Q:", session_id=session_of(1))
+        await asyncio.to_thread(cluster.remove_node, doomed)
+        moved = rig.http(shards[1].url.replace("127.0.0.2", "127.0.0.1"))
+        for _ in range(600):
+            if (await shards[0].get(f"/sessions/{session_of(1)}")).status == 200:
+                break
+            await asyncio.sleep(0.2)
+        assert (await shards[0].get("/health")).ok["shards"] == [shards[0].url, moved.url]
+        for text in ("Q: ok<|im_end|>", "Q: ok<|im_end|> ok<|im_end|>"):
+            await client.generate(text, session_id=session_of(1))
+        assert client._shards == [shards[0].url, moved.url]
+        assert [len(row["turns"]) for row in await moved.rows()] == [3]
 
 
 async def test_chaos_on_random_shards(cluster, rig, tmp_path):
@@ -228,6 +254,18 @@ async def test_health_waits_for_every_shard_to_start(rig, worker):
     await first.generate("Q", session_of(1))
     await second.stop()
     assert (await first.get("/health")).status == 200
+
+
+async def test_a_shard_that_was_down_for_a_relaunch_is_in_the_others_epoch(rig):
+    worker = await rig.worker(version="6")
+    first, second = await two_routers(rig, worker)
+    for version in ("0", "8"):
+        worker.set_version(version)
+        await first.generate("Q", session_of(0))
+    await rig.serve(second)
+    await first.generate("Q", session_of(1))
+    [row] = await first.rows(session_id=session_of(1))
+    assert [(span["version"], span["epoch"]) for span in row["weight_versions"]] == [("8", 1)]
 
 
 async def test_shards_go_on_sharing_loads_after_an_error(rig, worker):

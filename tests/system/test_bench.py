@@ -26,6 +26,9 @@ def test_every_suite_writes_its_results(tmp_path, suite):
     assert {path.name for path in tmp_path.glob("*.png")} == PLOTS.get(suite, set())
     if suite == "overhead":
         assert {row["proxy"] for row in results["Overhead"]} >= {"sglang-router", "smg", "slime-router"}
+    if suite == "overload":
+        [row] = results["Overload"]
+        assert row["finished"] and row["refused with 429"] and results["Targets"][0]["met"]
     if suite in ("hit-rate", "experts"):  # These count, and do not time.
         assert [row["met"] for row in results["Targets"]] == [True] * 2
 

@@ -8,6 +8,7 @@ from slime_router import launch
 
 from .gpu import PREFILL_TOKENS_A_SECOND, STEP_SECONDS, STEP_SECONDS_A_TOKEN
 
+GATEWAYS = ("sglang-router", "smg")  # Those that speak SGLang's dialect.
 COMMANDS = {
     "sglang-router": ("sglang_router.launch_router",),
     "smg": ("smg.cli", "launch", "--disable-tokenizer-autoload"),

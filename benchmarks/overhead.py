@@ -12,7 +12,7 @@ from slime_router.errors import RouterError
 from slime_router.shards.owners import shard_of
 
 from .bench import Bench, get, require_recorded, rss
-from .gateways import COMMANDS, gateway
+from .gateways import GATEWAYS, gateway
 from .load import Kind, Workload
 
 OURS = "slime-router"
@@ -41,14 +41,14 @@ def overhead(bench: Bench) -> None:
         workload = Workload(kind, clients=bench.size(64, 16))
         with ExitStack() as stack:
             worker = stack.enter_context(bench.worker())
-            proxies = {name: stack.enter_context(gateway(name, [worker])) for name in COMMANDS if kind != "chat"}
+            proxies = {name: stack.enter_context(gateway(name, [worker])) for name in GATEWAYS if kind != "chat"}
             proxies[OURS] = stack.enter_context(bench.router([worker]))
             played = max(bench.warm_up(workload, proxy.wait().url) for proxy in proxies.values())
             costs = [{name: bench.cpu_ms(proxy, workload) for name, proxy in proxies.items()} for _ in range(rounds)]
             # The worker has no chat route, so chat is set against the same text sent directly.
             direct = _latency(bench, replace(workload, kind="text") if kind == "chat" else workload, worker.url)
             for name, proxy in proxies.items():
-                if name not in COMMANDS:
+                if name not in GATEWAYS:
                     stats = require_recorded(proxy, played + rounds * workload.total)
                     if stats["trajectories"] * workload.turns != stats["turns"]:
                         raise RouterError(f"{kind} rollouts forked, so their cost is not that of the workload: {stats}")
@@ -67,10 +67,10 @@ def overhead(bench: Bench) -> None:
                     }
                 )
     bench.tables["Overhead"] = rows
-    for kind, limit in (("ids", 1), ("text", 2)):
-        ratio = max(_ratio(cpu[kind, OURS], cpu[kind, name]) for name in COMMANDS)
+    for kind, limit in (("ids", 1), ("text", 1.8)):
+        ratio = max(_ratio(cpu[kind, OURS], cpu[kind, name]) for name in GATEWAYS)
         bench.target(f"CPU a turn, {kind}, over the faster gateway's", ratio, limit)
-    bench.target("CPU a turn, chat, over text", _ratio(cpu["chat", OURS], cpu["text", OURS]), 2)
+    bench.target("CPU a turn, chat, over text", _ratio(cpu["chat", OURS], cpu["text", OURS]), 1.3)
 
 
 def shards(bench: Bench) -> None:

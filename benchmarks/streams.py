@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import median
 
 from .bench import Bench
-from .gateways import COMMANDS, gateway
+from .gateways import GATEWAYS, gateway
 from .load import Kind, Workload
 
 KINDS: tuple[Kind, ...] = ("text", "chat")
@@ -19,7 +19,7 @@ def streams(bench: Bench) -> None:
     for mode in bench.variants(("incremental", "cumulative")):
         with ExitStack() as stack:
             worker = stack.enter_context(bench.worker(0, "--events", mode))
-            proxies = {name: stack.enter_context(gateway(name, [worker])) for name in COMMANDS}
+            proxies = {name: stack.enter_context(gateway(name, [worker])) for name in GATEWAYS}
             proxies[OURS] = stack.enter_context(bench.router([worker]))
             proxies[EVERY_TOKEN] = stack.enter_context(bench.router([worker], *EVERY_TOKEN.split()))
             for kind in KINDS:
@@ -31,8 +31,10 @@ def streams(bench: Bench) -> None:
                     bench.warm_up(workload, proxy.wait().url)
                 costs = {name: bench.cpu_ms(proxy, workload) for name, proxy in proxies.items()}
                 rows.append({"worker": mode, "callers": kind, **costs})
-                ratio = costs[OURS] / max(min(costs[name] for name in COMMANDS), 0.01)
-                bench.target(f"CPU a streamed turn, {kind}, {mode}, over the faster gateway's", ratio, 0.75)
+                faster = max(min(costs[name] for name in GATEWAYS), 0.01)
+                for name, limit in ((OURS, 0.75), (EVERY_TOKEN, 2)):
+                    measure = f"CPU a streamed turn, {name}, {kind}, {mode}, over the faster gateway's"
+                    bench.target(measure, costs[name] / faster, limit)
 
                 short = replace(workload, clients=bench.size(16, 2), delay=workload.delay / 4)
                 long = replace(short, turns=1, sampled=10 * size, delay=10 * short.delay)

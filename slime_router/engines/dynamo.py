@@ -4,13 +4,14 @@ It only streams, always in increments, and has no route that aborts or pauses. O
 be told from a normal end.
 """
 
+import re
 from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from slime_router.engines.base import Control, Engine, Network, RuntimeConfig, Status, with_ids
+from slime_router.engines.base import Control, Engine, Load, Network, RuntimeConfig, Status, with_ids
 from slime_router.engines.gate import Ticket
 from slime_router.engines.gated import Gated
 from slime_router.engines.openai_style import expect_ok, failure, read_stream, served_model
@@ -20,8 +21,23 @@ from slime_router.errors import NotAWorker, Unreachable
 from slime_router.generation import SALTS, Chunk, Json, WorkerRequest
 from slime_router.versions import DEFAULT
 from slime_router.web.connection import Endpoint
+from slime_router.web.json_body import decode_reply
 
 OWNER = "nvidia"
+# Of one worker.
+CACHE_BLOCKS, BLOCK_TOKENS = (
+    re.compile(rb"^dynamo_frontend_model_%b\{.*\} (\d+)$" % name, re.MULTILINE)
+    for name in (b"total_kv_blocks", b"kv_cache_block_size")
+)
+
+
+class Instance(Struct):
+    component: str = ""
+    endpoint: str = ""
+
+
+class Health(Struct):
+    instances: list[Instance] = []
 
 
 class Event(Struct, gc=False):
@@ -83,6 +99,16 @@ class Dynamo(Gated):
         if (await self.post("/generate", {}, self.network.check_seconds)).status == 404:
             raise NotAWorker("/generate answered 404: start Dynamo with DYN_SGLANG_ENABLE_GENERATE=1")
         return RuntimeConfig(served_model_name=card.id, context_length=card.context_window)
+
+    async def load(self) -> Load | None:
+        """It tells none. But workers come and go behind it, so its capacity is read as often as a load would be."""
+        page = (await self.metrics()).body
+        blocks, size = CACHE_BLOCKS.search(page), BLOCK_TOKENS.search(page)
+        if blocks and size:
+            instances = decode_reply((await self.get("/health")).body, Health).instances
+            workers = sum(one.endpoint == "generate" and one.component != "prefill" for one in instances)
+            self.config.max_total_num_tokens = workers * int(blocks[1]) * int(size[1]) or None
+        return None
 
 
 def _fields(request: WorkerRequest, sampling: FullSampling) -> Json:

@@ -8,6 +8,7 @@ import sys
 
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from slime_router.cli import app
 from slime_router.cli.serve import SMALL_MODEL
@@ -17,6 +18,7 @@ from tests.engines.test_contract import LONG, PROMPT, scorer, spans, under_way
 from tests.harness import ROOT, policy, real, trainers
 from tests.harness.oracle import trained
 from tests.harness.rig import finish
+from tests.harness.serving import until
 
 pytestmark = pytest.mark.timeout(1200)
 AGAIN = "<|im_end|>\n<|im_start|>user\nAnd of Italy?<|im_end|>\n<|im_start|>assistant\n"
@@ -192,3 +194,14 @@ async def test_dynamos_mocker_serves_recorded_rollouts(mocker, rig):
         reply = await router.generate(ids, "s", params={"max_new_tokens": 5})
         ids, sampled = [*ids, *reply["output_ids"], 198], sampled + reply["output_ids"]
     assert (list(map(trained, await router.rows())), len(sampled)) == ([sampled], 15)
+
+
+@pytest.mark.dynamo
+async def test_dynamo_tells_its_capacity(mocker, rig):
+    router = await rig.router(worker_urls=(mocker.url,))
+    [worker] = router.pipeline.served.fleet.workers.values()
+    await until(lambda: worker.engine.kv_tokens)
+    page = (await rig.http(mocker.url).get("/metrics")).content.decode()
+    gauges = {one.name: one.samples[0].value for one in text_string_to_metric_families(page) if one.samples}
+    blocks, size = (gauges[f"dynamo_frontend_model_{name}"] for name in ("total_kv_blocks", "kv_cache_block_size"))
+    assert worker.engine.kv_tokens == blocks * size

@@ -45,6 +45,29 @@ async def test_a_rollout_stays_with_its_worker_and_rank_and_a_system_prompt_pull
     assert len(set().union(*(places(workers, name) for name in names))) == 4
 
 
+@pytest.mark.parametrize(
+    ("policy", "budget", "recent_replies", "shares"),
+    [
+        ("rollout_aware", 100, None, [0, 4]),
+        ("rollout_aware", 2000, None, [2, 2]),
+        ("rollout_aware", 2000, 50, [0, 4]),
+        ("rollout_aware", 2000, 500, [2, 2]),
+        ("rollout_aware", 100, 500, [0, 4]),
+        ("cache_aware", 2000, 500, [0, 4]),
+    ],
+)
+async def test_a_group_is_spread_if_its_replies_are_likely_long(rig, policy, budget, recent_replies, shares):
+    router, workers = await fleet(rig, 2, policy=policy)
+    for _ in range(100 if recent_replies else 0):
+        router.pipeline.served.scheduler.turn_stats.note_reply(recent_replies)
+    workers[0].improvise = workers[1].improvise = lambda generation: [HOLD]
+    calls = asyncio.gather(*(router.generate([500] * 100, params={"max_new_tokens": budget}) for _ in range(4)))
+    await until(lambda: sum(worker.running for worker in workers) == 4)
+    assert sorted(worker.running for worker in workers) == shares
+    workers[0].released = workers[1].released = True
+    await calls
+
+
 async def test_round_robin_takes_turns(rig):
     router, workers = await fleet(rig, policy="round_robin")
     await rollout(router, "r", 8)

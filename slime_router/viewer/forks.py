@@ -13,6 +13,7 @@ from radix.trie import common_length
 from radix.turn import ID_BYTES, Turn, unpack_ids
 from slime_router.rollouts.model import Rollout
 from slime_router.text.formats import END_THINK
+from slime_router.text.outline import Said
 from slime_router.viewer.dialogue import outline_of, whole_chat
 
 MOST_TIES = 4
@@ -84,13 +85,28 @@ def fork_at(rollout: Rollout, turn: Turn, vocabulary: Vocabulary) -> Fork | None
     lost_replies = sum(piece.is_reply and not piece.is_kept for piece in pieces)
     loses_more = any(not piece.is_reply and not piece.is_kept for piece in pieces)
     if lost_replies and loses_more and position < turn.start:
-        if all(piece.is_kept for piece in pieces[-2:]):
+        if _only_drops(rollout, left, turn, pieces):
             return Fork("turns_dropped", left, position, lost_replies)
         if (left.agent, left.model) == (turn.agent, turn.model) and not _is_taken_up_again(rollout, left, turn):
             return Fork("history_replaced", left, position, lost_replies)
     if loses_more and not lost_replies and position < turn.start and turn.fork in ("", "message_changed"):
         return Fork("context_changed", left, position)
     return Fork(turn.fork, left, position) if turn.fork else None
+
+
+def _only_drops(rollout: Rollout, left: Turn, turn: Turn, pieces: list[Kept]) -> bool:
+    """Whether the prompt has `left`'s reply, and before it nothing new, such as a summary."""
+    old, new = outline_of(left), outline_of(turn)
+    if not (old and new):  # Text has no messages to tell apart, so the last exchange must do.
+        return all(piece.is_kept for piece in pieces[-2:])
+    known, sent = list(map(_gist, whole_chat(rollout, old))), list(map(_gist, whole_chat(rollout, new)))
+    places = [at for at, message in enumerate(sent) if message == _gist(old.reply)]
+    return bool(places) and all(message in known for message in sent[: places[-1]])
+
+
+def _gist(said: Said) -> tuple[object, ...]:
+    """Templates and agents drop reasoning, which makes it no other message."""
+    return said.role, said.texts, said.calls
 
 
 def _is_taken_up_again(rollout: Rollout, left: Turn, turn: Turn) -> bool:
@@ -104,9 +120,9 @@ def _kept(rollout: Rollout, left: Turn, turn: Turn, prompt: bytes, vocabulary: V
     old, new = outline_of(left), outline_of(turn)
     kept = []
     if old and new:
-        sent = [(said.role, said.texts, said.calls) for said in whole_chat(rollout, new)]
+        sent = list(map(_gist, whole_chat(rollout, new)))
         for said in reversed([*whole_chat(rollout, old), old.reply]):
-            message = said.role, said.texts, said.calls
+            message = _gist(said)
             at = next((at for at in reversed(range(len(sent))) if sent[at] == message), None)
             kept.append(Kept(said.role == "assistant", at is not None))
             sent = sent[:at]

@@ -21,6 +21,12 @@ async def test_a_placeholder_is_expanded_once_over_three_turns(router, worker):
     assert (await router.retrieve(text.removesuffix("And?")))["tokens"] == row["tokens"]
 
 
+@pytest.mark.parametrize("data", ["Q", "Q0FUé"])
+async def test_a_turn_is_kept_whose_image_only_the_worker_can_read(router, data):
+    await router.generate(IMAGE_TOKEN, image_data=f"data:image/png;base64,{data}")
+    assert len(await router.rows()) == 1
+
+
 async def test_another_image_never_matches(router):
     await router.generate(IMAGE_TOKEN, image_data=CAT)
     await router.generate(IMAGE_TOKEN + " ok!", image_data=DOG)

@@ -80,6 +80,14 @@ async def test_a_full_disk_is_an_error_and_acknowledges_nothing(stored):
     assert [(row["session_id"], row["reward"]) for row in await router.rows()] == [("kept", None), ("later", None)]
 
 
+async def test_a_change_that_fails_takes_no_other_with_it(router):
+    store = router.rollouts.store
+    changes = [lambda database: database.put("a", 1), lambda database: 1 / 0, lambda database: database.put("b", 2)]
+    results = await asyncio.gather(*map(store.write, changes), return_exceptions=True)
+    assert [isinstance(result, ZeroDivisionError) for result in results] == [False, True, False]
+    assert await store.read(lambda database: (database.get("a", int), database.get("b", int))) == (1, 2)
+
+
 def change(sql):
     def damage(path):
         with closing(sqlite3.connect(path)) as database, database:

@@ -73,9 +73,9 @@ async def test_the_viewer_shows_where_an_agent_compacted_its_history(rig, tmp_pa
     await asyncio.to_thread(subprocess.run, [sys.executable, "-c", COMPACTING], env=keys, check=True, timeout=200)
     shown = (await router.get(f"/ui/data/rollouts/{opened['rollout_id']}")).ok
     assert [turn["fork"] for turn in shown["outline"]] == ["", "", "turns_dropped", "turns_dropped"]
-    [last] = shown["branch"]["turns"]
-    messages = [(one["role"], one["text"]) for one in last["conversation"]["messages"]]
-    assert messages == [("user", "Weather?"), ("assistant", ""), ("tool", "Rain in Lima")]
+    last = shown["branch"]["turns"][-1]  # It goes on from the start of the first call, which is like its own.
+    call, result = last["conversation"]["messages"]
+    assert (call["calls"][0]["text"][:4], result["text"]) == ("Lima", "Rain in Lima")
     assert (last["fork"]["left"], last["fork"]["recorded"][0][0][:4]) == (shown["outline"][2]["id"], "Rome")
 
 

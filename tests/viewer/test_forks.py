@@ -76,6 +76,21 @@ async def test_the_true_place_and_cause(router, worker, is_chat, sub_agent_turns
     )
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda messages: [*messages[:2], messages[-1]], "turns_dropped"),
+        (lambda messages: [*summarised(messages), *messages[-2:]], "history_replaced"),
+    ],
+)
+async def test_a_chat_that_keeps_its_last_reply(router, worker, change, cause):
+    agent = Agent(router, worker, is_chat=True)
+    await agent.turns(3)
+    agent.messages = change(agent.messages)
+    await agent.turn("And now?", "Done.")
+    assert (await shown(router))[1]["outline"][-1]["fork"] == cause
+
+
 @pytest.mark.parametrize("is_chat", [True, False])
 async def test_a_sub_agent_and_a_second_sample_are_no_forks(router, worker, is_chat):
     agent = Agent(router, worker, is_chat)

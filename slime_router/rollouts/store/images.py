@@ -1,7 +1,6 @@
 """The images that turns were sampled with. Each is held once, for as long as some stored rollout has it."""
 
 import base64
-import binascii
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -16,7 +15,7 @@ class Images:
         """`urls` are `data:` URLs, by digest."""
         for digest, url in urls.items():
             if not self._file.value("SELECT 1 FROM images WHERE digest = ?", digest):
-                with suppress(binascii.Error):  # An export that needs it is then refused.
+                with suppress(ValueError):  # An export that needs it is then refused.
                     self._file.rows("INSERT INTO images VALUES (?, ?)", digest, base64.b64decode(url.partition(",")[2]))
             self._file.rows("INSERT OR IGNORE INTO image_uses VALUES (?, ?)", rollout, digest)
 

@@ -107,18 +107,29 @@ class Store:
             group = self._waiting
             self._waiting = []
             try:
-                results = await self._in_thread(self._commit, [waiting.change for waiting in group])
+                results = await self._in_thread(self._results_of, [waiting.change for waiting in group])
             except Exception as error:  # Every waiter gets it.
-                self._saved_versions = None
                 results = [error] * len(group)
             errors = [result for result in results if isinstance(result, Exception)]
             if errors:
+                self._saved_versions = None
                 logger.error("%d change(s) were not stored: %s", len(errors), errors[0])
             for waiting, result in zip(group, results, strict=True):
                 _resolve(waiting, result)
             if self._waiting:
                 await asyncio.sleep(GATHER_SECONDS)
         self._flushing = None
+
+    def _results_of(self, changes: list[Change]) -> list[Any]:
+        """An error that is one change's own must not cost the others that were to be committed with it."""
+        try:
+            return self._commit(changes)
+        except StoreError as error:
+            return [error] * len(changes)
+        except Exception as error:
+            if len(changes) == 1:
+                return [error]
+        return [result for change in changes for result in self._results_of([change])]
 
     def _commit(self, changes: list[Change]) -> list[Any]:
         """Without room for its turns, the rest is still committed: rewards and deletions are what makes room."""

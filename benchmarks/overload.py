@@ -27,8 +27,8 @@ async def _flood(url: str, requests: int) -> tuple[Counter[str], list[float]]:
             async with http.request(method, url + path, data=body, headers=JSON) as reply:
                 await reply.read()
             ends[f"{name} {reply.status}"] += 1
-        except aiohttp.ClientError:
-            ends[f"{name} failed"] += 1
+        except aiohttp.ClientError as error:
+            ends[f"{name} {type(error).__name__}"] += 1
 
     async with connect() as http:
         body = b'{"rid": "%b", "input_ids": [1000, %%d]}' % order(1, 16, HOLD_SECONDS)

@@ -32,7 +32,7 @@ class Scale(NamedTuple):
 
 SIMULATED = Scale(30, 30)
 # The mockers must run with a `--speedup-ratio` of the quotient, and their caches be smaller by the first.
-MOCKED = Scale(4, 16)
+MOCKED = Scale(4, 8)
 
 
 class Result(NamedTuple):

@@ -17,6 +17,8 @@ REFUSAL = b"%bcontent-length: %d\r\n\r\n%b" % (_HEAD, len(_BODY), _BODY)
 LINGER_SECONDS = 2
 # Closing a connection can cross its client's next request. So it is done only for room, and only after this long.
 IDLE_SECONDS = 5
+# A client that opens thousands of connections at once can take many seconds to send on the first.
+UNUSED_SECONDS = 60
 
 
 class BoundedHead(HttpToolsProtocol):
@@ -38,7 +40,9 @@ class BoundedHead(HttpToolsProtocol):
         super().on_response_complete()
 
     def close_if_idle(self) -> None:
-        if (not self.cycle or self.cycle.response_complete) and self.loop.time() - self._active_at > IDLE_SECONDS:
+        if self.cycle and not self.cycle.response_complete:
+            return
+        if self.loop.time() - self._active_at > (IDLE_SECONDS if self.cycle else UNUSED_SECONDS):
             self.transport.close()
 
     def data_received(self, data: bytes) -> None:

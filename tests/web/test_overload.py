@@ -7,7 +7,7 @@ import resource
 import pytest
 
 from slime_router import launch
-from slime_router.web import files
+from slime_router.web import files, head_limit
 from tests.harness.serving import until
 from tests.harness.worker import HOLD
 
@@ -40,6 +40,23 @@ async def test_those_that_run_finish_and_the_others_get_429(rig, worker):
         )
         assert (await router.states(), (await router.stats())["worker_failures"]) == (["healthy"], 0)
         assert len(process.log()) < 5000
+
+
+async def test_room_is_made_from_idle_connections_and_not_from_one_that_has_yet_to_ask(router, monkeypatch):
+    async def ask(reader, writer):
+        writer.write(b"GET /health HTTP/1.1\r\nhost: h\r\n\r\n")
+        assert (await reader.readuntil(b"}")).startswith(b"HTTP/1.1 200")
+
+    port = int(router.url.rpartition(":")[2])
+    slow, idle = [await asyncio.open_connection("127.0.0.1", port) for _ in range(2)]
+    await ask(*idle)
+    monkeypatch.setattr(head_limit, "IDLE_SECONDS", 0)
+    monkeypatch.setattr(files, "most_clients", lambda: 3)
+    last = await asyncio.open_connection("127.0.0.1", port)
+    assert await idle[0].read() == b""
+    await ask(*slow)
+    for _, writer in (slow, idle, last):
+        writer.close()
 
 
 @pytest.mark.parametrize("lasts", [False, True])

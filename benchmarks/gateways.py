@@ -23,18 +23,24 @@ def gateway(name: str, workers: Sequence[launch.Process], *more: str) -> launch.
 
 
 def vllm_router(
-    workers: Sequence[launch.Process], kv_tokens: int, rollouts: int, token_scale: float, time_scale: float
+    workers: Sequence[launch.Process],
+    kv_tokens: int,
+    rollouts: int,
+    token_scale: float,
+    time_scale: float,
+    cap: int | None = None,
 ) -> launch.Process:
     """Admitting by program, and calibrated by its manual and its tuning guide, with the simulator's true costs.
 
     Its other settings that are in tokens or seconds are its defaults, scaled as the workload is.
+    With a `cap` on each worker's programs, its bounds on waiting are not scaled, or they would undo the cap.
     """
     speed_up = time_scale / token_scale
     config = {
         "program_scheduling_enable_key": "auto",
         "global_queue": True,
         "token_capacity_per_dp_rank": round(0.95 * kv_tokens / token_scale),
-        "max_active_programs_per_target": math.ceil(1.2 * rollouts / len(workers)),
+        "max_active_programs_per_target": cap or math.ceil(1.2 * rollouts / len(workers)),
         "prefill_cost_model": {
             "intercept_seconds": 0,
             "linear_seconds_per_1k_tokens": 1000 / PREFILL_TOKENS_A_SECOND / speed_up,
@@ -48,9 +54,10 @@ def vllm_router(
         },
         "decode_buffer_tokens": math.ceil(100 / token_scale),
         "metrics_interval_seconds": 1 / time_scale,
-        "max_acting_ttl_seconds": 10 / time_scale,
-        "force_resume_timeout_seconds": 300 / time_scale,
-        "shared_prefix_freshness_warmup_seconds": 100 / time_scale,
     }
+    if cap is None:
+        config["max_acting_ttl_seconds"] = 10 / time_scale
+        config["force_resume_timeout_seconds"] = 300 / time_scale
+        config["shared_prefix_freshness_warmup_seconds"] = 100 / time_scale
     flags = ("--enable-program-scheduling", "--program-scheduling-config-json", json.dumps(config))
     return gateway("vllm-router", workers, *flags)

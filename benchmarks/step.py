@@ -21,6 +21,8 @@ from .step_workloads import LONGEST_REPLY, SHAPES, Figure, Shape, Turn, turns_of
 WORKERS = 2
 RIVALS = ("smg", "vllm-router")
 OURS = "slime-router"
+# On the crowded workload it also runs with the cap that did best there, of 24, 36, 48 and its guide's 154.
+TUNED, TUNED_CAP = "vllm-router, tuned", 24
 
 
 class Scale(NamedTuple):
@@ -45,7 +47,7 @@ async def _sample(
     http: aiohttp.ClientSession, url: str, proxy: str, number: int, ids: list[int], turn: Turn, budget: int
 ) -> list[int]:
     """Every proxy passes `stop_token_ids` on, so the worker is told its reply there."""
-    if proxy == "vllm-router":  # It schedules only requests that name their session.
+    if proxy.startswith("vllm-router"):  # It schedules only requests that name their session.
         body = {"token_ids": ids, "sampling_params": {"max_tokens": budget, "stop_token_ids": turn.reply}}
         reply = await post(http, f"{url}/inference/v1/generate", orjson.dumps(body), {"x-session-id": str(number)})
         return list(orjson.loads(reply)["choices"][0]["token_ids"])
@@ -71,8 +73,8 @@ async def _play(url: str, proxy: str, shape: Shape, scale: Scale) -> float:
 
 
 def _proxy(bench: Bench, name: str, workers: list[launch.Process], shape: Shape, scale: Scale) -> launch.Process:
-    if name == "vllm-router":
-        return vllm_router(workers, shape.kv_tokens, shape.rollouts, *scale)
+    if name.startswith("vllm-router"):
+        return vllm_router(workers, shape.kv_tokens, shape.rollouts, *scale, TUNED_CAP if name == TUNED else None)
     return bench.router(workers) if name == OURS else gateway(name, workers)
 
 
@@ -90,25 +92,23 @@ def _run(bench: Bench, shape: Shape, proxy: str) -> Result:
     return Result(seconds, None if bench.mockers else counts["cached_tokens"] / counts["prompt_tokens"], busy_share)
 
 
-def _row(workload: str, results: dict[str, Result]) -> Row:
-    row: Row = {"workload": workload} | {f"{proxy}, s": result.seconds for proxy, result in results.items()}
-    row["times as fast as the better"] = min(results[rival].seconds for rival in RIVALS) / results[OURS].seconds
-    row |= {f"{proxy}, cached": one.cached_share for proxy, one in results.items() if one.cached_share is not None}
-    return row | {"CPU in use, at most": max(result.busy_share for result in results.values())}
-
-
 def step(bench: Bench) -> None:
     shapes = {"crowded": SHAPES["crowded"]} if bench.mockers else SHAPES
     if bench.quick:
-        shapes = {"crowded": SHAPES["crowded"]._replace(rollouts=16, turns=Figure(3))}
+        shapes = {"small": SHAPES["crowded"]._replace(rollouts=16, turns=Figure(3))}
     rows = []
     for name, shape in shapes.items():
-        results = {proxy: _run(bench, shape, proxy) for proxy in (*RIVALS, OURS)}
-        rows.append(row := _row(name, results))
+        rivals = (*RIVALS, TUNED) if name == "crowded" else RIVALS
+        results = {proxy: _run(bench, shape, proxy) for proxy in (*rivals, OURS)}
+        speed_ups = {rival: results[rival].seconds / results[OURS].seconds for rival in rivals}
+        rows += [_row(name, proxy, result) for proxy, result in results.items()]
         least = 1.3 if name == "crowded" else 0.95
-        bench.target(
-            f"Step, {name}, times as fast as the better rival", row["times as fast as the better"], least, True
-        )
+        bench.target(f"Step, {name}, times as fast as the best rival", min(speed_ups.values()), least, at_least=True)
         if name == "long replies":
-            bench.target(f"Step, {name}, times as fast as smg", row["smg, s"] / results[OURS].seconds, 1.15, True)
+            bench.target(f"Step, {name}, times as fast as smg", speed_ups["smg"], 1.15, at_least=True)
     bench.tables["A step on Dynamo's mocker" if bench.mockers else "A simulated step"] = rows
+
+
+def _row(workload: str, proxy: str, result: Result) -> Row:
+    row: Row = {"workload": workload, "proxy": proxy, "seconds": result.seconds, "CPU in use": result.busy_share}
+    return row if result.cached_share is None else row | {"cached share": result.cached_share}

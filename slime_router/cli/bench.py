@@ -43,7 +43,7 @@ def bench(
 
     Parameters
     ----------
-    suites: Which to run. Default: all, which takes about an hour on two cores.
+    suites: Which to run. Default: all, which takes about an hour and a half on two cores.
     model: Model name or folder. Only its tokenizer and chat template are read.
     out: Folder for the tables, JSON and plots.
     replay: An export to play in `hit-rate` and `routing`, instead of their own workloads.

@@ -30,6 +30,8 @@ class Run:
         command = launch.python("slime_router", "run", "tasks.jsonl", "--url", self._router.url, *flags)
         environment = os.environ | {"SLIME_ROUTER_ADMIN_KEY": "top-secret", "COPY": "top-secret"}
         options = {"cwd": self.folder, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        # Tests that run in a shell's background have it ignored, which a child would inherit.
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         return await asyncio.create_subprocess_exec(*command, "--agent", agent, "--grader", grader, **options)
 
     async def __call__(self, *arguments):

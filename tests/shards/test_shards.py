@@ -162,7 +162,7 @@ async def test_chaos_on_random_shards(cluster, rig, tmp_path):
             return sum(process_of(shard).memory_info().rss for shard in shards)
 
         result = await chaos.Chaos(rig, workers, [shard.url for shard in shards], kill, rss, 2).run(3000, kills=2)
-    assert result.passed, result
+    assert result.passed, str(result)
     assert (result.faults["router killed"], result.checked_tokens > 4 * result.turns) == (2, True)
 
 

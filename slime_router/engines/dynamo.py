@@ -98,17 +98,23 @@ class Dynamo(Gated):
         card = await served_model(self, OWNER)
         if (await self.post("/generate", {}, self.network.check_seconds)).status == 404:
             raise NotAWorker("/generate answered 404: start Dynamo with DYN_SGLANG_ENABLE_GENERATE=1")
-        return RuntimeConfig(served_model_name=card.id, context_length=card.context_window)
+        config = RuntimeConfig(served_model_name=card.id, context_length=card.context_window)
+        config.max_total_num_tokens = await self._capacity()
+        return config
 
     async def load(self) -> Load | None:
         """It tells none. But workers come and go behind it, so its capacity is read as often as a load would be."""
+        self.config.max_total_num_tokens = await self._capacity()
+        return None
+
+    async def _capacity(self) -> int | None:
         page = (await self.metrics()).body
         blocks, size = CACHE_BLOCKS.search(page), BLOCK_TOKENS.search(page)
-        if blocks and size:
-            instances = decode_reply((await self.get("/health")).body, Health).instances
-            workers = sum(one.endpoint == "generate" and one.component != "prefill" for one in instances)
-            self.config.max_total_num_tokens = workers * int(blocks[1]) * int(size[1]) or None
-        return None
+        if not (blocks and size):
+            return None
+        instances = decode_reply((await self.get("/health")).body, Health).instances
+        workers = sum(one.endpoint == "generate" and one.component != "prefill" for one in instances)
+        return workers * int(blocks[1]) * int(size[1]) or None
 
 
 def _fields(request: WorkerRequest, sampling: FullSampling) -> Json:

@@ -104,10 +104,8 @@ async def test_it_is_detected_and_described(deployment):
     assert (worker["engine"], worker["state"]) == (deployment.engine, "healthy")
     assert worker["config"]["logprobs_mode"] == MODES[deployment.engine]
     assert worker["tokenizer_agrees"] is {"sglang": True, "vllm": True}.get(deployment.engine)
-    if deployment.engine in ("vllm", "sglang_grpc"):
+    if deployment.engine in ("vllm", "sglang_grpc", "dynamo"):
         assert (worker["config"]["max_total_num_tokens"], worker["config"]["context_length"]) == (8192, 2048)
-    if deployment.engine == "dynamo":
-        assert (worker["config"]["max_total_num_tokens"], worker["config"]["context_length"]) == (None, 2048)
     if deployment.engine == "trtllm":
         assert worker["config"]["max_total_num_tokens"] is worker["config"]["context_length"] is None
 

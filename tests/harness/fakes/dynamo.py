@@ -1,8 +1,16 @@
 """Dynamo's frontend: it only streams, and has no route that aborts or pauses."""
 
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 
 from tests.harness.fakes.front import HttpFront, constant, event_stream
+
+METRICS = """dynamo_frontend_model_kv_cache_block_size{model="m"} 16
+dynamo_frontend_model_total_kv_blocks{model="m"} 256
+"""
+INSTANCES = [
+    *[{"component": "backend", "endpoint": "generate"}] * 2,
+    {"component": "backend", "endpoint": "worker_kv_query_source"},
+]
 
 
 class FakeDynamo(HttpFront):
@@ -11,7 +19,11 @@ class FakeDynamo(HttpFront):
         super().__init__(worker)
         self._versions = versions
         self.models = [{"id": worker.model.name, "owned_by": "nvidia", "context_window": 2048}]
-        self.serve({"GET /health": constant({}), "GET /v1/models": self._models, "POST /generate": self._generate})
+        sizes = {"GET /health": constant({"instances": INSTANCES}), "GET /metrics": self._metrics}
+        self.serve(sizes | {"GET /v1/models": self._models, "POST /generate": self._generate})
+
+    async def _metrics(self, request, body):
+        return PlainTextResponse(METRICS)
 
     async def _models(self, request, body):
         return {"data": self.models}

@@ -40,7 +40,7 @@ class Served:
         return self
 
     def drop_connections(self):
-        for connection in list(self._server.server_state.connections):
+        for connection in list(self._server.server_state.connections if self._server else ()):
             connection.transport.abort()
 
     async def stop(self):
@@ -51,6 +51,10 @@ class Served:
             listener.close()
         self.drop_connections()
         server, self._server = self._server, None
+        for _ in range(5):  # A connection that was just accepted is listed only some rounds later.
+            await asyncio.sleep(0)
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
         if tasks := set(server.server_state.tasks):
             for task in (await asyncio.wait(tasks, timeout=0.5))[1]:
                 task.cancel()

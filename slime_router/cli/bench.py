@@ -61,5 +61,9 @@ def bench(
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise RouterError(f"cannot write to {out}: {error.strerror}") from None
-    names = suites or (("step",) if mocker else get_args(Suite)[: 2 if replay else None])
-    run(names, model, out, quick, replay, list(map(base_url, mocker)))
+    default: tuple[str, ...] = get_args(Suite)
+    if mocker:
+        default = ("step",)
+    elif replay:
+        default = ("hit-rate", "routing")
+    run(suites or default, model, out, quick, replay, list(map(base_url, mocker)))

@@ -103,7 +103,7 @@ class Dynamo(Gated):
         return config
 
     async def load(self) -> Load | None:
-        """It tells none. But workers come and go behind it, so its capacity is read as often as a load would be."""
+        """Dynamo reports no load. This regular call renews its capacity instead, since its workers come and go."""
         self.config.max_total_num_tokens = await self._capacity()
         return None
 

@@ -90,7 +90,7 @@ class Shard:
         return self._failure
 
     def follow(self, urls: list[str]) -> None:
-        """A shard may have moved. The router reads this very list."""
+        """A shard may have moved. The list is changed in place, since the router holds it too."""
         self._spec.urls[:] = urls
 
     def stop(self) -> None:

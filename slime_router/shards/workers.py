@@ -65,7 +65,7 @@ class WorkerRegistry:
         self._fleet.on_left = lambda: background.spawn(self.store_registrations())
         background.spawn(self.store_registrations())
         if lists:
-            await self._ask_others()  # It may have missed a relaunch, which its first turn must not.
+            await self._ask_others()  # Before the first turn: the epoch may have changed while it was down.
         if self._shards.count > 1:
             background.spawn(self._keep_asking_others())
 

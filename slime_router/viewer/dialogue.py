@@ -105,8 +105,9 @@ def conversation(rollout: Rollout, turn: Turn, vocabulary: Vocabulary) -> Json |
     located = _locate(outline.messages if is_plain else whole_chat(rollout, outline), text)
     if turn.parent and not (is_plain and outline.after):  # The first messages are in the turns before it.
         first = next((place for place, one in enumerate(located) if one.spans), len(located) - 1)
-        goes_on_in_a_call = turn.link != "whole" and first > 0 and bool(located[first - 1].said.calls)
-        located = located[first - goes_on_in_a_call :]
+        if turn.link != "whole" and first > 0 and located[first - 1].said.calls:
+            first -= 1  # Its text begins in the middle of that message's tool call.
+        located = located[first:]
     sampled = vocabulary.decode(turn.sampled_ids()).removesuffix(_end_token(turn, vocabulary))
     [reply] = _described(_locate([outline.reply], sampled), sampled)
     has_calls = any(one.said.calls for one in located)

@@ -129,7 +129,8 @@ class Vocabulary:
 
     def align(self, ids: Sequence[int], text: bytes, hides_specials: bool) -> Alignment | None:
         """Line up a reply's text with its tokens. None if it is not their spelling."""
-        full, unfinished = _readable(self.spell(ids, hides_specials))
+        spelled = self.spell(ids, hides_specials)
+        full, unfinished = _readable(spelled)
         if unfinished and text.endswith(REPLACEMENT):
             text = text[: len(full)]
         if _inside_character(full, 0):
@@ -144,7 +145,7 @@ class Vocabulary:
             count -= 1
             hidden_bytes -= len(self.piece(ids[count], hides_specials))
         shown = Shown(self._last_character(ids, count, hides_specials), hides_specials, strips_space)
-        if hidden_bytes == 0 and text.isascii() and not unfinished:
+        if hidden_bytes == 0 and full == spelled:
             return Alignment(shown, text)
         return Alignment(shown, self.shown_text(ids, shown))
 

@@ -33,7 +33,7 @@ from slime_router.errors import RouterError
 from slime_router.fleet.worker import registration_of
 from slime_router.generate import aborts
 from slime_router.generate.served_model import ModelFiles
-from slime_router.protocols import error_body
+from slime_router.protocols import PROTOCOLS, error_body
 from slime_router.rollouts.keys import SessionKey
 from slime_router.rollouts.store import default_folder
 from slime_router.rollouts.store.writer import Store
@@ -124,7 +124,7 @@ class SlimeRouter:
             app.router.routes += routes.router.routes
 
         # The last to be added is the first to see a request.
-        app.add_middleware(RadixTreeMiddleware, router=self)
+        app.add_middleware(RadixTreeMiddleware, router=self, protocols=PROTOCOLS)
         for plug_in in plug_ins:
             app.add_middleware(plug_in, router=self)
         app.add_middleware(AccessControl, config=services.config, router=self)

@@ -1,10 +1,12 @@
-"""The middleware that intercepts `/generate`."""
+"""The middleware that intercepts `/generate`, and the other routes that generate."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from slime_router.api.access import AccessControl, GuardedRouter
+from slime_router.protocols import base
 from slime_router.protocols.driver import drive
 from slime_router.protocols.sglang import Generate
 from slime_router.services import Services
@@ -18,24 +20,27 @@ class Router(GuardedRouter, Protocol):
 class RadixTreeMiddleware:
     """Answers `/generate` through `router`, and hands every other request to `app`.
 
-    A `SlimeRouter`'s own app already has it.
+    A `SlimeRouter`'s own app already has it, and there it answers all `protocols`, which spares them FastAPI's routing.
     """
 
-    def __init__(self, app: ASGIApp, *, router: Router) -> None:
+    def __init__(self, app: ASGIApp, *, router: Router, protocols: Sequence[type[base.Protocol]] = (Generate,)) -> None:
         self.app = app
         self._services = router._services
-        self._protocol = Generate(self._services)
+        self._protocols = {kind.path: kind(self._services) for kind in protocols}
+        self._paths = tuple(self._protocols)
+        self._methods = {method for kind in protocols for method in kind.methods}
         # In someone else's app nothing in front of us checks the keys.
         self._guarded = AccessControl(self._dispatch, self._services.config, router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["method"] in Generate.methods and scope["path"].endswith(Generate.path):
+        if scope["type"] == "http" and scope["method"] in self._methods and scope["path"].endswith(self._paths):
             await self._guarded(scope, receive, send)
         else:
             await self.app(scope, receive, send)
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == Generate.path:
-            await drive(self._protocol, self._services, Exchange(scope, receive, send, self._services.config))
+        protocol = self._protocols.get(scope["path"])
+        if protocol and scope["method"] in protocol.methods:
+            await drive(protocol, self._services, Exchange(scope, receive, send, self._services.config))
         else:
             await self.app(scope, receive, send)

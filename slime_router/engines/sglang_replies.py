@@ -15,9 +15,8 @@ from slime_router.generation import Chunk, Column, Finish, Json, Original, Score
 from slime_router.web.json_body import decode_reply
 
 DIALECT = "sglang"
-# Fields of `meta_info` that a chunk has a name for, or that hold lists which are not per token.
-NAMED = ("output_token_logprobs", "output_top_logprobs")
 SAMPLING_MASK, SAMPLING_LOGPROBS = "output_token_sampling_mask", "output_token_sampling_logprobs"
+# Fields of `meta_info` that begin so may hold lists, which are not per token.
 NOT_PER_TOKEN = ("input_", "spec_", "top_p_token_", "weight_versions", "cached_tokens")
 
 StreamMode = Literal["incremental", "cumulative"]
@@ -64,9 +63,19 @@ class Progress(Struct):
         return [VersionSpan(str(span.version), span.start, span.end) for span in self.weight_versions]
 
 
+Ids = list[Count]
+Text = str | None
+Logprobs = list[Logprob | None]
+TopLogprobs = list[list[Logprob] | None]
+
+
 class Meta(Progress):
-    output_token_logprobs: list[Logprob | None] | None = None
-    output_top_logprobs: list[list[Logprob] | None] | None = None
+    output_token_logprobs: Logprobs | None = None
+    output_top_logprobs: TopLogprobs | None = None
+
+
+# Fields of `meta_info` that a chunk has a name for, or that every reply has.
+KNOWN = {*Meta.__struct_fields__, "id", "input_token_logprobs"}
 
 
 class Reply(Struct):
@@ -113,9 +122,8 @@ def read_reply(body: bytes, request: WorkerRequest) -> Chunk:
     chunk.original = _original(body, request, has_text=reply.text is not None)
     may_be_joined = request.resumed or meta.finish_reason.type == "abort"
     if may_be_joined or request.generation.sampling_mask:
-        for key, raw in (decode_reply(body, Undecoded).meta_info or {}).items():
-            if _may_be_column(key, raw):
-                _add_column(chunk.original, key, decode_reply(bytes(raw), object), (len(ids),))
+        for key, raw in _possible_columns(decode_reply(body, Undecoded).meta_info or {}):
+            _add_column(chunk.original, key, decode_reply(bytes(raw), object), (len(ids),))
         _take_sampling_mask(chunk)
     return chunk
 
@@ -153,20 +161,20 @@ class EventReader:
 
         had = len(self._ids)
         new = self._count(event, meta) - had
-        entries = self._entries("logprobs", fields.get("output_token_logprobs"), list[Logprob | None], new)
+        entries = self._entries("logprobs", fields.get("output_token_logprobs"), Logprobs, new)
         ids = self._new_ids(event, entries, new)
         self._ids += ids
         chunk = _chunk(meta, body, ids, len(self._ids))
         if new >= 0 and len(entries) in (new, had + new):
-            top = self._entries("top", fields.get("output_top_logprobs"), list[list[Logprob] | None], new)
+            top = self._entries("top", fields.get("output_top_logprobs"), TopLogprobs, new)
             add_logprobs(chunk, entries, top, self._ids[len(self._ids) - len(entries) :])
         if self._incremental or not had:
-            chunk.text = decode_reply(bytes(event.text), str | None)
+            chunk.text = decode_reply(bytes(event.text), Text)
         chunk.prompt_ids = event.prompt_token_ids
         chunk.original = _original(body, self._request, has_text=bytes(event.text) != b"null")
         chunk.original.incremental = self._incremental
-        for key, raw in fields.items():
-            if new >= 0 and _may_be_column(key, raw):
+        if new >= 0:
+            for key, raw in _possible_columns(fields):
                 _add_column(chunk.original, key, self._entries(key, raw, object, new), (new, had + new))
         _take_sampling_mask(chunk)
         self.finished = chunk.finish is not None
@@ -186,7 +194,7 @@ class EventReader:
         if new <= 0:
             return []
         had = len(self._ids)
-        ids: list[int] = self._entries("ids", event.output_ids, list[Count], new)
+        ids: list[int] = self._entries("ids", event.output_ids, Ids, new)
         if had and ids:
             self._incremental = bytes(event.output_ids).count(b",") + 1 != had + new
             self.mode = "incremental" if self._incremental else "cumulative"
@@ -307,10 +315,9 @@ def _is_per_token(key: str) -> bool:
     return key.startswith("output_") and not key.endswith("_length")
 
 
-def _may_be_column(key: str, raw: Raw) -> bool:
-    if key in NAMED or key.startswith(NOT_PER_TOKEN):
-        return False
-    return _is_per_token(key) or bytes(memoryview(raw)[:1]) == b"["
+def _possible_columns(meta: dict[str, Raw]) -> list[tuple[str, Raw]]:
+    others = [(key, raw) for key, raw in meta.items() if key not in KNOWN and not key.startswith(NOT_PER_TOKEN)]
+    return [(key, raw) for key, raw in others if _is_per_token(key) or bytes(memoryview(raw)[:1]) == b"["]
 
 
 def _add_column(original: Original, key: str, value: Any, fitting_lengths: tuple[int, ...]) -> None:

@@ -57,7 +57,7 @@ class Gatherer:
     def _finish(self, chunk: Chunk) -> Finish | None:
         """Not every engine names the end token that it stopped at."""
         output = self._output
-        is_unnamed = chunk.finish == Finish("stop") and chunk.original is None
+        is_unnamed = chunk.original is None and chunk.finish == Finish("stop")
         if is_unnamed and self.count and output.request.sampling.stops_at(output.ids[-1], output.model.stop_ids):
             return Finish("stop", output.ids[-1])
         return chunk.finish

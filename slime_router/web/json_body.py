@@ -1,9 +1,10 @@
 """Reading JSON: a client's, whose faults are a 400, and a worker's, whose faults are that worker's failure."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar, overload
+from functools import lru_cache
+from typing import Any, TypeVar, cast, overload
 
 import msgspec
 
@@ -12,9 +13,15 @@ from slime_router.errors import RouterError, Unreachable
 T = TypeVar("T")
 
 
+@lru_cache(maxsize=256)
+def _decoder(kind: Any, strict: bool = True) -> Callable[[bytes | msgspec.Raw], Any]:
+    """Working out a type such as `list[int]` takes msgspec longer than decoding a short value does."""
+    return msgspec.json.Decoder(kind, strict=strict).decode
+
+
 def decode_json(data: bytes | msgspec.Raw, kind: type[T], name: str = "the body", *, strict: bool = True) -> T:
     try:
-        return msgspec.json.decode(data, type=kind, strict=strict)
+        return cast(T, _decoder(cast(Hashable, kind), strict)(data))
     except msgspec.ValidationError as error:
         raise RouterError(f"{name} is not valid: {error}") from None
     except RecursionError:
@@ -72,12 +79,12 @@ def decode_reply(body: bytes, kind: Any) -> Any:
         if not body.isascii():
             body.decode()  # msgspec does not check the fields that it skips, but the client will.
         try:
-            return msgspec.json.decode(body, type=kind)
+            return _decoder(kind)(body)
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
             # Workers written in Python can send NaN and Infinity, which JSON lacks.
             content = json.loads(body, parse_constant=lambda _: None)
-            return msgspec.json.decode(msgspec.json.encode(content), type=kind)
+            return _decoder(kind)(msgspec.json.encode(content))
     except (ValueError, RecursionError, OverflowError) as error:
         raise Unreachable(f"its reply is garbled: {error}") from None

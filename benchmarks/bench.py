@@ -90,10 +90,15 @@ class Bench:
         scripts = ["--scripts"] * self.corpus.has_scripts
         return self.module("worker", self.corpus.model.name, cache_tokens, *scripts, *flags)
 
-    def router(self, workers: Sequence[launch.Process], *flags: object, ports: int = 1) -> launch.Process:
+    def router(
+        self, workers: Sequence[launch.Process], *flags: object, ports: int = 1, **options: Any
+    ) -> launch.Process:
+        """`options` are for `Popen`."""
         urls = [worker.wait().url for worker in workers]
         model = ("--hf-checkpoint", self.corpus.model.name)
-        return launch.slime_router("serve", *model, "--worker-urls", *urls, *flags, port=launch.free_port(ports))
+        return launch.slime_router(
+            "serve", *model, "--worker-urls", *urls, *flags, port=launch.free_port(ports), **options
+        )
 
     def play(self, workload: Workload, url: str | Callable[[str], str]) -> list[float]:
         return asyncio.run(play(self.corpus, workload, url, next(self.seeds)))

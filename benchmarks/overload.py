@@ -7,8 +7,6 @@ from collections import Counter
 
 import aiohttp
 
-from slime_router import launch
-
 from .bench import Bench, get, require_recorded
 from .load import JSON, connect
 from .orders import order
@@ -50,13 +48,11 @@ def overload(bench: Bench) -> None:
         def limit_files(files: int = files) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
 
-        with bench.worker() as worker:
-            flags = ("--hf-checkpoint", bench.corpus.model.name, "--worker-urls", worker.wait().url)
-            with launch.slime_router("serve", *flags, preexec_fn=limit_files) as router:
-                ends, waits = asyncio.run(_flood(router.wait().url, requests))
-                finished, refused = ends["generate 200"], ends["generate 429"]
-                require_recorded(router, finished)
-                is_healthy = get(router, "/workers")["workers"][0]["is_healthy"]
+        with bench.worker() as worker, bench.router([worker], preexec_fn=limit_files) as router:
+            ends, waits = asyncio.run(_flood(router.wait().url, requests))
+            finished, refused = ends["generate 200"], ends["generate 429"]
+            require_recorded(router, finished)
+            is_healthy = get(router, "/workers")["workers"][0]["is_healthy"]
         others, unanswered = requests - finished - refused, len(waits) - ends["health 200"]
         rows.append(
             {

@@ -56,7 +56,7 @@ async def _sample(
     return list(orjson.loads(reply)["output_ids"])
 
 
-async def _play(url: str, proxy: str, shape: Shape, scale: Scale) -> float:
+async def _play(url: str, proxy: str, shape: Shape, scale: Scale, first: int = 0) -> float:
     async def rollout(number: int) -> None:
         ids: list[int] = []
         tool_seconds = 0.0
@@ -68,7 +68,7 @@ async def _play(url: str, proxy: str, shape: Shape, scale: Scale) -> float:
 
     async with connect() as http:
         began = time.monotonic()
-        await asyncio.gather(*map(rollout, range(shape.rollouts)))
+        await asyncio.gather(*map(rollout, range(first, first + shape.rollouts)))
         return time.monotonic() - began
 
 
@@ -85,6 +85,10 @@ def _run(bench: Bench, shape: Shape, proxy: str) -> Result:
         engines = [["--mocker", url] for url in bench.mockers] or [[]] * WORKERS
         workers = [stack.enter_context(bench.worker(0, *flags, *engine)) for engine in engines]
         url = stack.enter_context(_proxy(bench, proxy, workers, shape, scale)).wait().url
+        if shape.is_second_pass and proxy == OURS:  # The rivals keep nothing of a task.
+            asyncio.run(_play(url, proxy, shape, scale, first=shape.rollouts))
+            for worker in workers:
+                get(worker, "/counts")
         psutil.cpu_percent()
         seconds = asyncio.run(_play(url, proxy, shape, scale))
         busy_share = psutil.cpu_percent() / 100

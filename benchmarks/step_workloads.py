@@ -38,6 +38,8 @@ class Shape(NamedTuple):
     turns: Figure = Figure(30, 0.3)
     sampled: Figure = Figure(300, 0.6)
     group_factor: Figure = Figure(1)  # All replies of one group are longer by this.
+    task_factor: Figure = Figure(1)  # All rollouts of one task have more turns by this.
+    is_second_pass: bool = False  # The router has seen other rollouts of the same tasks.
     tool_seconds: Figure = Figure(2, 0.6)
     tool_output: Figure = Figure(800, 0.6)
     longest_context: int = 128_000
@@ -51,6 +53,7 @@ SHAPES = {
     "heavy-tailed": Shape(
         turns=Figure(30, 0.55), sampled=Figure(300, 1.1), tool_seconds=Figure(2, 1.1), tool_output=Figure(800, 1.1)
     ),
+    "second pass": Shape(turns=Figure(30, 0.2), task_factor=Figure(1, 0.5), is_second_pass=True),
     "single turns": Shape(rollouts=1024, turns=Figure(1), sampled=Figure(4000, 0.6)),
     "long replies": Shape(task=1000, turns=Figure(1), sampled=Figure(8000, 0.2), group_factor=Figure(1, 0.9)),
     # The means and medians of 710 of the Claude Code runs in github.com/callanjfox/kv-cache-tester (Apache-2.0). Each
@@ -75,15 +78,15 @@ class Turn(NamedTuple):
 
 
 def turns_of(shape: Shape, number: int, scale: float) -> Iterator[Turn]:
-    """Those of one rollout, with `scale` times fewer tokens."""
+    """Those of one rollout, with `scale` times fewer tokens. Numbers past the last begin the same tasks again."""
 
     def tokens(chance: random.Random, count: float) -> list[int]:
         return chance.choices(range(FIRST_ID, LAST_ID), k=math.ceil(count / scale))
 
-    of_group, own = random.Random(-1 - number // GROUP), random.Random(number)
+    of_group, own = random.Random(-1 - number % shape.rollouts // GROUP), random.Random(number)
     context = tokens(random.Random("system"), shape.system) + tokens(of_group, shape.task)
     factor, length = shape.group_factor.draw(of_group), 0
-    for _ in range(math.ceil(shape.turns.draw(own))):
+    for _ in range(math.ceil(shape.task_factor.draw(of_group) * shape.turns.draw(own))):
         reply = tokens(own, min(factor * shape.sampled.draw(own), LONGEST_REPLY))
         length += len(context) + len(reply)
         if length * scale > shape.longest_context:

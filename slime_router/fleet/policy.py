@@ -93,9 +93,9 @@ def decide(policy: Policy, snapshot: Snapshot, claim: Claim) -> Decision:
     return Decision(place, waits=True)
 
 
-def keeps_siblings_together(prompt_tokens: int, likely_reply_tokens: float) -> bool:
+def keeps_siblings_together(policy: Policy, prompt_tokens: int, likely_reply_tokens: float) -> bool:
     """A group's replies are alike in length. On one worker, a long group is still running when the others are idle."""
-    return likely_reply_tokens < LONG_REPLY_RATIO * prompt_tokens
+    return policy != "rollout_aware" or likely_reply_tokens < LONG_REPLY_RATIO * prompt_tokens
 
 
 def has_room(room: Room, returning: float) -> bool:
@@ -114,9 +114,9 @@ class QueueOrder(NamedTuple):
     arrival: int
 
 
-def place_in_line(length: int, has_begun: bool, arrival: int) -> QueueOrder:
-    """Those that have begun go first, the longest first, since they are nearest their end."""
-    return QueueOrder(-length if has_begun else 0, arrival)
+def place_in_line(likely_length: int, has_begun: bool, arrival: int) -> QueueOrder:
+    """Those that have begun go first, the longest ahead. The others keep their order, so no short task starves."""
+    return QueueOrder(-likely_length if has_begun else 0, arrival)
 
 
 def least_loaded(workers: Sequence[WorkerLoad], turn: int, weights: Mapping[str, float] | None = None) -> WorkerLoad:

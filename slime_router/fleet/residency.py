@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cachetools import LRUCache
+
 from radix.turn import ID_BYTES
 from slime_router.fleet.policy import Place
 
 FIRST_BLOCK_TOKENS = 16
 BLOCK_GROWTH = 8  # Each later block is this fraction of what comes before it.
+MAX_REMEMBERED_TASKS = 65_536
 
 
 class Block(NamedTuple):
@@ -104,6 +107,14 @@ class Residency:
     def __init__(self) -> None:
         self.caches: dict[Place, KvCache] = defaultdict(KvCache)
         self._residents: dict[int, tuple[Place, Resident]] = {}
+        self._longest: LRUCache[int, int] = LRUCache(MAX_REMEMBERED_TASKS)  # Of the rollouts with one first prompt.
+
+    def likely_length(self, blocks: tuple[Block, ...], length: int) -> int:
+        """How long a rollout will grow, going by the siblings and the earlier tries at its task that have left."""
+        return max(length, self._longest.get(blocks[-1].key, 0))
+
+    def forget_lengths(self) -> None:
+        self._longest.clear()
 
     def find(self, rollout: int) -> tuple[Place, Resident] | tuple[None, None]:
         return self._residents.get(rollout, (None, None))
@@ -124,7 +135,10 @@ class Residency:
 
     def evict(self, rollout: int) -> Place | None:
         place, resident = self._residents.pop(rollout, (None, None))
-        if resident is not None and not resident.running:
+        if resident is None:
+            return None
+        self._longest[resident.blocks[-1].key] = self.likely_length(resident.blocks, resident.length)
+        if not resident.running:
             resident.cache.remove(resident)
         return place
 
@@ -134,10 +148,14 @@ class Residency:
             self.evict(next(iter(idle)).rollout)
 
     def set_aside(self, place: Place, most: float, returning: float) -> None:
-        """Rollouts grow. The smallest idle ones go, since they are the cheapest to read again."""
+        """Rollouts grow. The idle ones that will be shortest go, since a step ends with its longest."""
+
+        def rank(resident: Resident) -> tuple[int, int]:
+            return self.likely_length(resident.blocks, resident.length), resident.length
+
         cache = self.caches[place]
         while cache.idle and cache.tokens(returning) > most:
-            self.evict(min(cache.idle, key=lambda resident: resident.length).rollout)
+            self.evict(min(cache.idle, key=rank).rollout)
 
     def note_elsewhere(self, usage: Iterable[tuple[Place, int]]) -> None:
         for cache in self.caches.values():

@@ -115,6 +115,10 @@ class Scheduler:
         if place is not None:
             self._fill(place)
 
+    def note_cut_short(self) -> None:
+        """A trainer that cuts rollouts short keeps those that ran first. That must not depend on their task's past."""
+        self.residency.forget_lengths()
+
     def waiting_by_worker(self) -> Counter[str]:
         return Counter(lease.preferred.place.address for lease in self.waiting if lease.preferred)
 
@@ -126,8 +130,8 @@ class Scheduler:
         return [(place, round(cache.tokens(self.turn_stats.returning))) for place, cache in caches.items()]
 
     def _siblings_place(self, lease: Lease) -> Place | None:
-        is_together = policy.keeps_siblings_together(lease.length, self.turn_stats.likely_reply(lease.budget))
-        if is_together or self._fleet.config.policy != "rollout_aware":
+        likely_reply = self.turn_stats.likely_reply(lease.budget)
+        if policy.keeps_siblings_together(self._fleet.config.policy, lease.length, likely_reply):
             return self._first_prompts.get(lease.affinity.first_prompt or 0)
         return None
 
@@ -171,7 +175,8 @@ class Scheduler:
     def _join_line(self, lease: Lease, preferred: Place) -> None:
         lease.news = asyncio.get_running_loop().create_future()
         lease.preferred, lease.waiting_since = self._route_to(preferred, lease.affinity), time.monotonic()
-        lease.order = policy.place_in_line(lease.length, lease.has_begun, next(self._turns))
+        likely_length = self.residency.likely_length(_blocks(lease), lease.length)
+        lease.order = policy.place_in_line(likely_length, lease.has_begun, next(self._turns))
         self.waiting[lease] = None
         insort(self._line, lease, key=_order)
         if self._line[0] is lease:

@@ -207,6 +207,8 @@ class Pipeline:
 
     async def _record(self, job: Job, prepared: Prepared, execution: Execution, *, is_choice: bool) -> None:
         output = execution.output
+        if output.finish_type == "abort":
+            self.served.scheduler.note_cut_short()
         if job.client_left:
             self.stats["disconnects"] += 1
             # A streaming trainer aborts by leaving, and sends what it has received as its next prompt.

@@ -72,7 +72,10 @@ class Actors:
                 try:
                     if index not in calls:
                         calls[index] = actor.follow.remote(self.urls)
-                    if ray.wait([calls[index]], timeout=0)[0] and _has_died(calls.pop(index)):
+                    _, unanswered = ray.wait([calls[index]], timeout=0)
+                    if unanswered:
+                        continue
+                    if _has_died(calls.pop(index)):
                         self._start_again(index)
                 except Exception:  # Such as Ray's own servers being away. The shards still need watching afterwards.
                     logger.exception("shard %d could not be checked or started this time", index)

@@ -9,7 +9,7 @@ from slime_router.fleet import scheduler
 from slime_router.shards.owners import shard_of
 from tests.harness.rig import finish
 from tests.harness.serving import until
-from tests.harness.worker import HOLD
+from tests.harness.worker import ABORT, HOLD
 
 CAPACITY = 1000
 _firsts = count(500)
@@ -223,3 +223,27 @@ async def test_a_stream_that_nobody_reads_loses_its_place(rig, monkeypatch):
 async def test_a_host_cache_counts(rig, info, tokens):
     router, _ = await crowded(rig, **info)
     assert [worker.engine.kv_tokens for worker in router.pipeline.served.fleet.workers.values()] == [tokens]
+
+
+@pytest.mark.parametrize(("earlier_try", "first_to_go"), [("long", 0), ("none", 1), ("cut short", 1)])
+async def test_a_task_that_ran_long_before_goes_first_unless_steps_are_cut_short(rig, earlier_try, first_to_go):
+    router, worker = await crowded(rig)
+    prompts = [task(100), task(110)]
+    if earlier_try != "none":
+        worker.say([500] * 400)
+        await router.generate(prompts[0], session="earlier", sampling_params={"max_new_tokens": 500})
+        await router.reward(1, session_id="earlier")
+    if earlier_try == "cut short":
+        worker.say([500, ABORT])
+        assert finish(await router.generate(task(5))) == "abort"
+    replies = await release([worker], await start(router, *prompts))
+
+    hog = task(20)
+    [reply] = await release([worker], await start(router, hog))
+    calls = await start(router, hog + reply["output_ids"] + [198] * 950)  # It grows, and sets the others aside.
+    calls += await start(
+        router, *(one + reply["output_ids"] + [198] for one, reply in zip(prompts, replies, strict=True))
+    )
+    line = sorted(router.pipeline.served.scheduler.waiting, key=lambda lease: lease.order)
+    assert [lease.length < 110 for lease in line] == [first_to_go == 0, first_to_go == 1]
+    await release([worker], calls)

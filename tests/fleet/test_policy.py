@@ -1,6 +1,7 @@
 import pytest
 
 from slime_router.fleet.policy import Claim, Decision, Place, Room, Snapshot, WorkerLoad, decide, place_in_line
+from slime_router.fleet.residency import Residency, blocks_of
 
 A, B = Place("a", None), Place("b", None)
 IDLE = [WorkerLoad("a", 0), WorkerLoad("b", 0)]
@@ -63,3 +64,15 @@ def test_which_rank(by_rank, cached_on, rank):
 def test_those_that_have_begun_go_first():
     line = [(900, False), (100, True), (500, True), (100, False)]
     assert sorted(range(4), key=lambda arrival: place_in_line(*line[arrival], arrival)) == [2, 1, 0, 3]
+
+
+@pytest.mark.parametrize(("siblings_length", "stays"), [(0, 2), (400, 2), (900, 1)])
+def test_the_rollout_that_will_be_shortest_is_set_aside(siblings_length, stays):
+    residency = Residency()
+    for rollout, prompt, length in ((3, b"task", siblings_length), (1, b"task", 300), (2, b"else", 500)):
+        resident = residency.move_in(rollout, blocks_of(prompt), A, stays=True)
+        resident.cache.update(resident, length, +1, now=0)
+        residency.end_turn(resident, length, now=0)
+    residency.evict(3)
+    residency.set_aside(A, most=600, returning=1)
+    assert [rollout for rollout in (1, 2) if residency.find(rollout)[0]] == [stays]

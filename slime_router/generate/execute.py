@@ -222,11 +222,14 @@ class Execution:
     async def _cause(self, attempt: Attempt, sentinel: Sentinel | None) -> Cause:
         served, job = self._served, self._job
         cause = Cause.ALONE
-        if sentinel:
+        if job.request.on_abort == "update":  # Asked at once, since a short pause would be over after the wait.
+            cause = await cause_of_abort(
+                served.fleet, attempt.route, attempt.version, began_paused=attempt.began_paused
+            )
+        if sentinel and cause is not Cause.UPDATE:
             patience = LONG_PATIENCE_SECONDS if served.scheduler.waiting else PATIENCE_SECONDS
-            cause = await sentinel.cause(patience)
-        if cause is Cause.ALONE and job.request.on_abort == "update":
-            return await cause_of_abort(served.fleet, attempt.route, attempt.version, began_paused=attempt.began_paused)
+            verdict = await sentinel.cause(patience)
+            cause = cause if verdict is Cause.ALONE else verdict
         if cause is Cause.ALONE and job.request.on_abort == "auto" and sentinel:
             sentinel.stop_if_it_falls(job)
         return cause

@@ -247,3 +247,15 @@ async def test_a_task_that_ran_long_before_goes_first_unless_steps_are_cut_short
     line = sorted(router.pipeline.served.scheduler.waiting, key=lambda lease: lease.order)
     assert [lease.length < 110 for lease in line] == [first_to_go == 0, first_to_go == 1]
     await release([worker], calls)
+
+
+async def test_a_pause_explains_an_abort_though_no_sentinel_falls(rig, monkeypatch):
+    monkeypatch.setattr("slime_router.generate.execute.LONG_PATIENCE_SECONDS", 3600)
+    router, worker = await crowded(rig, settings={"on_abort": "update"})
+    calls = [*await start(router, task(700), rid="first"), *await start(router, task(700))]
+    await until(lambda: worker.running and worker.scheduler.sentinels)
+    await worker.scheduler.pause("retract")
+    await worker.http.post("/abort_request", {"rid": "first"})
+    await until(lambda: router.pipeline.stats["resumes"])
+    worker.scheduler.carry_on()
+    assert [finish(reply) for reply in await release([worker], calls)] == ["stop"] * 2

@@ -6,6 +6,7 @@ A false hit only loads a rollout that then does not match. Fingerprints are stor
 """
 
 import hashlib
+import mmap
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -90,7 +91,8 @@ class BloomFilter:
     """Says of nearly all fingerprints that no landmark has them, so that few lookups need the store."""
 
     def __init__(self) -> None:
-        self._bits = np.zeros(2**FILTER_BITS // 8, np.uint8)
+        # A mapping takes memory only as it is written to, and gives it all back when it goes.
+        self._bits = np.frombuffer(mmap.mmap(-1, 2**FILTER_BITS // 8, mmap.MAP_PRIVATE), np.uint8)
         self.added = 0
 
     @staticmethod

@@ -44,3 +44,11 @@ async def worker(rig):
 @pytest.fixture
 async def router(rig, worker):
     return await rig.router(worker)
+
+
+@pytest.fixture
+def small_heap():
+    """The garbage collector sees only what the test makes."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

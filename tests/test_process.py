@@ -109,7 +109,7 @@ async def test_our_own_server_sees_a_client_leave(rig, worker):
 
 
 @pytest.fixture
-def no_automatic_collection():
+def no_automatic_collection(small_heap):
     """As under steady load."""
     gc.disable()
     yield

@@ -18,7 +18,12 @@ from slime_router.text.model import load_model, model_folder
 
 _scratch = tempfile.TemporaryDirectory(prefix="slime-router-models-")
 
-load = functools.cache(load_model)
+_load = functools.cache(load_model)
+
+
+def load(name, trust_remote_code=False, *, rebuilt=False):
+    """Once in a process, however the arguments are spelled."""
+    return _load(name, trust_remote_code, rebuilt=rebuilt)
 
 
 def packaged(package, path):

@@ -187,7 +187,7 @@ class Rig(AsyncExitStack):
         return await served.start()
 
     async def worker(self, model=None, **options):
-        worker = Worker(models.load(model or models.smol(), False), self.notes, **options)
+        worker = Worker(models.load(model or models.smol()), self.notes, **options)
         worker.http = self.http(worker.url)
         await self.serve(worker.served)
         return worker

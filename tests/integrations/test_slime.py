@@ -242,7 +242,7 @@ async def test_miles_calls_it_with_one_object(args, router, monkeypatch):
     assert [row["tokens"] for row in await router.rows(train=False)] == [output.samples.tokens]
 
 
-async def test_a_suspended_agent_ends_when_the_trainer_drops_its_sample(args, state, router, worker):
+async def test_a_suspended_agent_ends_when_the_trainer_drops_its_sample(small_heap, args, state, router, worker):
     args.partial_rollout = True
     worker.say(HOLD)
     generating = asyncio.ensure_future(slime.generate(args, Sample(), SAMPLING))

@@ -86,7 +86,6 @@ def fill(cache, rollouts, turns, size, as_text, tagged=False):
 def test_stored_turns_give_the_collector_nothing_to_walk():
     cache = Cache(2**40)
     cache.forest.use_vocabulary(models.load(models.smol()).encoder.vocabulary)
-    gc.collect()
     gc.freeze()
     try:
         fill(cache, range(20), 100, 8, as_text=True, tagged=True)
@@ -99,7 +98,7 @@ def test_stored_turns_give_the_collector_nothing_to_walk():
 
 @pytest.mark.parametrize("as_text", [False, True])
 @pytest.mark.parametrize(("turns", "size"), [(1, 8), (8, 8), (8, 256)])
-def test_the_counted_bytes_are_the_real_bytes_and_eviction_frees_them(as_text, turns, size):
+def test_the_counted_bytes_are_the_real_bytes_and_eviction_frees_them(small_heap, as_text, turns, size):
     cache = Cache(max_bytes=2**20)
     cache.forest.use_vocabulary(models.load(models.smol()).encoder.vocabulary)
     gc.collect()

@@ -5,6 +5,8 @@ import pytest
 from tests.harness import models
 from tests.harness.agents import TOOLS
 
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
 SYSTEM = {"role": "system", "content": "You are a careful agent who answers briefly."}
 
 

@@ -5,6 +5,8 @@ from playwright.async_api import expect
 
 from tests.harness.worker import ABORT
 
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
 
 async def play(router, worker, group, rewards, replies=None):
     for number, reward in enumerate(rewards):

@@ -10,6 +10,8 @@ from tests.harness import models
 from tests.harness.agents import CALL, TOOLS, reasoning_chat
 from tests.harness.worker import ABORT
 
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
 MARKUP = "<img src=x onerror='window.ran=1'><script>window.ran=1</script><b>bold</b>"
 END = "<|im_end|>"
 REPLY = " The answer is forty two, because the old book on the shelf says so in its last chapter."
@@ -153,7 +155,7 @@ async def test_logprobs_are_read_without_hovering_and_every_token_can_be_seen(ro
     logprobs = [logprob for logprob, *_ in (await router.generate("Q:", "s"))["meta_info"]["output_token_logprobs"]]
     await open_rollout(page, router, "s")
     await page.locator(".unlikely a").first.click()
-    await expect(page.locator(".picked")).to_contain_text(f"logprob {min(logprobs):.2f}"[:-1])
+    await expect(page.locator(".picked")).to_contain_text(f"logprob {round(min(logprobs), 4):g},")
     await expect(page.locator(".legend")).to_contain_text("below -3")
     tokens = page.locator(".sampled [data-position]")
     widths = await tokens.evaluate_all("all => all.map(one => one.getClientRects()[0].width)")

@@ -11,6 +11,8 @@ from playwright.async_api import expect
 from tests.harness.serving import until
 from tests.harness.worker import ABORT
 
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
 
 def tile(page, name):
     return page.locator("dl > div", has=page.get_by_text(name, exact=True)).locator("dd")

@@ -3,11 +3,14 @@
 import asyncio
 import sys
 
+import pytest
 from playwright.async_api import expect
 
 from slime_router.fleet import events
 from tests.harness.serving import until
 from tests.viewer.test_run import tile
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 
 async def test_a_page_goes_on_updating_under_a_selection(rig, worker, page):

@@ -336,6 +336,12 @@ class Chaos:
         return f"session {row['session_id']}: recorded as {row['weight_versions']}, sampled as {really}"
 
 
+def own_memory(process):
+    """RSS without the pages of files, which the kernel may take back at any time, and so hide a leak."""
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)  # Only Linux tells.
+
+
 async def run(turns, kills, seed, settings=FLAGS):
     async with Rig() as rig:
         workers = [await rig.worker(version="0", old=number == 0) for number in range(WORKERS)]
@@ -354,7 +360,7 @@ async def run(turns, kills, seed, settings=FLAGS):
             await asyncio.to_thread(router.wait)
 
         def rss():
-            return psutil.Process(router.child.pid).memory_info().rss
+            return own_memory(psutil.Process(router.child.pid))
 
         result = await Chaos(rig, workers, [router.url], kill, rss, seed).run(turns, kills)
         assert "Traceback" not in (log := router.log()), log[log.find("Traceback") :][:5000]

@@ -159,7 +159,7 @@ async def test_chaos_on_random_shards(cluster, rig, tmp_path):
             await until(lambda: process_of(victim) not in (None, old), 90)
 
         def rss():
-            return sum(process_of(shard).memory_info().rss for shard in shards)
+            return sum(chaos.own_memory(process_of(shard)) for shard in shards)
 
         result = await chaos.Chaos(rig, workers, [shard.url for shard in shards], kill, rss, 2).run(3000, kills=2)
     assert result.passed, str(result)

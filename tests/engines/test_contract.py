@@ -221,6 +221,10 @@ async def test_a_killed_worker_costs_no_rollout(deployment, stream, monkeypatch)
         reply = (await call).events[-1] if stream else (await call).ok
     assert (finish(reply), len(reply["output_ids"])) == ("length", 48)
     assert [trained(row) for row in await deployment.exact_rows(router, "s")] == [reply["output_ids"]]
+    # Its first check may meet a broken connection. Only a refused one proves at once that it is down.
+    async with asyncio.timeout(20):
+        while "down" not in await router.states():  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
     assert (await router.states(), (await router.stats())["worker_failures"]) == (["down", "healthy"], 1)
 
 

@@ -138,7 +138,7 @@ async def test_a_broken_grader_stops_the_run_and_loses_no_task(router, ask, tmp_
     runner = Runner(tasks(30), ask, grader, url=router.url, group_size=4, concurrency=8, folder=tmp_path)
     with pytest.raises(RouterError, match=r"nearly all episodes fail.*KeyError: 'answer'"):
         await runner.run()
-    assert runner.tally.failed < 60
+    assert runner.tally.failed < 100  # Of 120. It takes 36 in a row, and one slow group can split them.
     is_broken = False
     await runner.run()
     assert played(await taken(router)) == dict.fromkeys(range(1, 31), 1)

@@ -69,6 +69,8 @@ class Execution:
                 raise
             logger.warning("rid=%s: returning a partial reply as an abort: %s", self._job.request.rid, error)
             self._do(Next.RETURN)
+        finally:
+            await self._served.sentinels.stand_down_after(self._job)
 
     def _do(self, step: Next) -> bool:
         """Like every method here that returns a bool, it says whether to make another attempt."""
@@ -129,7 +131,7 @@ class Execution:
 
     def _watching(self, route: Route) -> AbstractContextManager[Sentinel | None]:
         if self._job.request.on_abort == "auto" and route.worker.engine.has_abort_all:
-            return self._served.sentinels.watching(route)
+            return self._served.sentinels.watching(route, self._job)
         return nullcontext()
 
     def _can_honour(self, worker: Worker) -> bool:

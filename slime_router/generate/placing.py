@@ -98,7 +98,7 @@ class Placing:
         if job.request.on_abort not in ENDED_BY_ABORT_ALL or not preferred.worker.engine.has_abort_all:
             return await job.wait(news)
         earlier, self._watch = self._watch, ExitStack()
-        sentinel = self._watch.enter_context(self._served.sentinels.watching(preferred))
+        sentinel = self._watch.enter_context(self._served.sentinels.watching(preferred, job))
         if earlier:
             earlier.close()
         with sentinel.standing_in_for(job):

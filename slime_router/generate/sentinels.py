@@ -25,7 +25,7 @@ BUDGET = 128
 LEAST_SECONDS_APART = 0.1
 RETRY_SECONDS = 1
 LINGER_SECONDS = 0.01  # So that requests which follow each other at once share one.
-STAND_DOWN_SECONDS = 3  # How long control, or a shutdown, waits for the last ones to end.
+STAND_DOWN_SECONDS = 3  # How long a reply, control or a shutdown waits for the last ones to end.
 GIVE_UP_SECONDS = 60
 # A running sentinel is aborted a forward pass later than the requests in the worker's queue are.
 LATEST_VERDICT_SECONDS = 10
@@ -144,13 +144,13 @@ class Sentinels:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._current: dict[Worker, Sentinel] = {}
-        self._leaving: set[asyncio.Task[None]] = set()
+        self._leaving: dict[asyncio.Task[None], tuple[Job, Worker]] = {}  # With the last job that needed each.
 
     def on(self, worker: Worker) -> Sentinel | None:
         return self._current.get(worker)
 
     @contextmanager
-    def watching(self, route: Route) -> Iterator[Sentinel]:
+    def watching(self, route: Route, job: Job) -> Iterator[Sentinel]:
         sentinel = self._current.get(route.worker)
         if sentinel is None or sentinel.is_over:
             sentinel = self._current[route.worker] = Sentinel(self._fleet, route)
@@ -161,8 +161,21 @@ class Sentinels:
             sentinel.users -= 1
             if not sentinel.users:
                 leaving = self._fleet.network.background.spawn(self._end_if_unused(route.worker, sentinel))
-                self._leaving.add(leaving)
-                leaving.add_done_callback(self._leaving.discard)
+                self._leaving[leaving] = job, route.worker
+                leaving.add_done_callback(self._leaving.pop)
+
+    async def stand_down_after(self, job: Job) -> None:
+        """Wait for the sentinels that only this job still needed, unless their worker cannot end them now.
+
+        A trainer that has all its replies takes its workers to be idle. SGLang refuses a flush if one is not.
+        """
+        leaving = [
+            task
+            for task, (last, worker) in self._leaving.items()
+            if last is job and worker.usable and not worker.paused
+        ]
+        if leaving:
+            await asyncio.wait(leaving, timeout=STAND_DOWN_SECONDS)
 
     async def stand_down(self) -> None:
         """Wait until the workers that have no work of ours have no sentinel either."""

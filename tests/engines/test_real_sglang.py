@@ -219,6 +219,17 @@ async def test_a_synchronous_step_of_text_rollouts_drains_at_its_abort(rig, serv
     assert (await router.stats())["resumes"] == 0
 
 
+async def test_a_trainer_that_has_its_last_reply_can_flush_the_worker(rig, server):
+    """SGLang may refuse once after any request, until its scheduler has gone round again. So most must succeed."""
+    router, worker = await routed(rig, [server]), rig.http(server.url)
+    flushes = Counter()
+    for _ in range(10):
+        await router.generate("Once", params={"max_new_tokens": 4})
+        flushes[(await worker.post("/flush_cache")).status] += 1
+    print("flushes by status:", dict(flushes))
+    assert flushes[200] >= 8
+
+
 async def test_new_weights_read_no_old_kv(rig, server, tmp_path):
     await policy.check_that_new_weights_read_no_old_kv(await routed(rig, [server]), rig.http(server.url), tmp_path)
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from slime_router.generate import execute
+from slime_router.generate import execute, sentinels
 from slime_router.generation import PROBE_PREFIX
 from tests.harness.fakes import fake
 from tests.harness.rig import finish
@@ -75,12 +75,41 @@ async def test_a_reply_outlasts_any_number_of_updates(rig, worker):
     assert (await router.generate("Q"))["text"] == " a b" * 6 + " ok"
 
 
-async def test_a_worker_without_work_has_no_sentinel(router, worker):
+@pytest.mark.parametrize("ending", ["finish", "abort through the router"])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_last_reply_finds_its_worker_without_a_sentinel(router, worker, monkeypatch, stream, ending):
+    monkeypatch.setattr(sentinels, "LINGER_SECONDS", 0.2)
+    worker.say(" a", HOLD)
+    call = asyncio.ensure_future(router.send("Q", stream=stream, rid="job"))
+    await until(lambda: worker.scheduler.sentinels and any(one.output for one in worker.scheduler.running))
+    if ending == "finish":
+        worker.released = True
+    else:
+        await router.post("/abort_request", {"rid": "job"})
+    assert (await call).status == 200
+    assert not worker.scheduler.sentinels
+
+
+async def test_a_reply_does_not_wait_for_a_sentinel_that_others_need(router, worker, monkeypatch):
+    monkeypatch.setattr(sentinels, "LINGER_SECONDS", 3600)
+    monkeypatch.setattr(sentinels, "STAND_DOWN_SECONDS", 3600)
     calls = await running(router, worker)
+    assert (await router.generate("Another question"))["text"] == " b"
+    monkeypatch.undo()
     worker.released = True
     await calls
-    assert (await router.post("/flush_cache")).status == 200
-    assert not worker.scheduler.sentinels
+
+
+async def test_a_reply_does_not_wait_for_a_sentinel_that_a_pause_holds(router, worker, monkeypatch):
+    calls = await running(router, worker, rid="job")
+    monkeypatch.setattr(sentinels, "STAND_DOWN_SECONDS", 3600)
+    (await router.post("/pause_generation", {"mode": "in_place"})).ok
+    [rid] = worker.scheduler.sentinels
+    aborted, worker.scheduler.sentinels[rid] = worker.scheduler.sentinels[rid], asyncio.Event()
+    await router.post("/abort_request", {"rid": "job"})
+    assert [finish(reply) for reply in await calls] == ["abort"]
+    assert list(worker.scheduler.sentinels) == [rid]
+    aborted.set()
 
 
 async def test_a_sentinel_whose_abort_came_too_early_is_aborted_again_and_not_hung_up_on(router, worker):
@@ -88,8 +117,8 @@ async def test_a_sentinel_whose_abort_came_too_early_is_aborted_again_and_not_hu
     [(rid, aborted)] = worker.scheduler.sentinels.items()
     missed = worker.scheduler.sentinels[rid] = asyncio.Event()
     worker.released = True
-    await calls
     await missed.wait()
     worker.scheduler.sentinels[rid] = aborted
+    await calls
     await until(lambda: not worker.scheduler.sentinels)
     assert aborted.is_set()

@@ -90,6 +90,14 @@ async def test_the_last_reply_finds_its_worker_without_a_sentinel(router, worker
     assert not worker.scheduler.sentinels
 
 
+async def test_control_waits_for_the_sentinel_of_a_client_that_left(router, worker, monkeypatch):
+    monkeypatch.setattr(sentinels, "LINGER_SECONDS", 0.5)
+    (await running(router, worker)).cancel()
+    await until(lambda: router.pipeline.served.sentinels._leaving)
+    assert (await router.post("/flush_cache")).status == 200
+    assert not worker.scheduler.sentinels
+
+
 async def test_a_reply_does_not_wait_for_a_sentinel_that_others_need(router, worker, monkeypatch):
     monkeypatch.setattr(sentinels, "LINGER_SECONDS", 3600)
     monkeypatch.setattr(sentinels, "STAND_DOWN_SECONDS", 3600)

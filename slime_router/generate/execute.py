@@ -70,7 +70,7 @@ class Execution:
             logger.warning("rid=%s: returning a partial reply as an abort: %s", self._job.request.rid, error)
             self._do(Next.RETURN)
         finally:
-            await self._served.sentinels.stand_down_after(self._job)
+            await self._served.sentinels.wait_for_those_left_by(self._job)
 
     def _do(self, step: Next) -> bool:
         """Like every method here that returns a bool, it says whether to make another attempt."""

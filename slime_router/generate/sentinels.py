@@ -164,7 +164,7 @@ class Sentinels:
                 self._leaving[leaving] = job, route.worker
                 leaving.add_done_callback(self._leaving.pop)
 
-    async def stand_down_after(self, job: Job) -> None:
+    async def wait_for_those_left_by(self, job: Job) -> None:
         """Wait for the sentinels that only this job still needed, unless their worker cannot end them now.
 
         A trainer that has all its replies takes its workers to be idle. SGLang refuses a flush if one is not.

@@ -112,8 +112,8 @@ async def test_a_reply_does_not_wait_for_a_sentinel_that_a_pause_holds(router, w
     calls = await running(router, worker, rid="job")
     monkeypatch.setattr(sentinels, "STAND_DOWN_SECONDS", 3600)
     (await router.post("/pause_generation", {"mode": "in_place"})).ok
-    [rid] = worker.scheduler.sentinels
-    aborted, worker.scheduler.sentinels[rid] = worker.scheduler.sentinels[rid], asyncio.Event()
+    [(rid, aborted)] = worker.scheduler.sentinels.items()
+    worker.scheduler.sentinels[rid] = asyncio.Event()  # An abort misses a request that a pause is holding.
     await router.post("/abort_request", {"rid": "job"})
     assert [finish(reply) for reply in await calls] == ["abort"]
     assert list(worker.scheduler.sentinels) == [rid]

@@ -5,6 +5,7 @@ import time
 
 from msgspec import Struct
 
+from radix.clock import seconds
 from slime_router.rollouts.model import Rollout, State
 from slime_router.rollouts.store.writer import Store
 
@@ -26,10 +27,12 @@ class Deadlines:
         self._earliest = min(self._due.values(), default=math.inf)
         self._saved = store.database.get("clock", SavedClock)  # None until a session has had a timeout.
         self._ticked_at = self._saved_at = time.time()
-        self._stopped_for = 0.0
-        if self._saved:
-            downtime = self._ticked_at - (self._saved.running_at or self._ticked_at)
-            self._stopped_for = self._saved.stopped_for + max(downtime, 0)
+        last = self._saved or SavedClock()
+        self._stopped_for = last.stopped_for
+        if self._due:
+            # A router that was killed may have set its first deadline after it last saved the clock.
+            running_at = last.running_at or seconds(store.database.last_id())
+            self._stopped_for += max(self._ticked_at - running_at, 0)
 
     def __len__(self) -> int:
         return len(self._due)

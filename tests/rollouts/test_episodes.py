@@ -6,6 +6,7 @@ import base64
 import pytest
 
 from slime_router import AsyncClient, Client, RouterError
+from slime_router.rollouts.deadlines import Deadlines
 from tests.harness import models
 from tests.harness.agents import CALL, TOOLS
 from tests.harness.oracle import trained
@@ -66,19 +67,22 @@ async def test_a_timeout_gives_its_reward_to_the_whole_turns(router, worker, rew
     assert (await router.stats())["episodes_ended"] == {"timeout": 1, "cancelled": 0}
 
 
-@pytest.mark.parametrize("interruption", ["suspension", "pause", "restart"])
-async def test_time_in_which_an_episode_cannot_go_on_does_not_count(rig, worker, tmp_path, interruption):
+@pytest.mark.parametrize("interruption", ["suspension", "pause", "restart", "early kill"])
+async def test_time_in_which_an_episode_cannot_go_on_does_not_count(rig, worker, tmp_path, monkeypatch, interruption):
     settings = {"data_dir": str(tmp_path), "max_cache_mb": 1e-4}
+    goes_down = interruption in ("restart", "early kill")
+    if interruption == "early kill":
+        monkeypatch.setattr(Deadlines, "save", lambda self: None)
     router = await rig.router(worker, **settings)
     await router.open("s", timeout=1.5)
-    if interruption == "restart":
+    if goes_down:
         await router.stop()
     else:
         await router.post(
             *{"suspension": ("/suspend", {"session_id": "s"}), "pause": ("/pause_generation", {})}[interruption]
         )
     await asyncio.sleep(1.8)
-    if interruption == "restart":
+    if goes_down:
         router = await rig.router(worker, **settings)
     await router.post("/suspend", {"session_id": "s", "suspended": False})
     await router.post("/continue_generation", {})

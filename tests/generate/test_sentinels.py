@@ -108,6 +108,15 @@ async def test_a_reply_does_not_wait_for_a_sentinel_that_others_need(router, wor
     await calls
 
 
+async def test_a_reply_does_not_wait_for_a_sentinel_that_another_job_left(router, worker, monkeypatch):
+    monkeypatch.setattr(sentinels, "LINGER_SECONDS", 3600)
+    (await running(router, worker)).cancel()
+    await until(lambda: router.pipeline.served.sentinels._leaving)
+    monkeypatch.setattr(sentinels, "STAND_DOWN_SECONDS", 3600)
+    assert (await router.generate(worker.ids("Ids need no sentinel")))["text"] == " b"
+    monkeypatch.setattr(sentinels, "STAND_DOWN_SECONDS", 0)
+
+
 async def test_a_reply_does_not_wait_for_a_sentinel_that_a_pause_holds(router, worker, monkeypatch):
     calls = await running(router, worker, rid="job")
     monkeypatch.setattr(sentinels, "STAND_DOWN_SECONDS", 3600)

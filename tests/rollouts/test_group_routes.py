@@ -90,6 +90,28 @@ async def test_one_dead_agent_shifts_no_later_group_and_is_shown(router):
     assert members(await router.groups(size=4, cursor=page["next_cursor"])) == [(["01", "02", "03"], 1)]
 
 
+async def test_a_failed_member_that_is_tried_again_shifts_no_later_group(router):
+    for names in ("ab", "cd"):
+        for name in names:
+            await router.open(name, group_id="g")
+        if names == "ab":
+            await router.fail("b")
+            await router.open("b", group_id="g")
+        for name in names:
+            await play(router, name, 1)
+    page = await router.groups(size=2)
+    assert (members(page), skipped(page)) == ([(["a"], 1), (["c", "d"], 0)], {"incomplete": 1})
+
+
+async def test_a_failed_member_of_a_declared_group_can_be_tried_again(router):
+    sessions = [one["session_id"] for one in await router.open_group("g", size=2)]
+    await router.fail(sessions[0])
+    await router.open(sessions[0], group_id="g")
+    for session in reversed(sessions):
+        await play(router, session, 1)
+    assert (members(await router.groups()), await waiting(router)) == ([(sessions, 0)], [])
+
+
 @pytest.mark.parametrize("opens", [False, True])
 @pytest.mark.parametrize(("old", "versions"), [("ab", "53"), ("abxyz", "12")])
 async def test_what_is_left_of_a_names_last_use_joins_no_other(router, worker, opens, old, versions):

@@ -3,6 +3,7 @@
 +a    session a is opened in the group      ^a   a begins, and will name the group only with its reward
 a     a gets its reward                     xa   a is deleted while it runs
 >a    a is moved to another group           !    the group is closed
+-a    a fails, or times out
 v2    the weights move to version 2         e2   they go back to version 2, in a new epoch
 """
 
@@ -20,18 +21,22 @@ from slime_router.versions import Weights
 
 def log_of(history, declared=None):
     clock, weights, running, entries = Clock(), Weights("1"), {}, []
+    undeclared = set()  # They were opened after their session had ended.
 
     def log(session, kind, result, group="g", replaces=0):
         rollout, began_under, opened = running[session]
-        details = Details(session, group, declared, opened, replaces, began_under, weights.version, result)
+        its_group = None if rollout in undeclared else declared
+        details = Details(session, group, its_group, opened, replaces, began_under, weights.version, result)
         entries.append(Entry(clock.next(), rollout, kind, group, True, details))
 
     for word in history.split():
         sign, name = word[0], word[1:]
         if sign in "+^":
-            finished = {entry.rollout for entry in entries if entry.kind == "finished"}
+            finished = {entry.rollout for entry in entries if entry.kind != "changed"}
             earlier = running.get(name, [0])[0]
             running[name] = clock.next(), weights, sign == "+"
+            if earlier in finished:
+                undeclared.add(running[name][0])
             if sign == "+":
                 log(name, "changed", "running", replaces=0 if earlier in finished else earlier)
         elif sign == "v":
@@ -40,6 +45,8 @@ def log_of(history, declared=None):
             weights = Weights(name, weights.epoch + 1, seconds(clock.next()))
         elif sign == "x":
             entries.append(Entry(clock.next(), running[name][0], "dropped"))
+        elif sign == "-":
+            log(name, "finished", "failed")
         elif sign == ">":
             log(name, "changed", "rewarded", "another")
         elif sign == "!":
@@ -110,6 +117,24 @@ def groups_of(entries, size, at_once):
         (2, "+a +b a +a +b a b", ["complete Ba", "complete ab"]),
         (2, "+a +b b +a +b a b", ["complete Ab", "complete ab"]),
         (2, "+a +b b v2 +a +b a b", ["complete Ab", "complete ab"]),
+        (3, "+a +b +c a b c +a +b +c c +a v2 +b +c a b c", ["complete abc", "complete ABc", "complete abc"]),
+        (2, "+a -a +b b +a a +b b", ["complete Ab", "complete ab"]),
+        (2, "+a +b -a -b +b +a a b", ["complete AB", "complete ab"]),
+        # One that has failed stays counted, and its second try joins no later use.
+        (2, "+a +b a -b +b b +c +d c d", ["complete Ba", "incomplete b", "complete cd"]),
+        (2, "+a +b a xb +b +c +d b c d", ["complete Ba", "incomplete ", "late b", "complete cd"]),
+        (2, "+a +b a -b +b -b +b b +c +d c d", ["complete Ba", "incomplete B", "incomplete b", "complete cd"]),
+        (2, "+a +b a -b +c +b +d b c d", ["complete Ba", "late b", "complete cd"]),
+        (3, "+a +b +c a b -c +d +c -c +c +f +g c d f g", ["complete Cab", "late c", "complete dfg"]),
+        (2, "+a +b a -b +b b +a +b a b", ["complete Ba", "incomplete b", "complete ab"]),
+        (2, "+a +b b -a +a a +a +b a b", ["complete Ab", "incomplete a", "complete ab"]),
+        (2, "+a +b -a e0 +b b +c +d c d", ["complete AB", "incomplete b", "complete cd"]),
+        (2, "+a -a +a +b a b +c +d c d", ["complete Aa", "incomplete b", "complete cd"]),
+        # Or its id is that of a sandbox, which goes on to the next sample.
+        (2, "+a -a +a a +b +c b c", ["complete Aa", "complete bc"]),
+        (2, "+a +b a -b +b +c c +d +f d f", ["complete Ba", "incomplete ", "incomplete c", "complete df"]),
+        # The first time out while the trainer is held up.
+        (3, "+a +b -a -b v2 +c c +d +f +g d f g", ["incomplete AB", "incomplete c", "complete dfg"]),
         (3, "+a +b a ! +c", ["complete a -b", "open c"]),
     ],
 )
@@ -127,6 +152,9 @@ def test_named_groups(size, history, expected, at_once):
         ("+a +b +c xa xb c", ["complete ABc"]),
         ("+a +b +c a v2 +b b", ["complete ab -c"]),
         ("+a +b +c a !", ["complete a -b -c"]),
+        ("+a +b +c -a -b +a a c", ["complete Bac"]),
+        ("+a +b +c xa +a a c", ["complete ac -b"]),
+        ("+a +b +c -a b c +a a", ["complete Abc", "late a"]),
     ],
 )
 def test_a_declared_group_of_two_with_a_spare(history, expected):

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from radix.clock import origin
-from slime_router.rollouts.groups.group import Group, GroupState, Member, possible_ends, straddles, use_of
+from slime_router.rollouts.groups.group import Group, GroupState, Member
 from slime_router.rollouts.groups.table import ONLY_DECLARED, GroupTable
+from slime_router.rollouts.groups.uses import comes_too_late, possible_ends, straddles, use_of
 from slime_router.rollouts.model import Declaration
 from slime_router.rollouts.store.log import Entry, has_passed
 
@@ -75,12 +76,46 @@ class _Grouper:
             self.joined += 1
         else:
             self._leave(group, member.rollout)
+        is_opening = group is None and member.opened and member.result == "running"
         if self._entry.details.declared:
             self._add(self._declared(self._entry.details.declared), member)
+        elif is_opening and self._open_again(member):
+            return
         elif self._table.size != ONLY_DECLARED:
             self._join(member)
         elif group is None:
             self.joined -= 1
+
+    def _open_again(self, member: Member) -> bool:
+        """Place a member by what became of its session's last rollout. False if that says nothing."""
+        last = self._table.last_opened(member.session)
+        group = self._group_of(last)
+        if group is None or not self._is_named_by_entry(group):
+            return False
+        # If it is missing, it was still running when its group was closed, or came too late for it.
+        earlier = group.members.get(last) or Member(last, may_be_second_try=True)
+        if not group.sessions:
+            self._join_again(replace(member, follows=last), earlier, group)
+        elif earlier.result == "rewarded":
+            return False
+        elif group.state is GroupState.OPEN:
+            self._replace(group, earlier, member)
+        else:
+            self._keep_out(group, member)
+        return True
+
+    def _join_again(self, member: Member, earlier: Member, its_group: Group) -> None:
+        """In a named group one that has failed stays counted, since its id may just be the next sample's too."""
+        if earlier.result == "rewarded":
+            self._join(member)
+        elif its_group.state is GroupState.COMPLETE or its_group.is_full:
+            self._join(replace(member, may_be_second_try=True))
+        else:
+            self._join(replace(member, may_be_second_try=earlier.may_be_second_try), may_be_extra=True)
+
+    def _keep_out(self, group: Group, member: Member) -> None:
+        """It is no member, so its reward will count as late."""
+        self._table.assign(member, group.id)
 
     def _update(self, group: Group, news: Member) -> None:
         known = group.members.get(news.rollout)
@@ -114,7 +149,7 @@ class _Grouper:
 
     def _take_place_of(self, rollout: int) -> bool:
         """A running member's session was opened again. That is a second try, unless the name has moved on."""
-        group, member = self._group_of(rollout), self._member()
+        group, member = self._group_of(rollout), replace(self._member(), follows=rollout)
         if group is None or group.state is not GroupState.OPEN or rollout not in group.members:
             return False
         is_second_try = self._is_named_by_entry(group)
@@ -125,10 +160,14 @@ class _Grouper:
         if not is_second_try:
             self._fail(rollout)
             return False
-        group.remove(rollout)
         self.joined += 1
-        self._add(group, replace(member, replaces=rollout))
+        self._replace(group, group.members[rollout], member)
         return True
+
+    def _replace(self, group: Group, earlier: Member, member: Member) -> None:
+        group.remove(earlier.rollout)
+        heir = replace(member, follows=earlier.follows, may_be_second_try=earlier.may_be_second_try)
+        self._add(group, replace(heir, replaces=earlier.rollout))
 
     def _declared(self, declared: Declaration) -> Group:
         group = self._get(declared.id)
@@ -147,29 +186,43 @@ class _Grouper:
     def _before(self, group: Group) -> Group | None:
         return self._get(self._table.latest_before(group.name, group.train, group.id))
 
-    def _join(self, member: Member) -> None:
+    def _join(self, member: Member, *, may_be_extra: bool = False) -> None:
+        """`may_be_extra` is for one that may be the second try of a member that has been counted."""
+        group = self._use_for(member)
+        if group is None:
+            self._count_as_late(member)
+        elif comes_too_late(member, group):
+            group.may_end_at |= {group.size - 1}  # Should it have been of this use after all.
+            self._keep_out(group, member)
+        else:
+            if may_be_extra:
+                group.may_end_at |= {end + 1 for end in (group.size, *group.may_end_at)}
+            self._add(group, member)
+
+    def _use_for(self, member: Member) -> Group | None:
+        """The use of its name that has room for it, which may be a new one. None if its own is over."""
         entry = self._entry
         assert entry.group is not None
         may_end_at: frozenset[int] = frozenset()
         for group in filter(None, map(self._get, self._table.with_room(entry.group, entry.train))):
             match use_of(member, group, self._before(group)):
                 case "same":
-                    self._add(group, member)
-                    return
+                    return group
                 case "later":
                     may_end_at = possible_ends(group, member)
                     self._close(group, GroupState.INCOMPLETE)
                 case "earlier":
-                    self._count_as_late(member)
-                    return
+                    return None
         group = self._begin(entry.stamp, self._table.size)
-        group.may_end_at = may_end_at
         previous = self._before(group)
+        if previous is not None and previous.is_full and previous.may_end_at:
+            may_end_at = possible_ends(previous, member)
+        group.may_end_at = may_end_at
         if previous is not None and previous.state is GroupState.OPEN:
             self._take_back_second_tries(previous, group, member)
             if straddles(previous, member):
                 self._close(previous, GroupState.INCOMPLETE)
-        self._add(group, member)
+        return group
 
     def _take_back_second_tries(self, previous: Group, group: Group, newcomer: Member) -> None:
         """A session that has finished in `previous` is opened again, so the trainer uses its ids for every step.
@@ -179,17 +232,18 @@ class _Grouper:
         ended = [member for member in previous.members.values() if member.result != "running"]
         if not newcomer.session or newcomer.session not in (member.session for member in ended):
             return
-        last_end = max(member.finished for member in ended)
+        # The newcomer's own opening may just have ended one.
+        last_end = max((member.finished for member in ended if member.finished != self._entry.stamp), default=0)
         for member in previous.running():
             if member.replaces and member.rollout > last_end:
                 previous.remove(member.rollout)
                 previous.put(Member(member.replaces, member.session, result="failed", finished=member.rollout))
-                self._add(group, replace(member, replaces=0))
+                self._add(group, replace(member, replaces=0, follows=member.replaces, may_be_second_try=True))
         if previous.is_complete:
             self._close(previous, GroupState.COMPLETE)
 
     def _add(self, group: Group, member: Member) -> None:
-        self._table.assign(member.rollout, group.id)
+        self._table.assign(member, group.id)
         if group.state is not GroupState.OPEN:  # It was closed while its sessions were being opened.
             if member.result == "running":
                 group.cancelling.append(member)
@@ -207,7 +261,7 @@ class _Grouper:
         if self._table.size == ONLY_DECLARED:
             return
         group = self._begin(self._entry.stamp, self._table.size)
-        self._table.assign(member.rollout, group.id)
+        self._table.assign(member, group.id)
         group.put(member)
         self._close(group, GroupState.LATE)
 

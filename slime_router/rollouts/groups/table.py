@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from radix.clock import MAX_SHARDS
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.groups.advantages import Baseline
-from slime_router.rollouts.groups.group import Group, GroupState
+from slime_router.rollouts.groups.group import Group, GroupState, Member
 from slime_router.rollouts.store.log import Marks, has_passed
 from slime_router.rollouts.store.sqlite import SqliteFile
 from slime_router.rollouts.trajectories import TRAINABLE
@@ -120,8 +120,14 @@ class GroupTable:
         sql = "SELECT count(*) FROM groups INDEXED BY groups_open WHERE size = ? AND closed IS NULL"
         return int(self._file.value(sql, self.size))
 
-    def assign(self, rollout: int, group: int) -> None:
-        self._file.rows("REPLACE INTO members VALUES (?, ?, ?)", self.size, rollout, group)
+    def assign(self, member: Member, group: int) -> None:
+        session = member.session if member.opened else None
+        self._file.rows("REPLACE INTO members VALUES (?, ?, ?, ?)", self.size, member.rollout, group, session)
+
+    def last_opened(self, session: str) -> int:
+        """The latest rollout that was opened in any group under a session's id, or 0."""
+        sql = "SELECT max(rollout) FROM members INDEXED BY members_by_session WHERE size = ? AND session = ?"
+        return self._file.value(sql, self.size, session) or 0
 
     def with_room(self, name: str, train: bool) -> list[int]:
         condition = "name = ? AND has_room = 1 AND closed IS NULL AND train = ?"

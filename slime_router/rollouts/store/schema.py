@@ -72,9 +72,10 @@ GROUPS = (
     "CREATE INDEX groups_open ON groups (size, name, has_room) WHERE closed IS NULL",
     f"CREATE INDEX groups_closed ON groups (size, closed % {MAX_SHARDS}, closed) WHERE closed IS NOT NULL",
     "CREATE INDEX groups_cancelling ON groups (size) WHERE cancelling",
-    "CREATE TABLE members (size INTEGER, rollout INTEGER, group_id INTEGER NOT NULL, PRIMARY KEY (size, rollout))"
-    " WITHOUT ROWID",
+    "CREATE TABLE members (size INTEGER, rollout INTEGER, group_id INTEGER NOT NULL, session TEXT,"
+    " PRIMARY KEY (size, rollout)) WITHOUT ROWID",
     "CREATE INDEX members_by_group ON members (size, group_id)",
+    "CREATE INDEX members_by_session ON members (size, session) WHERE session IS NOT NULL",
 )
 STATE = "CASE WHEN finished IS NULL THEN 'open' WHEN delivered THEN 'delivered' ELSE 'awaiting_trainer' END"
 TO_FORMAT_3 = (

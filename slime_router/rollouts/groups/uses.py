@@ -1,0 +1,112 @@
+"""Keeping apart the uses of a name, for groups that are only named."""
+
+from typing import Literal
+
+from radix.clock import origin, seconds
+from slime_router.rollouts.groups.group import Group, GroupState, Member
+
+Use = Literal["same", "earlier", "later"]
+
+
+def use_of(newcomer: Member, group: Group, previous: Group | None) -> Use:
+    """Whether a rollout that names a group belongs to this use of the name. `previous` is the use before this one.
+
+    Under the same weights only the order of opening keeps uses apart.
+    """
+    if len(group.members) in group.may_end_at and _may_follow(newcomer, group):
+        return "later"
+    if _has_only_doubtful(group) and any(_is_second_try(member, newcomer) for member in group.members.values()):
+        return "later"
+    members = list(group.members.values()) if _may_differ(newcomer, group) else []
+    earlier = [member for member in members if member.rollout < newcomer.rollout]
+    later = [member for member in members if member.rollout > newcomer.rollout]
+    if _are_apart(earlier, newcomer, previous):
+        return "later"
+    if any(_are_apart([newcomer], member, previous) for member in later):
+        return "earlier"
+    return "same"
+
+
+def _may_follow(newcomer: Member, group: Group) -> bool:
+    """False only if it was started together with the group's members."""
+    has_outlived = any(0 < member.finished < newcomer.rollout for member in group.members.values())
+    return has_outlived or _may_differ(newcomer, group)
+
+
+def _has_only_doubtful(group: Group) -> bool:
+    return all(member.may_be_second_try for member in group.members.values())
+
+
+def _is_second_try(doubtful: Member, other: Member) -> bool:
+    """Whether another session's opening shows that a doubtful one was no start of a new use."""
+    if not doubtful.may_be_second_try:
+        return False
+    if not other.follows:  # The trainer takes new ids for each use.
+        return True
+    has_started_over = other.follows < doubtful.follows or other.session == doubtful.session
+    return has_started_over and 0 < doubtful.finished < other.rollout
+
+
+def comes_too_late(newcomer: Member, group: Group) -> bool:
+    """Whether it is a second try for a use before this one."""
+    return newcomer.may_be_second_try and any(_is_second_try(newcomer, member) for member in group.members.values())
+
+
+def possible_ends(before: Group, newcomer: Member) -> frozenset[int]:
+    """For the group that a newcomer begins: `may_end_at`, should it belong with those before it after all."""
+    members = before.members.values()
+    # Sessions can time out while the rest of their group is still to be opened.
+    may_have_been_held_up = all(member.opened and member.result == "failed" for member in members)
+    if all(_was_outlived(member, newcomer) for member in members) and not may_have_been_held_up:
+        return frozenset()
+    counts = range(1, len(members) + 1) if _has_only_doubtful(before) else [len(members)]
+    return frozenset(end - count for end in (before.size, *before.may_end_at) for count in counts if end > count)
+
+
+def _was_outlived(earlier: Member, later: Member) -> bool:
+    """It finished, and then the weights moved."""
+    has_moved = later.began_under is not None and earlier.ended_under != later.began_under.version
+    return 0 < earlier.finished < later.rollout and has_moved
+
+
+def _may_differ(newcomer: Member, group: Group) -> bool:
+    """Whoever is like the last to join is like the rest, which spares a look at each of them."""
+    last = next(reversed(group.members.values()), None)
+    return last is not None and last.began_under != newcomer.began_under
+
+
+def _are_apart(earlier: list[Member], later: Member, previous: Group | None) -> bool:
+    weights = later.began_under
+    if weights is None:
+        return False
+    if any(_is_of_an_earlier_epoch(member, later) for member in earlier):
+        return True
+    older = [member for member in earlier if member.began_under and member.began_under.version != weights.version]
+    if not older:
+        return False
+    # A trainer starts a group for one version. So these were either left over from the use before, ...
+    if previous is not None and all(not previous.closed or member.rollout < previous.closed for member in older):
+        return True
+    # ... or they finished, and then the weights moved.
+    outlived = [_was_outlived(member, later) for member in earlier]
+    if later.opened and previous is None:
+        # A trainer with few sandboxes opens a group bit by bit. Had it begun another, `straddles` will show that.
+        return all(outlived)
+    return any(outlived)
+
+
+def _is_of_an_earlier_epoch(earlier: Member, later: Member) -> bool:
+    if earlier.began_under is None or later.began_under is None:
+        return False
+    if origin(earlier.rollout) == origin(later.rollout):
+        return earlier.began_under.epoch != later.began_under.epoch
+    differs = earlier.began_under.epoch != later.began_under.epoch
+    return differs and seconds(earlier.rollout) < later.began_under.epoch_began
+
+
+def straddles(full: Group, newcomer: Member) -> bool:
+    """Whether a full group's last members may belong with a rollout that found no room in it, not with its first."""
+    if full.state is not GroupState.OPEN or full.sessions or newcomer.began_under is None:
+        return False
+    versions = {member.began_under.version for member in full.members.values() if member.began_under}
+    return len(versions) > 1 and newcomer.began_under.version in versions

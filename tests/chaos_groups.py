@@ -81,7 +81,7 @@ class GroupChaos:
         """A 409 says that the router has ended it first."""
         send, text = self._chaos.send, f"Group {session}:"
         reply = await send("POST", "/generate", {"text": text, "session_id": session}, unless=409)
-        if fate == "deleted" and await self._is_running(session):
+        if fate == "deleted" and await self._hold_if_running(session):
             await send("DELETE", f"/sessions/{session}")
         elif fate == "failed":
             await send("POST", "/rewards", {"session_id": session, "failed": True}, unless=409)
@@ -93,10 +93,10 @@ class GroupChaos:
                 body |= {"group_id": f"elsewhere-{session}", "train": True, "delivered": True, "metadata": "moved"}
             await send("POST", "/rewards", body, unless=409)
 
-    async def _is_running(self, session):
-        """And far from its timeout: to delete one that has its reward would lose its group."""
-        listed = (await self._chaos.send("GET", "/sessions"))["sessions"]
-        return any(one["session_id"] == session and one["age"] < TIMEOUT_SECONDS / 3 for one in listed)
+    async def _hold_if_running(self, session):
+        """Then it cannot time out. To delete one that has its reward would lose its group."""
+        await self._chaos.send("POST", "/suspend", {"session_id": session})
+        return not (await self._chaos.send("GET", f"/sessions/{session}"))["outcome"]
 
     async def _cut_a_stream(self, session, text):
         router = self._chance.choice(self._chaos.routers)

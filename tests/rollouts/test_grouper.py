@@ -3,7 +3,7 @@
 +a    session a is opened in the group      ^a   a begins, and will name the group only with its reward
 a     a gets its reward                     xa   a is deleted while it runs
 >a    a is moved to another group           !    the group is closed
--a    a fails, or times out
+-a    a fails, or times out                 ~    what follows is on a shard that saw the epoch begin a moment later
 v2    the weights move to version 2         e2   they go back to version 2, in a new epoch
 """
 
@@ -43,6 +43,8 @@ def log_of(history, declared=None):
             weights = Weights(name, weights.epoch, weights.epoch_began)
         elif sign == "e" and name:
             weights = Weights(name, weights.epoch + 1, seconds(clock.next()))
+        elif sign == "~":
+            weights = Weights(weights.version, weights.epoch, weights.epoch_began + 0.001)
         elif sign == "x":
             entries.append(Entry(clock.next(), running[name][0], "dropped"))
         elif sign == "-":
@@ -108,6 +110,8 @@ def groups_of(entries, size, at_once):
         # The trainer resumes from a checkpoint.
         (3, "v3 ^a ^b a b v4 e3 ^c ^d ^f c d f", ["incomplete ab", "complete cdf"]),
         (3, "v3 +a +b v4 e3 +c +d +f c d f", ["incomplete ", "complete cdf"]),
+        (2, "v3 +a e2 +b ~ +c b c", ["incomplete ", "complete bc"]),
+        (3, "v3 ^a ^b ^c a e2 b ^d ^f ^g d c f g", ["incomplete ab", "late c", "complete dfg"]),
         # Members that are moved, deleted or tried again.
         (2, "^a a >a ^b b", ["open b"]),
         (2, "+a +b a >a b +c c", ["complete bc"]),
@@ -130,6 +134,11 @@ def groups_of(entries, size, at_once):
         (2, "+a +b b -a +a a +a +b a b", ["complete Ab", "incomplete a", "complete ab"]),
         (2, "+a +b -a e0 +b b +c +d c d", ["complete AB", "incomplete b", "complete cd"]),
         (2, "+a -a +a +b a b +c +d c d", ["complete Aa", "incomplete b", "complete cd"]),
+        (
+            2,
+            "+a v2 +b +c a -c +c c +d d +f +g f g",
+            ["incomplete ", "late a", "complete Cc", "incomplete d", "complete fg"],
+        ),
         # Or its id is that of a sandbox, which goes on to the next sample.
         (2, "+a -a +a a +b +c b c", ["complete Aa", "complete bc"]),
         (2, "+a +b a -b +b +c c +d +f d f", ["complete Ba", "incomplete ", "incomplete c", "complete df"]),

@@ -219,7 +219,9 @@ class Run:
         left_out = Counter()
         for group in (group for group in self.groups if not group.is_taken):
             if group.is_overtaken:
-                left_out["given up"] += group.ended > 0
+                # Until a rollout of the next use has ended, the router knows of none.
+                is_known = any(one.ended for one in self.groups[group.number + 1 :] if one.name == group.name)
+                left_out["given up"] += group.ended > 0 and is_known
             elif group.is_whole:
                 assert group.is_rolled_back or not group.rewards, f"{group} never came out"
                 left_out["stale" if group.rewards else "failed"] += 1

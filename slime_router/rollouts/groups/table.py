@@ -137,7 +137,8 @@ class GroupTable:
         return sorted(self._ids("name = ? AND closed IS NULL", name, index="groups_open"))
 
     def latest_before(self, name: str, train: bool, group: int) -> int | None:
-        condition = "name = ? AND train = ? AND id < ? ORDER BY id DESC LIMIT 1"
+        """A rollout that came late is no use of the name."""
+        condition = "name = ? AND train = ? AND id < ? AND verdict != 'late' ORDER BY id DESC LIMIT 1"
         return next(iter(self._ids(condition, name, train, group, index="groups_by_name")), None)
 
     def knows(self, name: str) -> bool:

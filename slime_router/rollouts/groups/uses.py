@@ -30,7 +30,8 @@ def use_of(newcomer: Member, group: Group, previous: Group | None) -> Use:
 def _may_follow(newcomer: Member, group: Group) -> bool:
     """False only if it was started together with the group's members."""
     has_outlived = any(0 < member.finished < newcomer.rollout for member in group.members.values())
-    return has_outlived or _may_differ(newcomer, group)
+    is_latest = all(member.rollout < newcomer.rollout for member in group.members.values())
+    return has_outlived or (is_latest and _may_differ(newcomer, group))
 
 
 def _has_only_doubtful(group: Group) -> bool:
@@ -59,7 +60,7 @@ def possible_ends(before: Group, newcomer: Member) -> frozenset[int]:
     may_have_been_held_up = all(member.opened and member.result == "failed" for member in members)
     if all(_was_outlived(member, newcomer) for member in members) and not may_have_been_held_up:
         return frozenset()
-    counts = range(1, len(members) + 1) if _has_only_doubtful(before) else [len(members)]
+    counts = range(len(members) + 1) if _has_only_doubtful(before) else [len(members)]
     return frozenset(end - count for end in (before.size, *before.may_end_at) for count in counts if end > count)
 
 
@@ -72,7 +73,12 @@ def _was_outlived(earlier: Member, later: Member) -> bool:
 def _may_differ(newcomer: Member, group: Group) -> bool:
     """Whoever is like the last to join is like the rest, which spares a look at each of them."""
     last = next(reversed(group.members.values()), None)
-    return last is not None and last.began_under != newcomer.began_under
+    return last is not None and _weights_of(last) != _weights_of(newcomer)
+
+
+def _weights_of(member: Member) -> tuple[str, int] | None:
+    """Without the time at which the epoch began, since each shard has its own."""
+    return (member.began_under.version, member.began_under.epoch) if member.began_under else None
 
 
 def _are_apart(earlier: list[Member], later: Member, previous: Group | None) -> bool:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -14,14 +15,27 @@ import httpx
 from slime_router.errors import RouterError
 
 PORTS = range(10_000, 30_000)  # Below those that the kernel hands to outgoing connections.
+MOST_CLAIMS = 64
+
+_claims: deque[socket.socket] = deque()
+
+
+def _claim(port: int) -> None:
+    """A child takes seconds to listen. Holding the UDP port of that number keeps every `free_port` away meanwhile."""
+    with socket.socket(type=socket.SOCK_DGRAM) as claim:
+        claim.bind(("127.0.0.1", port))
+        _claims.append(claim.dup())
+    if len(_claims) > MOST_CLAIMS:
+        _claims.popleft().close()
 
 
 def free_port(run: int = 1) -> int:
-    """The first of `run` consecutive free ports."""
+    """The first of `run` consecutive free ports, which no process has just been given."""
     for _ in range(1000):
         first = PORTS[time.perf_counter_ns() // 100 % (len(PORTS) - run)]
         try:
             for port in range(first, first + run):
+                _claim(port)
                 socket.create_server(("127.0.0.1", port)).close()
             return first
         except OSError:

@@ -216,3 +216,9 @@ async def test_long_prompts_do_not_hold_up_a_small_one(rig, monkeypatch):
     assert len(router.pipeline.jobs) == 8
     release.set()
     assert [reply["meta_info"]["prompt_tokens"] for reply in await long] == [128_001] * 8
+
+
+def test_a_port_that_nobody_listens_on_yet_is_not_given_out_again(monkeypatch):
+    monkeypatch.setattr(launch, "PORTS", range(launch.PORTS.stop, launch.PORTS.stop + 200))
+    ports = [launch.free_port() for _ in range(60)]
+    assert len(set(ports)) == len(ports)

@@ -24,7 +24,7 @@ def _claim(port: int) -> None:
     """A child takes seconds to listen. Holding the UDP port of that number keeps every `free_port` away meanwhile."""
     with socket.socket(type=socket.SOCK_DGRAM) as claim:
         claim.bind(("127.0.0.1", port))
-        _claims.append(claim.dup())
+        _claims.append(claim.dup())  # The copy stays open after this block.
     if len(_claims) > MOST_CLAIMS:
         _claims.popleft().close()
 

@@ -94,7 +94,7 @@ class GroupChaos:
             await send("POST", "/rewards", body, unless=409)
 
     async def _hold_if_running(self, session):
-        """Then it cannot time out. To delete one that has its reward would lose its group."""
+        """Suspend it, so that no timeout rewards it before it is deleted. That would lose its group."""
         await self._chaos.send("POST", "/suspend", {"session_id": session})
         return not (await self._chaos.send("GET", f"/sessions/{session}"))["outcome"]
 

@@ -25,20 +25,20 @@ def log_of(history, declared=None):
 
     def log(session, kind, result, group="g", replaces=0):
         rollout, began_under, opened = running[session]
-        its_group = None if rollout in undeclared else declared
-        details = Details(session, group, its_group, opened, replaces, began_under, weights.version, result)
+        declaration = None if rollout in undeclared else declared
+        details = Details(session, group, declaration, opened, replaces, began_under, weights.version, result)
         entries.append(Entry(clock.next(), rollout, kind, group, True, details))
 
     for word in history.split():
         sign, name = word[0], word[1:]
         if sign in "+^":
-            finished = {entry.rollout for entry in entries if entry.kind != "changed"}
+            ended = {entry.rollout for entry in entries if entry.kind != "changed"}
             earlier = running.get(name, [0])[0]
             running[name] = clock.next(), weights, sign == "+"
-            if earlier in finished:
+            if earlier in ended:
                 undeclared.add(running[name][0])
             if sign == "+":
-                log(name, "changed", "running", replaces=0 if earlier in finished else earlier)
+                log(name, "changed", "running", replaces=0 if earlier in ended else earlier)
         elif sign == "v":
             weights = Weights(name, weights.epoch, weights.epoch_began)
         elif sign == "e" and name:
@@ -142,7 +142,7 @@ def groups_of(entries, size, at_once):
         # Or its id is that of a sandbox, which goes on to the next sample.
         (2, "+a -a +a a +b +c b c", ["complete Aa", "complete bc"]),
         (2, "+a +b a -b +b +c c +d +f d f", ["complete Ba", "incomplete ", "incomplete c", "complete df"]),
-        # The first time out while the trainer is held up.
+        # Its first members time out before the trainer has opened the rest.
         (3, "+a +b -a -b v2 +c c +d +f +g d f g", ["incomplete AB", "incomplete c", "complete dfg"]),
         (3, "+a +b a ! +c", ["complete a -b", "open c"]),
     ],

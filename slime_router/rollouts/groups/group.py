@@ -27,8 +27,12 @@ class Member(Struct, omit_defaults=True):
     ended_under: str | None = None
     replaces: int = 0  # An earlier rollout of its session, whose place in the group it took.
     follows: int = 0  # The rollout that its session had last, if that was in a group of this name.
-    # That one gave no row, in a use that had all its members. So this one tries it again, or is of the next use.
+    # The rollout that it follows gave no row, in a use that had all its members. So it is either a second try for that
+    # use, or a member of the next.
     may_be_second_try: bool = False
+
+    def ended_before_start_of(self, other: "Member") -> bool:
+        return 0 < self.finished < other.rollout
 
 
 class Group(Struct, omit_defaults=True, kw_only=True):

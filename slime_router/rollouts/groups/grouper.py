@@ -79,15 +79,16 @@ class _Grouper:
         is_opening = group is None and member.opened and member.result == "running"
         if self._entry.details.declared:
             self._add(self._declared(self._entry.details.declared), member)
-        elif is_opening and self._open_again(member):
             return
-        elif self._table.size != ONLY_DECLARED:
+        if is_opening and self._place_if_opened_before(member):
+            return
+        if self._table.size != ONLY_DECLARED:
             self._join(member)
         elif group is None:
             self.joined -= 1
 
-    def _open_again(self, member: Member) -> bool:
-        """Place a member by what became of its session's last rollout. False if that says nothing."""
+    def _place_if_opened_before(self, member: Member) -> bool:
+        """Place a member by what became of its session's last rollout under this name. Returns whether it did."""
         last = self._table.last_opened(member.session)
         group = self._group_of(last)
         if group is None or not self._is_named_by_entry(group):
@@ -149,7 +150,8 @@ class _Grouper:
 
     def _take_place_of(self, rollout: int) -> bool:
         """A running member's session was opened again. That is a second try, unless the name has moved on."""
-        group, member = self._group_of(rollout), replace(self._member(), follows=rollout)
+        group = self._group_of(rollout)
+        member = replace(self._member(), follows=rollout)
         if group is None or group.state is not GroupState.OPEN or rollout not in group.members:
             return False
         is_second_try = self._is_named_by_entry(group)
@@ -166,8 +168,10 @@ class _Grouper:
 
     def _replace(self, group: Group, earlier: Member, member: Member) -> None:
         group.remove(earlier.rollout)
-        heir = replace(member, follows=earlier.follows, may_be_second_try=earlier.may_be_second_try)
-        self._add(group, replace(heir, replaces=earlier.rollout))
+        in_its_place = replace(
+            member, replaces=earlier.rollout, follows=earlier.follows, may_be_second_try=earlier.may_be_second_try
+        )
+        self._add(group, in_its_place)
 
     def _declared(self, declared: Declaration) -> Group:
         group = self._get(declared.id)
@@ -192,7 +196,7 @@ class _Grouper:
         if group is None:
             self._count_as_late(member)
         elif comes_too_late(member, group):
-            group.may_end_at |= {group.size - 1}  # Should it have been of this use after all.
+            group.may_end_at |= {group.size - 1}  # If it was of this use after all, the use ends one short.
             self._keep_out(group, member)
         else:
             if may_be_extra:
@@ -215,7 +219,7 @@ class _Grouper:
                     return None
         group = self._begin(entry.stamp, self._table.size)
         previous = self._before(group)
-        if previous is not None and previous.is_full and previous.may_end_at:
+        if previous is not None and previous.is_full and previous.may_end_at:  # Its use may go on in this group.
             may_end_at = possible_ends(previous, member)
         group.may_end_at = may_end_at
         if previous is not None and previous.state is GroupState.OPEN:
@@ -232,7 +236,7 @@ class _Grouper:
         ended = [member for member in previous.members.values() if member.result != "running"]
         if not newcomer.session or newcomer.session not in (member.session for member in ended):
             return
-        # The newcomer's own opening may just have ended one.
+        # Leave out the member that this very opening has ended.
         last_end = max((member.finished for member in ended if member.finished != self._entry.stamp), default=0)
         for member in previous.running():
             if member.replaces and member.rollout > last_end:

@@ -137,7 +137,7 @@ class GroupTable:
         return sorted(self._ids("name = ? AND closed IS NULL", name, index="groups_open"))
 
     def latest_before(self, name: str, train: bool, group: int) -> int | None:
-        """A rollout that came late is no use of the name."""
+        """The previous use of a name. The group that only counts a late rollout is not one."""
         condition = "name = ? AND train = ? AND id < ? AND verdict != 'late' ORDER BY id DESC LIMIT 1"
         return next(iter(self._ids(condition, name, train, group, index="groups_by_name")), None)
 

@@ -15,7 +15,7 @@ def use_of(newcomer: Member, group: Group, previous: Group | None) -> Use:
     """
     if len(group.members) in group.may_end_at and _may_follow(newcomer, group):
         return "later"
-    if _has_only_doubtful(group) and any(_is_second_try(member, newcomer) for member in group.members.values()):
+    if _may_all_be_second_tries(group) and any(_is_second_try(member, newcomer) for member in group.members.values()):
         return "later"
     members = list(group.members.values()) if _may_differ(newcomer, group) else []
     earlier = [member for member in members if member.rollout < newcomer.rollout]
@@ -29,23 +29,24 @@ def use_of(newcomer: Member, group: Group, previous: Group | None) -> Use:
 
 def _may_follow(newcomer: Member, group: Group) -> bool:
     """False only if it was started together with the group's members."""
-    has_outlived = any(0 < member.finished < newcomer.rollout for member in group.members.values())
+    has_outlived = any(member.ended_before_start_of(newcomer) for member in group.members.values())
     is_latest = all(member.rollout < newcomer.rollout for member in group.members.values())
     return has_outlived or (is_latest and _may_differ(newcomer, group))
 
 
-def _has_only_doubtful(group: Group) -> bool:
+def _may_all_be_second_tries(group: Group) -> bool:
     return all(member.may_be_second_try for member in group.members.values())
 
 
-def _is_second_try(doubtful: Member, other: Member) -> bool:
-    """Whether another session's opening shows that a doubtful one was no start of a new use."""
-    if not doubtful.may_be_second_try:
+def _is_second_try(member: Member, other: Member) -> bool:
+    """Whether the opening of `other` shows that `member` was a second try, and not the start of a new use."""
+    if not member.may_be_second_try:
         return False
     if not other.follows:  # The trainer takes new ids for each use.
         return True
-    has_started_over = other.follows < doubtful.follows or other.session == doubtful.session
-    return has_started_over and 0 < doubtful.finished < other.rollout
+    # It uses its ids again, and has gone back to this one, or to one that it opened before this one last time.
+    has_started_over = other.session == member.session or other.follows < member.follows
+    return has_started_over and member.ended_before_start_of(other)
 
 
 def comes_too_late(newcomer: Member, group: Group) -> bool:
@@ -60,14 +61,16 @@ def possible_ends(before: Group, newcomer: Member) -> frozenset[int]:
     may_have_been_held_up = all(member.opened and member.result == "failed" for member in members)
     if all(_was_outlived(member, newcomer) for member in members) and not may_have_been_held_up:
         return frozenset()
-    counts = range(len(members) + 1) if _has_only_doubtful(before) else [len(members)]
-    return frozenset(end - count for end in (before.size, *before.may_end_at) for count in counts if end > count)
+    # How many of them count towards the newcomer's use. Second tries for an earlier one do not.
+    counts = range(len(members) + 1) if _may_all_be_second_tries(before) else [len(members)]
+    ends = before.size, *before.may_end_at
+    return frozenset(end - count for end in ends for count in counts if end > count)
 
 
 def _was_outlived(earlier: Member, later: Member) -> bool:
     """It finished, and then the weights moved."""
     has_moved = later.began_under is not None and earlier.ended_under != later.began_under.version
-    return 0 < earlier.finished < later.rollout and has_moved
+    return earlier.ended_before_start_of(later) and has_moved
 
 
 def _may_differ(newcomer: Member, group: Group) -> bool:

@@ -62,6 +62,7 @@ def main(options):
             rewards = {row["rollout_id"]: row["reward"] for group in page["groups"] for row in group["trajectories"]}
             report = {"step": step, "mean_reward": sum(rewards.values()) / len(rewards), "ratio_gap": ratio_gap}
             print(json.dumps(report | {"skipped": sum(page["skipped"].values())}), flush=True)
+        client.done()
 
 
 if __name__ == "__main__":

@@ -72,6 +72,7 @@ def main(options):
         dataset = Dataset.from_dict({"prompt": ["unused"] * options.batch * options.steps})
         router = Router(client)
         GRPOTrainer(options.model, graded, config, dataset, rollout_func=router.rollouts, callbacks=[router]).train()
+        client.done()
 
 
 if __name__ == "__main__":

@@ -11,8 +11,6 @@ from radix.tree import Tree
 class BoundedForest:
     """Past `max_tokens`, the trees that were added to longest ago are removed."""
 
-    epoch = 0
-
     def __init__(self, max_tokens: float) -> None:
         self.forest = Forest()
         self.clock = Clock()

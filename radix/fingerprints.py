@@ -58,7 +58,7 @@ def landmarks(forest: Forest, tree: Tree) -> set[Landmark]:
     Only retrieval and rewards look for a session without its name, and they go by text.
     """
     found = set()
-    ends = list(islice((cached for cached in reversed(tree.turns.values()) if cached.leaf), MAX_LEAVES))
+    ends = list(islice((cached for cached in reversed(tree.indexed.values()) if cached.leaf), MAX_LEAVES))
     for cached in dict.fromkeys([*ends, *map(_root, ends)]):
         first_ids = cached.turn.sampled_ids(0, min(cached.turn.shown.tokens, MIN_KEPT_WITHOUT_SESSION))
         first_text = forest.vocabulary.shown_text(first_ids, cached.turn.shown)
@@ -67,7 +67,7 @@ def landmarks(forest: Forest, tree: Tree) -> set[Landmark]:
             assert cached.in_ids is not None
             found |= _along(cached.in_ids, len(spell_ids(first_ids)))
     if not tree.session:
-        found.update(Landmark(tag_fingerprint(one.turn.tag), one.leaf) for one in tree.turns.values() if one.turn.tag)
+        found.update(Landmark(tag_fingerprint(one.turn.tag), one.leaf) for one in tree.indexed.values() if one.turn.tag)
     return found
 
 

@@ -57,9 +57,9 @@ class Forest:
     def __del__(self) -> None:
         # The garbage collector cannot see these cycles.
         for tree in self._trees.values():
-            for cached in tree.turns.values():
+            for cached in tree.indexed.values():
                 cached.in_ids = cached.in_text = None
-            tree.turns.clear()
+            tree.indexed.clear()
         self.by_ids.trie.clear()
         self.by_text.trie.clear()
 
@@ -95,41 +95,41 @@ class Forest:
 
     def decode(self, tree: Tree) -> Iterator[None]:
         if tree.undecoded:
-            yield from self.by_text.decode_each(list(tree.turns.values()))
+            yield from self.by_text.decode_each(list(tree.indexed.values()))
 
-    def add(self, tree: Tree, new: NewTurn) -> CachedTurn:
+    def add(self, tree: Tree, new: NewTurn) -> None:
+        """The tree gets a copy of the turn, which shares its long parts with other turns."""
         turn = new.turn
         if is_shared_prompt(turn):
             shared = self._prompts.setdefault(turn.own_context, SharedPrompt(turn.own_context))
             turn = structs.replace(turn, own_context=shared.context)
         if turn.source_id:
-            turn = structs.replace(turn, source=tree.turns[turn.source_id].turn)
+            turn = structs.replace(turn, source=tree.turns[turn.source_id])
         cached = CachedTurn(turn, tree, 0, as_text=new.prompt_text is not None)
         if turn.parent:
-            parent = tree.turns[turn.parent]
+            parent = tree.indexed[turn.parent]
             parent.continuations += 1
             if turn.link == "whole":
                 parent.leaf = False
             cached.depth = parent.depth + 1
         self._trees[tree.id] = tree
-        tree.turns[turn.id] = cached
+        tree.turns[turn.id], tree.indexed[turn.id] = turn, cached
         if turn.tag:
             self._tags[turn.tag] = TaggedTurns((*self.tagged(turn.tag), cached))
         self._count(turn, +1)
         self.by_ids.add(cached, new.spelled_context)
         self.by_text.add(cached, new.prompt_text, new.reply_text)
-        return cached
 
     def remove(self, tree: Tree) -> None:
-        tree.state = "removed"
+        tree.indexing = "removed"
         self._trees.pop(tree.id, None)
         # Newest first, so that no trie node is merged only to be removed.
-        for cached in reversed(tree.turns.values()):
+        for cached in reversed(tree.indexed.values()):
             self.by_ids.remove(cached)
             self.by_text.remove(cached)
             self._untag(cached)
             self._count(cached.turn, -1)
-        tree.turns = {}
+        tree.turns, tree.indexed = {}, {}
 
     def _untag(self, cached: CachedTurn) -> None:
         tag = cached.turn.tag

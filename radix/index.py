@@ -32,7 +32,8 @@ Entries = IndexEntry | dict[str, tuple[IndexEntry, ...]]
 
 
 def not_continued(cached: CachedTurn) -> bool:
-    return not cached.continuations
+    """Whether a turn is free for a prompt to go on from."""
+    return not cached.continuations and not cached.tree.finished
 
 
 def _no_preference(cached: CachedTurn) -> bool:
@@ -226,7 +227,7 @@ def _of_session(entries: Entries, session: str | None) -> Iterator[IndexEntry]:
 def _newest_first(entries: Entries, search: Search) -> Iterator[IndexEntry]:
     for entry in islice(_of_session(entries, search.session), MAX_SCANNED):
         turn = entry.cached.turn
-        if search.session and entry.cached.tree.state == "superseded":
+        if search.session and entry.cached.tree.replaced:
             continue
         if search.adapter is None or (turn.adapter == search.adapter and _begins_with(search.media, turn.media)):
             yield entry

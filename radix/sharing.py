@@ -37,16 +37,20 @@ def share(tree: Tree, turn: Turn, prompt_text: PromptText | None) -> tuple[Turn,
         turn = replace(turn, borrowed_unexpanded=borrowed, own_unexpanded=turn.own_unexpanded[borrowed:])
     if prompt_text is None or source.in_text is None:
         return turn, prompt_text
-    key = prompt_text.text
-    parent = source.parent
-    if parent is not None:
-        assert parent.in_text is not None
-        anchor = parent.in_text.reply_end if prompt_text.after_reply else parent.in_text.prompt_end
-        key = anchor.key() + key
+    key = whole_text(source.parent, prompt_text)
     borrowed = common_length(source.in_text.prompt_end.key(), key, 0)
     if len(key) - borrowed >= len(prompt_text.text):
         return turn, prompt_text
     return turn, PromptText(prompt_text.after_reply, key[borrowed:], borrowed)
+
+
+def whole_text(parent: CachedTurn | None, prompt_text: PromptText) -> bytes:
+    """The text of a prompt from its very start."""
+    if parent is None:
+        return prompt_text.text
+    assert parent.in_text is not None
+    anchor = parent.in_text.reply_end if prompt_text.after_reply else parent.in_text.prompt_end
+    return anchor.key() + prompt_text.text
 
 
 def _common_ids(first: bytes, second: bytes) -> int:
@@ -55,11 +59,11 @@ def _common_ids(first: bytes, second: bytes) -> int:
 
 
 def _best_source(tree: Tree, turn: Turn) -> tuple[CachedTurn | None, int]:
-    parent = tree.turns.get(turn.parent)
+    parent = tree.indexed.get(turn.parent)
     if parent is not None and parent.continuations <= 1:  # That one is this turn's own request.
         return None, 0
     place = turn.parent, turn.kept
-    siblings = (one for one in reversed(tree.turns.values()) if (one.turn.parent, one.turn.kept) == place)
+    siblings = (one for one in reversed(tree.indexed.values()) if (one.turn.parent, one.turn.kept) == place)
     best, most = None, LEAST_BORROWED - 1
     for sibling in islice(siblings, MAX_SOURCES):
         if sibling.turn.borrowed + len(sibling.turn.own_context) <= most:
@@ -71,5 +75,5 @@ def _best_source(tree: Tree, turn: Turn) -> tuple[CachedTurn | None, int]:
             break
     # So that 640 choices all borrow from the first, and not each from the one before.
     while best is not None and best.turn.borrowed >= most:
-        best = tree.turns[best.turn.source_id]
+        best = tree.indexed[best.turn.source_id]
     return best, most

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from radix.bounded import BoundedForest
 from radix.clock import Clock
@@ -14,23 +14,9 @@ from radix.index import Match, Search
 from radix.retrieval import retrieve
 from radix.spelling import spell_ids
 from radix.trajectory import Tokens, flatten
-from radix.tree import Tree
 from radix.turn import DEFAULT_VERSION, PromptText, Shown, Span, Turn, pack_ids, pack_logprobs
 
 logger = logging.getLogger(__name__)
-
-
-class ForestOwner(Protocol):
-    """Whoever decides what is in a forest."""
-
-    forest: Forest
-    clock: Clock
-
-    @property
-    def epoch(self) -> int: ...
-
-    def insert(self, tree: Tree | None, turns: Sequence[NewTurn]) -> None:
-        """Add turns to a tree, or to a new one."""
 
 
 class _Inserted(NamedTuple):
@@ -57,7 +43,8 @@ class StringRadixTrie:
     """
 
     def __init__(self, max_cache_size: int | None = 10_000_000, tokenizer: Any = None, verbose: bool = False) -> None:
-        self._owner: ForestOwner = BoundedForest(math.inf if max_cache_size is None else max_cache_size)
+        self._owner: BoundedForest | None = BoundedForest(math.inf if max_cache_size is None else max_cache_size)
+        self._forest = self._owner.forest
         self._encoder: Encoder | None = None
         self._verbose = verbose
         if tokenizer is not None:
@@ -65,16 +52,11 @@ class StringRadixTrie:
             self._forest.use_vocabulary(self._encoder.vocabulary)
 
     @classmethod
-    def _over(cls, owner: ForestOwner, encoder: Encoder | None) -> "StringRadixTrie":
-        """A view of a router's turns."""
+    def _over(cls, forest: Forest, encoder: Encoder | None) -> "StringRadixTrie":
+        """A view of a router's turns, for reading."""
         trie = cls()
-        trie._owner = owner
-        trie._encoder = encoder
+        trie._owner, trie._forest, trie._encoder = None, forest, encoder
         return trie
-
-    @property
-    def _forest(self) -> Forest:
-        return self._owner.forest
 
     def insert(
         self,
@@ -85,6 +67,8 @@ class StringRadixTrie:
         weight_version: str | int | None = None,
     ) -> bool:
         """Record a whole text with its tokens. `loss_mask` defaults to 1 throughout if `logp` is given, else to 0."""
+        if self._owner is None:
+            raise TypeError("a router's trie is for reading: it holds only what workers sampled through the router")
         if not text or not len(token_ids):
             raise ValueError("text and token_ids must not be empty")
         inserted = _checked(token_ids, logp, loss_mask)
@@ -93,7 +77,7 @@ class StringRadixTrie:
         match = self._known_start(key, inserted)
         rest = key[match.end :] if match else key
         known = match.cached.turn.end if match else 0
-        turns = self._turns(match, self._split(rest, inserted, known), inserted, version)
+        turns = _turns(self._owner.clock, match, self._split(rest, inserted, known), inserted, version)
         self._owner.insert(match.cached.tree if match else None, turns)
         if self._verbose:
             logger.info("inserted %d tokens, %d of them new", len(token_ids), len(token_ids) - known)
@@ -103,11 +87,7 @@ class StringRadixTrie:
         """An earlier insert that this one extends with the very same tokens and logprobs."""
         for match in self._forest.by_ids.find(spell_ids(inserted.ids[:-1]), Search(session="", adapter="")):
             entry, turn = match.cached.in_text, match.cached.turn
-            if (
-                match.cached.tree.state == "loading"
-                or entry is None
-                or not match.kept == turn.length == turn.shown.tokens
-            ):
+            if entry is None or not match.kept == turn.length == turn.shown.tokens:
                 continue
             if not key.startswith(entry.reply_end.key()):
                 continue
@@ -143,32 +123,6 @@ class StringRadixTrie:
             parts.append(_Part(start, end, end, spell(start, end), b""))
         return parts
 
-    def _turns(self, match: Match | None, parts: list[_Part], inserted: _Inserted, version: str) -> list[NewTurn]:
-        logprobs = [value if bit else math.nan for value, bit in zip(inserted.logprobs, inserted.mask, strict=True)]
-        parent_id = kept = 0
-        if match:
-            parent_id, kept = match.cached.turn.id, match.kept
-        turns = []
-        asked = self._owner.clock.next()
-        for part in parts:
-            length = part.end - part.middle
-            turn = Turn(
-                id=self._owner.clock.next(),
-                asked=asked,
-                parent=parent_id,
-                kept=kept,
-                start=part.middle,
-                own_context=pack_ids(inserted.ids[part.start : part.middle]),
-                sampled=pack_ids(inserted.ids[part.middle : part.end]),
-                logprobs=pack_logprobs(logprobs[part.middle : part.end]),
-                spans=(Span(version, self._owner.epoch, 0, length),),
-                shown=Shown(length),
-                finish="stop",
-            )
-            turns.append(NewTurn(turn, PromptText(after_reply=True, text=part.prompt), reply_text=part.reply))
-            parent_id, kept = turn.id, length
-        return turns
-
     def retrieve_from_text(self, text: str, return_logprob: bool = True) -> tuple[list[int], list[float], list[int]]:
         """`(token_ids, logp, loss_mask)`. What no turn covers is tokenized, with mask 0.
 
@@ -196,6 +150,33 @@ class StringRadixTrie:
         if matches:
             return flatten(found.path, rest=self._encoder.encode_after(found.rest))
         return flatten([], rest=self._encoder.encode_prompt(text))
+
+
+def _turns(clock: Clock, match: Match | None, parts: list[_Part], inserted: _Inserted, version: str) -> list[NewTurn]:
+    logprobs = [value if bit else math.nan for value, bit in zip(inserted.logprobs, inserted.mask, strict=True)]
+    parent_id = kept = 0
+    if match:
+        parent_id, kept = match.cached.turn.id, match.kept
+    turns = []
+    asked = clock.next()
+    for part in parts:
+        length = part.end - part.middle
+        turn = Turn(
+            id=clock.next(),
+            asked=asked,
+            parent=parent_id,
+            kept=kept,
+            start=part.middle,
+            own_context=pack_ids(inserted.ids[part.start : part.middle]),
+            sampled=pack_ids(inserted.ids[part.middle : part.end]),
+            logprobs=pack_logprobs(logprobs[part.middle : part.end]),
+            spans=(Span(version, 0, 0, length),),
+            shown=Shown(length),
+            finish="stop",
+        )
+        turns.append(NewTurn(turn, PromptText(after_reply=True, text=part.prompt), reply_text=part.reply))
+        parent_id, kept = turn.id, length
+    return turns
 
 
 def _checked(token_ids: Sequence[int], logp: Sequence[float] | None, loss_mask: Sequence[int] | None) -> _Inserted:

@@ -61,7 +61,7 @@ class TextIndex(Index):
     def decode_each(self, turns: list[CachedTurn]) -> Iterator[None]:
         """Pauses after each turn, so that an event loop can do other work."""
         for cached in turns:
-            if cached.in_text is None and cached.tree.state != "removed":
+            if cached.in_text is None and cached.tree.indexing != "removed":
                 self.entry_of(cached)
                 yield
 
@@ -71,7 +71,7 @@ class TextIndex(Index):
         parent = cached.parent
         anchor, text = self.trie.root, prompt_text.text
         if prompt_text.borrowed:
-            source = self.entry_of(cached.tree.turns[cached.turn.source_id])
+            source = self.entry_of(cached.tree.indexed[cached.turn.source_id])
             anchor, rest = source.prompt_end.back_to(prompt_text.borrowed)
             text = rest + text
         elif parent is not None:

@@ -7,7 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from radix.turn import ID_BYTES, Path, Span
+from radix import experts
+from radix.turn import ID_BYTES, Path, Span, Turn
 
 
 class Tokens(NamedTuple):
@@ -45,6 +46,28 @@ def flatten(path: Path, trained_elsewhere: Mapping[int, int] | None = None, rest
         first = (trained_elsewhere or {}).get(turn.id, 0)
         tokens.logprobs[turn.start + first : turn.start + kept] = turn.sampled_logprobs()[first:kept]
     return tokens
+
+
+def unexpanded_ids(path: Path) -> bytes:
+    """A path's ids with each media placeholder written once, since the worker expands it on every request."""
+    return b"".join((turn.unexpanded or turn.context) + turn.sampled[: kept * ID_BYTES] for turn, kept in path)
+
+
+def as_root(turn: Turn, ancestors: Path) -> Turn:
+    """The same turn for another tree, with all that its ancestors held as its own context."""
+    path = [*ancestors, (turn, 0)]
+    context, unexpanded = flatten(path).ids.tobytes(), unexpanded_ids(path)
+    return replace(
+        turn,
+        parent=0,
+        kept=0,
+        link="whole",
+        fork="",
+        own_context=context,
+        own_unexpanded=b"" if unexpanded == context else unexpanded,
+        experts=b"".join(experts.rows_between(path, 0, turn.end - 1)) if turn.experts else b"",
+        experts_start=0,
+    )
 
 
 def spans_of(path: Path) -> Iterator[Span]:

@@ -7,8 +7,8 @@ from msgspec import Struct, field
 from radix.trie import Node
 from radix.turn import Path, Turn
 
-# `loading`: only some of its turns are indexed so far. `superseded`: its session has gone on to another tree.
-TreeState = Literal["loading", "current", "superseded", "removed"]
+# How much of a tree is in its forest. While it is `loading`, only some of its turns are.
+Indexing = Literal["loading", "whole", "removed"]
 
 
 class IndexEntry(Struct, gc=False, eq=False):
@@ -35,7 +35,7 @@ class CachedTurn(Struct, gc=False, eq=False):
 
     @property
     def parent(self) -> "CachedTurn | None":
-        return self.tree.turns.get(self.turn.parent)
+        return self.tree.indexed.get(self.turn.parent)
 
     def path(self, kept: int) -> Path:
         path = []
@@ -48,10 +48,14 @@ class CachedTurn(Struct, gc=False, eq=False):
 
 
 class Tree(Struct, gc=False, eq=False):
-    """The turns of one rollout, by id. It can have several roots."""
+    """Turns that belong together, by id and oldest first. A tree can have several roots."""
 
     id: int
     session: str = ""
-    state: TreeState = "current"
-    turns: dict[int, CachedTurn] = field(default_factory=dict)
+    turns: dict[int, Turn] = field(default_factory=dict)
+    finished: int = 0  # When it ended, as an id. It takes no turn after that.
+    replaced: bool = False  # Its session has gone on to another tree.
+    # Only a forest changes the rest.
+    indexing: Indexing = "whole"
+    indexed: dict[int, CachedTurn] = field(default_factory=dict)
     undecoded: int = 0  # Turns not yet in the text index.

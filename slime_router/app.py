@@ -22,6 +22,7 @@ from slime_router.api.generation import GenerationRoutes
 from slime_router.api.groups import GroupRoutes
 from slime_router.api.middleware import RadixTreeMiddleware
 from slime_router.api.monitor import MonitorRoutes
+from slime_router.api.readers import ReaderRoutes
 from slime_router.api.retrieval import RetrievalRoutes
 from slime_router.api.rewards import RewardRoutes
 from slime_router.api.sessions import SessionRoutes
@@ -34,12 +35,12 @@ from slime_router.fleet.worker import registration_of
 from slime_router.generate import aborts
 from slime_router.generate.served_model import ModelFiles
 from slime_router.protocols import PROTOCOLS, error_body
+from slime_router.rollouts import default_folder
 from slime_router.rollouts.keys import SessionKey
-from slime_router.rollouts.store import default_folder
-from slime_router.rollouts.store.writer import Store
+from slime_router.rollouts.rollouts import Rollouts
 from slime_router.services import Services
 from slime_router.shards.arrange import prepare_folder
-from slime_router.shards.peers import Shards
+from slime_router.shards.peers import FINAL_SHARD, Shards
 from slime_router.viewer.explorer import Explorer
 from slime_router.web.exchange import JSON, json_response
 from slime_router.web.urls import base_url, is_loopback
@@ -50,7 +51,16 @@ logger = logging.getLogger(__name__)
 class SlimeRouter:
     """A router as an ASGI application, `app`. `args` is a namespace such as slime's and miles's."""
 
-    def __init__(self, args: Any, verbose: bool = False, *, _shard: int = 0, _shard_urls: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        args: Any,
+        verbose: bool = False,
+        *,
+        _has_port: bool = False,
+        _shard: int = 0,
+        _shard_urls: Sequence[str] = (),
+        _secret: str = "",
+    ) -> None:
         self.args = args
         self.verbose = verbose
         config = Config.from_args(args)
@@ -67,26 +77,22 @@ class SlimeRouter:
             assert config.data_dir is not None
             folder = Path(config.data_dir)
         else:
-            folder = prepare_folder(config)
-        try:
-            services = self._services = Services(config, files, folder, Shards(_shard, _shard_urls, config.admin_key))
-        except RouterError:
-            if not config.data_dir:
-                default_folder.release(folder)
-            raise
+            folder = prepare_folder(config, has_port=_has_port)
+        shards = Shards(_shard, _shard_urls, config.admin_key, _secret)
+        services = self._services = Services(config, files, folder, shards)
         if not config.data_dir:
             # Also for a server that runs no lifespan, and for a router that never serves.
-            self._release_folder = weakref.finalize(self, _release, services.rollouts.store, folder)
+            self._release_folder = weakref.finalize(self, _release, services.rollouts, folder)
         self._explorer = Explorer(source_of(services), services.rollouts.store.database.path, write=True)
         self._starting: asyncio.Task[None] | None = None
         self.app = self._build(plug_ins)
 
     @property
     def radix_tree(self) -> StringRadixTrie:
-        """The router's own turns. While it serves, use this only from its event loop."""
+        """The router's own turns, for reading. While it serves, use this only from its event loop."""
         served = self._services.served
         encoder = served.model.encoder if served.is_loaded else None
-        return StringRadixTrie._over(self._services.pipeline.turns, encoder)
+        return StringRadixTrie._over(self._services.rollouts.forest, encoder)
 
     def _build(self, plug_ins: list[Any]) -> FastAPI:
         services = self._services
@@ -105,8 +111,10 @@ class SlimeRouter:
 
         @app.post("/_shard/{operation}", include_in_schema=False)
         async def shard_operation(operation: str, request: Request) -> Response:
-            body = await sessions.exchange(request).body()
-            return json_response(await services.shards.serve(operation, body))
+            exchange = sessions.exchange(request)
+            return json_response(
+                await services.shards.serve(operation, exchange.header(FINAL_SHARD), await exchange.body())
+            )
 
         for routes in (
             GenerationRoutes(services),
@@ -116,6 +124,7 @@ class SlimeRouter:
             RewardRoutes(services),
             TrajectoryRoutes(services),
             GroupRoutes(services),
+            ReaderRoutes(services),
             WorkerRoutes(services),
             LiveViewer(services, self._explorer),
             ControlRoutes(services),
@@ -138,6 +147,9 @@ class SlimeRouter:
 
     async def _is_current(self, key: SessionKey) -> bool:
         return await self._services.sessions.is_current(key)
+
+    async def _knows_owner(self, digest: bytes) -> bool:
+        return await self._services.sessions.knows_owner(digest)
 
     @asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
@@ -165,9 +177,10 @@ class SlimeRouter:
         self._services.is_stopping = True
 
 
-def _release(store: Store, folder: Path) -> None:
-    store.abandon()
-    default_folder.release(folder)
+def _release(rollouts: Rollouts, folder: Path) -> None:
+    rollouts.queries.abandon()
+    rollouts.store.abandon()
+    default_folder.drop_delivered(folder)
 
 
 def run_router(args: Any) -> None:
@@ -175,7 +188,8 @@ def run_router(args: Any) -> None:
     config = Config.from_args(args)
     process.set_up_logging()
     with server.bind(config.host, config.port) as socket:
-        SlimeRouter(args, bool(getattr(args, "verbose", False)))._server().run([socket])
+        router = SlimeRouter(args, bool(getattr(args, "verbose", False)), _has_port=bool(config.port))
+        router._server().run([socket])
 
 
 def _plug_ins(paths: Sequence[str] | str) -> list[Any]:

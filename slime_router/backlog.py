@@ -1,54 +1,74 @@
 """Why a trainer may be waiting: what is open, what is undelivered, and whether anything can be recorded."""
 
+import asyncio
 import time
+from contextlib import suppress
+from typing import Any
 
 from msgspec import Struct
 
 from radix.clock import seconds
+from slime_router.errors import RouterError
 from slime_router.fleet.fleet import Fleet
-from slime_router.rollouts import reader
-from slime_router.rollouts.groups.views import Waiting
+from slime_router.rollouts.groups import views
+from slime_router.rollouts.groups.table import FeedTables
 from slime_router.rollouts.rollouts import Rollouts
-from slime_router.rollouts.store.sqlite import StoreError
+from slime_router.rollouts.store.database import Database
 from slime_router.shards.groups import ShardGroups
 
+OLDEST_SHOWN = 10
+PATIENCE_SECONDS = 1
 GAUGES = {
-    "undelivered_rollouts": "Finished rollouts that no trainer has shown that it has.",
+    "undelivered_rollouts": "Rewarded rollouts that the slowest reader has not passed.",
     "open_episodes": "Sessions that a trainer has opened, and that have not ended.",
     "oldest_episode_seconds": "The age of the oldest of those.",
     "open_groups": "Groups that are not complete.",
     "oldest_group_seconds": "The age of the oldest of those.",
-    "wanted_groups": "Groups that a trainer has asked for and not got.",
+    "wanted_groups": "Groups that readers have asked for and not got.",
     "paused_seconds": "For how long the whole fleet has been paused.",
-    "disk_full": "1 while turns are refused because the store's disk is full.",
+    "disk_full": "1 while turns are refused because the store cannot write them.",
+    "store_stalled_seconds": "For how long the store has been at one write.",
 }
 
 
 class Backlog(Struct):
-    """Of one shard."""
+    """Of one shard. Only the first knows of groups and readers."""
 
     gauges: dict[str, float]
-    groups: Waiting
+    groups: dict[int, dict[str, Any]] = {}  # The oldest that are open.
+    readers: list[dict[str, Any]] = []
 
 
-async def backlog_of(rollouts: Rollouts, fleet: Fleet, groups: ShardGroups) -> Backlog:
-    def age(stamp: int | None) -> float:
-        return time.time() - seconds(stamp) if stamp else 0.0
-
-    stored = (await rollouts.reader.read(reader.Backlog())).backlog
-    assert stored is not None
-    try:
-        waiting = await groups.waiting_here()
-    except StoreError:  # Groups cannot be worked out on a full disk, which `disk_full` says.
-        waiting = Waiting()
-    gauges = {
-        "undelivered_rollouts": stored.undelivered,
-        "open_episodes": stored.open_episodes,
-        "oldest_episode_seconds": age(stored.oldest_episode),
-        "open_groups": waiting.count,
-        "oldest_group_seconds": age(waiting.oldest[0].id if waiting.oldest else None),
-        "wanted_groups": groups.wanted,
+async def backlog_of(rollouts: Rollouts, fleet: Fleet, groups: ShardGroups, *, has_feed: bool) -> Backlog:
+    """It must not wait for the store's writer, whose being stuck is one of the things that it tells."""
+    backlog = Backlog(dict.fromkeys(GAUGES, 0.0))
+    if has_feed:
+        with suppress(RouterError, TimeoutError):  # The feed is then a little behind, and other figures say why.
+            await asyncio.wait_for(groups.until_current(), PATIENCE_SECONDS)
+        await _add_feed(backlog, groups)
+    episodes, oldest = await rollouts.queries.run(Database.backlog)
+    backlog.gauges |= {
+        "open_episodes": episodes,
+        "oldest_episode_seconds": time.time() - seconds(oldest) if oldest else 0.0,
         "paused_seconds": fleet.paused_seconds,
-        "disk_full": float(await rollouts.store.is_full()),
+        "disk_full": float(bool(await rollouts.store.refusal())),
+        "store_stalled_seconds": rollouts.store.stalled_seconds,
     }
-    return Backlog(gauges, waiting)
+    return backlog
+
+
+async def _add_feed(backlog: Backlog, groups: ShardGroups) -> None:
+    trainer, readers = groups.delivery.trainer(), await groups.delivery.described()
+    size, lags = trainer.cursor.size if trainer else 0, [reader["lag"] for reader in readers if reader["train"]]
+
+    def read(tables: FeedTables) -> None:
+        backlog.groups = views.open_groups(tables, size, 0, OLDEST_SHOWN)
+        backlog.gauges |= {
+            "undelivered_rollouts": max(lags) if lags else tables.count_rollouts_after(0, 0, train=True),
+            "open_groups": tables.count_open(size),
+            "oldest_group_seconds": max((group["age"] for group in backlog.groups.values()), default=0.0),
+            "wanted_groups": sum(reader["wanted"] for reader in readers),
+        }
+
+    backlog.readers = readers
+    await groups.feed.read(read)

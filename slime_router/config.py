@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, fields
 from ipaddress import ip_network
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -17,6 +18,7 @@ ReplyFormat = Literal["auto", "none", "hermes", "qwen_xml", "glm", "deepseek", "
                       "gpt_oss", "kimi", "lfm2", "llama3", "mistral", "mistral_list", "olmo3"]  # fmt: skip
 History = Literal["template", "append"]
 MB = 2**20
+LEAST_DISK_MB = 2  # An empty store's tables take a third of that.
 LISTS = ("worker_urls", "trusted_networks", "image_hosts")
 MAY_BE_ZERO = ("port", "drain_timeout")
 
@@ -31,6 +33,11 @@ TRAINER_NAMES = {
 
 def flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")
+
+
+def state_folder() -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME", "").strip() or "~/.local/state").expanduser()
+    return state.resolve() / "slime-router"
 
 
 def clean_key(key: str, name: str = "the key") -> str:
@@ -79,9 +86,9 @@ class Config:
     max_cache_mb: float = 4096
     """Memory for recorded turns. The store has the rest."""
     data_dir: str | None = None
-    """Folder of the store. Default: a new one under XDG_STATE_HOME."""
+    """Folder of the store. Default: one for this command, under XDG_STATE_HOME."""
     max_disk_mb: float | None = None
-    """Size of each shard's store. Default: its share of a quarter of the free space, up to 100 GB."""
+    """Size of each shard's store. Default: a quarter of the free space, up to 100 GB, or 10 without --data-dir."""
     history: History = "template"
     """Chat history: as the template renders it, or as it was sampled."""
     chat_template: str | None = None
@@ -133,6 +140,8 @@ class Config:
                 continue
             if value != 0 or field.name not in MAY_BE_ZERO:
                 raise RouterError(f"{flag(field.name)} must be positive, not {value}")
+        if self.max_disk_mb is not None and self.max_disk_mb < LEAST_DISK_MB:
+            raise RouterError(f"--max-disk-mb must be at least {LEAST_DISK_MB}, or an empty store would nearly fill it")
         if self.port + self.shards > 65536:
             raise RouterError(f"--port {self.port} is too high: ports end at 65535")
         if self.shards > MAX_SHARDS:

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from slime_router.backlog import GAUGES
+from slime_router.backlog import GAUGES, Backlog
 from slime_router.fleet.worker import State
 from slime_router.generate.frozen import COUNTED, Models
 from slime_router.generation import Json
@@ -23,7 +23,7 @@ class RouterMetrics(Collector):
     def __init__(self, report: Callable[[], Json], models: Models) -> None:
         self._report = report
         self._models = models
-        self._backlog: Mapping[str, float] = {}
+        self._backlog = Backlog({})
         self._registry = CollectorRegistry()
         self.lag = Histogram(
             "slime_router_event_loop_lag_seconds", "How late a timer ran.", buckets=LAG_BUCKETS, registry=self._registry
@@ -31,7 +31,7 @@ class RouterMetrics(Collector):
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
-    def page(self, backlog: Mapping[str, float]) -> str:
+    def page(self, backlog: Backlog) -> str:
         self._backlog = backlog
         return generate_latest(self._registry).decode()
 
@@ -50,8 +50,16 @@ class RouterMetrics(Collector):
         yield GaugeMetricFamily("slime_router_disk_bytes", "Size of the store.", report["disk_bytes"])
         yield GaugeMetricFamily("slime_router_max_disk_bytes", "Its bound.", report["max_disk_bytes"])
         yield GaugeMetricFamily("slime_router_disk_room_bytes", "Room left on its disk.", report["disk_room_bytes"])
-        for name, value in self._backlog.items():
+        for name, value in self._backlog.gauges.items():
             yield GaugeMetricFamily(f"slime_router_{name}", GAUGES[name], value)
+        lags = GaugeMetricFamily(
+            "slime_router_reader_lag",
+            "Rewarded rollouts that a reader has not passed.",
+            labels=["reader", "reads", "train"],
+        )
+        for reader in self._backlog.readers:
+            lags.add_metric([reader["name"], reader["reads"], str(reader["train"]).lower()], reader["lag"])
+        yield lags
         rewards = SummaryMetricFamily("slime_router_reward", "Rewards that train, and their parts.", labels=["part"])
         for part, totals in report["rewards"].items():
             rewards.add_metric([part], totals["count"], totals["sum"])

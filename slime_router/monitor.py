@@ -128,7 +128,7 @@ class Monitor:
         return list((await self._backlog.where_possible(None, SCRAPE_SECONDS)).values())
 
     async def _backlog_here(self, _: None) -> Backlog:
-        return await backlog_of(self._rollouts, self._fleet, self._groups)
+        return await backlog_of(self._rollouts, self._fleet, self._groups, has_feed=not self._shards.index)
 
     async def metrics(self) -> bytes:
         found = await self._metrics.where_possible(None, SCRAPE_SECONDS)
@@ -138,4 +138,4 @@ class Monitor:
         return await asyncio.to_thread(merge_pages, pages, "shard")
 
     async def _metrics_here(self, _: None) -> str:
-        return self._prometheus.page((await self._backlog_here(None)).gauges)
+        return self._prometheus.page(await self._backlog_here(None))

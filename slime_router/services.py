@@ -15,7 +15,7 @@ from slime_router.rollouts.rollouts import Rollouts
 from slime_router.shards.groups import ShardGroups
 from slime_router.shards.homes import Homes
 from slime_router.shards.peers import Shards
-from slime_router.shards.reading import ShardReader
+from slime_router.shards.reading import ShardQueries
 from slime_router.shards.sessions import ShardSessions
 from slime_router.shards.workers import WorkerRegistry
 from slime_router.stats import Stats
@@ -40,9 +40,9 @@ class Services:
         self.homes = Homes(self.pipeline, rollouts, shards)
         self.sessions = ShardSessions(self.pipeline, rollouts, shards)
         self.workers = WorkerRegistry(self.pipeline.models, rollouts.store, shards)
-        self.reader = ShardReader(rollouts, fleet, shards)
-        self.groups = ShardGroups(rollouts, self.reader, shards, fleet.network.background)
-        self.rewards = Rewards(rollouts, self.groups.is_in_complete_group)
+        self.queries = ShardQueries(rollouts, fleet, shards)
+        self.groups = ShardGroups(rollouts, self.queries, shards, fleet.network.background)
+        self.rewards = Rewards(rollouts, self.groups.in_feed)
         self.monitor = Monitor(self.pipeline, rollouts, self.groups, shards)
 
     def _store_events(self, latest: list[Event]) -> None:
@@ -50,11 +50,12 @@ class Services:
 
     async def start(self) -> None:
         self.monitor.start()
+        await self.rollouts.start()
         await self.workers.start()
         await self.pipeline.teaching.start()
         self.groups.start()
         fleet = self.served.fleet
-        fleet.network.background.spawn(enforce_timeouts(self.rollouts, fleet))
+        fleet.network.background.spawn(enforce_timeouts(self.rollouts, fleet, self.pipeline.jobs))
 
     async def close(self) -> None:
         await self.served.sentinels.stand_down()

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-FATES = ("taken", "uninformative", "stale", "failed", "incomplete", "late", "lost")
+FATES = ("taken", "uninformative", "stale", "failed", "incomplete", "late", "lost", "filtered")
 
 # Every counter, with its help text and, where it is split by cause, the causes.
 COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -29,7 +29,7 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
     "disconnects": ("Generations whose client left.", ()),
     "text_mismatches": ("Replies whose text is not the spelling of their ids.", ()),
     "fields_ignored": ("Unknown fields and providers' own tools that were left out of chat requests.", ()),
-    "turns_after_reward": ("Turns added to a rollout that was already finished.", ()),
+    "turns_after_reward": ("Turns that went on from a finished rollout, and so began a new one.", ()),
     "tokens_masked": (
         "Sampled tokens that are recorded but cannot be trained.",
         (
@@ -46,7 +46,7 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
     ),
     "tokens_left_out": (
         "Sampled tokens that a later prompt did not take up, or that were generated and not kept.",
-        ("hidden_tail", "trimmed", "restarted", "session_deleted", "not_stored"),
+        ("hidden_tail", "trimmed", "restarted", "session_deleted", "episode_ended", "not_stored"),
     ),
     "unrecorded": (
         "Generations that were answered but not recorded.",
@@ -67,9 +67,12 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
     "evicted": ("What left memory because the cache was full.", ("rollouts", "turns")),
     "dropped_from_disk": (
         "Rollouts that left the store because it was full. The undelivered ones were all unfinished.",
-        ("delivered", "failed", "undelivered"),
+        ("delivered", "failed", "evaluation", "undelivered"),
     ),
-    "refused_for_room": ("Requests that got a 507, since the store is full of rollouts that await a trainer.", ()),
+    "refused_for_room": (
+        "Requests that got a 507, since the store is full of rollouts that a reader has not passed.",
+        (),
+    ),
     "refused_for_load": ("Requests that got a 429, since too many were in flight.", ()),
     "outcomes": ("Episodes that have ended, in whatever way.", ("rewarded", "timeout", "overflow", "failed")),
     "groups_read": ("Groups that a trainer has taken, or has skipped.", FATES),

@@ -7,11 +7,12 @@ import math
 import time
 from bisect import bisect_left, insort
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from radix.turn import DEFAULT_VERSION
+from radix.turn import DEFAULT_VERSION, Span
 
 DEFAULT = DEFAULT_VERSION
 MAX_KNOWN = 10_000
@@ -42,12 +43,25 @@ class EpochStart(Struct, frozen=True):
     time: float
 
 
-class Weights(Struct, frozen=True, gc=False, array_like=True):
-    """A version and its epoch. A shard may learn of an epoch late, so others compare the time too."""
+class Age(Struct, frozen=True):
+    """How old a reader allows a token to be."""
+
+    min_version: str | None = None
+    max_staleness: int | None = None
+    allows_rolled_back: bool = True
+
+
+class Weights(NamedTuple):
+    """All that the age of a span depends on."""
 
     version: str
-    epoch: int = 0
-    epoch_began: float = 0.0
+    newest: str
+    epoch: int
+    adapter_load: int
+
+    @classmethod
+    def of(cls, span: Span) -> "Weights":
+        return cls(span.version, span.newest, span.epoch, span.adapter_load)
 
 
 class Adapter(Struct, frozen=True):
@@ -138,12 +152,18 @@ class Versions:
         adapters = Adapters(self.adapters.loads, dict(self.adapters.loaded))
         return SavedVersions(self.epoch, self.current, seen, self._interrupted, self._outages, starts, adapters)
 
-    def weights(self, version: str | None = None, epoch: int | None = None) -> Weights:
-        """By default, the fleet's."""
-        if epoch is None:
-            epoch = self.epoch
-        start = self._starts.get(epoch)
-        return Weights(version or self.current, epoch, start.time if start else 0.0)
+    def is_too_old(self, weights: Weights, age: Age) -> bool:
+        """Asking does not count as seeing a version."""
+        if not age.allows_rolled_back and self.was_rolled_back(weights.newest, weights.epoch):
+            return True
+        if age.min_version is not None:
+            rank = OLDEST if weights.epoch in self._outages else self._known_rank(weights.version, weights.epoch)
+            if rank < self._known_rank(age.min_version, self.epoch):
+                return True
+        if age.max_staleness is None:
+            return False
+        loads_since = self.adapters.loads - weights.adapter_load
+        return max(self.staleness(weights.version, weights.epoch), loads_since) > age.max_staleness
 
     def was_rolled_back(self, version: str, epoch: int) -> bool:
         """Whether the fleet has since gone back to weights from before this version."""
@@ -230,7 +250,7 @@ class Versions:
     def _see(self, epoch: int, version: str) -> None:
         if len(self._ranks) >= MAX_KNOWN:
             first_seen = next(iter(self._ranks))
-            self._order.remove(self._ranks.pop(first_seen))
+            del self._order[bisect_left(self._order, self._ranks.pop(first_seen))]
         rank = self._place(epoch, version)
         self._ranks[epoch, version] = rank
         self._sightings += 1
@@ -243,7 +263,8 @@ class Versions:
         if number is not None:
             return epoch, number, 0
         # A name sorts just after everything seen so far in its epoch.
-        highest = max((rank[1] for rank in self._order if rank[0] == epoch), default=-math.inf)
+        start, end = bisect_left(self._order, (epoch,)), bisect_left(self._order, (epoch + 1,))
+        highest = self._order[end - 1][1] if end > start else -math.inf
         return epoch, highest, self._sightings + 1
 
     def between(self, before: str, after: str) -> tuple[str, str]:
@@ -256,7 +277,8 @@ class Versions:
         """How many updates lie between a version and the fleet's. Any other epoch is infinitely stale."""
         if epoch != self.epoch:
             return math.inf
-        then, now = self.rank(version, epoch), self.rank(self.current)
+        now = self.rank(self.current)
+        then = self._known_rank(version, epoch)
         if then >= now:
             return 0
         number, current = number_of(version), number_of(self.current)

@@ -15,11 +15,13 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import get_args
 
 import aiohttp
 import psutil
 
 from slime_router import launch
+from slime_router.rollouts.trajectories import Status
 from tests.chaos_groups import GroupChaos, GroupResult
 from tests.harness import models
 from tests.harness.oracle import extend, trained
@@ -290,14 +292,16 @@ class Chaos:
         while True:
             is_last = not self._playing
             try:
-                page = await self.chance.choice(self.routers).page(finished=True, limit=200, cursor=self._cursor)
+                page = await self.chance.choice(self.routers).page(
+                    finished=True, limit=200, cursor=self._cursor, reader="auditor", status=",".join(get_args(Status))
+                )
             except (aiohttp.ClientError, AssertionError):
                 await asyncio.sleep(0.2)
                 continue
             self._cursor = page["next_cursor"]
             for _, rows in itertools.groupby(page["trajectories"], lambda row: row["rollout_id"]):
                 rows = list(rows)
-                if rows[0]["metadata"] != "moved":  # Out of a group.
+                if rows[0]["metadata"] is None:  # Else it is a group's.
                     self._audit(rows)
             if not page["more"]:
                 if is_last:
@@ -351,11 +355,11 @@ async def run(turns, kills, seed, settings=FLAGS):
         environment = os.environ | {"XDG_STATE_HOME": rig.enter_context(tempfile.TemporaryDirectory())}
         router = rig.enter_context(launch.slime_router("serve", *flags, env=environment))
         await asyncio.to_thread(router.wait)
-        # After a kill it is started on the folder that it made, as its log tells a user to.
-        router.command += ["--data-dir", (await rig.http(router.url).stats())["data_dir"]]
+        endings = itertools.cycle([router.kill, router.stop])
 
         async def kill():
-            router.kill()
+            """With SIGKILL and SIGTERM in turn. The same command then starts it again."""
+            await asyncio.to_thread(next(endings))
             router.start()
             await asyncio.to_thread(router.wait)
 
@@ -370,7 +374,9 @@ async def run(turns, kills, seed, settings=FLAGS):
 def main():
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
     parser.add_argument("--turns", type=int, default=100_000)
-    parser.add_argument("--kills", type=int, default=10, help="times that the router is killed")
+    parser.add_argument(
+        "--kills", type=int, default=10, help="times that the router is killed, or stopped with SIGTERM"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--default-flags", action="store_true", help="no small cache or store, and no quick checks")
     options = parser.parse_args()

@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +29,14 @@ writer.WAL_BYTES = 2**20
 
 # Reading a tokenizer takes longer than most tests do.
 served_model.load_model = models.load
+
+
+@pytest.fixture(autouse=True)
+def state_folder(monkeypatch):
+    """The same command goes on with the same default store, so each test has a place of its own for those."""
+    with tempfile.TemporaryDirectory(dir=_state.name) as folder:
+        monkeypatch.setenv("XDG_STATE_HOME", folder)
+        yield Path(folder).resolve() / "slime-router"
 
 
 @pytest.fixture

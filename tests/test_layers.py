@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from slime_router.rollouts.cache import CachedRollout
+from slime_router.rollouts.model import Rollout
 from tests.harness import ROOT
 
 CORE = ("generate", "fleet", "rollouts", "export")
@@ -77,12 +77,12 @@ def test_no_route_holds_state():
 
 def fields_assigned(*packages):
     """Of anything that is called a rollout, and of the fields that only a rollout has."""
-    only_a_rollouts = {"rewards", "ending", "setback", "replaced", "suspended_at", "deadline", "setup"}
+    only_a_rollouts = {"rewards", "last_reward", "setback", "replaced", "suspended_at", "deadline", "setup"}
     for path, node in nodes_in(*packages):
         if not isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
             continue
         node = node.value if isinstance(node, ast.Subscript) else node
-        if isinstance(node, ast.Attribute) and node.attr in CachedRollout.__struct_fields__:
+        if isinstance(node, ast.Attribute) and node.attr in Rollout.__struct_fields__:
             owner = ast.unparse(node.value)
             if owner.endswith("rollout") or (owner != "self" and node.attr in only_a_rollouts):
                 yield path
@@ -92,4 +92,6 @@ def test_only_rollouts_assigns_a_field_of_a_rollout():
     assert {str(path) for path in fields_assigned("slime_router", "radix")} == {
         "slime_router/rollouts/records.py",
         "slime_router/rollouts/cache.py",
+        "slime_router/rollouts/loader.py",
+        "slime_router/rollouts/rollouts.py",
     }

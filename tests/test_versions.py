@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from slime_router.versions import Versions
+from slime_router.versions import Age, Versions, Weights
 
 
 def test_numbers_are_ordered_as_numbers_and_default_is_oldest():
@@ -57,3 +57,23 @@ def test_shards_agree_on_the_epoch(one, other, epochs):
     assert (one.epoch, other.epoch) == epochs
     if one.current == other.current:
         assert one.was_rolled_back("6", 0) == other.was_rolled_back("6", 0)
+
+
+def test_judging_a_tokens_age_sees_no_version_and_reads_few():
+    class Counted(list):
+        def __getitem__(self, at):
+            reads.append(at)
+            return super().__getitem__(at)
+
+        def __iter__(self):
+            raise AssertionError("it goes through every version")
+
+    versions, reads = Versions(), []
+    versions._order = Counted()
+    for step in range(1500):
+        versions.advance(f"step-{step}")
+        versions.rank(versions.current)
+    state, reads = versions.state, []
+    ages = [Age(max_staleness=1), Age(max_staleness=2), Age(min_version="step-1498"), Age(min_version="unheard of")]
+    judged = [versions.is_too_old(Weights("step-1497", "step-1497", 0, 0), age) for age in ages]
+    assert (judged, versions.state == state, len(reads) < 100) == ([True, False, True, True], True, True)

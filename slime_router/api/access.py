@@ -3,6 +3,7 @@
 import base64
 import binascii
 import hmac
+import re
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from typing import Protocol
@@ -13,13 +14,24 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from slime_router.config import Config
 from slime_router.errors import RouterError, StaleKey
 from slime_router.protocols import PROTOCOLS, error_body
-from slime_router.rollouts.keys import SessionKey, read_key
+from slime_router.rollouts.keys import Authority, SessionKey, owner_digest, read_key
 from slime_router.shards.peers import FORWARDED
-from slime_router.web.exchange import KEY_DIGEST, RESTRICTED, SENT_PATH, URL_SESSION, Disconnected, Exchange
+from slime_router.web.exchange import (
+    KEY_DIGEST,
+    OFFERED_KEYS,
+    ONLY_AN_OWNER,
+    RESTRICTED,
+    SENT_PATH,
+    URL_SESSION,
+    Disconnected,
+    Exchange,
+)
 
 # All that `--api-key` allows. Anything else needs the admin key, so an unforeseen path is closed, not open.
 GENERATION = {(method, kind.path) for kind in PROTOCOLS for method in kind.methods} | {("GET", "/v1/models")}
 OPEN = {("GET", "/health"), ("HEAD", "/health")}
+# What an owner's key allows, for its own episodes.
+FOR_OWNERS = re.compile(r"POST /(rewards|suspend|groups/.+/close)|(PUT|DELETE) /sessions/.+", re.DOTALL)
 # Pages for a browser, which can be asked for a key only as a password.
 BROWSER_PAGES = ("/ui/", "/docs/", "/openapi.json/")
 
@@ -32,7 +44,7 @@ def split_path(raw: str) -> tuple[str, str]:
         session, parts = parts[1], parts[2:]
     if len(parts) == 3 and (parts[0], parts[2]) == ("groups", "close"):
         return session, "/" + "/".join(parts)
-    if len(parts) == 2 and parts[0] in ("sessions", "workers", "groups"):
+    if len(parts) == 2 and parts[0] in ("sessions", "workers", "groups", "readers"):
         return session, "/" + "/".join(parts)  # A name, which may hold slashes.
     segments: list[str] = []
     for segment in "/".join(parts).split("/"):
@@ -50,6 +62,7 @@ class GuardedRouter(Protocol):
 
     async def _start(self) -> None: ...
     async def _is_current(self, key: SessionKey) -> bool: ...
+    async def _knows_owner(self, digest: bytes) -> bool: ...
 
 
 class AccessControl:
@@ -96,8 +109,9 @@ class AccessControl:
         key = next(filter(None, map(read_key, offered)), None)
         if key is None or route in OPEN:
             error = self._refusal(exchange, offered)
-            if error:
+            if error and not await self._is_an_owner(route, offered):
                 raise error
+            scope[OFFERED_KEYS], scope[ONLY_AN_OWNER] = offered, error is not None
             has_keys = self._config.api_key or self._config.admin_key
             scope[RESTRICTED] = bool(has_keys) and not _is_among(self._config.admin_key, offered)
             await self._router._start()  # For servers that run no lifespan.
@@ -108,6 +122,12 @@ class AccessControl:
         if not await self._router._is_current(key):
             raise StaleKey
         scope[URL_SESSION], scope[KEY_DIGEST] = key.session, key.digest
+
+    async def _is_an_owner(self, route: tuple[str, str], offered: list[bytes]) -> bool:
+        key = next(filter(None, offered), None)
+        return bool(
+            key and FOR_OWNERS.fullmatch(" ".join(route)) and await self._router._knows_owner(owner_digest(key))
+        )
 
     def _refusal(self, exchange: Exchange, offered: list[bytes]) -> RouterError | None:
         route, config = (exchange.scope["method"], exchange.scope["path"]), self._config
@@ -120,6 +140,14 @@ class AccessControl:
             return RouterError("--api-key allows generation only; this route needs the router's --admin-key", 403)
         flag = "--api-key" if generates else "--admin-key"
         return RouterError(f"this route needs the router's {flag}, as `Authorization: Bearer` or `x-api-key`", 401)
+
+
+def authority_of(exchange: Exchange, owner_key: str | None) -> Authority:
+    """An owner's key comes in the body, or in place of an API key."""
+    offered = exchange.scope[OFFERED_KEYS]
+    keys = filter(None, [*offered, (owner_key or "").encode()])
+    is_admin = _is_among(exchange.config.admin_key, offered)
+    return Authority(tuple(map(owner_digest, keys)), is_admin, exchange.scope[ONLY_AN_OWNER])
 
 
 def _is_among(key: str | None, offered: list[bytes]) -> bool:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import secrets
-import time
 from collections.abc import Awaitable
 from typing import Annotated
 
@@ -12,14 +11,16 @@ from fastapi import Query, Request, Response
 from msgspec import Meta
 from msgspec.structs import replace
 
+from slime_router.api.access import authority_of
 from slime_router.api.query import MAX_LIMIT, Limit, first_id
 from slime_router.api.routes import Routes, documented
-from slime_router.api.setups import SessionBody, described
+from slime_router.api.setups import OwnerBody, SessionBody, described
 from slime_router.errors import BadParameter, RouterError
 from slime_router.generation import Sampling
+from slime_router.rollouts.keys import Authority
 from slime_router.rollouts.model import Declaration, Setup, name_of
 from slime_router.services import Services
-from slime_router.shards.groups import OpenGroups
+from slime_router.shards.groups import Closing, OpenGroups
 from slime_router.shards.sessions import Opened
 from slime_router.web.exchange import json_response
 from slime_router.web.json_body import convert
@@ -51,48 +52,50 @@ class GroupRoutes(Routes):
             raise BadParameter("group_id", "must be the name in the path")
         group_id = group if given.group_id is None else given.group_id
         setup, count = given.setup(self.pipeline.teaching), given.size + given.spare
-        declared = Declaration(await self._groups.declare(group), given.size, count)
-        opened = await self._open_all(replace(setup, group_id=group_id, declared=declared), count)
+        authority = authority_of(exchange, given.owner_key)
+        declared = Declaration(await self._groups.declare(Closing(group, authority)), given.size, count)
+        opened = await self._open_all(replace(setup, group_id=group_id, declared=declared), count, authority)
         return json_response({"group_id": group_id, "sessions": [described(request, *one) for one in opened]})
 
-    async def _open_all(self, setup: Setup, count: int) -> list[Opened]:
+    async def _open_all(self, setup: Setup, count: int, authority: Authority) -> list[Opened]:
         """If one cannot be opened, the group is closed, so that it does not wait for sessions that nobody was given."""
         prefix = secrets.token_hex(8)
         sampling, opened = Sampling(msgspec.json.decode(setup.sampling)), []
 
         def open_one(number: int) -> Awaitable[Opened]:
             own = replace(setup, sampling=msgspec.json.encode(sampling.for_sibling(number).values))
-            return self._sessions.open(f"{prefix}-{number}", own)
+            return self._sessions.open(f"{prefix}-{number}", own, authority)
 
         for first in range(0, count, OPENED_AT_ONCE):
             openings = map(open_one, range(count)[first : first + OPENED_AT_ONCE])
             for result in await asyncio.gather(*openings, return_exceptions=True):
                 if isinstance(result, BaseException):
-                    await self._close_unopened(str(setup.group_id))
+                    await self._close_unopened(Closing(str(setup.group_id), authority))
                     raise result
                 opened.append(result)
         return opened
 
-    async def _close_unopened(self, name: str) -> None:
+    async def _close_unopened(self, closing: Closing) -> None:
         try:
-            await self._groups.declare(name)
+            await self._groups.declare(closing)
         except RouterError as error:
-            logger.warning("group %r could not be opened whole, nor closed: %s", name, error)
+            logger.warning("group %r could not be opened whole, nor closed: %s", closing.name, error)
 
-    async def close_group(self, group: str) -> Response:
+    async def close_group(self, group: str, request: Request) -> Response:
         """Complete a group now, with the rollouts that have finished. The others are cancelled."""
-        if not await self._groups.close(group):
+        exchange = self.exchange(request)
+        authority = authority_of(exchange, (await exchange.read(OwnerBody)).owner_key)
+        if not await self._groups.close(Closing(group, authority)):
             raise RouterError(f"there is no group {group!r:.80}", 404)
         return json_response({"status": "success"})
 
     async def open_groups(
         self,
-        size: Annotated[int | None, Query(ge=1, le=MAX_LIMIT, description="Default: the last that was read.")] = None,
+        size: Annotated[int | None, Query(ge=1, le=MAX_LIMIT, description="Default: the trainer's.")] = None,
         limit: Limit = 1000,
         cursor: str | None = None,
     ) -> Response:
         """The groups that are not complete, oldest first, and whom each waits for."""
         groups = await self._groups.open_groups(OpenGroups(size, first_id(cursor), limit + 1))
-        next_cursor = f"{groups[limit].id:x}" if len(groups) > limit else None
-        now = time.time()
-        return json_response({"groups": [group.described(now) for group in groups[:limit]], "next_cursor": next_cursor})
+        next_cursor = f"{list(groups)[limit]:x}" if len(groups) > limit else None
+        return json_response({"groups": list(groups.values())[:limit], "next_cursor": next_cursor})

@@ -9,7 +9,6 @@ from slime_router.api.routes import Routes
 from slime_router.errors import RouterError
 from slime_router.fleet.control import fan_out
 from slime_router.metrics import merge_pages
-from slime_router.rollouts.store.writer import FULL_ADVICE
 from slime_router.services import Services
 from slime_router.web.exchange import json_response
 
@@ -29,10 +28,11 @@ class MonitorRoutes(Routes):
         router.get("/engine_metrics")(self.engine_metrics)
 
     async def health(self) -> Response:
-        """The router is alive, whatever the state of its workers. It is 503 while the disk is full, or shards start."""
+        """The router is alive, whatever the state of its workers. It is 503 while it cannot store, or shards start."""
         await self.services.monitor.require_all_started()
-        if await self.rollouts.store.is_full():
-            raise RouterError(f"the store's disk is full, so turns are refused: {FULL_ADVICE}", 503)
+        problem = await self.rollouts.store.problem()
+        if problem:
+            raise RouterError(problem, 503)
         if self.shards.urls:
             return json_response({"status": "ok", "shards": self.shards.urls})
         return json_response({"status": "ok"})
@@ -41,7 +41,7 @@ class MonitorRoutes(Routes):
         """Counters since start, over all shards."""
         return json_response(await self.services.monitor.summary())
 
-    async def demand(self) -> Response:
+    async def demand(self, reader: str | None = None) -> Response:
         """What the workers and the trainer have room for. `slime-router run` paces itself by it."""
         self.fleet.renew_loads()
         await self.fleet.refresh()
@@ -59,7 +59,8 @@ class MonitorRoutes(Routes):
                 ),
                 "workers": Counter(worker.state for worker in workers),
                 "frozen_models": list(stats["frozen_models"]),
-                "trainer": await self.services.groups.demand(),
+                "trainer": await self.services.groups.demand(reader),
+                "store": await self.services.groups.store_name(None),
             }
         )
 

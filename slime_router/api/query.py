@@ -8,10 +8,12 @@ from fastapi import Query, Request
 
 from slime_router.errors import RouterError
 from slime_router.rollouts.filters import METADATA, Filter, Layout
+from slime_router.rollouts.groups.grouper import MAX_SIZE
 from slime_router.rollouts.trajectories import Flag, Status
 
 Names = Annotated[list[str] | None, Query(description="Repeated, or separated by commas.")]
-MAX_LIMIT = 10_000
+MAX_LIMIT = MAX_SIZE
+MAX_READER_NAME = 128
 Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
 
 

@@ -12,7 +12,6 @@ from radix.trajectory import flatten
 from slime_router.api.routes import Routes, documented
 from slime_router.errors import RawLogprobs, RouterError
 from slime_router.export.rows import raw_columns
-from slime_router.rollouts import delivery
 from slime_router.rollouts.trajectories import describe_versions, has_raw_logprobs
 from slime_router.services import Services
 from slime_router.web.exchange import json_response
@@ -27,12 +26,10 @@ class Lookup(Struct):
 class Retrieved(Struct):
     """One shard's best answer."""
 
-    shard: int
     length: int
     columns: dict[str, Raw]
     weight_versions: list[dict[str, Any]]
     matched_chars: int = 0
-    finished_rollout: int = 0
     turn: int = 0
     ambiguous: bool = False
 
@@ -44,7 +41,6 @@ class RetrievalRoutes(Routes):
     def __init__(self, services: Services) -> None:
         super().__init__(services, "trajectories")
         self._retrieve = self.shards.operation(self._retrieve_here)
-        self._retrieved = self.shards.operation(self._retrieved_here)
         self.router.post("/retrieve_from_text", openapi_extra=documented(Lookup))(self.retrieve_from_text)
 
     async def retrieve_from_text(self, request: Request) -> Response:
@@ -57,8 +53,6 @@ class RetrievalRoutes(Routes):
         if lookup.strict and best.matched_chars < len(lookup.text):
             covered = f"{best.matched_chars} of the text's {len(lookup.text)} characters"
             raise RouterError(f"recorded turns cover only {covered}", 404)
-        if best.finished_rollout:
-            await self._retrieved.at(best.shard, best.finished_rollout)
         rivals = [result for result in results if result.matched_chars == best.matched_chars]
         await self.pipeline.pacer.step(len(lookup.text))
         return json_response(
@@ -85,7 +79,6 @@ class RetrievalRoutes(Routes):
                 self.rollouts.finder.find(self.rollouts.forest.by_text, key, search)
             )
             found = retrieve(vocabulary, key, matches)
-            is_finished = bool(matches and self.rollouts.cache.owner(matches[0].cached.tree).finished)
         if has_raw_logprobs(found.path) and not self.config.accept_raw_logprobs:
             raise RawLogprobs("this text is not handed out, since its", 409)
         rest = b""
@@ -94,13 +87,9 @@ class RetrievalRoutes(Routes):
         elif found.rest:
             rest = await self.pipeline.served.tokenizer.after(found.rest)
         tokens = flatten(found.path, rest=rest)
-        result = Retrieved(self.shards.index, len(tokens.ids), raw_columns(tokens), describe_versions(found.path))
+        result = Retrieved(len(tokens.ids), raw_columns(tokens), describe_versions(found.path))
         if matches:
             result.matched_chars = len(lookup.text) - len(found.rest.decode(errors="ignore"))
-            result.finished_rollout = matches[0].cached.tree.id if is_finished else 0
             result.turn = matches[0].cached.turn.id
             result.ambiguous = found.ambiguous
         return result
-
-    async def _retrieved_here(self, rollout: int) -> None:
-        await delivery.mark_delivered(self.rollouts, [rollout])

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 import msgspec
 from fastapi import Request, Response
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 from radix.spelling import spell_ids
+from slime_router.api.access import authority_of
 from slime_router.api.routes import Routes, documented
-from slime_router.api.setups import GroupName, RewardValue
+from slime_router.api.setups import GroupName, OwnerKey, RewardValue
 from slime_router.errors import RouterError
 from slime_router.generation import Count, Json
 from slime_router.rollouts.model import WHOLE_ROLLOUT
@@ -33,7 +34,8 @@ class RewardBody(Struct, forbid_unknown_fields=True):
     parts: Annotated[dict[str, RewardValue | None], Meta(max_length=MAX_PARTS)] | None = None
     finish: bool = True
     failed: bool = False
-    policy_reward: RewardValue | None = None
+    replace: bool = False
+    policy_reward: RewardValue | UnsetType | None = UNSET
     timed_out: bool = False
     delivered: bool = False
     session_id: str | int | None = None
@@ -43,6 +45,7 @@ class RewardBody(Struct, forbid_unknown_fields=True):
     group_id: GroupName | None = None
     metadata: Any = None
     train: bool | None = None
+    owner_key: OwnerKey | None = None
 
 
 class Order(Struct):
@@ -169,7 +172,7 @@ def _order(exchange: Exchange, body: RewardBody) -> Order:
         raise RouterError("reward must be a finite number; for an episode without one, send failed: true")
     if not body.finish and (body.failed or body.delivered or body.timed_out):
         raise RouterError("finish: false cannot go with failed, timed_out or delivered, which end the rollout")
-    if body.policy_reward is not None and not body.failed:
+    if body.policy_reward not in (None, UNSET) and not body.failed:
         raise RouterError("policy_reward is for an episode that failed: send failed: true with it")
     spelling = None
     if body.tokens:
@@ -180,14 +183,17 @@ def _order(exchange: Exchange, body: RewardBody) -> Order:
     if not (session or body.trajectory_id or spelling):
         raise RouterError("name what is rewarded: session_id, trajectory_id, text or tokens")
     update = RewardUpdate(
+        authority=authority_of(exchange, body.owner_key),
         value=body.reward,
-        policy_reward=body.policy_reward,
+        policy_reward=0.0 if body.policy_reward is UNSET else body.policy_reward,
+        or_lowest=body.policy_reward is UNSET,
         # A NaN has been read as null.
         parts={name: value for name, value in (body.parts or {}).items() if value is not None} or None,
         group_id=body.group_id,
         metadata=None if body.metadata is None else msgspec.json.encode(body.metadata),
         train=body.train,
         finishes=body.finish,
+        replaces=body.replace,
         timed_out=body.timed_out,
         delivered=body.delivered,
     )

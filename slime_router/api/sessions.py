@@ -3,19 +3,19 @@
 import time
 
 from fastapi import Request, Response
-from msgspec import Struct
 
+from slime_router.api.access import authority_of
 from slime_router.api.query import Limit, first_id
 from slime_router.api.routes import Routes, documented
-from slime_router.api.setups import SessionBody, described
+from slime_router.api.setups import OwnerBody, SessionBody, described
 from slime_router.errors import BadParameter, RouterError
-from slime_router.rollouts.reader import OpenSessions
+from slime_router.rollouts.queries import OpenSessions
 from slime_router.services import Services
 from slime_router.web.exchange import json_response
 from slime_router.web.json_body import convert
 
 
-class SuspendBody(Struct, forbid_unknown_fields=True):
+class SuspendBody(OwnerBody, forbid_unknown_fields=True, kw_only=True):
     session_id: str | int | None = None
     suspended: bool = True
 
@@ -34,8 +34,9 @@ class SessionRoutes(Routes):
         """Begin a rollout, and get a key that opens generation in it and nothing else."""
         exchange = self.exchange(request)
         exchange.check_session(session)
-        setup = convert(exchange.parse_trainers(await exchange.body()), SessionBody).setup(self.pipeline.teaching)
-        return json_response(described(request, *await self._sessions.open(session, setup)))
+        given = convert(exchange.parse_trainers(await exchange.body()), SessionBody)
+        setup, authority = given.setup(self.pipeline.teaching), authority_of(exchange, given.owner_key)
+        return json_response(described(request, *await self._sessions.open(session, setup, authority)))
 
     async def sessions(self, limit: Limit = 10_000, cursor: str | None = None) -> Response:
         """The sessions whose episode has not ended, oldest first."""
@@ -51,9 +52,11 @@ class SessionRoutes(Routes):
             raise RouterError(f"there is no session {session!r:.80}", 404)
         return json_response(standing)
 
-    async def delete_session(self, session: str) -> Response:
+    async def delete_session(self, session: str, request: Request) -> Response:
         """Forget a session, and abort its generations. It is no error if there is none."""
-        return json_response({"status": "success", "deleted": await self._sessions.delete(session)})
+        exchange = self.exchange(request)
+        authority = authority_of(exchange, (await exchange.read(OwnerBody)).owner_key)
+        return json_response({"status": "success", "deleted": await self._sessions.delete(session, authority)})
 
     async def suspend(self, request: Request) -> Response:
         """Keep a session's generations in the router, with the tokens that they have, until `suspended` is false."""
@@ -62,5 +65,5 @@ class SessionRoutes(Routes):
         session = exchange.session(given.session_id)
         if not session:
             raise BadParameter("session_id", "is missing")
-        await self._sessions.suspend(session, given.suspended)
+        await self._sessions.suspend(session, given.suspended, authority_of(exchange, given.owner_key))
         return json_response({"status": "success"})

@@ -12,6 +12,7 @@ from slime_router.errors import BadParameter
 from slime_router.generate.teaching import Teaching
 from slime_router.generation import Json
 from slime_router.protocols.base import checked_sampling, with_numbers
+from slime_router.rollouts.keys import owner_digest
 from slime_router.rollouts.model import LARGEST_REWARD, Setup
 from slime_router.text.template import RESERVED_KWARGS
 
@@ -19,10 +20,15 @@ LONGEST_TIMEOUT = 1e9
 MAX_TOP_LOGPROBS = 1024
 
 RewardValue = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
+OwnerKey = Annotated[str, Meta(pattern=r"\S", max_length=1024)]
 GroupName = str | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
-class SessionBody(Struct, forbid_unknown_fields=True, kw_only=True):
+class OwnerBody(Struct, forbid_unknown_fields=True, kw_only=True):
+    owner_key: OwnerKey | None = None
+
+
+class SessionBody(OwnerBody, forbid_unknown_fields=True, kw_only=True):
     group_id: GroupName | None = None
     metadata: Any = None
     sampling_params: Json | None = None
@@ -43,7 +49,7 @@ class SessionBody(Struct, forbid_unknown_fields=True, kw_only=True):
     teacher_top_k: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
     def setup(self, teaching: Teaching) -> Setup:
-        """Without a key."""
+        """Without the agent's key."""
         if self.teacher:
             teaching.require(self.teacher, self.teacher_top_k or 0)
         elif self.teacher_top_k:
@@ -62,6 +68,7 @@ class SessionBody(Struct, forbid_unknown_fields=True, kw_only=True):
             train=self.train is not False,
             sampling=msgspec.json.encode({name: value for name, value in sampling.items() if name != "n"}),
             history=self.history or "",
+            owner=owner_digest(self.owner_key.encode()) if self.owner_key else b"",
             timeout=self.timeout,
             timeout_reward=self.timeout_reward,
             max_length=self.max_length,

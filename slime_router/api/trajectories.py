@@ -1,7 +1,6 @@
 """`GET /trajectories` and `GET /groups`."""
 
 import time
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated, NamedTuple
 
@@ -9,20 +8,19 @@ from fastapi import Depends, Query, Request, Response
 from msgspec.structs import replace
 
 from slime_router.api.page_json import groups_json, send_parts, trajectories_json
-from slime_router.api.query import MAX_LIMIT, Limit, refuse_unknown, row_filter
+from slime_router.api.query import MAX_LIMIT, MAX_READER_NAME, Limit, refuse_unknown, row_filter
 from slime_router.api.routes import Routes
 from slime_router.errors import RouterError
-from slime_router.export.cursors import NOW, LogCursor, parse_cursor, parse_group_cursor
-from slime_router.export.groups import GroupOptions, fill_with_groups
-from slime_router.export.pages import Page, Planner
-from slime_router.rollouts import reader
+from slime_router.export.pages import Page, Planner, Stores
+from slime_router.export.taking import GroupOptions, Taker
+from slime_router.rollouts import queries
+from slime_router.rollouts.cursors import NOW, START, Cursor, ListCursor
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.groups.advantages import Baseline
-from slime_router.rollouts.groups.book import DEFAULT_SIZE, Closed
+from slime_router.rollouts.groups.delivery import Begin
 from slime_router.rollouts.groups.demand import Reading
-from slime_router.rollouts.groups.table import Choice
-from slime_router.rollouts.reader import end_of_log
-from slime_router.rollouts.store.receipts import Receipt
+from slime_router.rollouts.groups.feed import DEFAULT_SIZE, Next, Stretch
+from slime_router.rollouts.groups.readers import TRAINER, Choice
 from slime_router.rollouts.trajectories import TRAINABLE
 from slime_router.services import Services
 from slime_router.web.exchange import ExchangeResponse
@@ -30,25 +28,26 @@ from slime_router.web.exchange import ExchangeResponse
 MAX_WAIT_SECONDS = 3600
 # Entries are held back while another shard's clock is behind, and then come out though no log has grown.
 LOOK_AGAIN_SECONDS = 1
-# A page that has only passed over this many rollouts is sent, since its receipt lists them.
-MOST_PASSED_OVER = 10_000
-TAKING = ("limit", "cursor", "wait", "confirm")
 
 
 class Taking(NamedTuple):
     limit: int
     cursor: str | None
     wait: float
+    reader: str
     confirm: bool
+    ahead: bool
 
 
 async def taking(
     limit: Limit = 100,
-    cursor: Annotated[str | None, Query(description="The last `next_cursor`, or `now`.")] = None,
+    cursor: Annotated[str | None, Query(description="The last `next_cursor`, `now` or `start`.")] = None,
     wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for something.")] = 0,
-    confirm: Annotated[bool, Query(description="The cursor shows that the pages before it have arrived.")] = True,
+    reader: Annotated[str, Query(max_length=MAX_READER_NAME, description="Whose position the cursor is.")] = TRAINER,
+    confirm: Annotated[bool, Query(description="False only looks, and is no reader.")] = True,
+    ahead: Annotated[bool, Query(description="Read on, without confirming the pages before the cursor.")] = False,
 ) -> Taking:
-    return Taking(limit, cursor, wait, confirm)
+    return Taking(limit, cursor and cursor.strip(), wait, reader or TRAINER, confirm, ahead)
 
 
 Wanted = Annotated[Filter, Depends(row_filter)]
@@ -58,14 +57,15 @@ HowTaken = Annotated[Taking, Depends(taking)]
 class TrajectoryRoutes(Routes):
     def __init__(self, services: Services) -> None:
         super().__init__(services, "trajectories")
-        self._reader = services.reader
+        self._queries = services.queries
+        self._groups = services.groups
         self.router.get("/trajectories")(self.trajectories)
         self.router.get("/groups")(self.groups)
         self.router.get("/images/{digest}")(self.image)
 
     async def image(self, digest: str) -> Response:
         """The file of an image that a row's turns name."""
-        content = await reader.image(self._reader.ask, digest)
+        content = await queries.image(self._queries.ask, digest)
         return Response(content, headers={"x-content-type-options": "nosniff"}, media_type="application/octet-stream")
 
     async def trajectories(
@@ -76,17 +76,18 @@ class TrajectoryRoutes(Routes):
         finished: Annotated[bool, Query(description="Hand out finished rollouts, whole and once.")] = False,
     ) -> Response:
         """A page of trajectory rows. `metadata.KEY=` filters too."""
-        refuse_unknown(request, ("finished", *TAKING))
+        refuse_unknown(request, ("finished", *Taking._fields))
         wanted = replace(wanted, session_id=self.exchange(request).session(wanted.session_id) or None)
-        planner = self._planner(wanted)
-        if not finished and (how.wait or how.cursor == NOW):
-            raise RouterError("wait and cursor=now go by the order of finishing, so they need finished=true")
-        cursor = LogCursor(await end_of_log(planner.ask)) if how.cursor == NOW else parse_cursor(how.cursor, finished)
-        page = Page(cursor)
         if finished:
-            await self._take(request, page, wanted, how, partial(planner.fill, page, how.limit))
+            page = await self._take(request, replace(wanted, status=wanted.status or TRAINABLE), how, None)
+        elif how.wait or how.cursor in (NOW, START):
+            raise RouterError(
+                "wait, cursor=now and cursor=start go by the order of finishing, so they need finished=true"
+            )
         else:
-            await planner.fill(page, how.limit)
+            page = Page(ListCursor.parse(how.cursor))
+            await self._learn_versions(wanted)
+            await self._planner(wanted).list_rows(page, how.limit)
         return ExchangeResponse(self.config, partial(send_parts, trajectories_json(page), self.pipeline.pacer))
 
     async def groups(
@@ -100,58 +101,56 @@ class TrajectoryRoutes(Routes):
         baseline: Baseline = "mean",
     ) -> Response:
         """Complete groups, whole and once, with advantages. `metadata.KEY=` filters too."""
-        refuse_unknown(request, (*GroupOptions._fields, *TAKING))
+        refuse_unknown(request, (*GroupOptions._fields, *Taking._fields))
         if wanted.session_id:
             raise RouterError("a group has many sessions, so session_id cannot choose one: use group_id")
         wanted = replace(wanted, status=wanted.status or TRAINABLE, rolled_back=bool(wanted.rolled_back))
-        closed, options = self.services.groups.closed, GroupOptions(size, informative, normalize, baseline)
-        if how.cursor == NOW:
-            page = Page(LogCursor((await closed(Closed(size, None, 1))).end, size))
-        else:
-            page = Page(parse_group_cursor(how.cursor, size))
-        planner = self._planner(wanted)
-
-        async def fill() -> Page:
-            await fill_with_groups(page, planner, closed, options, how.limit)
-            if wanted.train is not False and isinstance(page.cursor, LogCursor):
-                asked = how.limit if "limit" in request.query_params else 1
-                taken = len(page.groups)
-                fates, page.fates, choice = page.fates, [], Choice(wanted, normalize, baseline)
-                reading = Reading(
-                    size, page.cursor.marks, taken, max(asked - taken, 0), wanted.bounds_age, fates, choice
-                )
-                await self.services.groups.note_reading(reading)
-            return page
-
-        await self._take(request, page, wanted, how, fill)
+        page = await self._take(request, wanted, how, GroupOptions(size, informative, normalize, baseline))
         return ExchangeResponse(self.config, partial(send_parts, groups_json(page), self.pipeline.pacer))
 
-    def _planner(self, wanted: Filter) -> Planner:
-        ask = partial(self._reader.ask, session=wanted.session_id)
-        return Planner(ask, wanted, self.rollouts.forest.vocabulary, self.pipeline.pacer)
+    async def _learn_versions(self, wanted: Filter) -> None:
+        if wanted.age:
+            await self._queries.learn_versions(wanted.session_id, ask_every_worker=wanted.bounds_age)
 
-    async def _take(
-        self, request: Request, page: Page, wanted: Filter, how: Taking, fill: Callable[[], Awaitable[Page]]
-    ) -> None:
-        """Fill a trainer's page, and keep a receipt for it."""
-        reader, session, start = wanted.reader(), wanted.session_id, str(page.cursor)
-        deadline = time.monotonic() + how.wait
+    def _planner(self, wanted: Filter) -> Planner:
+        async def next_stretch(asked: Next) -> Stretch:
+            stretch = await self._groups.next(asked)
+            if stretch.handouts:
+                await self._learn_versions(wanted)
+            return stretch
+
+        stores = Stores(
+            partial(self._queries.ask, session=wanted.session_id), next_stretch, self._groups.lowest_rewards
+        )
+        return Planner(stores, wanted, self.rollouts.forest.vocabulary, self.pipeline.pacer)
+
+    async def _take(self, request: Request, wanted: Filter, how: Taking, options: GroupOptions | None) -> Page:
+        """A reader's page. Whoever asks for one session passes over nothing else, and so is no reader."""
+        reader = how.reader if how.confirm and not wanted.session_id else None
+        size, train = options.size if options else 0, wanted.train is not False
+        cursor = await self._groups.begin(Begin(how.cursor, size, train, reader, confirms=not how.ahead))
+        page, deadline = Page(cursor), time.monotonic() + how.wait
+        taker = Taker(page, self._planner(wanted), options, how.limit)
+        asked = how.limit if "limit" in request.query_params else 1
+        choice = Choice(wanted, options.normalize, options.baseline) if options else Choice()
 
         async def is_over() -> bool:
-            return self.services.is_stopping or await request.is_disconnected()
+            return time.monotonic() >= deadline or self.services.is_stopping or await request.is_disconnected()
 
-        if how.confirm and how.cursor not in (None, "", NOW):
-            await self._reader.confirm(reader, start)
         while True:
-            positions = await self._reader.log_positions(session) if how.wait else []
-            await fill()
-            is_enough = page.rows or len(page.done_with) > MOST_PASSED_OVER
-            if is_enough or time.monotonic() >= deadline or await is_over():
-                break
-            if not page.more:
-                soon = min(deadline, time.monotonic() + LOOK_AGAIN_SECONDS)
-                await self._reader.until_logged(session, positions, soon, is_over)
-        if not self.config.accept_raw_logprobs:
-            page.refuse_raw_logprobs()
-        if str(page.cursor) != start:
-            await self._reader.await_receipt(Receipt(reader, str(page.cursor), start, page.done_with), session)
+            positions = await self._queries.log_positions(wanted.session_id) if how.wait else []
+            await taker.fill()
+            if not self.config.accept_raw_logprobs:
+                page.refuse_raw_logprobs()
+            is_last = taker.is_done or await is_over()
+            if reader:
+                assert isinstance(page.cursor, Cursor)
+                # What it passes over while it waits must not fill the store.
+                confirms = not is_last and bool(how.cursor) and not how.ahead
+                fates, page.fates = page.fates, []
+                wants = max(asked - len(page.groups), 0)
+                await self._groups.note_reading(Reading(reader, page.cursor, wants, fates, choice, confirms))
+            if is_last:
+                return page
+            soon = min(deadline, time.monotonic() + LOOK_AGAIN_SECONDS)
+            await self._queries.until_logged(wanted.session_id, positions, soon, is_over)

@@ -3,17 +3,15 @@
 import time
 
 from slime_router.api.routes import Routes
-from slime_router.backlog import GAUGES
+from slime_router.backlog import GAUGES, OLDEST_SHOWN
 from slime_router.errors import RouterError
 from slime_router.generation import Json
-from slime_router.rollouts.reader import OpenSessions
+from slime_router.rollouts.queries import OpenSessions
 from slime_router.services import Services
 from slime_router.shards.peers import QUICK_SECONDS
 from slime_router.versions import SavedVersions
 from slime_router.viewer.explorer import Answer, Explorer, Question, Source
 from slime_router.viewer.routes import Run, ViewerRoutes
-
-OLDEST_SHOWN = 10
 
 
 def source_of(services: Services) -> Source:
@@ -22,7 +20,7 @@ def source_of(services: Services) -> Source:
     async def versions() -> SavedVersions:
         return rollouts.versions.save()
 
-    return Source(rollouts.reader.read, services.groups.look, versions, lambda: rollouts.forest.vocabulary)
+    return Source(rollouts.queries.read, services.groups.look, versions, lambda: rollouts.forest.vocabulary)
 
 
 class LiveViewer(Routes):
@@ -61,11 +59,11 @@ class LiveViewer(Routes):
         return [*notices, *dict.fromkeys(filter(None, found.values()))]
 
     async def _trouble_here(self, _: None) -> str:
-        store = self.rollouts.store
-        if await store.is_full():
-            return "The store's disk is full, so every turn is refused."
-        if store.used_bytes > store.max_bytes and self.pipeline.stats["refused_for_room"]:
-            return "The store is at --max-disk-mb with rollouts that no trainer has taken, so new ones are refused."
+        problem = await self.rollouts.store.problem()
+        if problem:
+            return f"{problem[0].upper()}{problem[1:]}."
+        if self.pipeline.stats["refused_for_room"] and await self.rollouts.retention.is_full():
+            return "The store is at --max-disk-mb with rollouts that a reader has not passed, so new ones are refused."
         return ""
 
     async def _status(self) -> Json:
@@ -94,5 +92,6 @@ class LiveViewer(Routes):
             ]
         except RouterError:  # A shard is down, which a notice says.
             episodes = None
-        groups = [group.described(now) | {"id": f"{group.id:x}"} for one in backlogs for group in one.groups.oldest]
-        return figures | {"groups": groups, "episodes": episodes}
+        groups = [group | {"id": f"{key:x}"} for one in backlogs for key, group in one.groups.items()]
+        readers = [reader for one in backlogs for reader in one.readers]
+        return figures | {"groups": groups, "episodes": episodes, "readers": readers}

@@ -1,5 +1,6 @@
 """`export`."""
 
+import hashlib
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,7 +12,7 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 from slime_router.errors import RouterError
 from slime_router.export import files, images, sources
 from slime_router.export.formats import Format
-from slime_router.export.groups import GroupOptions
+from slime_router.export.taking import GroupOptions
 from slime_router.rollouts.filters import Filter, Layout
 from slime_router.rollouts.groups.advantages import Baseline
 from slime_router.rollouts.trajectories import TRAINABLE, Flag
@@ -133,7 +134,8 @@ def export(
     if data_dir:
         opened = sources.from_folder(data_dir.expanduser(), wanted, grouping)
     else:
-        opened = sources.from_router(base_url(url or ""), admin_key, wanted, grouping)
+        reader = _reader_of(cursor_file) if cursor_file else None
+        opened = sources.from_router(base_url(url or ""), admin_key, wanted, grouping, reader)
     out = out.expanduser()
     target = files.Target(
         out,
@@ -157,3 +159,8 @@ def export(
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     print(f"wrote {count} rows to {out}")
+
+
+def _reader_of(cursor_file: Path) -> str:
+    path = cursor_file.expanduser().resolve()
+    return f"export-{path.stem:.40}-{hashlib.sha256(bytes(path)).hexdigest()[:8]}"

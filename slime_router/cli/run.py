@@ -32,6 +32,7 @@ def run(
     grader_timeout: float = 600,
     concurrency: int | None = None,
     max_staleness: int | None = None,
+    reader: str | None = None,
     evaluate: bool = False,
     favour_informative: Annotated[bool, Parameter(alias="--favor-informative")] = False,
     prompt_field: str = "prompt",
@@ -55,6 +56,7 @@ def run(
     grader_timeout: Seconds for a grader. Then the episode fails.
     concurrency: Episodes at once. Default: as many as keep the workers full, if this machine has room for them.
     max_staleness: Start only groups that a trainer with this bound will still be able to use.
+    reader: That trainer's name as a reader. Default: `trainer`, or else the only reader of groups.
     evaluate: Report the mean reward, its standard error and pass@k, and train nothing.
     favour_informative: Let a task sit out some passes while the rewards within its groups are all equal.
     prompt_field: The field of a task that has its prompt, as text or as messages.
@@ -84,6 +86,7 @@ def run(
         grader_timeout=grader_timeout,
         concurrency=concurrency,
         max_staleness=max_staleness,
+        reader=reader,
         evaluate=evaluate,
         favour_informative=favour_informative,
         prompt_field=prompt_field,

@@ -23,6 +23,9 @@ class NoRouter:
     async def _is_current(self, key: SessionKey) -> bool:
         return False
 
+    async def _knows_owner(self, digest: bytes) -> bool:
+        return False
+
 
 def view(
     *,

@@ -20,9 +20,10 @@ from slime_router.client.calls import (
     result_of,
     shards_in,
     unless_it_has_ended,
+    unless_unknown,
 )
 from slime_router.client.paging import RETRY_SECONDS, Gathering, next_cursor
-from slime_router.client.types import GroupPage, Json, Row, RowPage, Setup
+from slime_router.client.types import GroupPage, Json, PolicyReward, Row, RowPage, Setup
 from slime_router.errors import RouterError
 
 
@@ -30,9 +31,14 @@ class Client(Api[Json]):
     """Safe to share between threads. `timeout` is in seconds; by default a call may take any time."""
 
     def __init__(
-        self, url: str = "http://127.0.0.1:30000", *, api_key: str | None = None, timeout: float | None = None
+        self,
+        url: str = "http://127.0.0.1:30000",
+        *,
+        api_key: str | None = None,
+        timeout: float | None = None,
+        owner_key: str | None = None,
     ) -> None:
-        super().__init__(url, api_key, timeout)
+        super().__init__(url, api_key, timeout, owner_key)
         self._http = httpx.Client(**self._options)
 
     def _send(self, call: Call) -> Any:
@@ -48,7 +54,14 @@ class Client(Api[Json]):
     def page(self, **query: Any) -> RowPage:
         """One reply of `GET /trajectories`. With `finished=True`, keep its `next_cursor` to take each rollout once."""
         page: RowPage = self._send(self._page_call(query))
+        if "more" in page:
+            self._note_page(query, page["next_cursor"])
         return page
+
+    def done(self) -> None:
+        """Say that the trainer has used every page that this client has read, so that the store may drop them."""
+        for call in self._confirmations():
+            self._send(call)
 
     def publish(self, path: str | os.PathLike[str], version: str | int) -> None:
         """Have every worker load these weights. What was running goes on afterwards, even if that fails."""
@@ -88,11 +101,13 @@ class Client(Api[Json]):
         while True:
             try:
                 if not gathering.add(self._send(gathering.call)):
-                    return gathering.result
+                    break
             except (RouterError, httpx.TransportError) as error:
                 if not gathering.retries(error):
-                    return gathering.result
+                    break
                 time.sleep(RETRY_SECONDS)
+        self._note_page(query, gathering.result["next_cursor"])
+        return gathering.result
 
     @contextmanager
     def session(
@@ -100,17 +115,21 @@ class Client(Api[Json]):
         session_id: str | None = None,
         *,
         delete: bool = False,
-        open: bool = False,
-        policy_reward: float | None = 0.0,
+        open: bool | None = None,
+        policy_reward: PolicyReward = "lowest",
         **setup: Unpack[Setup],
     ) -> Iterator[Session[Json]]:
-        """With `open` or any `setup` it is opened first, and has a `key`. With `delete` it is forgotten at the end.
+        """Open a session that only this client can reward. It has a `key` for its agent.
 
+        Without any `setup`, an episode that is running under that id goes on instead. With `open=False` the session is
+        only a name. With `delete` it is forgotten at the end.
         An exception that leaves the block ends the episode, as `fail` does.
         """
-        session = Session(self, session_id, policy_reward)
+        session = Session(self._as_owner(setup.get("owner_key")), session_id, policy_reward)
+        if open is None and not setup:
+            open = session_id is None or not self._is_running(session_id)
         if open or setup:
-            session.key = (self.open_session(session.id, **setup))["key"]
+            session.key = session._open(setup)["key"]
         try:
             yield session
         except BaseException as error:
@@ -120,7 +139,12 @@ class Client(Api[Json]):
             raise
         finally:
             if delete:
-                self.delete_session(session.id)
+                session._delete()
+
+    def _is_running(self, session_id: str) -> bool:
+        with unless_unknown():
+            return not (self.standing(session_id))["outcome"]
+        return False
 
     def close(self) -> None:
         self._http.close()

@@ -1,18 +1,20 @@
 """The calls that both clients have, apart from how they are sent."""
 
+import copy
 import logging
 import os
+import secrets
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, NamedTuple, TypeVar, Unpack
+from typing import Any, Generic, NamedTuple, Self, TypeVar, Unpack
 from urllib.parse import quote
 
 import httpx
 import msgspec
 
-from slime_router.client.types import Json, Settings, Setup
+from slime_router.client.types import Json, PolicyReward, Settings, Setup
 from slime_router.config import key_header
 from slime_router.errors import RouterError, message_in
 from slime_router.shards.owners import shard_of
@@ -81,8 +83,11 @@ def shards_in(health: httpx.Response) -> list[str] | None:
 class Api(Generic[R]):
     """An error reply raises `RouterError`."""
 
-    def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
+    def __init__(self, url: str, api_key: str | None, timeout: float | None, owner_key: str | None) -> None:
         self.url = base_url(url)
+        self.owner_key = owner_key or secrets.token_urlsafe()
+        self._owns_all: Json = given(owner_key=owner_key)  # With a key that it was given, it owns whatever it opens.
+        self._last_cursors: dict[tuple[str, str], str] = {}  # By reader, and by the kind of cursor.
         self._timeout = timeout
         self._shards: list[str] | None = None
         self._options: Json = {
@@ -101,6 +106,29 @@ class Api(Generic[R]):
             url = shards[shard_of(call.session, len(shards))]
         content = None if call.body is None else _encode(call.body)
         return {"method": call.method, "url": url + call.path, "content": content, "params": call.query}
+
+    def _as_owner(self, owner_key: str | None) -> Self:
+        """The same connections, under another owner's key."""
+        if owner_key is None:
+            return self
+        other = copy.copy(self)
+        other.owner_key = owner_key
+        return other
+
+    def _owners_call(self, method: str, path: str, session: str | None, body: Json) -> R:
+        return self._send(Call(method, path, session, {"owner_key": self.owner_key} | body))
+
+    def _note_page(self, query: Json, cursor: str | None) -> None:
+        """For `done`. Only looking at pages makes nobody a reader."""
+        is_readers = str(query.get("confirm", True)).lower() != "false" and not query.get("session_id")
+        if cursor and is_readers:
+            self._last_cursors[query.get("reader") or "trainer", cursor[0]] = cursor
+
+    def _confirmations(self) -> list[Call]:
+        return [
+            Call("POST", f"/readers/{quote(reader, safe='')}", None, {"cursor": cursor})
+            for (reader, _), cursor in self._last_cursors.items()
+        ]
 
     @staticmethod
     def _page_call(query: Json) -> Call:
@@ -162,16 +190,20 @@ class Api(Generic[R]):
         train: bool | None = None,
         parts: Mapping[str, float] | None = None,
         finish: bool = True,
+        replace: bool = False,
     ) -> R:
-        """Reward a session, a trajectory, a text or its tokens. Unless `finish` is false, that ends its rollout."""
+        """Reward a session, a trajectory, a text or its tokens. Unless `finish` is false, that ends its rollout.
+
+        A rollout that has ended takes another reward only with `replace`.
+        """
         target = given(session_id=session_id, trajectory_id=trajectory_id, text=text, tokens=tokens)
         labels = given(group_id=group_id, metadata=metadata, train=train)
-        body = target | labels | given(reward=float(reward), parts=parts, finish=finish)
-        return self._send(Call("POST", "/rewards", session_id, body))
+        body = target | labels | given(reward=float(reward), parts=parts, finish=finish, replace=replace)
+        return self._owners_call("POST", "/rewards", session_id, body)
 
     def rewards(self, rewards: Iterable[Mapping[str, Any]]) -> R:
         """Many at once, each a body of `POST /rewards`."""
-        return self._send(Call("POST", "/rewards", None, list(rewards)))
+        return self._send(Call("POST", "/rewards", None, [{"owner_key": self.owner_key, **one} for one in rewards]))
 
     def fail(
         self,
@@ -179,21 +211,21 @@ class Api(Generic[R]):
         *,
         group_id: str | int | None = None,
         metadata: Any = None,
-        policy_reward: float | None = 0.0,
+        policy_reward: PolicyReward = "lowest",
     ) -> R:
         """End an episode that went wrong, so that its group does not wait. The reply's `fault` says whose it was.
 
         After a reply that was cut off, malformed or too long it is the policy's: the episode gets `policy_reward`, and
         trains. Otherwise, or if that is None, it gives no row.
         """
-        body = given(
-            session_id=session_id, failed=True, group_id=group_id, metadata=metadata, policy_reward=policy_reward
-        )
-        return self._send(Call("POST", "/rewards", session_id, body))
+        body = given(session_id=session_id, failed=True, group_id=group_id, metadata=metadata)
+        if policy_reward != "lowest":
+            body["policy_reward"] = policy_reward
+        return self._owners_call("POST", "/rewards", session_id, body)
 
     def open_session(self, session_id: str, **setup: Unpack[Setup]) -> R:
         """Begin a rollout. The reply has a `base_url` and a `key` for its agent."""
-        return self._send(Call("PUT", f"/sessions/{quote(session_id, safe='')}", session_id, setup))
+        return self._send(Call("PUT", f"/sessions/{quote(session_id, safe='')}", session_id, self._owns_all | setup))
 
     def standing(self, session_id: str) -> R:
         """How a session's latest episode stands: its `outcome`, `fault`, `turns` and `sampled_tokens`."""
@@ -201,19 +233,19 @@ class Api(Generic[R]):
 
     def suspend(self, session_id: str, *, suspended: bool = True) -> R:
         """Keep a session's generations off the workers, or let them go on."""
-        return self._send(Call("POST", "/suspend", session_id, {"session_id": session_id, "suspended": suspended}))
+        return self._owners_call("POST", "/suspend", session_id, {"session_id": session_id, "suspended": suspended})
 
     def delete_session(self, session_id: str) -> R:
-        return self._send(Call("DELETE", f"/sessions/{quote(session_id, safe='')}", session_id))
+        return self._owners_call("DELETE", f"/sessions/{quote(session_id, safe='')}", session_id, {})
 
     def open_group(self, group_id: str | int, size: int, *, spare: int = 0, **setup: Unpack[Settings]) -> R:
         """Begin a group. The reply's `sessions` has a `session_id`, a `base_url` and a `key` for each agent."""
-        body = {"group_id": group_id, "size": size, "spare": spare, **setup}
+        body = {"group_id": group_id, "size": size, "spare": spare, **self._owns_all, **setup}
         return self._send(Call("PUT", f"/groups/{quote(str(group_id), safe='')}", None, body))
 
     def close_group(self, group_id: str | int) -> R:
         """Complete a group now, with the rollouts that have finished."""
-        return self._send(Call("POST", f"/groups/{quote(str(group_id), safe='')}/close", None))
+        return self._owners_call("POST", f"/groups/{quote(str(group_id), safe='')}/close", None, {})
 
     def open_groups(self, **query: Any) -> R:
         """The groups that are not complete, and whom each waits for."""
@@ -227,7 +259,7 @@ class Api(Generic[R]):
 class Session(Generic[R]):
     """A client's calls, for one rollout."""
 
-    def __init__(self, client: Api[R], session_id: str | None, policy_reward: float | None = 0.0) -> None:
+    def __init__(self, client: Api[R], session_id: str | None, policy_reward: PolicyReward = "lowest") -> None:
         self._client = client
         self._policy_reward = policy_reward
         self.id = session_id or uuid.uuid4().hex
@@ -248,10 +280,23 @@ class Session(Generic[R]):
         metadata: Any = None,
         parts: Mapping[str, float] | None = None,
         finish: bool = True,
+        replace: bool = False,
     ) -> R:
         return self._client.reward(
-            reward, session_id=self.id, group_id=group_id, metadata=metadata, parts=parts, finish=finish
+            reward,
+            session_id=self.id,
+            group_id=group_id,
+            metadata=metadata,
+            parts=parts,
+            finish=finish,
+            replace=replace,
         )
+
+    def _open(self, setup: Setup) -> R:
+        return self._client.open_session(self.id, **(setup | Setup(owner_key=self._client.owner_key)))
+
+    def _delete(self) -> R:
+        return self._client.delete_session(self.id)
 
     def fail(self, *, group_id: str | int | None = None, metadata: Any = None) -> R:
         return self._client.fail(self.id, group_id=group_id, metadata=metadata, policy_reward=self._policy_reward)
@@ -261,6 +306,16 @@ class Session(Generic[R]):
         if isinstance(error, Exception):
             return self.fail()
         return self._client.fail(self.id, policy_reward=None)
+
+
+@contextmanager
+def unless_unknown() -> Iterator[None]:
+    """Leaves the block if the router answers 404."""
+    try:
+        yield
+    except RouterError as error:
+        if error.status != 404:
+            raise
 
 
 @contextmanager

@@ -36,9 +36,11 @@ class Gathering:
     def call(self) -> Call:
         limit = min(self._count - len(self.result["groups"]), MAX_GROUPS_A_PAGE)
         wait = max(min(self._deadline - time.monotonic(), self._longest_wait), 0)
+        if not self.result["next_cursor"]:
+            wait = 0  # With a cursor, it will go on from here even if the router restarts.
         own = given(limit=limit, cursor=self.result["next_cursor"], wait=round(wait, 3))
         if self.result["groups"]:
-            own["confirm"] = False  # The caller does not have those yet.
+            own["ahead"] = True  # The caller does not have those yet.
         return Call("GET", "/groups", None, query=self._query | own)
 
     def add(self, page: GroupPage) -> bool:
@@ -46,7 +48,8 @@ class Gathering:
         result = self.result
         result["groups"] += page["groups"]
         result["next_cursor"], result["more"] = page["next_cursor"], page["more"]
-        result["skipped"] = {cause: count + result["skipped"].get(cause, 0) for cause, count in page["skipped"].items()}
+        for cause, count in page["skipped"].items():
+            result["skipped"][cause] = result["skipped"].get(cause, 0) + count
         return len(result["groups"]) < self._count and (page["more"] or time.monotonic() < self._deadline)
 
     def retries(self, error: RouterError | httpx.TransportError) -> bool:

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
 Json = dict[str, Any]
+# For a failure that is the policy's. `"lowest"` is 0 or its group's lowest reward, whichever is lower. None is no row.
+PolicyReward = float | Literal["lowest"] | None
 
 
 class Settings(TypedDict, total=False):
     """The fields that `PUT /sessions/{id}` and `PUT /groups/{id}` share."""
 
+    owner_key: str
     metadata: Any
     sampling_params: Mapping[str, Any]
     history: Literal["template", "append"]

@@ -15,7 +15,7 @@ from slime_router.errors import RawLogprobs, RouterError
 from slime_router.export.teacher import mask_unscored, teacher_fields
 from slime_router.export.trees import TreeWriter
 from slime_router.rollouts.filters import Filter
-from slime_router.rollouts.model import Reward, Rollout, Setup
+from slime_router.rollouts.model import Reward, Rollout
 from slime_router.rollouts.trajectories import (
     TRAINABLE,
     Status,
@@ -24,7 +24,7 @@ from slime_router.rollouts.trajectories import (
     leaves,
     trajectory_id,
 )
-from slime_router.versions import Versions
+from slime_router.versions import Weights
 
 Row = dict[str, Any]
 COLUMNS = ("tokens", "loss_mask", "rollout_logp")
@@ -57,11 +57,9 @@ def raw_columns(tokens: Tokens) -> dict[str, Raw]:
 
 @dataclass(frozen=True)
 class RowMaker:
-    """Its `versions` must be its own copy, because asking about `min_version` counts as seeing it."""
-
     filter: Filter
-    versions: Versions
     vocabulary: Vocabulary
+    too_old: frozenset[Weights] = frozenset()
 
     def plan(self, rollout: Rollout, *, keep_stale: bool = False) -> Plan:
         """The rows, oldest first. A sampled token trains in only one: the latest trainable one that has it."""
@@ -102,7 +100,7 @@ class RowMaker:
         return wanted.wants_path(path, rollout.setup)
 
     def _is_stale(self, path: Path) -> bool:
-        if not self.filter.judges_age:
+        if not self.too_old:
             return False
         too_old = map(self._too_old, spans_of(path))
         if self.filter.mask_stale:
@@ -110,32 +108,29 @@ class RowMaker:
         return any(too_old)
 
     def _too_old(self, span: Span) -> bool:
-        least, most, versions = self.filter.min_version, self.filter.max_staleness, self.versions
-        if self.filter.rolled_back is False and versions.was_rolled_back(span.newest, span.epoch):
-            return True
-        if least is not None and versions.rank(span.version, span.epoch) < versions.rank(least):
-            return True
-        if most is None:
-            return False
-        return max(versions.staleness(span.version, span.epoch), versions.adapters.loads - span.adapter_load) > most
+        return Weights.of(span) in self.too_old
 
-    def tokens(self, path: Path, planned: PlannedRow, setup: Setup) -> Tokens:
+    def tokens(self, rollout: Rollout, path: Path, planned: PlannedRow) -> Tokens:
         elsewhere = planned.trained_elsewhere
         if elsewhere is None:
             elsewhere = {turn.id: kept for turn, kept in path[:-1]}
-        unwanted = {turn.id: kept for turn, kept in path if not self.filter.wants_turn(turn, setup)}
+        unwanted = {turn.id: kept for turn, kept in path if not self.filter.wants_turn(turn, rollout.setup)}
         tokens = flatten(path, elsewhere | unwanted)
         if self.filter.mask_stale:
             for span in filter(self._too_old, spans_of(path)):
                 tokens.mask(span.start, span.end)
+        if rollout.setup.teacher:
+            mask_unscored(rollout, path, tokens)
         return tokens
+
+    def trains(self, rollout: Rollout, rows: list[PlannedRow]) -> bool:
+        """Whether any token of these rows has mask 1."""
+        return any(self.tokens(rollout, row.path(rollout), row).trains.any() for row in rows)
 
     def encoded(self, rollout: Rollout, planned: PlannedRow, tree: TreeWriter) -> bytes:
         """As JSON. `tree` has the rows before it."""
         path = planned.path(rollout)
-        tokens, labels = self.tokens(path, planned, rollout.setup), planned.reward or rollout.labels
-        if rollout.setup.teacher:
-            mask_unscored(rollout, path, tokens)
+        tokens, labels = self.tokens(rollout, path, planned), planned.reward or rollout.labels
         row: Row = {
             "id": trajectory_id(rollout.id, planned.turn),
             "rollout_id": f"{rollout.id:x}",

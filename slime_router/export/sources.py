@@ -1,33 +1,29 @@
 """Where an export's rows come from: a live router, or a data folder."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+from urllib.parse import quote
 
 import httpx
 import msgspec
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from msgspec import Raw, Struct
 
-from radix.spelling import Vocabulary
 from slime_router.config import key_header
 from slime_router.errors import RouterError, message_in
 from slime_router.export import pages
-from slime_router.export.cursors import parse_cursor, parse_group_cursor
-from slime_router.export.groups import GroupOptions, fill_with_groups
-from slime_router.export.pages import Planner, encoded_rows
+from slime_router.export.folder import Folder
+from slime_router.export.pages import Planner, Stores, encoded_rows
+from slime_router.export.taking import GroupOptions, Taker
 from slime_router.pacing import Pacer
+from slime_router.rollouts.cursors import ListCursor
 from slime_router.rollouts.filters import Filter
-from slime_router.rollouts.groups.book import GroupBook, Tables
-from slime_router.rollouts.groups.table import GroupTable
-from slime_router.rollouts.reader import Found, Query, answer, image
-from slime_router.rollouts.store import schema
-from slime_router.rollouts.store.encoding import SavedModel
-from slime_router.rollouts.store.folder import MOVING, ReadOnlyStore, stores
-from slime_router.rollouts.store.sqlite import SqliteFile
+from slime_router.rollouts.groups.feed import Next, Stretch, lowest_rewards, place_cursor, stretch_after
+from slime_router.rollouts.groups.table import FeedTables
+from slime_router.rollouts.queries import Found, Query, image
 
 PAGE_ROWS = 100
 
@@ -66,97 +62,71 @@ class _Router(NamedTuple):
     url: str
     wanted: Filter
     options: GroupOptions | None
-
-    def read(self, cursor: str | None, finished: bool) -> Page:
-        return self._get(cursor, finished, {"limit": PAGE_ROWS, "confirm": False})
+    reader: str | None  # Without one it only looks.
 
     def confirm(self, cursor: str) -> None:
-        self._get(cursor, True, {"limit": 1})
+        if self.reader and not self.wanted.session_id:
+            self._send("POST", f"/readers/{quote(self.reader, safe='')}", json={"cursor": cursor})
 
     def image(self, digest: str) -> bytes:
-        try:
-            response = self.http.get(f"{self.url}/images/{digest}")
-        except httpx.HTTPError as error:
-            raise RouterError(f"cannot read an image from {self.url}: {error}") from None
-        if response.is_error:
-            raise RouterError(message_in(response.content), response.status_code)
-        return response.content
+        return self._send("GET", f"/images/{digest}")
 
-    def _get(self, cursor: str | None, finished: bool, query: dict[str, Any]) -> Page:
-        query |= self.wanted.as_query() | {"cursor": cursor or ""}
+    def read(self, cursor: str | None, finished: bool) -> Page:
+        query: dict[str, Any] = self.wanted.as_query() | {"cursor": cursor or "", "limit": PAGE_ROWS}
         query |= self.options._asdict() if self.options else {"finished": finished}
+        query |= {"reader": self.reader, "ahead": True} if self.reader else {"confirm": False}
+        content = self._send("GET", "/groups" if self.options else "/trajectories", params=query)
         try:
-            response = self.http.get(f"{self.url}/{'groups' if self.options else 'trajectories'}", params=query)
-            if response.is_error:
-                raise RouterError(f"{self.url} answered {response.status_code}: {response.text[:300]}")
-            reply = msgspec.json.decode(response.content, type=_Reply)
-        except (httpx.HTTPError, msgspec.DecodeError) as error:
+            reply = msgspec.json.decode(content, type=_Reply)
+        except msgspec.DecodeError as error:
             raise RouterError(f"cannot read trajectories from {self.url}: {error}") from None
         rows = reply.trajectories + [row for group in reply.groups for row in group.trajectories]
         return Page(rows, reply.next_cursor, reply.more, reply.skipped)
 
+    def _send(self, method: str, path: str, **request: Any) -> bytes:
+        try:
+            response = self.http.request(method, self.url + path, **request)
+        except httpx.HTTPError as error:
+            raise RouterError(f"cannot read from {self.url}: {error}") from None
+        if response.is_error:
+            status = response.status_code
+            raise RouterError(f"{self.url} answered {status}: {message_in(response.content)}", status)
+        return response.content
+
 
 @contextmanager
-def from_router(url: str, key: str | None, wanted: Filter, options: GroupOptions | None = None) -> Iterator[Source]:
+def from_router(
+    url: str, key: str | None, wanted: Filter, options: GroupOptions | None = None, reader: str | None = None
+) -> Iterator[Source]:
     with httpx.Client(headers=key_header(key), timeout=600, trust_env=False) as http:
-        yield _Router(http, url, wanted, options)
-
-
-class Folder:
-    """A data folder's files, open for reading, and asked as shards would be."""
-
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self.stores = [stack.enter_context(closing(ReadOnlyStore(path))) for path in stores(folder)]
-        self._stack = stack
-        self._vocabulary: Vocabulary | None = None
-        if self.stores[0].current().get("shards", int) == MOVING:
-            raise RouterError(f"{folder} is being moved to another shard count: start the router on it to finish that")
-        self.look_for_vocabulary()
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self._vocabulary or Vocabulary()
-
-    def look_for_vocabulary(self) -> None:
-        """A router that is writing the folder may not have met its model yet."""
-        if self._vocabulary is None:
-            model = self.stores[0].current().get("model", SavedModel)
-            self._vocabulary = model.vocabulary() if model else None
-
-    async def ask(self, query: Query) -> list[Found]:
-        answers = [answer(store.current(), query) for store in self.stores]
-        for shard, found in enumerate(answers):
-            found.shard = shard
-        return answers
-
-    def groups(self, size: int) -> GroupBook:
-        """A copy of the router's, brought up to date in memory."""
-        copy, first = self._stack.enter_context(closing(SqliteFile(None, write=True))), self.stores[0].current()
-        for statement in schema.GROUPS:
-            copy.rows(statement)
-        if first.format == schema.FORMAT_VERSION:
-            with first.transaction():
-                GroupTable(copy, size).copy_from(first.file)
-
-        async def run(work: Callable[[SqliteFile], Any]) -> Any:
-            return work(copy)
-
-        return GroupBook(Tables(run, run, math.inf), self.ask, cancel=None)
+        yield _Router(http, url, wanted, options, reader)
 
 
 class _FolderSource:
     def __init__(self, folder: Folder, portal: BlockingPortal, wanted: Filter, options: GroupOptions | None) -> None:
+        self._folder = folder
         self._portal = portal
-        self._planner = Planner(folder.ask, wanted, folder.vocabulary, Pacer())
-        self._grouping = (folder.groups(options.size).closed, options) if options else None
+        self._options = options
+        self._planner = Planner(Stores(self._ask, self._next, self._lowest), wanted, folder.vocabulary, Pacer())
+
+    async def _ask(self, query: Query) -> list[Found]:
+        return [self._folder.answer(store, query) for store in self._folder.stores]
+
+    async def _next(self, asked: Next) -> Stretch:
+        return self._folder.in_feed(lambda tables: stretch_after(tables, asked))
+
+    async def _lowest(self, rollouts: list[int]) -> dict[int, float]:
+        return self._folder.in_feed(lambda tables: lowest_rewards(tables, rollouts))
 
     def read(self, cursor: str | None, finished: bool) -> Page:
-        if self._grouping:
-            ask, options = self._grouping
-            page = pages.Page(parse_group_cursor(cursor, options.size))
-            self._portal.call(fill_with_groups, page, self._planner, ask, options, PAGE_ROWS)
+        planner, options = self._planner, self._options
+        if finished or options:
+            size, train = options.size if options else 0, planner.wanted.train is not False
+            page = pages.Page(place_cursor(self._folder.in_feed(FeedTables.state), cursor, size, train))
+            self._portal.call(Taker(page, planner, options, PAGE_ROWS).fill)
         else:
-            page = self._portal.call(self._planner.fill, pages.Page(parse_cursor(cursor, finished)), PAGE_ROWS)
+            page = pages.Page(ListCursor.parse(cursor))
+            self._portal.call(planner.list_rows, page, PAGE_ROWS)
         parts = [page.planned, *(group.members for group in page.groups)]
         rows = (Raw(row) for planned in parts for row in encoded_rows(planned))
         return Page(rows, str(page.cursor), page.more, page.end()["skipped"])
@@ -165,7 +135,7 @@ class _FolderSource:
         """Only a router writes to a folder, so nothing counts as delivered."""
 
     def image(self, digest: str) -> bytes:
-        return self._portal.call(image, self._planner.ask, digest)
+        return self._portal.call(image, self._ask, digest)
 
 
 @contextmanager

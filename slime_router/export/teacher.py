@@ -14,9 +14,9 @@ FLOAT_BYTES = 4
 
 
 def mask_unscored(rollout: Rollout, path: Path, tokens: Tokens) -> None:
-    """A turn that the teacher refused cannot train. Nor can one that came after the reward, until it is scored."""
+    """A turn that the teacher refused cannot train."""
     for turn, kept in path:
-        if turn.id in rollout.scores or rollout.is_ready:
+        if turn.id in rollout.scores or (rollout.finished and not rollout.awaits_teacher):
             scored = len(rollout.scores.get(turn.id, TurnScores()).logprobs) // FLOAT_BYTES
             tokens.mask(turn.start + scored, turn.start + kept)
 

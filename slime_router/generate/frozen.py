@@ -10,7 +10,6 @@ from msgspec import structs
 from radix.forest import Forest
 from radix.pending import PendingTurn
 from radix.spelling import spell_packed
-from radix.tree import Tree
 from slime_router.config import Config
 from slime_router.errors import RouterError
 from slime_router.fleet.events import Event
@@ -26,7 +25,7 @@ from slime_router.generate.served_model import ModelFiles, ServedModel
 from slime_router.generate.workers_parser import parse_on_worker
 from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, Json, TextPrompt
 from slime_router.pacing import Pacer
-from slime_router.rollouts.cache import CachedRollout
+from slime_router.rollouts.model import Rollout
 from slime_router.text.conversation import Conversation
 from slime_router.text.ids import parse_many_ids
 
@@ -83,11 +82,11 @@ class FrozenModel:
             raise RouterError(EMPTY_PROMPT)
         if request.on_abort == "auto":  # No trainer ends its step at these workers.
             request = structs.replace(request, on_abort="resume")
-        rollout = CachedRollout(id=0, session=request.session, tree=Tree(0, request.session))
+        rollout = Rollout(0, request.session)
         return Prepared(
             request.without_prompt(),
             rollout,
-            PendingTurn(rollout.tree, 0, context=ids),
+            PendingTurn(rollout, 0, context=ids),
             served.model,
             [spell_packed(ids)],
             text=text if request.media else None,

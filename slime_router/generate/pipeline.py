@@ -143,11 +143,16 @@ class Pipeline:
                 return output
 
             try:
-                return await _all_or_none(jobs, list(starmap(run_one, enumerate(jobs))))
+                outputs = await _all_or_none(jobs, list(starmap(run_one, enumerate(jobs))))
             except RouterError as error:
                 if rollout and error.status >= 500:
                     await self.turns.note_setback(rollout, "infrastructure")
                 raise
+            if rollout and rollout.setback != "overflow":
+                is_aborted = any(output.finish_type == "abort" for output in outputs)
+                has_left = any(job.client_left for job in jobs)
+                await self.turns.note_setback(rollout, "infrastructure" if is_aborted and not has_left else "")
+            return outputs
 
     async def _prepare(self, choices: list[Job], held: AsyncExitStack) -> list[Prepared]:
         """The choices share one prompt."""

@@ -13,8 +13,9 @@ from radix.index import Index, Match, Search, not_continued
 from radix.passed_over import passed_over
 from radix.pending import PendingTurn
 from radix.spelling import spell_ids, spell_packed
+from radix.trajectory import unexpanded_ids
 from radix.tree import CachedTurn, Tree
-from radix.turn import ID_BYTES, Path, PromptText
+from radix.turn import ID_BYTES, PromptText
 from slime_router.config import Config
 from slime_router.errors import PromptTooLong, RouterError, StaleKey, WorkerError, is_overflow
 from slime_router.generate.prepared import Prepared
@@ -22,8 +23,7 @@ from slime_router.generate.resolve import resolve
 from slime_router.generate.served_model import ServedModel
 from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, TextPrompt
 from slime_router.pacing import Pacer
-from slime_router.rollouts.cache import CachedRollout
-from slime_router.rollouts.model import State
+from slime_router.rollouts.model import Rollout, State, rollout_of
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.sessions import begin_again
 from slime_router.rollouts.store.sqlite import StoreError
@@ -59,7 +59,7 @@ class Preparer:
                         await self._note(error, preparation.rollout, preparation.continued)
                 raise
 
-    async def _note(self, error: RouterError, rollout: CachedRollout | None, continued: CachedTurn | None) -> None:
+    async def _note(self, error: RouterError, rollout: Rollout | None, continued: CachedTurn | None) -> None:
         if continued and isinstance(error, PromptTooLong | WorkerError) and error.status == 400:
             await self.turns.flag(continued, "continuation_refused")
         if rollout and is_overflow(error):
@@ -67,15 +67,14 @@ class Preparer:
         elif rollout and error.status >= 500:
             await self.turns.note_setback(rollout, "infrastructure")
 
-    async def conversation(self, request: GenerationRequest, rollout: CachedRollout | None = None) -> Conversation:
+    async def conversation(self, request: GenerationRequest, rollout: Rollout | None = None) -> Conversation:
         """`rollout` is its session's."""
         assert isinstance(request.prompt, ChatPrompt)
         model = await self.served.chat_model(with_tools=bool(request.prompt.tools))
         if rollout and rollout.setup.templated_prompt:
             request = structs.replace(request, prompt=read_back(request.prompt, model.template))
         history = (rollout and rollout.setup.history) or self.config.history
-        tree = rollout.tree if rollout else None
-        return Conversation(request, model, self.rollouts.forest, tree, append=history == "append")
+        return Conversation(request, model, self.rollouts.forest, rollout, append=history == "append")
 
     async def possible_tags(self, request: GenerationRequest) -> list[bytes]:
         return (await self.conversation(request)).possible_tags
@@ -102,7 +101,7 @@ class _Preparation:
         self._pacer = preparer.pacer
         self._request = request
         self._held = held
-        self.rollout: CachedRollout | None = None  # At first the session's, and then the turn's own.
+        self.rollout: Rollout | None = None  # At first the session's, and then the turn's own.
         self.continued: CachedTurn | None = None  # The turn that the prompt goes on from, even if as a fork.
 
     async def run(self) -> Prepared:
@@ -138,19 +137,21 @@ class _Preparation:
 
     def _begin_turn(self, match: Match | None, expected: Tree | None = None) -> PendingTurn:
         request, rollout = self._request, self.rollout
-        if rollout is not None and rollout.replaced:  # While we waited.
-            rollout = self._cache.sessions.get(request.session)
+        if rollout is not None:  # It may have been replaced while we waited.
+            rollout = self._cache.sessions.get(request.session, rollout)
         if request.caller.key and (rollout is None or rollout.is_cut_off or rollout.setup.key != request.caller.key):
             raise StaleKey
-        if rollout is not None and rollout.finished and rollout.state is not State.GONE and not (match or expected):
+        if rollout is not None and rollout.state is State.DELETED:
+            raise _has_ended(rollout)
+        if rollout is not None and rollout.finished:
+            if rollout.setup.owner or (rollout.was_opened and (match or expected)):
+                raise _has_ended(rollout)
             rollout = self._held.enter_context(begin_again(self._rollouts, rollout))
         if match and not self.continued:
             self.continued = match.cached
-        if rollout is None and expected:
-            rollout = self._cache.owner(expected)
+        if rollout is None and expected and not expected.finished:
+            rollout = rollout_of(expected)
         self.rollout, pending = self._held.enter_context(self._preparer.turns.begin(request.session, match, rollout))
-        if self.rollout.is_cut_off and self.rollout.session:
-            raise RouterError(f"the episode of session {request.session!r:.80} has ended, so it cannot go on", 409)
         return pending
 
     def _begin_after(self, index: Index, key: bytes, match: Match | None, prompt: Composed) -> PendingTurn:
@@ -158,7 +159,7 @@ class _Preparation:
         if not fork and not prompt.is_chat:
             passed = passed_over(index, key, search_for(self._request), match, self._forest.vocabulary)
             tree = passed.cached.tree if passed else None
-            if passed and tree and tree.state != "loading" and (self.rollout or not self._cache.owner(tree).finished):
+            if passed and tree and tree.indexing != "loading" and (self.rollout or not tree.finished):
                 fork = passed.fork
                 if fork == "edited":
                     expected = tree
@@ -204,7 +205,7 @@ class _Preparation:
         prompt = conversation.compose()
         self._request = conversation.resolved(self._request)
         if prompt.expected_tree:
-            self._held.enter_context(self._cache.pinned(self._cache.owner(prompt.expected_tree)))
+            self._held.enter_context(self._cache.pinned(rollout_of(prompt.expected_tree)))
             self.continued = prompt.expected
         prepared = await self._from_text(prompt)
         prepared.conversation = conversation
@@ -257,6 +258,12 @@ class _Preparation:
         return prepared
 
 
+def _has_ended(rollout: Rollout) -> RouterError:
+    return RouterError(
+        f"the episode of {rollout.name} has ended, so it takes no more turns until it is opened again", 409
+    )
+
+
 def _bound_response(prepared: Prepared) -> None:
     """A trajectory's response is all that follows its first prompt."""
     request, pending, most = prepared.request, prepared.pending, prepared.rollout.setup.max_response_length
@@ -274,8 +281,3 @@ def _text_after(match: Match, key: bytes) -> PromptText:
     assert entry is not None
     anchor = entry.reply_end if match.after_reply else entry.prompt_end
     return PromptText(match.after_reply, key[anchor.depth :])
-
-
-def unexpanded_ids(path: Path) -> bytes:
-    """A path's ids with each media placeholder written once, since the worker expands it on every request."""
-    return b"".join((turn.unexpanded or turn.context) + turn.sampled[: kept * ID_BYTES] for turn, kept in path)

@@ -15,7 +15,7 @@ from slime_router.fleet.scheduler import Lease
 from slime_router.fleet.worker import Worker
 from slime_router.generate.output import Output
 from slime_router.generation import GenerationRequest, Json
-from slime_router.rollouts.cache import CachedRollout
+from slime_router.rollouts.model import Rollout
 from slime_router.text.conversation import Conversation
 from slime_router.text.ids import parse_ids
 from slime_router.text.model import Model
@@ -26,7 +26,7 @@ class Prepared:
     """It holds all that is needed of its ancestors, which may be deleted."""
 
     request: GenerationRequest  # With what its session and its chat imply.
-    rollout: CachedRollout
+    rollout: Rollout
     pending: PendingTurn
     model: Model
     ids: list[bytes]  # What the worker gets: pieces that join to what `spell_ids` writes.
@@ -52,7 +52,7 @@ class Prepared:
 
         def first_prompt() -> bytes:
             first = next(iter(pending.tree.turns.values()), None)
-            return first.turn.context if first else pending.context
+            return first.context if first else pending.context
 
         has_begun = bool(pending.tree.turns or sampled)
         budget = self.request.sampling.budget
@@ -62,9 +62,9 @@ class Prepared:
     def gap(self) -> float | None:
         """The time since its rollout's last reply. None for a first turn, and for one that resumes an aborted reply."""
         last = next(reversed(self.pending.tree.turns.values()), None)
-        if last is None or last.turn.finish == "abort":
+        if last is None or last.finish == "abort":
             return None
-        return time.time() - seconds(last.turn.id)
+        return time.time() - seconds(last.id)
 
     def as_text(self) -> str:
         return self.model.encoder.vocabulary.decode(unpack_ids(parse_ids(b"".join(self.ids), 2**32)))

@@ -13,11 +13,11 @@ import numpy as np
 from radix import experts
 from radix.pending import PendingTurn
 from radix.spelling import Alignment, spell_ids
-from radix.trajectory import flatten
+from radix.trajectory import flatten, unexpanded_ids
 from radix.turn import Span, pack_ids, pack_logprobs, unpack_ids
 from slime_router.generate.execute import Execution
 from slime_router.generate.output import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, MaskedSpan, Output
-from slime_router.generate.prepare import search_for, unexpanded_ids
+from slime_router.generate.prepare import search_for
 from slime_router.generate.prepared import Prepared
 from slime_router.generation import GenerationRequest, LogprobsMode
 from slime_router.rollouts.model import State
@@ -68,13 +68,13 @@ class Recorder:
         request, sent = prepared.request, prepared.pending
         # Ids with their placeholders unexpanded match no recorded turn, though the processed ones may.
         is_linked = (request.as_text or sent.parent) and flatten(sent.path()).ids.tolist() == ids[: sent.reused]
-        if is_linked or prepared.rollout.state is State.GONE:
+        if is_linked or prepared.rollout.state is State.DELETED:
             sent.context = pack_ids(ids[sent.reused :])
             sent.spelled_context = b""
             yield prepared.rollout, sent
             return
         match = self._forest.by_ids.find_one(spell_ids(ids), search_for(request))
-        if match and match.cached.tree.state == "loading":
+        if match and match.cached.tree.indexing == "loading":
             match = None
         with self._turns.begin(request.session, match, prepared.rollout) as (rollout, pending):
             pending.context = pack_ids(ids[pending.reused :])
@@ -130,8 +130,9 @@ class Recorder:
             flags=tuple(dict.fromkeys(flags)),
             **extras,
         )
-        if await self._turns.record(rollout, pending, turn, alignment.text, _images(request)):
-            output.rollout = rollout.id
+        recorded_in = await self._turns.record(rollout, pending, turn, alignment.text, _images(request))
+        if recorded_in is not None:
+            output.rollout = recorded_in.id
             self._count(pending, turn.length)
 
     def _masked(self, request: GenerationRequest, logprobs: list[Any], spans: list[MaskedSpan]) -> list[float]:

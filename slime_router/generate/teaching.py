@@ -18,7 +18,6 @@ from slime_router.errors import BadParameter, RouterError
 from slime_router.generate.frozen import FrozenModel, Models
 from slime_router.generate.job import Job
 from slime_router.generation import MINUS_INFINITY, PROBE_PREFIX, GenerationRequest, IdsPrompt, Sampling, Score, new_rid
-from slime_router.rollouts.cache import CachedRollout
 from slime_router.rollouts.model import Rollout, State, TurnScores
 from slime_router.rollouts.records import ScoresRecord
 from slime_router.rollouts.rollouts import Rollouts
@@ -110,7 +109,7 @@ class Teaching:
             line.being_scored.remove(rollout_id)
         self._begin_some(teacher)
 
-    async def _score_some(self, teacher: FrozenModel, rollout: CachedRollout) -> bool:
+    async def _score_some(self, teacher: FrozenModel, rollout: Rollout) -> bool:
         """One request, for the newest turn that needs it and those before it. False if there is nothing to do now."""
         has_cache = all(worker.engine.scores_from_cache for worker in teacher.served.fleet.live())
         unscored = rollout.unscored
@@ -145,14 +144,14 @@ class Teaching:
             await self._commit(rollout, turn, _packed(own, rollout.setup.teacher_top_k))
         return True
 
-    async def _give_up_on(self, rollout: CachedRollout, turn: Turn, error: RouterError) -> None:
+    async def _give_up_on(self, rollout: Rollout, turn: Turn, error: RouterError) -> None:
         logger.warning("session=%r: a turn will not train, since the teacher refused it: %s", rollout.session, error)
         self._rollouts.stats["tokens_masked.refused_by_teacher"] += turn.length
         await self._commit(rollout, turn, TurnScores())
 
-    async def _commit(self, rollout: CachedRollout, turn: Turn, scores: TurnScores) -> None:
-        async with self._rollouts.lock(rollout.id):
-            if rollout.state is not State.GONE:
+    async def _commit(self, rollout: Rollout, turn: Turn, scores: TurnScores) -> None:
+        async with self._rollouts.deciding(rollout):
+            if rollout.state is not State.DELETED:
                 await self._rollouts.commit(rollout, ScoresRecord(turn.id, scores))
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
@@ -19,12 +20,16 @@ logger = logging.getLogger(__name__)
 WORKERS_SECONDS = 5  # How long a list of the trainer's workers is taken to hold.
 TEACHER_POLL_SECONDS = 0.5
 
+OWNER_KEY = secrets.token_urlsafe()  # Of every session that this process opens. No agent gets it.
+
+NO_ROW: Json = {"failed": True, "policy_reward": None}  # Ends an episode that must not train.
+
 ListWorkers = Callable[[], Awaitable[Iterable[str]]]
 
 
 class Connection:
     def __init__(self, url: str, key: str | None) -> None:
-        self.client = AsyncClient(url, api_key=key)
+        self.client = AsyncClient(url, api_key=key, owner_key=OWNER_KEY)
         self._registered: set[str] = set()
         self._version = -1  # That the workers were last told.
         self._following = asyncio.Lock()
@@ -84,9 +89,10 @@ class Connection:
             return {}
         return dict(result)
 
-    async def is_policys_fault(self, session: str, policy_reward: float) -> bool:
-        """End an episode whose agent raised. After a reply that was cut off, malformed or too long, it trains."""
-        return (await self.end(session, failed=True, policy_reward=policy_reward)).get("fault") == "policy"
+
+def failure(policy_reward: float | None) -> Json:
+    """Ends an episode whose agent raised. After a reply that was cut off, malformed or too long, it trains."""
+    return {"failed": True} if policy_reward is None else {"failed": True, "policy_reward": policy_reward}
 
 
 @functools.lru_cache(maxsize=4)

@@ -18,8 +18,8 @@ from slime_router.errors import RouterError
 from slime_router.export.images import train_inputs
 from slime_router.generation import Json
 from slime_router.integrations import samples, settings
-from slime_router.integrations.connection import connection
-from slime_router.integrations.samples import REPORTED, SESSION, Branches, Peers
+from slime_router.integrations.connection import NO_ROW, connection, failure
+from slime_router.integrations.samples import REPORTED, SESSION, TAKES_LOWEST, Branches, Peers
 from slime_router.integrations.settings import setting
 
 logger = logging.getLogger(__name__)
@@ -93,10 +93,13 @@ class Episode:
     _ending: ClassVar[set[asyncio.Future[None]]] = set()
 
     def __init__(self, call: Call, sample: Any) -> None:
+        self._is_second_try = SESSION in sample.metadata
         self.session = sample.metadata[SESSION] = uuid.uuid4().hex
         self.router = connection(settings.router_url(call.args), setting(call.args, "admin_key"))
         self.was_suspended = False
+        self._ended_with: Json = {}
         sample.metadata.pop(REPORTED, None)
+        sample.metadata.pop(TAKES_LOWEST, None)
         sample.reward, sample.remove_sample = None, False
         self.sample = copy.copy(sample)  # So that only the trainer holds its own.
         self._call = call
@@ -109,7 +112,9 @@ class Episode:
         if not self._call.evaluation:
             settings.check(args, self.sample)
         agent = settings.load_agent(args)
-        setup = settings.setup_for(args, self.sample, self._call.sampling, self._call.evaluation)
+        setup = settings.setup_for(
+            args, self.sample, self._call.sampling, self._call.evaluation, is_second_try=self._is_second_try
+        )
         try:
             await self.follow_workers()
             opened = await client.open_session(self.session, **setup)
@@ -161,15 +166,28 @@ class Episode:
 
     async def samples(self) -> Branches:
         """Once the agent has returned, or raised."""
+        branches = await self._samples()
+        if self._has_teacher and self._ended_with:
+            await self.router.end(self.session, **self._ended_with)
+        return branches
+
+    async def _end(self, fields: Json) -> Json:
+        """With a teacher, the store must keep the rollout until we have its scored rows."""
+        self._ended_with = fields
+        return await self.router.end(self.session, delivered=not self._has_teacher, **fields)
+
+    async def _samples(self) -> Branches:
         try:
             reward = self.agent.result()
         except Exception:  # The agent is the user's own program.
-            reward = float(setting(self._args, "policy_reward") or 0)
-            if not await self.router.is_policys_fault(self.session, reward):
+            given = setting(self._args, "policy_reward")
+            reward = None if given in (None, "") else float(given)
+            if (await self._end(failure(reward))).get("fault") != "policy":
                 logger.exception("the agent of session %s failed, so its sample will not train", self.session)
                 return self._failed()
             self.sample.metadata[REPORTED] = True
-            reward = self._as_trainers(reward)
+            self.sample.metadata[TAKES_LOWEST] = reward is None and not self._is_scored_later
+            reward = self._as_trainers(reward or 0.0)
         else:
             reward = self.sample.reward if reward is None else reward
             await self._report(self.sample, reward)
@@ -179,13 +197,13 @@ class Episode:
                 "the agent of session %s sampled nothing that can train: does it use base_url?", self.session
             )
             if reward is None:
-                await self.router.end(self.session, failed=True)
+                await self._end(NO_ROW)
             return self._failed()
         branches = await self._rewarded(Branches([await self._branch(row) for row in rows]), reward)
         return await self._with_scores(branches, was_finished=reward is not None) if self._has_teacher else branches
 
     async def _with_scores(self, branches: Branches, *, was_finished: bool) -> Branches:
-        """A rollout's rows have all of the teacher's scores only once it has its reward. Only then is it delivered."""
+        """A rollout's rows have all of the teacher's scores only once it has its reward."""
         reward = branches.reward
         if not was_finished:
             branches = Branches([await self._branch(row) for row in await self._rows()])
@@ -193,7 +211,6 @@ class Episode:
             return self._failed()
         if not all(getattr(branch, "teacher_log_probs", None) for branch in branches):
             raise settings.refuse(self._args, "with a teacher, each episode needs a reward that is a number")
-        await self._report(branches[0], reward)
         branches.reward = reward
         return branches
 
@@ -215,7 +232,7 @@ class Episode:
         fields = samples.reward_fields(reward, key)
         if not fields or getattr(self._args, "group_rm", False):
             return {}
-        result = await self.router.end(self.session, **fields)
+        result = await self._end(fields)
         sample.metadata[REPORTED] = bool(result)
         return result
 

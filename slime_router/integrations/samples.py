@@ -12,8 +12,9 @@ from slime_router.client import Row
 from slime_router.export.shapes import Shaper
 from slime_router.integrations import settings
 
-SESSION = "slime_router_session"  # In a sample's metadata, as is the next.
+SESSION = "slime_router_session"  # In a sample's metadata, as are the next two.
 REPORTED = "slime_router_reported"
+TAKES_LOWEST = "slime_router_takes_lowest"  # Its reward is 0 or its group's lowest, whichever is lower.
 FILLED = ("tokens", "response", "response_length", "loss_mask", "rollout_log_probs", "weight_versions",
           "rollout_routed_experts", "rollout_top_p_token_ids", "rollout_top_p_token_offsets", "rollout_topk_token_ids",
           "rollout_topk_log_probs", "teacher_log_probs")  # fmt: skip
@@ -21,6 +22,17 @@ FILLED = ("tokens", "response", "response_length", "loss_mask", "rollout_log_pro
 
 def has_failed(sample: Any) -> bool:
     return SESSION in sample.metadata and sample.status.value == "failed"
+
+
+def with_lowest_rewards(samples: list[Any], rewards: list[float]) -> list[float]:
+    lowest: dict[Any, float] = {}
+    for sample, reward in zip(samples, rewards, strict=True):
+        if not has_failed(sample):
+            lowest[sample.group_index] = min(lowest.get(sample.group_index, reward), reward)
+    return [
+        lowest[sample.group_index] if sample.metadata.get(TAKES_LOWEST) and not has_failed(sample) else reward
+        for sample, reward in zip(samples, rewards, strict=True)
+    ]
 
 
 def set_status(sample: Any, status: str) -> None:

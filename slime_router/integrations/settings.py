@@ -3,6 +3,7 @@
 import logging
 import os
 import pkgutil
+import secrets
 import signal
 import sys
 import threading
@@ -20,6 +21,7 @@ SCALED = ("grpo", "gspo", "cispo")
 CENTRED = (*SCALED, "reinforce_plus_plus_baseline")
 # They shape only a reply's text, which an agent must get as its API promises.
 NOT_FORCED = ("no_stop_trim", "skip_special_tokens", "spaces_between_special_tokens")
+LAUNCH = secrets.token_hex(4)  # A trainer that is launched again counts its groups again.
 
 
 class Misconfigured(BaseException):
@@ -106,12 +108,18 @@ def replays_masks(sample: Any, sampling: Json) -> bool:
     return hasattr(sample, "rollout_sampling_mask") and Sampling(sampling).truncation in ("top_k", "top_p")
 
 
-def setup_for(args: Any, sample: Any, sampling: Json, evaluation: bool) -> Setup:
+def group_name(sample: Any) -> str | None:
+    return None if sample.group_index is None else f"{LAUNCH}-{sample.group_index}"
+
+
+def setup_for(args: Any, sample: Any, sampling: Json, evaluation: bool, *, is_second_try: bool) -> Setup:
+    """A second try has no group at the router, where the first has its place."""
+
     def for_training(name: str) -> Any:
         return not evaluation and getattr(args, name, None)
 
     setup = {
-        "group_id": None if evaluation else sample.group_index,
+        "group_id": None if evaluation or is_second_try else group_name(sample),
         "train": not evaluation,
         "metadata": {"index": sample.index},
         "sampling_params": {name: one for name, one in sampling.items() if name not in NOT_FORCED and one is not None},

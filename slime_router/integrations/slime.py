@@ -10,9 +10,10 @@ from typing import Any
 from slime_router.client import Client
 from slime_router.errors import RouterError
 from slime_router.generation import Json
+from slime_router.integrations.connection import OWNER_KEY
 from slime_router.integrations.episodes import Call, play
-from slime_router.integrations.samples import REPORTED, SESSION, has_failed, reward_fields
-from slime_router.integrations.settings import SCALED, router_url, setting, takes_baselines, trainer_of
+from slime_router.integrations.samples import REPORTED, SESSION, has_failed, reward_fields, with_lowest_rewards
+from slime_router.integrations.settings import SCALED, group_name, router_url, setting, takes_baselines, trainer_of
 from slime_router.rollouts.groups.advantages import advantages
 
 __all__ = ["generate", "group_baseline", "report", "report_evaluation"]
@@ -38,7 +39,7 @@ def group_baseline(args: Any, samples: list[Any]) -> tuple[list[float], list[flo
     """The trainer's own rewards and advantages, but with groups found by name, and each rollout counted once."""
     # A reward model of groups scores after `generate`, and the asynchronous rollouts call no other hook.
     _post(args, _rewards(args, (one for one in samples if SESSION in one.metadata), args.reward_key, {}))
-    rewards = [sample.get_reward_value(args) for sample in samples]
+    rewards = with_lowest_rewards(samples, [sample.get_reward_value(args) for sample in samples])
     if not takes_baselines(args):
         return rewards, rewards
     groups: dict[Any, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -88,12 +89,16 @@ def _rewards(args: Any, samples: Iterable[Any], reward_key: str | None, labels: 
         elif given := _reward(sample, reward_key, labels):
             # Only under this policy does slime send its session.
             has_session = getattr(args, "router_policy", None) == "consistent_hashing"
-            yield given | {"tokens": sample.tokens} | ({"session_id": sample.session_id} if has_session else {})
+            yield (
+                given
+                | {"tokens": sample.tokens, "group_id": group_name(sample)}
+                | ({"session_id": sample.session_id} if has_session else {})
+            )
     for session, (sample, *_) in by_session.items():
         is_news = labels or not sample.metadata.get(REPORTED)
         if is_news and not has_failed(sample) and (given := _reward(sample, reward_key, labels)):
             sample.metadata[REPORTED] = True
-            yield given | {"session_id": session}
+            yield given | {"session_id": session, "replace": bool(labels)}
 
 
 def _reward(sample: Any, reward_key: str | None, labels: Json) -> Json:
@@ -101,7 +106,7 @@ def _reward(sample: Any, reward_key: str | None, labels: Json) -> Json:
     fields = reward_fields(sample.reward, reward_key)
     if not fields:
         return {}
-    return fields | {"group_id": sample.group_index, "metadata": {"index": sample.index}, "delivered": True} | labels
+    return fields | {"metadata": {"index": sample.index}, "delivered": True} | labels
 
 
 def _post(args: Any, rewards: Iterable[Json]) -> None:
@@ -110,7 +115,9 @@ def _post(args: Any, rewards: Iterable[Json]) -> None:
         waiting = list(rewards)
         if not waiting:
             return
-        with Client(router_url(args), api_key=setting(args, "admin_key"), timeout=REPORT_SECONDS) as client:
+        with Client(
+            router_url(args), api_key=setting(args, "admin_key"), timeout=REPORT_SECONDS, owner_key=OWNER_KEY
+        ) as client:
             for first in range(0, len(waiting), REWARDS_AT_ONCE):
                 try:
                     client.rewards(waiting[first : first + REWARDS_AT_ONCE])

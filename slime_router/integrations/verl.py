@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
@@ -18,11 +19,22 @@ from slime_router.errors import RouterError
 from slime_router.export.images import opened
 from slime_router.export.shapes import Shaper
 from slime_router.generation import Json
-from slime_router.integrations.connection import connection
+from slime_router.integrations.connection import NO_ROW, connection, failure
 from slime_router.text.layers import experts_top_k
 from slime_router.text.model import model_folder
 
 __all__ = ["AgentLoop"]
+
+
+class GroupRewards(list[asyncio.Future[float | None]]):
+    """What the agents of one prompt return. verl starts them together, in one process."""
+
+    async def lowest(self) -> float:
+        await asyncio.wait(self)
+        return min(reward for one in self if (reward := one.result()) is not None)
+
+
+_groups: WeakValueDictionary[str, GroupRewards] = WeakValueDictionary()  # By uid, while any of its agents runs.
 
 
 class AgentLoop(AgentLoopBase):  # type: ignore[misc]
@@ -33,7 +45,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         *args: Any,
         url: str,
         agent: str,
-        policy_reward: float = 0.0,
+        policy_reward: float | None = None,
         train_model: str | None = None,
         **kwargs: Any,
     ) -> None:
@@ -60,27 +72,43 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
             yield "leave out data.mm_processor_kwargs, which the workers' own processors would not follow"
 
     async def run(self, sampling_params: Json, **sample: Any) -> Any:
+        own: asyncio.Future[float | None] = asyncio.get_running_loop().create_future()
+        group = _groups.setdefault(sample.get("uid") or uuid.uuid4().hex, GroupRewards())
+        group.append(own)
+        try:
+            return await self._run(sampling_params, sample, own, group)
+        finally:
+            if not own.done():
+                own.set_result(None)
+
+    async def _run(
+        self, sampling_params: Json, sample: Json, own: asyncio.Future[float | None], group: GroupRewards
+    ) -> Any:
         router, session = self._router, uuid.uuid4().hex
         await router.follow(self.server_manager._load_balancer.get_all_servers.remote)
         await self._compare_templates()
         first_step, began = await self._step_of_weights(), time.monotonic()
         given = await router.client.open_session(session, **self._setup(sampling_params, sample))
+        takes_lowest = False
         try:
             reward = await self._agent(given["base_url"], given["key"], sample)
         except Exception:
-            if not await router.is_policys_fault(session, self._policy_reward):
+            if (await router.end(session, **failure(self._policy_reward))).get("fault") != "policy":
                 raise  # verl then leaves out the prompt.
-            reward = self._policy_reward
+            reward, takes_lowest = self._policy_reward or 0.0, self._policy_reward is None
         except asyncio.CancelledError:
-            await router.end(session, failed=True)
+            await router.end(session, **NO_ROW)
             raise
         else:
             if reward is not None:
                 await router.end(session, reward=float(reward))
+        own.set_result(None if reward is None else float(reward))
         rows = await router.rows(session, routed_experts=self._replays_routing)
         if not rows:
             raise RouterError(f"the agent of session {session} sampled nothing that can train: does it use base_url?")
         steps = {"min_global_steps": first_step, "max_global_steps": await self._step_of_weights()}
+        if takes_lowest:
+            reward = await group.lowest()
         outputs = []
         for row in reversed(rows):  # verl scores the last, and gives its reward to the others.
             outputs.append(await self._output(row, await router.images(row), reward, steps))

@@ -10,8 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from msgspec.structs import replace
 
 from radix.forest import Forest, NewTurn
-from radix.tree import Tree
-from slime_router.rollouts.model import Rollout, State, TurnScores
+from slime_router.rollouts.model import Rollout, TurnScores
 from slime_router.rollouts.records import Record, ScoresRecord, TurnRecord, apply
 
 # The Python objects around a rollout and around a reward, as measured by tracemalloc.
@@ -20,131 +19,124 @@ REWARD_BYTES = 350
 NO_SCORES = TurnScores()
 
 
-class CachedRollout(Rollout, gc=False, eq=False, kw_only=True):
-    tree: Tree
-    replaces: int = 0  # The rollout that its session had before.
-    pins: int = 0
-    size: int = 0  # Apart from its turns.
-
-
 class Cache:
     def __init__(self, max_bytes: float) -> None:
         self.max_bytes = max_bytes
         self.forest = Forest()
-        self.rollouts: dict[int, CachedRollout] = {}
-        self.sessions: dict[str, CachedRollout] = {}  # The latest rollout of each.
-        self.on_evict: Callable[[CachedRollout], None] | None = None  # Called just before.
+        self.rollouts: dict[int, Rollout] = {}
+        self.sessions: dict[str, Rollout] = {}  # The latest rollout of each.
+        # By the id of a rollout that has no record yet: the one that it is to replace, which is pinned until then.
+        self.predecessors: dict[int, Rollout] = {}
+        self.on_evict: Callable[[Rollout], None] | None = None  # Called just before.
         self.evicted: Counter[str] = Counter()
+        self._pins: dict[int, int] = {}
+        self._sizes: dict[int, int] = {}  # Apart from the turns.
         self._own_bytes = 0
         # Those without a pin, the longest unused first. An open one is the likelier to be needed again.
-        self._ended: OrderedDict[int, CachedRollout] = OrderedDict()
-        self._open: OrderedDict[int, CachedRollout] = OrderedDict()
+        self._ended: OrderedDict[int, Rollout] = OrderedDict()
+        self._open: OrderedDict[int, Rollout] = OrderedDict()
 
     @property
     def bytes_used(self) -> int:
         return self.forest.bytes_used + self._own_bytes
 
-    def owner(self, tree: Tree) -> CachedRollout:
-        return self.rollouts[tree.id]
+    def is_pinned(self, rollout_id: int) -> bool:
+        return rollout_id in self._pins
+
+    def _has(self, rollout: Rollout) -> bool:
+        return self.rollouts.get(rollout.id) is rollout
 
     @contextmanager
-    def pinned(self, rollout: CachedRollout) -> Iterator[CachedRollout]:
-        """One that has no record when its last pin ends is forgotten."""
-        if not rollout.pins:
-            self._leave_line(rollout)
-        rollout.pins += 1
+    def pinned(self, rollout: Rollout) -> Iterator[Rollout]:
+        """A rollout that has no record when its last pin ends is forgotten."""
+        self._pin(rollout)
         try:
             yield rollout
         finally:
-            rollout.pins -= 1
-            if not rollout.pins:
-                self._release(rollout)
+            self._unpin(rollout)
 
-    def _leave_line(self, rollout: CachedRollout) -> None:
+    def _pin(self, rollout: Rollout) -> None:
+        self._leave_line(rollout)
+        self._pins[rollout.id] = self._pins.get(rollout.id, 0) + 1
+
+    def _unpin(self, rollout: Rollout) -> None:
+        self._pins[rollout.id] -= 1
+        if self._pins[rollout.id]:
+            return
+        del self._pins[rollout.id]
+        if not self._has(rollout):
+            return
+        if not rollout.changed:
+            self.drop(rollout)
+            return
+        line = self._ended if rollout.finished or rollout.replaced else self._open
+        line[rollout.id] = rollout
+        self._evict()
+
+    def _leave_line(self, rollout: Rollout) -> None:
         self._open.pop(rollout.id, None)
         self._ended.pop(rollout.id, None)
 
-    def _release(self, rollout: CachedRollout) -> None:
-        if rollout.state is State.GONE:
-            return
-        if rollout.changed:
-            line = self._ended if rollout.finished or rollout.replaced else self._open
-            line[rollout.id] = rollout
-            self._evict()
-            return
-        self.drop(rollout)
-        earlier = self.rollouts.get(rollout.replaces)
-        if earlier is not None and not rollout.replaced:  # Nothing came of using its id again.
-            earlier.replaced = False
-            self.sessions[earlier.session] = earlier
-            self.show(earlier)
-
-    def begin(self, rollout_id: int, session: str) -> AbstractContextManager[CachedRollout]:
-        """An empty rollout, pinned. It replaces the one that the session has."""
-        rollout = CachedRollout(id=rollout_id, session=session, tree=Tree(rollout_id, session))
+    def begin(self, rollout_id: int, session: str) -> AbstractContextManager[Rollout]:
+        """An empty rollout, pinned. With its first record it replaces the one that the session has."""
         earlier = self.sessions.get(session)
         if earlier is not None:
-            rollout.replaces, earlier.replaced = earlier.id, True
-            self.show(earlier)
+            self.predecessors[rollout_id] = earlier
+            self._pin(earlier)
+        rollout = Rollout(rollout_id, session)
+        if session:
+            self.sessions[session] = rollout
         return self._enter(rollout)
 
-    def begin_loading(self, stored: Rollout) -> AbstractContextManager[CachedRollout]:
-        """A stored rollout, pinned. Its turns are still to be given to `index`, and then it to `show`."""
-        fields = {name: getattr(stored, name) for name in stored.__struct_fields__}
-        fields["scores"] = dict.fromkeys(stored.scores, NO_SCORES)
-        rollout = CachedRollout(**fields, tree=Tree(stored.id, stored.session, "loading"))
-        rollout.replaced |= stored.session in self.sessions  # By one that has no record yet.
-        return self._enter(rollout)
-
-    def _enter(self, rollout: CachedRollout) -> AbstractContextManager[CachedRollout]:
-        self.rollouts[rollout.id] = rollout
+    def begin_loading(self, rollout: Rollout) -> AbstractContextManager[Rollout]:
+        """A stored rollout, pinned. Its turns are still to be added to the forest."""
+        rollout.indexing, rollout.scores = "loading", dict.fromkeys(rollout.scores, NO_SCORES)
         if rollout.session and not rollout.replaced:
-            self.sessions[rollout.session] = rollout
+            self.sessions.setdefault(rollout.session, rollout)
+        return self._enter(rollout)
+
+    def _enter(self, rollout: Rollout) -> AbstractContextManager[Rollout]:
+        self.rollouts[rollout.id] = rollout
         self._measure(rollout)
         return self.pinned(rollout)
 
-    def show(self, rollout: CachedRollout) -> None:
-        """Let prompts find it, as its session's latest rollout or as an earlier one."""
-        if rollout.state is not State.GONE:
-            rollout.tree.state = "superseded" if rollout.replaced else "current"
-
-    def index(self, rollout: CachedRollout, new: NewTurn) -> None:
-        # The forest's copy shares its long parts with other turns.
-        rollout.turns[new.turn.id] = self.forest.add(rollout.tree, new).turn
-
-    def apply(self, rollout: CachedRollout, record: Record, stamp: int, new: NewTurn | None = None) -> None:
+    def apply(self, rollout: Rollout, record: Record, stamp: int, new: NewTurn | None = None) -> None:
         """`new` is a turn record's turn, with its spellings."""
-        if rollout.state is State.GONE:
+        if not self._has(rollout):
             return
         if isinstance(record, ScoresRecord):  # Only readers need the values, and they read the store.
             record = replace(record, scores=NO_SCORES)
         apply(rollout, record, stamp)
-        if isinstance(record, TurnRecord):
-            self.index(rollout, new or NewTurn(record.turn, record.prompt_text))
-        else:
+        if new is not None:
+            self.forest.add(rollout, new)
+        if not isinstance(record, TurnRecord):
             self._measure(rollout)
+        if rollout.changed and rollout.id in self.predecessors:
+            self._unpin(self.predecessors.pop(rollout.id))
 
-    def _measure(self, rollout: CachedRollout) -> None:
+    def _measure(self, rollout: Rollout) -> None:
         size, setup = ROLLOUT_BYTES, rollout.setup
         for reward in rollout.rewards.values():
             size += REWARD_BYTES + len(reward.metadata) + sum(100 + len(name) for name in reward.parts or ())
         if rollout.was_opened:
             size += REWARD_BYTES + len(setup.metadata) + len(setup.sampling) + len(setup.template_arguments)
-        self._own_bytes += size - rollout.size
-        rollout.size = size
+        self._own_bytes += size - self._sizes.get(rollout.id, 0)
+        self._sizes[rollout.id] = size
 
-    def drop(self, rollout: CachedRollout) -> None:
-        """Requests in flight that belong to it see that it is gone, and record nothing."""
-        if rollout.state is State.GONE:
+    def drop(self, rollout: Rollout) -> None:
+        if not self._has(rollout):
             return
-        rollout.state = State.GONE
-        rollout.turns = {}
         self._leave_line(rollout)
         del self.rollouts[rollout.id]
         if self.sessions.get(rollout.session) is rollout:
             del self.sessions[rollout.session]
-        self._own_bytes -= rollout.size
-        self.forest.remove(rollout.tree)
+        self._own_bytes -= self._sizes.pop(rollout.id)
+        self.forest.remove(rollout)
+        earlier = self.predecessors.pop(rollout.id, None)
+        if earlier is not None:  # Nothing came of using its id again.
+            if self._has(earlier) and not earlier.replaced:
+                self.sessions.setdefault(earlier.session, earlier)
+            self._unpin(earlier)
 
     def _evict(self) -> None:
         while self.bytes_used > self.max_bytes and (self._ended or self._open):

@@ -1,7 +1,11 @@
-"""When open rollouts time out. Their time runs only while the router is up and the fleet can generate."""
+"""When open rollouts time out.
+
+Their time runs only while the router is up, the fleet can generate, and none of their turns waits in the router.
+"""
 
 import math
 import time
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -15,6 +19,7 @@ SAVE_SECONDS = 1
 class SavedClock(Struct):
     stopped_for: float = 0.0
     running_at: float | None = None  # When it was last saved, if any rollout had a deadline then.
+    waited: dict[int, float] = {}  # Of the rollouts with a deadline.
 
 
 class Deadlines:
@@ -29,6 +34,7 @@ class Deadlines:
         self._ticked_at = self._saved_at = time.time()
         last = self._saved or SavedClock()
         self._stopped_for = last.stopped_for
+        self.waited = dict(last.waited)  # By rollout, the seconds for which its turns have waited in the router.
         if self._due:
             # A router that was killed may have set its first deadline after it last saved the clock.
             running_at = last.running_at or seconds(store.database.last_id())
@@ -42,34 +48,43 @@ class Deadlines:
         return time.time() - self._stopped_for
 
     def is_past(self, rollout: Rollout) -> bool:
-        return rollout.deadline is not None and not rollout.is_suspended and rollout.deadline <= self.now()
+        if rollout.deadline is None or rollout.is_suspended:
+            return False
+        return rollout.deadline + self.waited.get(rollout.id, 0) <= self.now()
 
     def follow(self, rollout: Rollout) -> None:
-        if rollout.deadline is None or rollout.is_suspended or rollout.state is not State.OPEN:
+        if rollout.state is not State.OPEN or rollout.replaced:
             self.forget(rollout.id)
-            return
-        self._due[rollout.id] = rollout.deadline
-        self._earliest = min(self._earliest, rollout.deadline)
+        elif rollout.deadline is None or rollout.is_suspended:
+            self._due.pop(rollout.id, None)
+        else:
+            self._due[rollout.id] = rollout.deadline
+            self._earliest = min(self._earliest, rollout.deadline)
 
     def forget(self, rollout: int) -> None:
         self._due.pop(rollout, None)
+        self.waited.pop(rollout, None)
 
-    def tick(self, *, is_stopped: bool) -> list[int]:
+    def tick(self, waiting: Iterable[int], *, is_stopped: bool) -> list[int]:
         """The rollouts whose time is up. They are named again at each tick, until they end or are forgotten."""
         previous, self._ticked_at = self._ticked_at, time.time()
         if is_stopped:
             self._stopped_for += self._ticked_at - previous
+        else:
+            for rollout in waiting:
+                self.waited[rollout] = self.waited.get(rollout, 0) + self._ticked_at - previous
         if self._ticked_at - self._saved_at >= SAVE_SECONDS:
             self.save()
         now = self.now()
         if now < self._earliest:
             return []
         self._earliest = min(self._due.values(), default=math.inf)
-        return [rollout for rollout, deadline in self._due.items() if deadline <= now]
+        return [rollout for rollout, due in self._due.items() if due + self.waited.get(rollout, 0) <= now]
 
     def save(self) -> None:
         self._saved_at = time.time()
-        clock = SavedClock(self._stopped_for, self._saved_at if self._due else None)
+        waited = {rollout: seconds for rollout, seconds in self.waited.items() if rollout in self._due}
+        clock = SavedClock(self._stopped_for, self._saved_at if self._due else None, waited)
         if clock != self._saved and (self._saved or self._due):
             self._saved = clock
             self._store.write_behind(lambda database: database.put("clock", clock))

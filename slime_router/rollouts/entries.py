@@ -1,43 +1,41 @@
 """Which changes to a rollout go into the log, and what their entries say."""
 
-from typing import Literal
+from msgspec.structs import replace
 
-from slime_router.rollouts.model import Rollout, name_of
-from slime_router.rollouts.store.log import Details, Entry
-from slime_router.versions import Versions
+from slime_router.rollouts.model import Rollout, State, name_of
+from slime_router.rollouts.store.log import Details, Entry, Result
 
 
-def entry_for(before: Rollout, after: Rollout, stamp: int, versions: Versions, replaces: int = 0) -> Entry | None:
-    """`replaces` is a running member of a group, whose session this change opens again."""
-    labels, setup = after.labels, after.setup
+def entry_for(before: Rollout, after: Rollout, stamp: int, replaces: int = 0) -> Entry | None:
+    """`replaces` is as in `Details`."""
+    entry = _describing(after, stamp)
+    concerns_readers = after.finished or entry.group is not None
+    if replaces or (concerns_readers and entry != _describing(before, stamp)):
+        return replace(entry, details=replace(entry.details, replaces=replaces))
+    return None
+
+
+def _describing(rollout: Rollout, stamp: int) -> Entry:
+    labels, setup = rollout.labels, rollout.setup
     name = name_of(labels.group_id)
-    has_finished = after.is_ready and not before.is_ready
-    concerns_a_group = name is not None and _standing(after) != _standing(before)
-    if not (has_finished or concerns_a_group or replaces):
-        return None
     is_as_opened = (name, labels.train) == (name_of(setup.group_id), setup.train)
-    first_span = next((span for turn in after.turns.values() for span in turn.spans), None)
-    details = Details(result=_result(after), replaces=replaces)
-    if name is not None:
-        details = Details(
-            session=after.session,
-            group_id=labels.group_id,
-            declared=setup.declared if is_as_opened else None,
-            opened=is_as_opened,
-            replaces=replaces,
-            began_under=versions.weights(first_span.version, first_span.epoch) if first_span else versions.weights(),
-            fleet_version=versions.current,
-            result=_result(after),
-        )
-    return Entry(stamp, after.id, "finished" if has_finished else "changed", name, labels.train, details)
+    result = result_of(rollout)
+    details = Details(
+        session=rollout.session,
+        owner=setup.owner,
+        group_id=labels.group_id,
+        declared=setup.declared if is_as_opened else None,
+        result=result,
+        reward=min(one.value for one in rollout.rewards.values()) if result == "rewarded" else None,
+        awaits_teacher=rollout.awaits_teacher,
+        is_delivered=rollout.delivered,
+        ended_by_router=rollout.state in (State.TIMEOUT, State.CANCELLED),
+    )
+    return Entry(stamp, rollout.id, "changed", name, labels.train, details)
 
 
-def _standing(rollout: Rollout) -> tuple[object, ...]:
-    return name_of(rollout.labels.group_id), rollout.labels.train, _result(rollout)
-
-
-def _result(rollout: Rollout) -> Literal["running", "rewarded", "failed"]:
+def result_of(rollout: Rollout) -> Result:
     """A reward without a turn gives no row, so to a group it is a failure."""
-    if not rollout.is_ready:
+    if not rollout.finished:
         return "running"
     return "rewarded" if rollout.turns and not rollout.failed else "failed"

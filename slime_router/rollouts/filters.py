@@ -1,22 +1,19 @@
 """Which rollouts and rows a reader wants, and in what shape. The routes, `export` and the viewer share it."""
 
-import hashlib
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from radix.clock import seconds
 from radix.trajectory import spans_of
 from radix.turn import Path, Turn
 from slime_router.rollouts.model import Reward, Rollout, Setup
 from slime_router.rollouts.trajectories import Status, flags_of
+from slime_router.versions import Age
 
 Layout = Literal["flat", "tree"]
 METADATA = "metadata."
-NOT_A_CHOICE = ("min_version", "max_staleness", "mask_stale", "rolled_back", "per_turn", "routed_experts", "text",
-                "top_p", "top_logprobs", "layout")  # fmt: skip
 
 
 class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -53,13 +50,10 @@ class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.min_version is not None or self.max_staleness is not None
 
     @property
-    def judges_age(self) -> bool:
-        return self.bounds_age or self.rolled_back is False
-
-    def reader(self) -> bytes:
-        """Names a reader by what it chooses. Its bounds on age move as it trains, and shapes leave nothing out."""
-        unchosen = {name: getattr(Filter(), name) for name in NOT_A_CHOICE}
-        return hashlib.sha256(msgspec.json.encode(replace(self, **unchosen), order="sorted")).digest()[:16]
+    def age(self) -> Age | None:
+        if not self.bounds_age and self.rolled_back is not False:
+            return None
+        return Age(self.min_version, self.max_staleness, self.rolled_back is not False)
 
     def as_query(self) -> dict[str, Any]:
         query: dict[str, Any] = msgspec.to_builtins(self)

@@ -9,8 +9,9 @@ import numpy as np
 from radix.fingerprints import BloomFilter, fingerprints, landmarks, tag_fingerprint
 from radix.index import Index, Match, Search, not_continued
 from slime_router.pacing import Pacer
-from slime_router.rollouts.cache import Cache, CachedRollout
+from slime_router.rollouts.cache import Cache
 from slime_router.rollouts.loader import Loader
+from slime_router.rollouts.model import Rollout, rollout_of
 from slime_router.rollouts.store.database import Database
 from slime_router.rollouts.store.writer import Store
 from slime_router.tasks import Background
@@ -50,7 +51,7 @@ class Finder:
             with database.transaction():
                 for rollout_id in lacking[first : first + FILED_AT_ONCE]:
                     with self._loader.visit(database, rollout_id) as rollout:
-                        database.set_landmarks(rollout_id, landmarks(self._forest, rollout.tree))
+                        database.set_landmarks(rollout_id, landmarks(self._forest, rollout))
         last = -(2**63)
         while values := database.fingerprints_after(last, READ_AT_ONCE):
             self._filter.add(values)
@@ -60,9 +61,9 @@ class Finder:
     async def close(self) -> None:
         await self._background.close()
 
-    def remember(self, rollout: CachedRollout) -> None:
+    def remember(self, rollout: Rollout) -> None:
         """For a rollout that is about to leave memory."""
-        found, rollout_id = landmarks(self._forest, rollout.tree), rollout.id
+        found, rollout_id = landmarks(self._forest, rollout), rollout.id
         for bloom in filter(None, (self._filter, self._next_filter)):
             bloom.add(landmark.fingerprint for landmark in found)
         self._store.write_behind(lambda database: database.set_landmarks(rollout_id, found))
@@ -91,7 +92,7 @@ class Finder:
             matches = await self._in_memory(index, key, search, pins)
             if self._filter.added and not search.session:
                 if matches:
-                    pins.enter_context(self._cache.pinned(self._cache.owner(matches[0].cached.tree)))
+                    pins.enter_context(self._cache.pinned(rollout_of(matches[0].cached.tree)))
                 shortest = _shortest_better(matches, search)
                 hits: list[int] = []
                 await self._pacer.run(self._probe(key, shortest, hits))
@@ -105,7 +106,7 @@ class Finder:
                                 break
                         yield matches
                     return
-                if matches and any(match.cached.tree.state == "removed" for match in matches):
+                if matches and any(match.cached.tree.indexing == "removed" for match in matches):
                     matches = index.find(key, search)
             yield matches
 
@@ -114,7 +115,7 @@ class Finder:
         if not tags or not self._filter.added:
             return
         for cached in self._forest.tagged(tags[-1]):
-            if not_continued(cached) and cached.tree.state != "loading":
+            if not_continued(cached) and cached.tree.indexing != "loading":
                 return
         hits = self._filter.passing(np.fromiter(map(tag_fingerprint, tags), np.int64))
         await self._bring_back(hits, False, set(), held)
@@ -124,7 +125,7 @@ class Finder:
             if index is self._forest.by_text and self._forest.by_text.undecoded:
                 await self._pacer.run(self._decode_for(key, search.session, pins))
             matches = index.find(key, search)
-            loading = next((match.cached.tree for match in matches if match.cached.tree.state == "loading"), None)
+            loading = next((match.cached.tree for match in matches if match.cached.tree.indexing == "loading"), None)
             if loading is None:
                 return matches
             await self._loader.until_loaded(loading.id)
@@ -133,10 +134,10 @@ class Finder:
         cache = self._cache
         if not session:
             return self._forest.decode_for(
-                key, session, lambda tree: pins.enter_context(cache.pinned(cache.owner(tree)))
+                key, session, lambda tree: pins.enter_context(cache.pinned(rollout_of(tree)))
             )
         if session in cache.sessions:
-            return self._forest.decode(cache.sessions[session].tree)
+            return self._forest.decode(cache.sessions[session])
         return iter(())
 
     def _probe(self, key: bytes, shortest: int, hits: list[int]) -> Iterator[None]:

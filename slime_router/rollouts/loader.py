@@ -7,8 +7,8 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from radix.clock import Clock
 from radix.forest import NewTurn
 from slime_router.pacing import Pacer
-from slime_router.rollouts.cache import Cache, CachedRollout
-from slime_router.rollouts.model import State
+from slime_router.rollouts.cache import Cache
+from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.store.database import Database, StoredRollout
 from slime_router.rollouts.store.writer import Store
 
@@ -33,14 +33,14 @@ class Loader:
                 pass
 
     @contextmanager
-    def visit(self, database: Database, rollout_id: int) -> Iterator[CachedRollout]:
+    def visit(self, database: Database, rollout_id: int) -> Iterator[Rollout]:
         """A rollout that is in memory only for the block. It blocks too."""
         with self._loaded_now(database, rollout_id) as rollout:
             yield rollout
             self._cache.drop(rollout)
 
     @contextmanager
-    def _loaded_now(self, database: Database, rollout_id: int) -> Iterator[CachedRollout]:
+    def _loaded_now(self, database: Database, rollout_id: int) -> Iterator[Rollout]:
         stored = database.load(rollout_id)
         if stored is None or not stored.rollout.changed:
             raise database.file.damaged(f"rollout {rollout_id:x} has no records")
@@ -57,7 +57,7 @@ class Loader:
             await self._loading[name].wait()
 
     @asynccontextmanager
-    async def hold(self, name: Name, *, create: bool = False) -> AsyncIterator[CachedRollout | None]:
+    async def hold(self, name: Name, *, create: bool = False) -> AsyncIterator[Rollout | None]:
         """A whole rollout, pinned, and loaded first if it was evicted. With `create`, an unknown session begins."""
         with ExitStack() as pins:
             rollout = await self._pin(name, pins)
@@ -65,7 +65,7 @@ class Loader:
                 rollout = pins.enter_context(self._cache.begin(self._clock.next(), str(name)))
             yield rollout
 
-    async def _pin(self, name: Name, pins: ExitStack) -> CachedRollout | None:
+    async def _pin(self, name: Name, pins: ExitStack) -> Rollout | None:
         await self.until_loaded(name)
         cache = self._cache
         rollout = cache.sessions.get(name) if isinstance(name, str) else cache.rollouts.get(name)
@@ -90,7 +90,7 @@ class Loader:
             return pins.enter_context(cache.pinned(cache.rollouts[stored.rollout.id]))
         return await self._load(stored, pins)  # The session has just begun again.
 
-    async def _load(self, stored: StoredRollout, pins: ExitStack) -> CachedRollout:
+    async def _load(self, stored: StoredRollout, pins: ExitStack) -> Rollout:
         rollout = pins.enter_context(self._cache.begin_loading(stored.rollout))
         try:
             with self._marked_as_loading(rollout.id):
@@ -110,13 +110,13 @@ class Loader:
                 del self._loading[name]
             loaded.set()
 
-    def _fill(self, rollout: CachedRollout, stored: StoredRollout) -> Iterator[None]:
-        for turn in list(stored.rollout.turns.values()):
-            if rollout.state is State.GONE:
-                return
-            self._cache.index(rollout, NewTurn(turn, stored.prompt_texts[turn.id]))
+    def _fill(self, rollout: Rollout, stored: StoredRollout) -> Iterator[None]:
+        for turn in list(rollout.turns.values()):
+            self._cache.forest.add(rollout, NewTurn(turn, stored.prompt_texts[turn.id]))
             yield
-        self._cache.show(rollout)
+            if rollout.indexing == "removed":
+                return
+        rollout.indexing = "whole"
 
 
 def _read(database: Database, name: Name) -> StoredRollout | None:

@@ -10,26 +10,28 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from radix.tree import Tree
 from radix.turn import Path, Turn
 
 GroupId = str | int | None
-# Why a rollout ended. One that `failed` by the policy's fault has a reward all the same.
-Ending = Literal["rewarded", "failed", "timeout", "cancelled"]
 # Why its latest request got no reply: the prompt was too long, or a worker or the router let it down.
 Setback = Literal["", "overflow", "infrastructure"]
 Outcome = Literal["rewarded", "timeout", "overflow", "failed"]
 Fault = Literal["policy", "infrastructure", "unknown"]
 
 LARGEST_REWARD = 1e100  # Sums of squares of larger ones would overflow.
+AS_OPENED = b""  # In place of a reward's metadata: the metadata that its session was opened with.
 
 
 class State(StrEnum):
+    """How an episode stands. One that failed or timed out may have a reward all the same."""
+
     OPEN = "open"
-    AWAITING_TEACHER = "awaiting_teacher"  # It has its reward, but not all of its scores. It is never dropped.
-    AWAITING_TRAINER = "awaiting_trainer"  # It has its reward, and is never dropped.
-    DELIVERED = "delivered"
-    FAILED = "failed"  # It ended without a reward, so no trainer waits for it.
-    GONE = "gone"  # It was deleted, or has left memory. The store never holds this.
+    REWARDED = "rewarded"
+    FAILED = "failed"
+    TIMEOUT = "timeout"
+    CANCELLED = "cancelled"  # Its group was complete without it.
+    DELETED = "deleted"  # Only requests that were in flight see this.
 
 
 class Reward(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -37,8 +39,9 @@ class Reward(Struct, frozen=True, gc=False, omit_defaults=True):
     group_id: GroupId = None
     metadata: bytes = b"null"  # JSON.
     train: bool = True
-    failed: bool = False  # The episode ended without a reward, so `value` means nothing.
+    failed: bool = False  # The episode ended without a reward, so only the labels count.
     parts: dict[str, float] | None = None
+    at_most_lowest: bool = False  # A reader gets its group's lowest reward instead, if that is lower.
 
 
 class Declaration(Struct, frozen=True, gc=False, array_like=True):
@@ -57,7 +60,8 @@ class Setup(Struct, frozen=True, gc=False, omit_defaults=True):
     train: bool = True
     sampling: bytes = b"{}"  # JSON.
     history: str = ""
-    key: bytes = b""  # A digest.
+    key: bytes = b""  # The digest of its agent's key,
+    owner: bytes = b""  # and of its owner's.
     declared: Declaration | None = None
     timeout: float | None = None
     timeout_reward: float | None = None
@@ -87,21 +91,17 @@ NO_SETUP = Setup()
 WHOLE_ROLLOUT = 0
 
 
-class Rollout(Struct, gc=False, eq=False, kw_only=True):
-    """One use of a session, or one tree of turns without a session. Turns and rewards are by turn id, oldest first."""
+class Rollout(Tree, gc=False, eq=False, kw_only=True):
+    """One use of a session, or one tree of turns without a session. Rewards and scores are by turn id."""
 
-    id: int
-    session: str
     state: State = State.OPEN
     setup: Setup = NO_SETUP
-    turns: dict[int, Turn] = field(default_factory=dict)
-    rewards: dict[int, Reward] = field(default_factory=dict)
+    rewards: dict[int, Reward] = field(default_factory=dict)  # The latest comes last.
+    last_reward: Reward | None = None  # Also if it was a failure.
     scores: dict[int, TurnScores] = field(default_factory=dict)  # In the cache they are all empty.
     changed: int = 0  # The stamp of its latest record; 0 while the store does not know it.
-    finished: int = 0  # The stamp of the record that ended it.
-    ending: Ending | None = None
+    delivered: bool = False  # A reward has said that the trainer has its tokens.
     setback: Setback = ""
-    replaced: bool = False  # Its session's id has been used again.
     # The next two are readings of `Deadlines.now`.
     deadline: float | None = None
     suspended_at: float | None = None
@@ -109,7 +109,12 @@ class Rollout(Struct, gc=False, eq=False, kw_only=True):
     @property
     def labels(self) -> Reward | Setup:
         """Whichever last gave its `group_id`, `metadata` and `train`."""
-        return next(reversed(self.rewards.values()), None) or self.setup
+        return self.last_reward or self.setup
+
+    @property
+    def name(self) -> str:
+        """For a message."""
+        return f"session {self.session!r:.80}" if self.session else f"rollout {self.id:x}"
 
     @property
     def was_opened(self) -> bool:
@@ -117,7 +122,8 @@ class Rollout(Struct, gc=False, eq=False, kw_only=True):
 
     @property
     def failed(self) -> bool:
-        return bool(self.rewards) and all(reward.failed for reward in self.rewards.values())
+        """Whether it ended without a reward."""
+        return bool(self.finished) and not self.rewards
 
     @property
     def unscored(self) -> set[int]:
@@ -125,9 +131,10 @@ class Rollout(Struct, gc=False, eq=False, kw_only=True):
         return self.turns.keys() - self.scores.keys() if self.setup.teacher and not self.failed else set()
 
     @property
-    def is_ready(self) -> bool:
-        """Whether readers may have it."""
-        return bool(self.finished) and self.state is not State.AWAITING_TEACHER
+    def awaits_teacher(self) -> bool:
+        """Whether it has its reward, but readers may not have it yet."""
+        # Up to format 3 a turn could follow the reward, and no reader waited for its scores.
+        return any(turn < self.finished for turn in self.unscored)
 
     @property
     def is_suspended(self) -> bool:
@@ -136,13 +143,13 @@ class Rollout(Struct, gc=False, eq=False, kw_only=True):
     @property
     def is_cut_off(self) -> bool:
         """Whether its generations must stop, and its key opens nothing any more."""
-        return self.state is State.GONE or self.ending in ("failed", "timeout", "cancelled")
+        return self.state not in (State.OPEN, State.REWARDED)
 
     @property
     def outcome(self) -> Outcome | None:
-        if self.ending is None:
+        if not self.finished:
             return None
-        if self.ending == "timeout":
+        if self.state is State.TIMEOUT:
             return "timeout"
         if self.setback == "overflow":
             return "overflow"
@@ -165,10 +172,17 @@ class Rollout(Struct, gc=False, eq=False, kw_only=True):
     def reward_of(self, turn: int) -> Reward | None:
         """A leaf's own reward, else the session's, else the latest that another turn got."""
         rewards = (self.rewards.get(turn), self.rewards.get(WHOLE_ROLLOUT))
-        for reward in chain(rewards, reversed(self.rewards.values())):
-            if reward is not None and not reward.failed:
-                return reward
-        return None
+        return next(filter(None, chain(rewards, reversed(self.rewards.values()))), None)
+
+    @property
+    def takes_lowest(self) -> bool:
+        return any(reward.at_most_lowest for reward in self.rewards.values())
+
+    def with_lowest(self, lowest: float) -> "Rollout":
+        """As a reader gets it, given its group's lowest reward."""
+        own = self.rewards.items()
+        lowered = {turn: replace(one, value=lowest) for turn, one in own if one.at_most_lowest and lowest < one.value}
+        return replace(self, rewards=self.rewards | lowered)
 
     def unlinked(self) -> "Rollout":
         """For sending to another shard, where `linked` undoes it."""
@@ -188,6 +202,12 @@ class Rollout(Struct, gc=False, eq=False, kw_only=True):
             path.append((parent, turn.kept))
             turn = parent
         return path[::-1]
+
+
+def rollout_of(tree: Tree) -> Rollout:
+    """Every tree in a router's forest is a rollout."""
+    assert isinstance(tree, Rollout)
+    return tree
 
 
 def name_of(group_id: GroupId) -> str | None:

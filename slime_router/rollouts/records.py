@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from radix.turn import PromptText, Turn
-from slime_router.rollouts.model import Ending, Reward, Rollout, Setback, Setup, State, TurnScores, name_of
+from slime_router.rollouts.model import AS_OPENED, Reward, Rollout, Setback, Setup, State, TurnScores
 
 
 class SetupRecord(Struct, tag="setup", gc=False, omit_defaults=True):
@@ -26,14 +26,13 @@ class RewardRecord(Struct, tag="reward", gc=False, omit_defaults=True):
     turn: int
     reward: Reward
     finishes: bool = True
-    ending: Ending | None = None  # If it is not just what the reward says.
-    awaits_teacher: bool = False
+    ending: State | None = None  # If it is not just what the reward says.
+    delivered: bool = False
 
 
 class ScoresRecord(Struct, tag="scores", gc=False, omit_defaults=True):
     turn: int
     scores: TurnScores
-    are_last: bool = False  # That its finished rollout waited for.
 
 
 class FlagRecord(Struct, tag="flag", gc=False):
@@ -53,7 +52,11 @@ class SuspensionRecord(Struct, tag="suspension", gc=False):
 
 
 class DeliveryRecord(Struct, tag="delivery", gc=False):
-    """A trainer has shown that it has the rollout. The store keeps this as the rollout's state alone."""
+    """A reward was sent again, to say that the trainer has the rollout's tokens."""
+
+
+class ReplacementRecord(Struct, tag="replacement", gc=False):
+    """The session has begun another rollout."""
 
 
 Record = (
@@ -65,6 +68,7 @@ Record = (
     | SetbackRecord
     | SuspensionRecord
     | DeliveryRecord
+    | ReplacementRecord
 )
 
 
@@ -85,10 +89,8 @@ def apply(rollout: Rollout, record: Record, stamp: int) -> None:
         case FlagRecord(turn_id, flag):
             turn = rollout.turns[turn_id]
             rollout.turns[turn_id] = replace(turn, flags=tuple(dict.fromkeys((*turn.flags, flag))))
-        case ScoresRecord(turn_id, scores, are_last):
+        case ScoresRecord(turn_id, scores):
             rollout.scores[turn_id] = scores
-            if are_last:
-                rollout.state = State.AWAITING_TRAINER
         case SetbackRecord(setback):
             rollout.setback = setback
         case SuspensionRecord(suspended, at):
@@ -96,39 +98,31 @@ def apply(rollout: Rollout, record: Record, stamp: int) -> None:
                 rollout.deadline += at - rollout.suspended_at
             rollout.suspended_at = at if suspended else None
         case DeliveryRecord():
-            if rollout.is_ready:
-                rollout.state = State.DELIVERED
+            rollout.delivered = True
+        case ReplacementRecord():
+            rollout.replaced = True
     rollout.changed = max(rollout.changed, stamp)
 
 
 def _apply_reward(rollout: Rollout, record: RewardRecord, stamp: int) -> None:
     reward = record.reward
-    joins_a_group = name_of(reward.group_id) != name_of(rollout.labels.group_id)
-    ends_it_anew = reward.failed or record.ending is not None
-    earlier = {} if ends_it_anew and not rollout.finished else rollout.rewards
-    # A new dict, so that a copy of the rollout keeps its own. The latest reward comes last.
-    rollout.rewards = {key: one for key, one in earlier.items() if key != record.turn} | {record.turn: reward}
+    if reward.metadata == AS_OPENED:
+        reward = replace(reward, metadata=rollout.setup.metadata)
+    rollout.last_reward = reward
+    rollout.delivered |= record.delivered
+    # An episode that fails or times out loses the rewards that its turns have had so far.
+    is_cut_short = not rollout.finished and (reward.failed or record.ending is not None)
+    earlier = {} if is_cut_short else rollout.rewards
+    # A new dict, so that a copy of the rollout keeps its own.
+    rollout.rewards = {turn: one for turn, one in earlier.items() if turn != record.turn}
+    if not reward.failed:
+        rollout.rewards[record.turn] = reward
     if not record.finishes and not rollout.finished:
         return
     rollout.finished = rollout.finished or stamp
     rollout.deadline = rollout.suspended_at = None
-    if rollout.ending in (None, "rewarded"):
-        rollout.ending = record.ending or ("failed" if rollout.failed else "rewarded")
-    if rollout.failed:
-        rollout.state = State.FAILED
-    elif record.awaits_teacher or rollout.state is State.AWAITING_TEACHER:
-        rollout.state = State.AWAITING_TEACHER
-    elif rollout.state is not State.DELIVERED or joins_a_group:
-        rollout.state = State.AWAITING_TRAINER
-
-
-def with_teachers_part(rollout: Rollout, record: Record) -> Record:
-    """A record that says whether the rollout waits for its teacher, since a turn may be added before it is applied."""
-    if isinstance(record, RewardRecord) and rollout.unscored and not (rollout.finished or record.reward.failed):
-        return replace(record, awaits_teacher=record.finishes)
-    if isinstance(record, ScoresRecord) and rollout.state is State.AWAITING_TEACHER:
-        return replace(record, are_last=rollout.unscored <= {record.turn})
-    return record
+    if not rollout.is_cut_off:
+        rollout.state = record.ending or (State.REWARDED if rollout.rewards else State.FAILED)
 
 
 def after(rollout: Rollout, record: Record, stamp: int) -> Rollout:

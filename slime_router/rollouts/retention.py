@@ -1,4 +1,4 @@
-"""Making room in the store. A rollout that awaits its trainer is never dropped: new rollouts are refused instead."""
+"""Making room in the store. A rollout that a reader has still to pass is never dropped: new ones are refused."""
 
 import asyncio
 import logging
@@ -6,11 +6,13 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from radix.clock import stamp_at
 from slime_router.config import MB
-from slime_router.rollouts.model import State
+from slime_router.errors import RouterError
 from slime_router.rollouts.store.database import Database, Listed
+from slime_router.rollouts.store.encoding import Stage
 from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.rollouts.store.writer import Store
 from slime_router.stats import Stats
@@ -28,14 +30,22 @@ TRIMMED_AT_ONCE = 64
 RETRY_SECONDS = 1
 WARN_EVERY_SECONDS = 10
 
-DELIVERED = f"state = '{State.DELIVERED}'"
-FAILED = f"state = '{State.FAILED}'"
-AWAITED = f"state IN ('{State.AWAITING_TEACHER}', '{State.AWAITING_TRAINER}')"
-OPEN = f"state = '{State.OPEN}'"
+HAS_DROPPED_OPEN = "has_dropped_open"  # A key of the store.
+OPEN = f"stage = '{Stage.OPEN}'"
 NEVER_OPENED = f"{OPEN} AND NOT opened"
 
 
+class Readers(NamedTuple):
+    """How to ask about the readers, who may be on another shard. `Delivery` has these methods."""
+
+    horizon: Callable[[None], Awaitable[int]]
+    passed: Callable[[list[int]], Awaitable[list[int]]]
+    why_undelivered: Callable[[None], Awaitable[str]]
+
+
 class Retention:
+    readers: Readers  # Given before the router serves.
+
     def __init__(
         self,
         store: Store,
@@ -43,6 +53,8 @@ class Retention:
         in_use: Callable[[Listed], bool],
         forget: Callable[[Sequence[int]], Awaitable[None]],
     ) -> None:
+        """It blocks, so it is for before serving."""
+        self.has_dropped_open = bool(store.database.get(HAS_DROPPED_OPEN, bool))
         self._store = store
         self._stats = stats
         self._in_use = in_use
@@ -54,7 +66,7 @@ class Retention:
 
     @property
     def _is_short(self) -> bool:
-        return self._store.used_bytes > self._store.max_bytes or self._store.disk.room < self._store.disk.reserve
+        return self._store.used_bytes > self._store.max_bytes or self._store.disk.room < self._store.disk.wanted_room
 
     def after_write(self) -> None:
         if self._is_short and not self._trims.busy and time.monotonic() - self._in_vain_at > RETRY_SECONDS:
@@ -63,19 +75,21 @@ class Retention:
     async def make_room(self) -> None:
         await asyncio.wait([self._trims.request()])
 
+    async def is_full(self, bounds: float = 1) -> bool:
+        """Whether the store is over so many times its bound, even after making room."""
+        if self._store.used_bytes > bounds * self._store.max_bytes:
+            await self.make_room()
+        return self._store.used_bytes > bounds * self._store.max_bytes
+
     async def require_room(self, *, is_new: bool) -> None:
         """Before a worker is asked for a turn, or a session is opened."""
         store = self._store
-        limit = store.max_bytes if is_new else HARD_LIMIT * store.max_bytes
-        if store.used_bytes <= limit:
-            return
-        await self.make_room()
-        if store.used_bytes <= limit:
+        if not await self.is_full(1 if is_new else HARD_LIMIT):
             return
         self._stats["refused_for_room"] += 1
+        why = await self.readers.why_undelivered(None)
         message = (
-            f"the store is at its bound of {store.max_bytes / MB:.0f} MB, with rollouts that no trainer has taken: "
-            "read them with a cursor, delete them, or raise --max-disk-mb"
+            f"the store is at its bound of {store.max_bytes / MB:.0f} MB (--max-disk-mb), with rollouts that {why}"
         )
         self._warn(message)
         raise StoreError(message)
@@ -85,42 +99,57 @@ class Retention:
 
     def _excess(self) -> float:
         store = self._store
-        return max(store.used_bytes - TRIM_TO * store.max_bytes, 2 * store.disk.reserve - store.disk.room)
+        return max(store.used_bytes - TRIM_TO * store.max_bytes, 2 * store.disk.wanted_room - store.disk.room)
 
     async def _trim(self) -> None:
-        await self._drop(DELIVERED)
-        await self._drop(FAILED)
+        try:
+            await self._drop(f"finished <= {await self.readers.horizon(None)}", "finished", only_passed=True)
+        except RouterError as error:
+            self._warn(f"no room can be made by what readers have passed: {error}")
+        for stage in (Stage.DELIVERED, Stage.FAILED, Stage.EVALUATION):
+            await self._drop(f"stage = '{stage}'")
         await self._drop(f"{OPEN} AND changed < {stamp_at(time.time() - LONG_IDLE_SECONDS)}")
         if not self._is_short:
             return
         # A trainer that takes its tokens from the replies neither opens nor finishes rollouts, and must not be stopped.
-        # Where rollouts that await a trainer are what fills the store, the open ones will be wanted too.
-        unopened, awaited = await self._store.read(lambda one: (one.count(NEVER_OPENED), one.count(AWAITED)))
-        await self._drop(NEVER_OPENED, most=unopened - awaited)
+        # Where unread rollouts are what fills the store, the open ones will be wanted too.
+        counts = await self._store.read(lambda one: (one.count(NEVER_OPENED), one.count(f"stage = '{Stage.UNREAD}'")))
+        await self._drop(NEVER_OPENED, most=counts[0] - counts[1])
         if self._is_short:
             self._in_vain_at = time.monotonic()
 
-    async def _drop(self, condition: str, most: float = math.inf) -> None:
-        """The longest idle first."""
-        passed_over = 0
+    async def _drop(
+        self, condition: str, order: str = "changed", *, most: float = math.inf, only_passed: bool = False
+    ) -> None:
+        """The oldest first."""
+        after = 0
         while self._excess() > 0 and most >= 1:
-            wanted = int(min(TRIMMED_AT_ONCE, most)) + passed_over
-            query = partial(Database.listed, condition=condition, order="changed", limit=wanted)
-            listed = await self._store.read(query)
-            unused = [rollout for rollout in listed if not self._in_use(rollout)]
-            if not unused and len(listed) < wanted:
+            wanted = int(min(TRIMMED_AT_ONCE, most))
+            query = partial(Database.listed, condition=f"{condition} AND {order} > {after}", order=order, limit=wanted)
+            listed = free = await self._store.read(query)
+            if not listed:
                 return
-            passed_over = len(listed) - len(unused)
-            chosen = _enough_of(unused, self._excess())
-            await self._forget([rollout.id for rollout in chosen])
+            if only_passed:
+                passed = await self.readers.passed([one.id for one in listed if one.stage != Stage.DELIVERED])
+                free = [one for one in listed if one.stage == Stage.DELIVERED or one.id in passed]
+            chosen = _enough_of([one for one in free if not self._in_use(one)], self._excess())
+            after = (chosen or listed)[-1].order
+            if chosen:
+                await self._forget_for_room(chosen, are_delivered=only_passed)
             most -= len(chosen)
-            self._count(chosen)
 
-    def _count(self, dropped: list[Listed]) -> None:
-        causes = {State.DELIVERED.value: "delivered", State.FAILED.value: "failed"}
-        for rollout in dropped:
-            self._stats[f"dropped_from_disk.{causes.get(rollout.state, 'undelivered')}"] += 1
-        if any(rollout.state == State.OPEN for rollout in dropped):
+    async def _forget_for_room(self, rollouts: list[Listed], *, are_delivered: bool) -> None:
+        are_open = rollouts[0].stage == Stage.OPEN
+        if are_open and not self.has_dropped_open:
+            self.has_dropped_open = True
+            self._store.write_behind(lambda database: database.put(HAS_DROPPED_OPEN, True))
+        await self._forget([rollout.id for rollout in rollouts])
+        for rollout in rollouts:
+            cause = "undelivered" if are_open else rollout.stage
+            if are_delivered and rollout.stage != Stage.FAILED:
+                cause = "delivered"
+            self._stats[f"dropped_from_disk.{cause}"] += 1
+        if are_open:
             count = self._stats["dropped_from_disk.undelivered"]
             self._warn(f"the store is at --max-disk-mb or its disk is full: {count} unfinished rollouts were dropped")
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from radix.index import Search
 from radix.retrieval import ends_with
 from radix.tree import CachedTurn
-from slime_router.rollouts.model import WHOLE_ROLLOUT
+from slime_router.rollouts.model import WHOLE_ROLLOUT, rollout_of
 from slime_router.rollouts.rollouts import Rollouts
 
 
@@ -28,7 +28,7 @@ class Target(NamedTuple):
 @asynccontextmanager
 async def target_of(rollouts: Rollouts, spelling: Spelling, session: str | None) -> AsyncIterator[Target]:
     """The latest trajectory that is covered to its end and awaits a reward. Use it before the next await."""
-    cache, forest, key = rollouts.cache, rollouts.forest, spelling.key.encode()
+    forest, key = rollouts.forest, spelling.key.encode()
     index = forest.by_text if spelling.is_text else forest.by_ids
     if spelling.is_text:
         key = forest.vocabulary.key(key)
@@ -37,23 +37,29 @@ async def target_of(rollouts: Rollouts, spelling: Spelling, session: str | None)
         return cached.leaf and cached.turn.id not in rollouts.being_rewarded
 
     def has_no_reward(cached: CachedTurn) -> bool:
-        rewards = cache.owner(cached.tree).rewards
+        rewards = rollout_of(cached.tree).rewards
         return is_free(cached) and cached.turn.id not in rewards and WHOLE_ROLLOUT not in rewards
 
+    def is_first_choice(cached: CachedTurn) -> bool:
+        return has_no_reward(cached) and not cached.tree.finished
+
     def awaits_reward(cached: CachedTurn) -> bool:
-        return has_no_reward(cached) or (is_free(cached) and not cache.owner(cached.tree).finished)
+        return has_no_reward(cached) or (is_free(cached) and not cached.tree.finished)
+
+    def promise(cached: CachedTurn) -> tuple[bool, bool, bool, int]:
+        return not cached.tree.finished, has_no_reward(cached), not cached.continuations, cached.turn.id
 
     async with AsyncExitStack() as stack:
         if session:
             await stack.enter_async_context(rollouts.hold(session))
-        search = Search(session, prefer=has_no_reward, finished=True)
+        search = Search(session, prefer=is_first_choice, finished=True)
         matches = await stack.enter_async_context(rollouts.finder.find(index, key, search))
         # What follows the last reply could be the later turns of a rollout that is no longer here.
-        may_go_on = bool(session) or not rollouts.stats["dropped_from_disk.undelivered"]
+        may_go_on = bool(session) or not rollouts.retention.has_dropped_open
         waiting = [match for match in matches if awaits_reward(match.cached)]
         if spelling.is_text:
             covered = [match.cached for match in waiting if ends_with(forest.vocabulary, key, match, may_go_on)]
         else:
             covered = [match.cached for match in waiting if match.whole and match.end == len(key)]
-        chosen = max(covered, key=lambda one: (has_no_reward(one), not one.continuations, one.turn.id), default=None)
+        chosen = max(covered, key=promise, default=None)
         yield Target(max((match.end for match in matches), default=0), chosen)

@@ -100,7 +100,8 @@ class Result(Struct, omit_defaults=True):
     failure: str = ""
     timed_out: bool = False
     tokens: int = 0  # Sampled.
+    takes_lowest: bool = False  # Its grade is 0 or its group's lowest, whichever is lower.
 
     def reward_body(self, session: str) -> dict[str, Any]:
-        ending = msgspec.to_builtins(self.grade) if self.grade else {"failed": True}
+        ending = msgspec.to_builtins(self.grade) if self.grade else {"failed": True, "policy_reward": None}
         return {"session_id": session, "timed_out": self.timed_out, **ending}

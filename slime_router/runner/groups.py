@@ -11,7 +11,7 @@ from typing import Any
 from slime_router.client.types import Json
 from slime_router.errors import RouterError
 from slime_router.generation import Sampling
-from slime_router.runner.episode import Endpoint, Episode, Result
+from slime_router.runner.episode import Endpoint, Episode, Grade, Result
 from slime_router.runner.journal import Journal, Opening, Planned
 from slime_router.runner.link import Link
 from slime_router.runner.player import Player
@@ -28,7 +28,7 @@ InJournal = Callable[[Callable[[Journal], Any]], Awaitable[Any]]
 
 
 class StoreChanged(Exception):
-    """The router has come back with another data folder, and knows nothing of the group."""
+    """The router has come back with another store, and knows nothing of the group."""
 
 
 @dataclass
@@ -82,10 +82,10 @@ class GroupPlay:
     async def _open(self) -> dict[str, Endpoint | None]:
         """A session from before a restart has no endpoint, since its agent must lose the key that it had."""
         stage = self._stage
-        if self._opening and self._opening.store == stage.turnstile.pulse.data_dir:
+        if self._opening and stage.turnstile.pulse.is_at(self._opening.store):
             return dict.fromkeys(self._opening.sessions)
         size = stage.tally.group_size
-        store = stage.turnstile.pulse.data_dir
+        store = stage.turnstile.pulse.where
         opened = await stage.link.call(lambda client: client.open_group(self._name, size, **self._settings))
         endpoints = {one["session_id"]: Endpoint(one["base_url"], one["key"]) for one in opened["sessions"]}
         opening = self._opening = Opening(store, list(endpoints))
@@ -95,19 +95,27 @@ class GroupPlay:
 
     async def _play_members(self, endpoints: dict[str, Endpoint | None]) -> None:
         ended: list[str] = []
+        held_back: list[str] = []  # The last to end, and those whose reward depends on the others'.
 
         async def play(number: int, session: str, endpoint: Endpoint | None) -> None:
             if session not in self._results:
                 await self._note(session, await self._play_member(number, session, endpoint))
             ended.append(session)
-            if len(ended) < len(endpoints):
+            if len(ended) < len(endpoints) and not self._results[session].takes_lowest:
                 await self._send(session)
+            else:
+                held_back.append(session)
 
         async with asyncio.TaskGroup() as members:
             for number, (session, endpoint) in enumerate(endpoints.items()):
                 members.create_task(play(number, session, endpoint))
+        lowest = min((result.grade.reward for result in self._results.values() if result.grade), default=0.0)
+        for result in self._results.values():
+            if result.takes_lowest:
+                result.grade = Grade(lowest)
         async with self._stage.turnstile.completing(self._planned.id):
-            await self._send(ended[-1])
+            for session in held_back:
+                await self._send(session)
 
     async def _play_member(self, number: int, session: str, endpoint: Endpoint | None) -> Result:
         stage, task = self._stage, self._planned.task
@@ -144,8 +152,7 @@ class GroupPlay:
 
     async def _require_same_store(self) -> None:
         assert self._opening is not None
-        now, at_opening = await self._stage.turnstile.store_now(), self._opening.store
-        if now != at_opening:
+        if not (await self._stage.turnstile.pulse_now()).is_at(self._opening.store):
             raise StoreChanged
 
     async def _note(self, session: str, result: Result) -> None:
@@ -163,8 +170,10 @@ class GroupPlay:
         link, result = self._stage.link, self._results[session]
         body = result.reward_body(session) | {"delivered": self._stage.player.evaluates}
         try:
-            await link.call(lambda client: client.request("POST", "/rewards", body))
+            await link.call(lambda client: client.rewards([body]))
         except RouterError as error:
             if error.status not in (404, 409):
                 raise
             await self._require_same_store()
+            if result.grade:
+                logger.warning("the router did not take a reward of task %d: %s", self._planned.task_number + 1, error)

@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from slime_router.errors import RouterError
 from slime_router.rollouts.groups.advantages import are_all_equal
@@ -22,7 +22,7 @@ from slime_router.runner.choosing import History
 from slime_router.runner.episode import Result
 from slime_router.runner.tasks import Task
 
-FORMAT = 3
+FORMAT = 4
 PASSED_OVER_AT_ONCE = 1000
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS run (data BLOB NOT NULL);
@@ -44,8 +44,9 @@ class Run(Struct):
     tasks: int
     digest: str  # Of the tasks.
     weights: str = ""  # Those that an evaluation is of.
-    store: str = ""  # The router's data folder.
+    store: str = ""  # Where the router keeps it.
     is_complete: bool = False
+    owner_key: str = field(default_factory=secrets.token_urlsafe)  # No agent gets it, so none can reward itself.
 
 
 class Opening(Struct):
@@ -129,7 +130,7 @@ class Journal:
             return self.begin_anew(Run("", count, digest.hexdigest()))
 
     def begin_anew(self, earlier: Run) -> Run:
-        run = Run(secrets.token_hex(4), earlier.tasks, earlier.digest)
+        run = Run(secrets.token_hex(4), earlier.tasks, earlier.digest, owner_key=earlier.owner_key)
         with self._changing() as file:
             for table in ("histories", "groups", "results"):
                 file.execute(f"DELETE FROM {table}")

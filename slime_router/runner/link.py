@@ -6,12 +6,14 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
+from urllib.parse import urlencode
 
 import httpx
 import msgspec
 from msgspec import Struct
 
 from slime_router.client import AsyncClient
+from slime_router.client.calls import unless_unknown
 from slime_router.errors import RouterError
 from slime_router.rollouts.groups.demand import Demand
 
@@ -30,6 +32,7 @@ class Pulse(Struct):
     """`GET /demand`."""
 
     data_dir: str
+    store: str  # Its name, which is another if the folder has been made anew.
     weight_version: str
     epoch: int
     requests: int
@@ -40,10 +43,19 @@ class Pulse(Struct):
     frozen_models: list[str]
     trainer: Demand
 
+    @property
+    def where(self) -> str:
+        return f"{self.data_dir} (store {self.store})"
+
+    def is_at(self, where: str) -> bool:
+        """A journal of format 3 has only the folder."""
+        return where in (self.where, self.data_dir)
+
 
 class Link:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        self.client = AsyncClient(url, api_key=api_key, timeout=CALL_SECONDS)
+    def __init__(self, url: str, api_key: str | None, owner_key: str, reader: str | None) -> None:
+        self.client = AsyncClient(url, api_key=api_key, timeout=CALL_SECONDS, owner_key=owner_key)
+        self._demand = f"/demand?{urlencode({'reader': reader})}" if reader else "/demand"
         self.trouble = ""  # Why no episode can go on just now.
         self.last_outage = -math.inf  # When the router last failed to answer.
         self._turns = asyncio.Semaphore(CALLS_AT_ONCE)
@@ -60,7 +72,7 @@ class Link:
         """None if the router does not answer. Raises once it, or every worker, has been away for too long."""
         pulse, trouble = None, ""
         try:
-            pulse = msgspec.convert(await self.client.request("GET", "/demand"), Pulse)
+            pulse = msgspec.convert(await self.client.request("GET", self._demand), Pulse)
         except (httpx.TransportError, RouterError) as error:
             if not _will_pass(error):
                 raise RouterError(f"the router at {self.client.url} refuses the runner: {error}") from None
@@ -110,12 +122,9 @@ class Link:
             await asyncio.sleep(RETRY_SECONDS)
 
     async def standing(self, session: str) -> dict[str, Any] | None:
-        try:
+        with unless_unknown():
             return await self.call(lambda client: client.standing(session))
-        except RouterError as error:
-            if error.status == 404:
-                return None
-            raise
+        return None
 
 
 def _will_pass(error: httpx.TransportError | RouterError) -> bool:

@@ -71,7 +71,7 @@ class Player:
     grader: Grader | None  # Without one, the agent returns its own reward.
     timeout: float
     grader_timeout: float
-    policy_reward: float
+    policy_reward: float | None
     evaluates: bool
     failures: Path
     has_judge: bool = False
@@ -90,7 +90,7 @@ class Player:
             await asyncio.to_thread(_clear_away, episode, keep, failure, errors)
 
     async def _play(self, episode: Episode, errors: list[BaseException | None]) -> Tried:
-        ran = await self._within(self.timeout, lambda: self.agent(episode))
+        ran = await self._within(self.timeout, episode.session_id, lambda: self.agent(episode))
         errors.append(ran.error)
         standing = await self.link.standing(episode.session_id)
         verdict = verdict_on(standing, time.monotonic() - self.link.last_outage)
@@ -106,22 +106,28 @@ class Player:
             result.failure = (
                 f"the agent got no reply from the router: {ran.problem or 'it sent no request that worked'}"
             )
+        elif standing["untrained_models"] and not self.evaluates:
+            named = ", ".join(map(repr, standing["untrained_models"]))
+            result.failure = (
+                f"no call of the agent names the session's train_model, so none trains: they name {named:.200}"
+            )
         elif graded.status != "0":
             result.failure = f"the {'grader' if self.grader else 'agent'} gave no reward: {graded.problem}"
         else:
             result.grade = graded.output
+            result.takes_lowest = self.grader is None and ran.status != "0" and self.policy_reward is None
         return Tried(result, has_crashed=ran.error is not None)
 
     async def _grade(self, episode: Episode, ran: Ran, fault: str) -> Ran:
         grader = self.grader
         if grader is None and ran.status != "0":
-            return Ran(Grade(self.policy_reward)) if ran.status == TIMEOUT or fault == "policy" else ran
+            return Ran(Grade(self.policy_reward or 0.0)) if ran.status == TIMEOUT or fault == "policy" else ran
 
         async def graded(judge: Endpoint | None) -> Grade:
             return grade_in(await grader(Attempted(episode, ran.output, ran.status, judge)) if grader else ran.output)
 
         async with self._judge(episode) as judge:
-            return await self._within(self.grader_timeout, lambda: graded(judge))
+            return await self._within(self.grader_timeout, judge and _judges_session(episode), lambda: graded(judge))
 
     @asynccontextmanager
     async def _judge(self, episode: Episode) -> AsyncIterator[Endpoint | None]:
@@ -129,12 +135,18 @@ class Player:
         if not (self.has_judge and self.grader):
             yield None
             return
-        session = f"{episode.session_id}-grader"
+        session = _judges_session(episode)
         opened = await self.link.call(lambda client: client.open_session(session, train=False))
         yield Endpoint(opened["base_url"], opened["key"])
         await self.link.call(lambda client: client.delete_session(session))
 
-    async def _within(self, seconds: float, work: Callable[[], Awaitable[Any]]) -> Ran:
+    async def _waited(self, session: str | None) -> float:
+        standing = await self.link.standing(session) if session else None
+        return float(standing["waited"]) if standing else 0.0
+
+    async def _within(self, seconds: float, session: str | None, work: Callable[[], Awaitable[Any]]) -> Ran:
+        """The time for which the session's turns wait in the router does not count."""
+
         async def run() -> Ran:
             try:
                 return Ran(await work())
@@ -143,14 +155,21 @@ class Player:
 
         deadline, task = self.link.now() + seconds, asyncio.create_task(run())
         try:
-            while not task.done() and self.link.now() < deadline:
-                await asyncio.wait([task], timeout=max(deadline - self.link.now(), CLOCK_SECONDS))
+            waited = 0.0
+            while not task.done() and self.link.now() < deadline + waited:
+                await asyncio.wait([task], timeout=max(deadline + waited - self.link.now(), CLOCK_SECONDS))
+                if not task.done() and self.link.now() >= deadline + waited:
+                    waited = max(waited, await self._waited(session))
             if not task.done():
                 return Ran(status=TIMEOUT)
             return Ran(status="1", error=Crashed("it was cancelled")) if task.cancelled() else task.result()
         finally:
             if task.cancel():
                 await asyncio.wait([task])
+
+
+def _judges_session(episode: Episode) -> str:
+    return f"{episode.session_id}-grader"
 
 
 def _clear_away(episode: Episode, keep: Path | None, failure: str, errors: list[BaseException | None]) -> None:

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from slime_router.client.types import Json, Settings
+from slime_router.config import state_folder
 from slime_router.errors import RouterError
 from slime_router.process import raise_file_limit
-from slime_router.rollouts.store.default_folder import state_folder
 from slime_router.runner.episode import Agent, Grader
 from slime_router.runner.groups import GroupPlay, InJournal, Stage
 from slime_router.runner.journal import Journal, Planned, Run
@@ -29,7 +29,7 @@ from slime_router.runner.turnstile import Turnstile
 
 logger = logging.getLogger(__name__)
 
-OWN_FIELDS = {"timeout", "timeout_reward", "train", "group_id", "size", "spare"}
+OWN_FIELDS = {"timeout", "timeout_reward", "train", "group_id", "size", "spare", "owner_key"}
 
 
 class Runner:
@@ -59,9 +59,10 @@ class Runner:
         grader_timeout: float = 600,
         concurrency: int | None = None,
         max_staleness: int | None = None,
+        reader: str | None = None,
         evaluate: bool = False,
         favour_informative: bool = False,
-        policy_reward: float = 0.0,
+        policy_reward: float | None = None,
         prompt_field: str = "prompt",
         require: tuple[str, ...] = (),
         session: Settings | None = None,
@@ -86,7 +87,7 @@ class Runner:
         self.tally = Tally(group_size)
         self.folder = Path(folder).expanduser() if folder else None
         self._tasks, self._fields = tasks, Fields(prompt_field, tuple(require))
-        self._url, self._api_key = url, api_key
+        self._url, self._api_key, self._reader = url, api_key, reader
         self._agent, self._grader = agent, grader
         self._limits = timeout, grader_timeout, policy_reward
         self._passes, self._concurrency, self._max_staleness = passes, concurrency, max_staleness
@@ -103,7 +104,7 @@ class Runner:
                 stack.push_async_callback(asyncio.to_thread, _remove_journal, folder)
             in_journal = await _open_journal(stack, folder / "journal.db")
             run: Run = await in_journal(lambda journal: journal.load(read_tasks(self._tasks, self._fields)))
-            link = Link(self._url, self._api_key)
+            link = Link(self._url, self._api_key, run.owner_key, self._reader)
             stack.push_async_callback(link.client.close)
             pulse = await link.until_ready()
             run = await in_journal(lambda journal: self._take_up(journal, run, pulse))
@@ -117,7 +118,7 @@ class Runner:
                 run.name, link, player, turnstile, self.tally, in_journal, self._settings, self._fields.prompt, scratch
             )
             await self._play(stage, run)
-            run.is_complete, run.store = not self.tally.nearly_all_failed, turnstile.pulse.data_dir
+            run.is_complete, run.store = not self.tally.nearly_all_failed, turnstile.pulse.where
             await in_journal(lambda journal: journal.save(run))
             report: Report = await in_journal(lambda journal: report_of(journal, self.tally.group_size, folder))
             if self.tally.nearly_all_failed and report.episodes <= self.tally.failed:
@@ -134,14 +135,14 @@ class Runner:
     def _take_up(self, journal: Journal, run: Run, pulse: Pulse) -> Run:
         """Go on with the run in the journal, unless that was another experiment."""
         weights = f"{pulse.epoch}/{pulse.weight_version}" if self._evaluates else ""
-        is_elsewhere = run.store not in ("", pulse.data_dir)
+        is_elsewhere = bool(run.store) and not pulse.is_at(run.store)
         is_another = run.is_complete and (is_elsewhere or self._evaluates)
         is_of_other_weights = self._evaluates and (is_elsewhere or run.weights != weights)
         if self._restart or is_another or is_of_other_weights:
             run = journal.begin_anew(run)
         elif is_elsewhere:
             logger.warning("the router has a new store; groups that no trainer took are still in %s", run.store)
-        run.weights, run.store, run.is_complete = weights, pulse.data_dir, False
+        run.weights, run.store, run.is_complete = weights, pulse.where, False
         journal.take_up(run)
         self.tally.total = run.tasks * self._passes
         [(self.tally.done, self.tally.skipped)] = journal.rows(

@@ -52,11 +52,11 @@ class Turnstile:
                 self._limit = pace.next_limit(self._limit, self._conditions(self._machine))
             self.wake()
 
-    async def store_now(self) -> str:
-        """The router's data folder, from a look that began after this call."""
+    async def pulse_now(self) -> Pulse:
+        """From a look that began after this call."""
         looks = self._looks
         await self._until(lambda: self._looks > looks + 1)
-        return self.pulse.data_dir
+        return self.pulse
 
     def _conditions(self, machine: Machine) -> pace.Conditions:
         pulse, tally = self.pulse, self._tally

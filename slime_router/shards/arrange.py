@@ -1,16 +1,20 @@
 """Spreading a data folder's rollouts over the shards that own them."""
 
 import logging
-import math
-from contextlib import ExitStack, closing
+import secrets
+from contextlib import ExitStack
 from pathlib import Path
 
+from radix.clock import Clock
 from slime_router.config import Config
+from slime_router.rollouts import default_folder
 from slime_router.rollouts.deadlines import SavedClock
-from slime_router.rollouts.store import default_folder
+from slime_router.rollouts.groups.table import FeedState, FeedTables
+from slime_router.rollouts.groups.upgrade import take_in_logs
+from slime_router.rollouts.retention import HAS_DROPPED_OPEN
 from slime_router.rollouts.store.database import Database, store_path
 from slime_router.rollouts.store.encoding import SavedModel
-from slime_router.rollouts.store.folder import MOVING, lock, stores
+from slime_router.rollouts.store.folder import MOVING, stores, writing
 from slime_router.shards.owners import shard_of
 from slime_router.versions import SavedVersions
 
@@ -19,34 +23,33 @@ logger = logging.getLogger(__name__)
 MOVED_AT_ONCE = 256
 
 
-def prepare_folder(config: Config) -> Path:
+def prepare_folder(config: Config, *, has_port: bool = False) -> Path:
     """The router's data folder, made if need be, with a file for each shard."""
-    folder = Path(config.data_dir).absolute() if config.data_dir else default_folder.create()
-    arrange(folder, config.shards)
+    folder = Path(config.data_dir).absolute() if config.data_dir else default_folder.choose(config, has_port=has_port)
+    arrange(folder, config.shards, is_default=not config.data_dir)
     if config.data_dir:
         default_folder.keep(folder)
     return folder
 
 
-def arrange(folder: Path, shards: int) -> None:
+def arrange(folder: Path, shards: int, *, is_default: bool = False) -> None:
     """Put every rollout in the file of the shard that owns it. Safe to interrupt, and to run again."""
     with ExitStack() as stack:
-
-        def open_store(shard: int) -> Database:
-            stack.enter_context(lock(folder, shard))
-            return stack.enter_context(closing(Database(store_path(folder, shard), write=True)))
-
-        first = open_store(0)
-        if (first.get("shards", int) or 1, first.get("files", int) or 1) == (shards, shards):
+        first = stack.enter_context(writing(folder, 0))
+        is_arranged = (first.get("shards", int) or 1, first.get("files", int) or 1) == (shards, shards)
+        has_feed = first.get("feed", FeedState) is not None
+        if is_arranged and has_feed and not is_default and not first.get("started", int):
             return
         files = max(len(stores(folder)), shards)
-        databases = [first, *map(open_store, range(1, files))]
+        databases = [first, *(stack.enter_context(writing(folder, shard)) for shard in range(1, files))]
+        _start_feed(databases, is_default)
+        if is_arranged:
+            return
         with first.transaction():
             first.put("files", files)
             first.put("shards", MOVING)
         _share_settings(databases)
         moved = sum(_move_out(shard, databases, shards) for shard in range(files))
-        _keep_lost_entries(databases, shards)
         with first.transaction():
             first.put("files", shards)
             first.put("shards", shards)
@@ -57,31 +60,40 @@ def arrange(folder: Path, shards: int) -> None:
         logger.info("moved %d rollouts to fit %d shard(s)", moved, shards)
 
 
+def _start_feed(databases: list[Database], is_default: bool) -> None:
+    """Take in every log, so that none has to move. In a default folder, readers without a cursor begin here."""
+    tables = FeedTables(databases[0])
+    with databases[0].transaction():
+        take_in_logs(databases[0], databases)
+        state, started = tables.state(), 0
+        if is_default and state.position:
+            started = state.position = max(Clock().next(), state.position + 1)
+        state.store_name = state.store_name or secrets.token_hex(6)
+        tables.save(state)
+    for database in databases:
+        if (database.get("started", int) or 0) != started:
+            database.put("started", started)
+
+
 def _share_settings(databases: list[Database]) -> None:
-    model = next(filter(None, (database.get("model", SavedModel) for database in databases)), None)
     saved = filter(None, (database.get("versions", SavedVersions) for database in databases))
-    versions = max(saved, key=lambda versions: (versions.epoch, len(versions.seen)), default=None)
-    workers = databases[0].get("workers", list)
-    clocks = filter(None, (database.get("clock", SavedClock) for database in databases))
+    clocks = list(filter(None, (database.get("clock", SavedClock) for database in databases)))
     clock = max(clocks, key=lambda clock: clock.stopped_for, default=None)
-    for database in databases[1:]:
-        databases[0].receipts.copy_from(database.receipts)
+    if clock:
+        clock.waited = {rollout: seconds for one in clocks for rollout, seconds in one.waited.items()}
+    settings = {
+        "model": next(filter(None, (database.get("model", SavedModel) for database in databases)), None),
+        "versions": max(saved, key=lambda versions: (versions.epoch, len(versions.seen)), default=None),
+        "workers": databases[0].get("workers", list),
+        "frozen_models": databases[0].get("frozen_models", list),
+        "clock": clock,
+        HAS_DROPPED_OPEN: any(database.get(HAS_DROPPED_OPEN, bool) for database in databases),
+    }
     for database in databases:
         with database.transaction():
-            for key, value in (("model", model), ("versions", versions), ("workers", workers), ("clock", clock)):
+            for key, value in settings.items():
                 if value is not None:
                     database.put(key, value)
-            database.receipts.copy_from(databases[0].receipts)
-
-
-def _keep_lost_entries(databases: list[Database], shards: int) -> None:
-    """What the files that go away know of lost rollouts is kept in the first."""
-    first = databases[0]
-    with first.transaction():
-        for database in databases[shards:]:
-            gone = database.log.of_gone_rollouts()
-            first.log.add(gone)
-            first.log.mark_gone([entry.rollout for entry in gone], math.inf)
 
 
 def _move_out(shard: int, databases: list[Database], shards: int) -> int:
@@ -91,7 +103,6 @@ def _move_out(shard: int, databases: list[Database], shards: int) -> int:
         copied = _copy_to_owners(source, ids, databases[:shards])
         with source.transaction():  # Only now that the copies are committed.
             source.delete(copied)
-            source.log.remove(copied)
         first = ids[-1] + 1
         moved += len(copied)
     return moved

@@ -1,30 +1,35 @@
-"""Groups across shards. Their members are on any shard, and the first shard keeps the book of them all."""
+"""Groups and readers across shards. Members are on any shard, and the first shard has the feed of them all."""
 
 import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from slime_router.errors import RouterError
 from slime_router.rollouts import sessions
 from slime_router.rollouts.groups import views
-from slime_router.rollouts.groups.book import Closed, ClosedGroups, GroupBook, Tables
-from slime_router.rollouts.groups.demand import Demand, DemandMeter, Fate, Reading
-from slime_router.rollouts.groups.group import Group, Member
+from slime_router.rollouts.groups.delivery import Delivery
+from slime_router.rollouts.groups.feed import DEFAULT_SIZE, Feed, Next, Stretch, lowest_rewards, stretch_after
+from slime_router.rollouts.groups.readers import least_size
+from slime_router.rollouts.groups.table import FeedTables
+from slime_router.rollouts.keys import Authority
+from slime_router.rollouts.model import State
+from slime_router.rollouts.retention import Readers
+from slime_router.rollouts.rewards import InFeed
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.log import Entry
-from slime_router.rollouts.store.sqlite import SqliteFile
 from slime_router.shards.peers import Shards
-from slime_router.shards.reading import ShardReader
+from slime_router.shards.reading import ShardQueries
 from slime_router.tasks import Background, Coalesced
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
-FIRST_SHARD = 0
 RETRY_SECONDS = 1
+FOLLOW_SECONDS = 0.5  # While nobody reads, the feed is at most this far behind.
 
 
 class OpenGroups(Struct):
@@ -33,32 +38,42 @@ class OpenGroups(Struct):
     limit: int
 
 
+class Closing(Struct):
+    name: str
+    authority: Authority
+
+
 class ShardGroups:
-    def __init__(self, rollouts: Rollouts, reader: ShardReader, shards: Shards, background: Background) -> None:
+    def __init__(self, rollouts: Rollouts, queries: ShardQueries, shards: Shards, background: Background) -> None:
         self._rollouts = rollouts
         self._shards = shards
-        tables = Tables(self._read_file, self._write_file, rollouts.store.max_bytes * shards.count)
-        self._book = GroupBook(tables, reader.ask, self._cancel_members)
-        self._following = Coalesced(self._follow_declared, background)
-        self._background = background
-        self._look = shards.operation(self._look_here)
-        self._meter = DemandMeter(rollouts.versions)
-        self._note_reading = shards.operation(self._note_reading_here)
-        self._demand = shards.operation(self._demand_here)
-        self._closed = shards.operation(self._closed_groups_here)
-        self._open = shards.operation(self._open_groups_here)
-        self._declare = shards.operation(self._declare_group_here)
-        self._close = shards.operation(self._close_group_here)
-        self._is_in_complete = shards.operation(self._is_in_complete_group_here)
-        self._follow = shards.operation(self._follow_declared_here)
+        self.feed = Feed(rollouts.queries.run, rollouts.store.write, queries.ask, lambda: rollouts.store.max_bytes)
+        delivery = self.delivery = Delivery(rollouts, self.feed)
+        self._following = Coalesced(self._follow, background)
+        self._following_soon = Coalesced(self._follow_soon, background)
         self._cancel = shards.operation(self._cancel_here)
+        # Each of these runs on the first shard.
+        self._catch_up = shards.on_first(self._catch_up_here)
+        self.next = shards.on_first(self._next_here)
+        self.note_reading = shards.on_first(delivery.note_reading)
+        self.lowest_rewards = shards.on_first(self._lowest_rewards_here)
+        self.in_feed = shards.on_first(self._in_feed_here)
+        self.look = shards.on_first(self._look_here)
+        self.open_groups = shards.on_first(self._open_groups_here)
+        self.declare = shards.on_first(self._declare_group_here)
+        self.close = shards.on_first(self._close_group_here)
+        self.begin = shards.on_first(delivery.begin)
+        self.confirm = shards.on_first(delivery.confirm)
+        self.readers = shards.on_first(self._readers_here)
+        self.forget_reader = shards.on_first(delivery.forget_reader)
+        self.demand = shards.on_first(delivery.demand)
+        self.store_name = shards.on_first(self._store_name_here)
+        rollouts.retention.readers = Readers(
+            shards.on_first(delivery.horizon),
+            shards.on_first(delivery.passed),
+            shards.on_first(delivery.why_undelivered),
+        )
         rollouts.on_logged = self._on_logged
-
-    async def _read_file(self, work: Callable[[SqliteFile], Any]) -> Any:
-        return await self._rollouts.store.read(lambda database: work(database.file))
-
-    async def _write_file(self, work: Callable[[SqliteFile], Any]) -> Any:
-        return await self._rollouts.store.write(lambda database: work(database.file))
 
     def start(self) -> None:
         """A group may have become complete just before this shard stopped."""
@@ -66,104 +81,99 @@ class ShardGroups:
 
     def _on_logged(self, entry: Entry) -> None:
         """Spares are cancelled as soon as their group is complete, whether or not anyone reads."""
-        if entry.details.declared and entry.details.result != "running":
-            self._following.request()
+        declared = entry.details.declared
+        may_end_spares = declared and declared.sessions > declared.size and entry.details.result != "running"
+        (self._following if may_end_spares else self._following_soon).request()
 
-    async def _follow_declared(self) -> None:
+    async def until_current(self) -> None:
+        """It is safe to give up waiting."""
+        await asyncio.shield(self._following.request())
+
+    async def _follow_soon(self) -> None:
+        await asyncio.sleep(FOLLOW_SECONDS)
+        self._following.request()
+
+    async def _follow(self) -> None:
         while True:
             try:
-                return await self._follow.at(FIRST_SHARD, None)
+                taken_in = (await self._catch_up(None)).get(self._shards.index, 0)
+                break
             except RouterError as error:
-                logger.debug("groups cannot be brought up to date yet: %s", error)
+                logger.debug("the feed cannot be brought up to date yet: %s", error)
                 await asyncio.sleep(RETRY_SECONDS)
+        self._rollouts.prune_log(taken_in)
 
-    async def _follow_declared_here(self, _: None) -> None:
-        await self._book.follow_declared()
-
-    async def _cancel_members(self, members: list[Member]) -> None:
+    async def _catch_up_here(self, _: None) -> dict[int, int]:
+        """Also cancels the members that no group needs. Returns how much of each shard's log has been taken in."""
+        await self.feed.catch_up()
         by_shard = defaultdict(list)
-        for member in members:
+        for member in await self.feed.read(FeedTables.to_cancel):
             by_shard[self._shards.owner(member.session)].append(member.rollout)
         for shard, rollouts in by_shard.items():
             await self._cancel.at(shard, rollouts)
+        return (await self.feed.read(FeedTables.state)).marks
 
     async def _cancel_here(self, rollouts: list[int]) -> None:
-        await sessions.end(self._rollouts, rollouts, "cancelled")
+        await sessions.end(self._rollouts, rollouts, State.CANCELLED)
 
-    async def closed(self, asked: Closed) -> ClosedGroups:
-        return await self._closed.at(FIRST_SHARD, asked)
+    async def _current(self, work: Callable[[FeedTables], T]) -> T:
+        await self.feed.catch_up()
+        return await self.feed.read(work)
 
-    async def _closed_groups_here(self, asked: Closed) -> ClosedGroups:
-        return await self._book.closed(asked)
+    async def _next_here(self, asked: Next) -> Stretch:
+        return await self._current(lambda tables: stretch_after(tables, asked))
 
-    async def note_reading(self, reading: Reading) -> None:
-        await self._note_reading.at(FIRST_SHARD, reading)
-
-    async def _note_reading_here(self, reading: Reading) -> None:
-        if not self._meter.is_the_trainers(reading):
-            return
-        self._meter.note(reading)
-        if reading.fates:  # They are only for the viewer, so the trainer does not wait for their commit.
-            self._background.spawn(self._book.note_fates(reading, self._count))
-
-    def _count(self, fate: Fate) -> None:
-        stats = self._rollouts.stats
-        stats[f"groups_read.{fate.cause}"] += 1
-        stats[f"group_rollouts.{fate.cause}"] += fate.rollouts
-        stats[f"group_tokens.{fate.cause}"] += fate.sampled
-        stats["identical_groups"] += fate.is_identical
-
-    @property
-    def wanted(self) -> int:
-        """The groups that a trainer is waiting for. Only the first shard knows."""
-        return self._meter.latest.wanted if self._meter.latest else 0
-
-    async def look(self, asked: views.Look) -> views.Seen:
-        return await self._look.at(FIRST_SHARD, asked)
+    async def _lowest_rewards_here(self, rollouts: list[int]) -> dict[int, float]:
+        return await self._current(lambda tables: lowest_rewards(tables, rollouts))
 
     async def _look_here(self, asked: views.Look) -> views.Seen:
-        return await views.look(self._book, asked)
+        await self._rollouts.store.read(lambda database: None)  # Which waits for the fates of the last page.
+        return await self._current(lambda tables: views.look(tables, asked))
 
-    async def waiting_here(self) -> views.Waiting:
-        """Other shards have none."""
-        return await views.waiting(self._book) if self._shards.index == FIRST_SHARD else views.Waiting()
+    async def _store_name_here(self, _: None) -> str:
+        return (await self.feed.read(FeedTables.state)).store_name
 
-    async def demand(self) -> Demand:
-        return await self._demand.at(FIRST_SHARD, None)
+    async def _readers_here(self, _: None) -> list[dict[str, Any]]:
+        await self.feed.catch_up()
+        return await self.delivery.described()
 
-    async def _demand_here(self, _: None) -> Demand:
-        """Groups that are taken during this call count twice, which errs towards starting fewer."""
-        return self._meter.demand(await self._book.count_unread(self._meter.latest))
+    async def _open_groups_here(self, asked: OpenGroups) -> dict[int, dict[str, Any]]:
+        trainer = self.delivery.trainer()
+        size = asked.size or (trainer.cursor.size if trainer else DEFAULT_SIZE)
+        return await self._current(lambda tables: views.open_groups(tables, size, asked.first, asked.limit))
 
-    async def open_groups(self, asked: OpenGroups) -> list[Group]:
-        return await self._open.at(FIRST_SHARD, asked)
+    async def _in_feed_here(self, rollout: int) -> InFeed:
+        readers = list(self.delivery.readers.values())
 
-    async def _open_groups_here(self, asked: OpenGroups) -> list[Group]:
-        return await self._book.open_groups(asked.size, asked.first, asked.limit)
+        def is_in_complete_group(tables: FeedTables) -> bool:
+            groups = tables.groups(member.group_key for member in tables.members([rollout]).values())
+            return any(group.is_complete(least_size(readers, group.train)) for group in groups.values())
 
-    async def declare(self, name: str) -> int:
+        return InFeed(await self._current(is_in_complete_group), bool(await self.delivery.passed([rollout])))
+
+    async def _declare_group_here(self, closing: Closing) -> int:
         """Close any unfinished group of this name. Returns an id for the next one."""
-        return await self._declare.at(FIRST_SHARD, name)
+        readers = list(self.delivery.readers.values())
 
-    async def _declare_group_here(self, name: str) -> int:
-        await self._book.begin_following_declared()
-        stamp = await self._rollouts.log_closing(name)
-        self._following.request()
+        def owners(tables: FeedTables) -> set[bytes]:
+            groups = [group for group in tables.joinable([closing.name]) if not group.closed]
+            members_of, owners = tables.members_of(group.id for group in groups), set()
+            for group in groups:
+                is_open = not group.is_complete(least_size(readers, group.train))
+                owners |= {member.owner for member in members_of[group.id] if is_open or not member.ended}
+            return owners
+
+        unfinished = await self._current(owners)
+        for owner in unfinished or {b""}:
+            closing.authority.require(owner, f"the group {closing.name!r:.80}")
+        stamp = await self._rollouts.log_closing(closing.name)
+        if unfinished:
+            await self._catch_up_here(None)
         return stamp
 
-    async def close(self, name: str) -> bool:
+    async def _close_group_here(self, closing: Closing) -> bool:
         """Returns whether the name is known."""
-        return await self._close.at(FIRST_SHARD, name)
-
-    async def _close_group_here(self, name: str) -> bool:
-        if not await self._book.knows(name):
+        if not await self._current(lambda tables: tables.latest_named(closing.name, 1)):
             return False
-        await self._rollouts.log_closing(name)
-        await self._book.catch_up_after_closing()
+        await self._declare_group_here(closing)
         return True
-
-    async def is_in_complete_group(self, rollout: int) -> bool:
-        return await self._is_in_complete.at(FIRST_SHARD, rollout)
-
-    async def _is_in_complete_group_here(self, rollout: int) -> bool:
-        return await self._book.is_in_complete_group(rollout)

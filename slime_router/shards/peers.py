@@ -9,6 +9,7 @@ Whoever needs it makes each method that reads one shard's state into an `Operati
 import asyncio
 import hmac
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar, get_type_hints
 
 import msgspec
@@ -36,21 +37,21 @@ class ShardDown(RouterError):
 
 
 class Shards:
-    def __init__(self, index: int, urls: Sequence[str], admin_key: str | None) -> None:
+    def __init__(self, index: int, urls: Sequence[str], admin_key: str | None, secret: str = "") -> None:
         self.index = index
         self.urls = urls  # Whoever started us changes them in place when a shard moves.
         self.count = max(len(urls), 1)
         self.http = HttpClient()
-        self._secret = (admin_key or "").encode()
+        self._secret = (secret or admin_key or "").encode()
         self.headers = json_headers(admin_key)
         self._operations: dict[str, Operation[Any, Any]] = {}
 
     @property
     def name(self) -> str:
-        return self._name_of(self.index)
+        return self.name_of(self.index)
 
-    def _name_of(self, shard: int) -> str:
-        """Signed, so that a client without the admin key cannot put a turn on the wrong shard."""
+    def name_of(self, shard: int) -> str:
+        """Signed, so that a client can neither put a turn on the wrong shard, nor pass for another shard."""
         return hmac.new(self._secret, b"%d" % shard, "sha256").hexdigest()
 
     def owner(self, session: str | None) -> int:
@@ -61,7 +62,7 @@ class Shards:
         url = self.urls[shard] + exchange.scope[SENT_PATH]
         headers = forwarded_headers(exchange, with_keys=True) | {FORWARDED.decode(): "1"}
         if is_final:
-            headers[FINAL_SHARD.decode()] = self._name_of(shard)
+            headers[FINAL_SHARD.decode()] = self.name_of(shard)
         try:
             await relay(exchange, self.http, url, headers, body)
         except Unreachable as error:
@@ -73,10 +74,16 @@ class Shards:
         self._operations[work.__name__] = operation
         return operation
 
-    async def serve(self, name: str, body: bytes) -> Any:
+    def on_first(self, work: Callable[[A], Awaitable[R]]) -> Callable[[A], Awaitable[R]]:
+        """The same function, but it runs on the first shard, wherever it is called."""
+        return partial(self.operation(work).at, 0)
+
+    async def serve(self, name: str, signature: str, body: bytes) -> Any:
         """Run an operation for another shard."""
         if self.count == 1 or name not in self._operations:
             raise RouterError("no such shard operation", 404)
+        if not hmac.compare_digest(signature.encode(), self.name.encode()):
+            raise RouterError("only another shard may ask for this", 403)
         operation = self._operations[name]
         return await operation.work(decode_json(body, operation.argument_type))
 
@@ -92,8 +99,9 @@ class Operation(Generic[A, R]):
         if shard == shards.index:
             return await self.work(argument)
         url = f"{shards.urls[shard]}/_shard/{self.work.__name__}"
+        headers = shards.headers | {FINAL_SHARD.decode(): shards.name_of(shard)}
         try:
-            answer = await shards.http.call("POST", url, shards.headers, msgspec.json.encode(argument), timeout)
+            answer = await shards.http.call("POST", url, headers, msgspec.json.encode(argument), timeout)
             if answer.status != 200:
                 raise RouterError(message_in(answer.body), answer.status)
             result: R = msgspec.json.decode(answer.body, type=self._result_type)

@@ -1,36 +1,26 @@
-"""Reading from every shard's store, and telling each what a reader has."""
+"""Reading from every shard's store."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from slime_router.fleet.fleet import Fleet
-from slime_router.rollouts import delivery
-from slime_router.rollouts.reader import CurrentVersions, Found, Query
+from slime_router.rollouts.queries import ForRollouts, Found, Query
 from slime_router.rollouts.rollouts import Rollouts
-from slime_router.rollouts.store.receipts import Receipt
 from slime_router.shards.peers import Shards
 
 POLL_SECONDS = 0.05
 
 
-class Confirmation(Struct):
-    reader: bytes
-    cursor: str
-
-
-class ShardReader:
+class ShardQueries:
     def __init__(self, rollouts: Rollouts, fleet: Fleet, shards: Shards) -> None:
         self._rollouts = rollouts
         self._fleet = fleet
-        self._shards = shards
         self._read = shards.operation(self._read_here)
         self._last_logged = shards.operation(self._last_logged_here)
-        self._confirm = shards.operation(self._confirm_here)
-        self._await_receipt = shards.operation(self._await_receipt_here)
+        self._learn_versions = shards.operation(self._learn_versions_here)
 
     async def ask(self, query: Query, session: str | None = None) -> list[Found]:
         """With a `session`, only its shard is asked."""
@@ -38,13 +28,18 @@ class ShardReader:
         return [replace(found, rollouts=[rollout.linked() for rollout in found.rollouts]) for found in answers]
 
     async def _read_here(self, query: Query) -> Found:
-        if isinstance(query, CurrentVersions):  # A trainer may just have updated the workers behind our back.
-            await (self._fleet.check(self._fleet.live()) if query.ask_every_worker else self._fleet.refresh())
-            return Found(versions=self._rollouts.versions.save(), shard=self._shards.index)
         settled = self._rollouts.settled()
-        found = await self._rollouts.reader.read(query)
-        rollouts = [rollout.unlinked() for rollout in found.rollouts]
-        return replace(found, rollouts=rollouts, settled=settled, shard=self._shards.index)
+        found = await self._rollouts.queries.read(query)
+        if isinstance(query, ForRollouts) and query.age:
+            found.judge_age(query.age, self._rollouts.versions)
+        return replace(found, rollouts=[rollout.unlinked() for rollout in found.rollouts], settled=settled)
+
+    async def learn_versions(self, session: str | None, *, ask_every_worker: bool) -> None:
+        """A trainer may just have updated the workers behind our back."""
+        await self._learn_versions.at_owner_or_everywhere(session, ask_every_worker)
+
+    async def _learn_versions_here(self, ask_every_worker: bool) -> None:
+        await (self._fleet.check(self._fleet.live()) if ask_every_worker else self._fleet.refresh())
 
     async def log_positions(self, session: str | None) -> list[int]:
         return await self._last_logged.at_owner_or_everywhere(session, None)
@@ -60,16 +55,3 @@ class ShardReader:
             await asyncio.sleep(POLL_SECONDS)
             if await self.log_positions(session) != positions:
                 return
-
-    async def confirm(self, reader: bytes, cursor: str) -> None:
-        """A shard that is down hears of it with the reader's next cursor."""
-        await self._confirm.where_possible(Confirmation(reader, cursor))
-
-    async def _confirm_here(self, confirmation: Confirmation) -> None:
-        await delivery.confirm(self._rollouts, confirmation.reader, confirmation.cursor)
-
-    async def await_receipt(self, receipt: Receipt, session: str | None) -> None:
-        await self._await_receipt.at_owner_or_everywhere(session, receipt)
-
-    async def _await_receipt_here(self, receipt: Receipt) -> None:
-        await delivery.await_receipt(self._rollouts, receipt)

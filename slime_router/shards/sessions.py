@@ -12,9 +12,9 @@ from slime_router.generate import aborts
 from slime_router.generate.pipeline import Pipeline
 from slime_router.generation import Json
 from slime_router.rollouts import sessions
-from slime_router.rollouts.keys import SessionKey, new_key
+from slime_router.rollouts.keys import Authority, SessionKey, new_key
 from slime_router.rollouts.model import Fault, Outcome, Setup
-from slime_router.rollouts.reader import OpenSessions
+from slime_router.rollouts.queries import OpenSessions
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.database import OpenSession
 from slime_router.shards.peers import Shards
@@ -23,6 +23,7 @@ from slime_router.shards.peers import Shards
 class Opening(Struct):
     session: str
     setup: Setup
+    authority: Authority
 
 
 class Opened(NamedTuple):
@@ -57,6 +58,8 @@ class Standing(Struct):
     sampled_tokens: int
     idle: float
     interrupted: bool  # The router has restarted since its last turn, so its agent may have met a dead address.
+    waited: float  # The seconds for which its turns have waited in the router.
+    untrained_models: list[str]  # If it has a `train_model` that none of its calls named: the names that they gave.
 
 
 class ShardSessions:
@@ -69,18 +72,19 @@ class ShardSessions:
         self._open = shards.operation(self._open_here)
         self._delete = shards.operation(self._delete_here)
         self._has_key = shards.operation(self._has_key_here)
+        self._knows_owner = shards.operation(self._knows_owner_here)
         self._suspend = shards.operation(self._suspend_here)
         self._running = shards.operation(self._running_here)
 
-    async def open(self, session: str, setup: Setup) -> Opened:
+    async def open(self, session: str, setup: Setup, authority: Authority) -> Opened:
         key, digest = new_key(session)
-        rollout = await self._open.at(self._shards.owner(session), Opening(session, replace(setup, key=digest)))
+        rollout = await self._open.at(
+            self._shards.owner(session), Opening(session, replace(setup, key=digest), authority)
+        )
         return Opened(session, key, rollout)
 
     async def _open_here(self, opening: Opening) -> int:
-        if opening.setup.group_id is not None and not opening.setup.declared:
-            await self._pipeline.served.fleet.refresh()  # Its version keeps two uses of a group's name apart.
-        return await sessions.open_session(self._rollouts, opening.session, opening.setup)
+        return await sessions.open_session(self._rollouts, opening.session, opening.setup, opening.authority)
 
     async def is_current(self, key: SessionKey) -> bool:
         return await self._has_key.at(self._shards.owner(key.session), key)
@@ -88,6 +92,12 @@ class ShardSessions:
     async def _has_key_here(self, key: SessionKey) -> bool:
         async with self._rollouts.hold(key.session) as rollout:
             return rollout is not None and not rollout.is_cut_off and hmac.compare_digest(rollout.setup.key, key.digest)
+
+    async def knows_owner(self, digest: bytes) -> bool:
+        return any((await self._knows_owner.where_possible(digest)).values())
+
+    async def _knows_owner_here(self, digest: bytes) -> bool:
+        return await self._rollouts.queries.run(lambda database: database.knows_owner(digest))
 
     async def standing(self, session: str) -> Standing | None:
         return await self._standing.at(self._shards.owner(session), session)
@@ -98,19 +108,28 @@ class ShardSessions:
                 return None
             sampled = sum(turn.length for turn in rollout.turns.values())
             last = next(reversed(rollout.turns), rollout.id)
-            idle = time.time() - seconds(last)
-            return Standing(rollout.outcome, rollout.fault, len(rollout.turns), sampled, idle, last < self._started)
+            models, train_model = {turn.model for turn in rollout.turns.values()}, rollout.setup.train_model
+            return Standing(
+                outcome=rollout.outcome,
+                fault=rollout.fault,
+                turns=len(rollout.turns),
+                sampled_tokens=sampled,
+                idle=time.time() - seconds(last),
+                interrupted=last < self._started,
+                waited=self._rollouts.deadlines.waited.get(rollout.id, 0.0),
+                untrained_models=[] if train_model is None or train_model in models else sorted(models),
+            )
 
-    async def delete(self, session: str) -> bool:
-        return await self._delete.at(self._shards.owner(session), session)
+    async def delete(self, session: str, authority: Authority) -> bool:
+        return await self._delete.at(self._shards.owner(session), (session, authority))
 
-    async def _delete_here(self, session: str) -> bool:
-        return await sessions.delete(self._rollouts, session)
+    async def _delete_here(self, order: tuple[str, Authority]) -> bool:
+        return await sessions.delete(self._rollouts, *order)
 
-    async def suspend(self, session: str, suspended: bool) -> None:
-        await self._suspend.at(self._shards.owner(session), (session, suspended))
+    async def suspend(self, session: str, suspended: bool, authority: Authority) -> None:
+        await self._suspend.at(self._shards.owner(session), (session, suspended, authority))
 
-    async def _suspend_here(self, order: tuple[str, bool]) -> None:
+    async def _suspend_here(self, order: tuple[str, bool, Authority]) -> None:
         rollout = await sessions.suspend(self._rollouts, *order)
         if rollout is not None:
             await aborts.take_off_workers(list(self._pipeline.jobs.of(rollout.id)), lambda: rollout.is_suspended)
@@ -121,5 +140,5 @@ class ShardSessions:
         return sorted(found, key=lambda one: one.stored.rollout)[: query.limit]
 
     async def _running_here(self, query: OpenSessions) -> list[Running]:
-        found = await self._rollouts.reader.read(query)
+        found = await self._rollouts.queries.read(query)
         return [Running(stored, len(self._pipeline.jobs.of(stored.rollout))) for stored in found.sessions]

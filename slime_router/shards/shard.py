@@ -14,7 +14,7 @@ from slime_router import process, server
 from slime_router.app import SlimeRouter
 from slime_router.config import Config
 from slime_router.errors import RouterError
-from slime_router.rollouts.store import default_folder
+from slime_router.rollouts import default_folder
 from slime_router.rollouts.store.database import store_path
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ class ShardSpec(Struct):
     config: Config
     plug_ins: list[str] | str | None
     has_default_folder: bool  # Then a node that does not see the driver's folder makes its own.
+    secret: str  # By which the shards know one another.
     index: int = 0
     urls: list[str] = []
 
@@ -68,7 +69,9 @@ class Shard:
         elif not store_path(spec.folder, spec.index).is_file():
             raise RouterError(f"this node does not see {config.data_dir}: --data-dir must be shared by all nodes")
         with server.bind(config.host, spec.port) as socket:
-            self._server = SlimeRouter(spec.namespace(), _shard=spec.index, _shard_urls=spec.urls)._server()
+            self._server = SlimeRouter(
+                spec.namespace(), _shard=spec.index, _shard_urls=spec.urls, _secret=spec.secret
+            )._server()
             self._server.run([socket])
 
     def _run(self) -> None:
@@ -101,4 +104,4 @@ class Shard:
                 self._server.should_exit = True
             self._thread.join(0.05)
         if self._spec.has_default_folder and not store_path(self._spec.folder, 0).exists():
-            default_folder.release(self._spec.folder)  # The driver sees only its own node's.
+            default_folder.drop_delivered(self._spec.folder)  # The driver sees only its own node's.

@@ -1,5 +1,6 @@
 """Starting shards, and stopping them."""
 
+import secrets
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any, Self
 
 from slime_router.config import Config
 from slime_router.errors import RouterError
-from slime_router.rollouts.store import default_folder
+from slime_router.rollouts import default_folder
 from slime_router.shards import local, on_ray
 from slime_router.shards.arrange import prepare_folder
 from slime_router.shards.shard import ShardSpec
@@ -42,12 +43,12 @@ def start_shards(args: Any, shards: int | None = None) -> RunningShards:
         config = replace(config, shards=shards)
     if not config.port:
         raise RouterError("shards listen on consecutive ports, so --port cannot be 0")
-    folder = prepare_folder(config)
+    folder = prepare_folder(config, has_port=True)
     plug_ins = getattr(args, "slime_router_middleware_paths", None)
-    spec = ShardSpec(replace(config, data_dir=str(folder)), plug_ins, has_default_folder=not config.data_dir)
+    spec = ShardSpec(replace(config, data_dir=str(folder)), plug_ins, not config.data_dir, secrets.token_hex())
     with ExitStack() as cleanup:
         if spec.has_default_folder:
-            cleanup.callback(default_folder.release, folder)
+            cleanup.callback(default_folder.drop_delivered, folder)
         if config.ray_address or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
             urls = on_ray.start(spec, cleanup)
         else:

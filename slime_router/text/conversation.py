@@ -61,7 +61,7 @@ class Composed:
 
     @property
     def expected_tree(self) -> Tree | None:
-        if self.expected is None or self.expected.tree.state == "removed":
+        if self.expected is None or self.expected.tree.indexing == "removed":
             return None
         return self.expected.tree
 

@@ -94,7 +94,7 @@ class History:
         """As a harness does that answers a malformed reply with an error, and keeps only the error."""
         if self._tree is None or not self._since_last_reply:
             return False
-        latest = islice(reversed(self._tree.turns.values()), MAX_DROPPED_SEARCHED)
+        latest = islice(reversed(self._tree.indexed.values()), MAX_DROPPED_SEARCHED)
         tags = set(self._since_last_reply)
         return any(cached.turn.note and read_note(cached.turn.note).request_tag in tags for cached in latest)
 
@@ -130,7 +130,7 @@ class History:
             return []
         images = tuple(digest for digests in self._image_digests[:index] for digest in digests)
         ours = self._session, self._adapter, images
-        current = (cached for cached in turns if cached.tree.state == "current")
+        current = (cached for cached in turns if cached.tree.indexing == "whole" and not cached.tree.replaced)
         return [cached for cached in current if (cached.tree.session, cached.turn.adapter, cached.turn.media) == ours]
 
     def _tag_in_calls(self, index: int) -> bytes | None:
@@ -146,7 +146,7 @@ class History:
         if self._tree is None:
             return []
         tag = self._loose_tags[index]
-        latest = islice(reversed(self._tree.turns.values()), MAX_TURNS_SEARCHED)
+        latest = islice(reversed(self._tree.indexed.values()), MAX_TURNS_SEARCHED)
         return self._ours([cached for cached in latest if tag in cached.turn.note][::-1], index)
 
 

@@ -5,18 +5,15 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
-import msgspec
-
 from slime_router.generation import Json
-from slime_router.rollouts.store.sqlite import SqliteFile, StoreError
+from slime_router.rollouts.store.sqlite import AMONG, SqliteFile, StoreError, listed
 from slime_router.viewer.health import GroupSums, Sums, VersionSums, group_sums, version_sums
 from slime_router.viewer.search import Position, Search, has_pair
 from slime_router.viewer.summary import SEPARATOR, Summary
 
 logger = logging.getLogger(__name__)
 
-LAYOUT = 3  # A catalog with another is made anew.
-AMONG = "IN (SELECT value FROM json_each(?))"
+LAYOUT = 4  # A catalog with another is made anew.
 # `use` is the id of its group as a trainer gets it, or 0 if it has none. It is null until that is known.
 SCHEMA = f"""
 DROP TABLE IF EXISTS summaries;
@@ -26,10 +23,6 @@ CREATE INDEX by_use ON summaries (use);
 CREATE INDEX by_group ON summaries (trim(group_id));
 PRAGMA user_version = {LAYOUT};
 """
-
-
-def _listed(values: Iterable[object]) -> str:
-    return msgspec.json.encode(list(values)).decode()
 
 
 class Catalog:
@@ -46,8 +39,7 @@ class Catalog:
         self._versions: dict[str, VersionSums] = {}
         self._groups: dict[int, GroupSums] = {}
         self._touched_versions = {version for (version,) in self._file.rows("SELECT DISTINCT version FROM summaries")}
-        self._touched_groups: set[int] = set()
-        self._size: int | None = None  # Of the groups that `use` is for.
+        self._touched_groups = {use for (use,) in self._file.rows("SELECT DISTINCT use FROM summaries WHERE use")}
 
     def _open(self, path: Path | None, original: Path | None) -> None:
         file = self._file = SqliteFile(path, write=True)
@@ -70,7 +62,7 @@ class Catalog:
         if len(changes) == count:
             gone = self._changed.keys() - changes.keys()
             self._touch(gone)
-            self._file.rows(f"DELETE FROM summaries WHERE id {AMONG}", _listed(gone))
+            self._file.rows(f"DELETE FROM summaries WHERE id {AMONG}", listed(gone))
             for rollout in gone:
                 del self._changed[rollout]
         elif len(self._changed) + sum(rollout not in self._changed for rollout in changes) != count:
@@ -86,15 +78,12 @@ class Catalog:
         self._changed.update((rollout, changes[rollout]) for rollout in rows)
 
     def _touch(self, rollouts: Collection[int]) -> None:
-        for version, use in self._file.rows(f"SELECT version, use FROM summaries WHERE id {AMONG}", _listed(rollouts)):
+        for version, use in self._file.rows(f"SELECT version, use FROM summaries WHERE id {AMONG}", listed(rollouts)):
             self._touched_versions.add(version)
             self._touched_groups.add(use or 0)
 
-    def ungrouped(self, size: int) -> list[int]:
-        """Those whose group is not known, for groups of this size."""
-        if size != self._size:
-            self._file.rows("UPDATE summaries SET use = NULL WHERE use IS NOT NULL AND group_id IS NOT NULL")
-            self._size, self._groups = size, {}
+    def ungrouped(self) -> list[int]:
+        """Those whose group is not known."""
         return [rollout for (rollout,) in self._file.rows("SELECT id FROM summaries WHERE use IS NULL")]
 
     def set_groups(self, group_of: Mapping[int, int]) -> None:
@@ -124,7 +113,7 @@ class Catalog:
     def versions(self) -> list[VersionSums]:
         for version in self._touched_versions:
             self._versions.pop(version, None)
-        touched = version_sums(self._file, f"version {AMONG}", [_listed(self._touched_versions)])
+        touched = version_sums(self._file, f"version {AMONG}", [listed(self._touched_versions)])
         self._versions |= {sums.version: sums for sums in touched}
         self._touched_versions.clear()
         return list(self._versions.values())
@@ -132,11 +121,11 @@ class Catalog:
     def sums(self, search: Search) -> Sums:
         conditions, values = search.conditions()
         if values:
-            ids = [_listed(one for (one,) in self._file.rows(f"SELECT id FROM summaries WHERE {conditions}", *values))]
+            ids = [listed(one for (one,) in self._file.rows(f"SELECT id FROM summaries WHERE {conditions}", *values))]
             return Sums(version_sums(self._file, f"id {AMONG}", ids), group_sums(self._file, f"id {AMONG}", ids))
         for group in self._touched_groups:
             self._groups.pop(group, None)
-        touched = group_sums(self._file, f"use {AMONG}", [_listed(self._touched_groups - {0})])
+        touched = group_sums(self._file, f"use {AMONG}", [listed(self._touched_groups - {0})])
         self._groups |= {sums.id: sums for sums in touched}
         self._touched_groups.clear()
         return Sums(self.versions(), list(self._groups.values()))

@@ -5,14 +5,13 @@ from typing import NamedTuple
 from radix.spelling import Vocabulary
 from radix.trie import common_length
 from radix.turn import ID_BYTES
-from slime_router.export.groups import with_advantages
 from slime_router.export.pages import Planned
 from slime_router.export.rows import PlannedRow, RowMaker
+from slime_router.export.taking import with_advantages, with_lowest_reward
 from slime_router.generation import Json
-from slime_router.rollouts.groups.table import Choice
+from slime_router.rollouts.groups.readers import Choice
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.trajectories import TRAINABLE, flags_of
-from slime_router.versions import Versions
 from slime_router.viewer.detail import text_between
 from slime_router.viewer.forks import tokens_through
 from slime_router.viewer.summary import all_rows, mean_or_none, trained_rewards, why_not_exported
@@ -39,13 +38,14 @@ def _branches(rollout: Rollout, rows: list[PlannedRow]) -> list[Branch]:
 
 
 def _trained(rollouts: list[Rollout], choice: Choice, vocabulary: Vocabulary) -> list[Planned]:
-    maker = RowMaker(choice.filter_for(rollouts[0].labels.train), Versions(), vocabulary)
+    maker = RowMaker(choice.filter_for(rollouts[0].labels.train), vocabulary)
     planned = [Planned(maker, rollout, maker.plan(rollout).rows) for rollout in rollouts if rollout.finished]
-    return with_advantages([one for one in planned if one.rows], choice.normalize, choice.baseline)
+    return with_advantages(planned, choice.normalize, choice.baseline)
 
 
 def describe_group(rollouts: list[Rollout], choice: Choice | None, vocabulary: Vocabulary) -> Json:
     """The best first, and each other from where it parts from that one. Without a `choice` none has an advantage."""
+    rollouts = with_lowest_reward(rollouts)
     trained = {one.rollout.id: one.rows for one in _trained(rollouts, choice, vocabulary)} if choice else {}
     plans = {rollout.id: all_rows(rollout, vocabulary)[1] for rollout in rollouts}
     rewards = {one.id: mean_or_none(trained_rewards(one, trained.get(one.id) or plans[one.id])) for one in rollouts}

@@ -65,7 +65,7 @@ def describe_rollout(rollout: Rollout, branch: int | None, find: str, vocabulary
         turn for place, turn in enumerate(reversed(doubtful)) if turn.id in on_path or place < MOST_OTHER_FORKS
     ]
     forks = {turn.id: fork_at(rollout, turn, vocabulary) for turn in looked_at}
-    tokens = maker.tokens(path, row, rollout.setup)
+    tokens = maker.tokens(rollout, path, row)
     sampled = np.flatnonzero(~np.isnan(logprobs := flatten(path).logprobs))
     described["outline"] = [
         _outlined(rollout, one, by_leaf.get(one.id), forks.get(one.id)) for one in rollout.turns.values()

@@ -17,10 +17,11 @@ from radix.clock import seconds, stamp_at
 from radix.spelling import Vocabulary
 from radix.turn import unpack_ids
 from slime_router.errors import RouterError
+from slime_router.export.folder import COMMIT_SECONDS
 from slime_router.generation import Json
 from slime_router.rollouts.groups.views import Look, Seen
 from slime_router.rollouts.model import Rollout
-from slime_router.rollouts.reader import Changes, Found, Named, Query
+from slime_router.rollouts.queries import Changes, Found, Named, Query
 from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.tasks import Background, Coalesced
 from slime_router.versions import SavedVersions, Versions
@@ -37,7 +38,6 @@ READ_AT_ONCE = 256
 GROUPED_AT_ONCE = 4096
 # A question waits this long for the catalog, and a search of texts goes on for this long. The page then asks again.
 PATIENCE_SECONDS = 1.5
-COMMIT_SECONDS = 30  # A record is in the store this long after its stamp, at the latest.
 
 
 class RolloutList(Struct, tag=True):
@@ -129,16 +129,15 @@ class Explorer:
         finally:
             self._pending = 0
         if changes:
-            self._complete_before = stamp_at(seconds(max(changes.values()) // 2) - COMMIT_SECONDS)
+            self._complete_before = stamp_at(seconds(max(changes.values())) - COMMIT_SECONDS)
 
     async def _group(self) -> None:
         await asyncio.shield(self._updates.request())
         try:
-            size = (await self._source.look(Look())).size
-            ungrouped = await self._with_catalog(lambda catalog: catalog.ungrouped(size))
+            ungrouped = await self._with_catalog(Catalog.ungrouped)
             for first in range(0, len(ungrouped), GROUPED_AT_ONCE):
                 some = ungrouped[first : first + GROUPED_AT_ONCE]
-                group_of = dict.fromkeys(some, 0) | (await self._source.look(Look(size, some))).group_of
+                group_of = dict.fromkeys(some, 0) | (await self._source.look(Look(rollouts=some))).group_of
                 await self._with_catalog(partial(Catalog.set_groups, group_of=group_of))
         except RouterError as error:  # The page says so, since it asks about groups too.
             logger.debug("the viewer cannot learn the groups: %s", error)

@@ -1,27 +1,21 @@
 """The viewer on a data folder, with no worker and no model. It writes nothing."""
 
 import asyncio
-import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
 
 from slime_router.errors import RouterError
-from slime_router.export.sources import Folder
+from slime_router.export.folder import Folder
 from slime_router.fleet.events import Event
 from slime_router.generation import Json
 from slime_router.rollouts.groups import views
-from slime_router.rollouts.groups.book import GroupBook, Tables
-from slime_router.rollouts.groups.table import TABLES, GroupTable
-from slime_router.rollouts.reader import CurrentVersions, Found, Query, answer
-from slime_router.rollouts.store import schema
+from slime_router.rollouts.queries import Found, Query
 from slime_router.rollouts.store.folder import ReadOnlyStore
-from slime_router.rollouts.store.sqlite import SqliteFile
 from slime_router.versions import SavedVersions
 from slime_router.viewer.explorer import Answer, Explorer, Question, Source
 from slime_router.viewer.routes import Run, ViewerRoutes
@@ -35,11 +29,6 @@ class FolderViewer:
             folder = self._folder = Folder(path, stack)
             self._files = stack.pop_all()
         self._reading = asyncio.Lock()
-        self._groups = SqliteFile(None, write=True)  # A copy of the router's, which goes on from the log.
-        self._files.callback(self._groups.close)
-        self._copied: object = None
-        self._looking = asyncio.Lock()
-        self._book = GroupBook(Tables(self._on_groups, self._on_groups, math.inf), self._read_all, cancel=None)
         self._explorers = []
         for store in folder.stores:
             source = Source(
@@ -68,35 +57,15 @@ class FolderViewer:
     async def _read(self, store: ReadOnlyStore, query: Query) -> Found:
         async with self._reading:
             await asyncio.to_thread(self._folder.look_for_vocabulary)
-            return await asyncio.to_thread(lambda: answer(store.current(), query))
-
-    async def _read_all(self, query: Query) -> list[Found]:
-        return [await self._read(store, query) for store in self._folder.stores]
+            return await asyncio.to_thread(self._folder.answer, store, query)
 
     async def _versions(self, store: ReadOnlyStore) -> SavedVersions | None:
-        return (await self._read(store, CurrentVersions(ask_every_worker=False))).versions
-
-    async def _on_groups(self, work: Callable[[SqliteFile], Any]) -> Any:
-        return await asyncio.to_thread(work, self._groups)
+        async with self._reading:
+            return await asyncio.to_thread(lambda: store.current().get("versions", SavedVersions))
 
     async def _look(self, asked: views.Look) -> views.Seen:
-        async with self._looking:
-            async with self._reading:
-                await asyncio.to_thread(self._copy_groups)
-            return await views.look(self._book, asked)
-
-    def _copy_groups(self) -> None:
-        """Again whenever a trainer has read, since only the router knows what it did with each group."""
-        first = self._folder.stores[0].current()
-        with first.transaction():
-            groupings = GroupTable(first.file, 0).groupings() if first.format == schema.FORMAT_VERSION else {}
-            read = {size: grouping.read_at for size, grouping in groupings.items() if grouping.read_at}
-            if read == self._copied:
-                return
-            self._groups.script(";".join(["DROP TABLE IF EXISTS " + name for name in TABLES] + list(schema.GROUPS)))
-            for size in groupings:
-                GroupTable(self._groups, size).copy_from(first.file)
-            self._copied = read
+        async with self._reading:
+            return await asyncio.to_thread(self._folder.in_feed, partial(views.look, asked=asked), as_of_now=True)
 
     async def _ask(self, question: Question) -> list[Answer]:
         return await asyncio.gather(*(explorer.answer(question) for explorer in self._explorers))

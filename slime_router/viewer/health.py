@@ -6,15 +6,14 @@ from typing import Any, NamedTuple, get_args
 
 from slime_router.generation import Json
 from slime_router.rollouts.groups.advantages import are_all_equal
-from slime_router.rollouts.groups.table import UNSIZED
 from slime_router.rollouts.groups.views import Seen
 from slime_router.rollouts.model import Outcome
 from slime_router.rollouts.store.sqlite import SqliteFile
 from slime_router.viewer.summary import UNTRAINED
 
 OUTCOMES = get_args(Outcome)
-# The groups that reach a baseline, or would have but for their age or their equal rewards.
-WHOLE = ("complete", "taken", "uninformative", "stale")
+# The groups that reach a baseline, or would have but for their age, their equal rewards or a filter.
+WHOLE = ("complete", "taken", "uninformative", "stale", "filtered", "unsized")
 SUMS = {
     "all": "count(*)",
     "all_rewarded": "count(reward)",
@@ -118,11 +117,11 @@ def by_version(shards: list[Sums], seen: Seen) -> list[Json]:
             parts[row.version][name].append(part)
     for group in _whole_groups(shards):
         verdict, own = seen.verdicts.get(group.id), sums[group.version]
-        if verdict not in (None, "open", "complete") and seen.size != UNSIZED:
+        if verdict not in (None, "open", "complete", "unsized", "overfull"):
             fate = "taken" if verdict == "taken" else "skipped"
             own[f"{fate}_rollouts"] += group.members
             own[f"{fate}_tokens"] += int(group.sampled)
-        if group.members > 1 and (verdict in WHOLE or seen.size == UNSIZED):
+        if group.members > 1 and verdict in WHOLE:
             own["groups"] += 1
             own["uninformative"] += are_all_equal((group.least_reward, group.most_reward))
             if group.replies is not None:

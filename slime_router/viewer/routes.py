@@ -14,9 +14,8 @@ from radix.spelling import Vocabulary
 from slime_router.errors import RouterError
 from slime_router.generation import Json
 from slime_router.rollouts.filters import Filter
-from slime_router.rollouts.groups.group import Group, GroupState
-from slime_router.rollouts.groups.table import UNSIZED
-from slime_router.rollouts.groups.views import Look, Seen
+from slime_router.rollouts.groups.grouper import MAX_SIZE
+from slime_router.rollouts.groups.views import Look, Seen, Use
 from slime_router.rollouts.model import Rollout
 from slime_router.viewer import health
 from slime_router.viewer.comparison import MOST_SHOWN, describe_group
@@ -93,12 +92,12 @@ class ViewerRoutes:
 
     async def health(self, request: Request) -> Response:
         answers = await self._run.ask(Health(Search.from_form(dict(request.query_params))))
-        gaps, seen = _gaps(answers), Seen(size=0)
+        gaps, seen = _gaps(answers), Seen()
         try:
             seen = seen if gaps["pending"] else await self._run.look(Look(verdicts=True))
         except RouterError as error:
             gaps["no_groups"] = str(error)
-        rest = await self._run.events() | gaps | {"size": _size(seen)}
+        rest = await self._run.events() | gaps | {"size": seen.size or None}
         return await _in_thread(lambda: {"versions": health.by_version([one.sums for one in answers], seen)} | rest)
 
     async def rollouts(self, request: Request) -> Response:
@@ -131,39 +130,39 @@ class ViewerRoutes:
         raise RouterError("this rollout has been dropped or deleted, or never was", 404)
 
     async def group(
-        self, name: str, rollout: str = "", size: Annotated[int | None, Query(ge=1, le=UNSIZED)] = None
+        self, name: str, rollout: str = "", size: Annotated[int | None, Query(ge=1, le=MAX_SIZE)] = None
     ) -> Response:
         """The use of a name that has this rollout, or else its latest."""
         members = [_id(rollout)] if rollout else []
         seen = await self._run.look(Look(size, members, name))
         if not seen.uses and name != name.strip():
             seen = await self._run.look(Look(size, members, name.strip()))
-        use = next((one for one in seen.uses if not members or one.id in seen.group_of.values()), None)
+        use = next((one for one in seen.uses if not members or one.group.id in seen.group_of.values()), None)
         if use is None:  # The store has forgotten the group, though it may still have rollouts of that name.
             answers = await self._run.ask(RolloutList(Search(Filter(group_id=name)), limit=MOST_SHOWN))
             members = [_id(row["id"]) for row in _merged(answers, MOST_SHOWN)[0]]
-        rollouts, gaps = await self._whole(list(use.members) if use else members)
-        is_whole = use and (use.state is GroupState.COMPLETE or (seen.size == UNSIZED and not use.sessions))
-        choice = seen.choice if is_whole and use and len(rollouts) == len(use.members) else None
-        about = gaps | {"size": _size(seen), "use": use and _described(use), "uses": list(map(_described, seen.uses))}
+        rollouts, gaps = await self._whole(use.rollouts if use else members)
+        is_whole = use and use.state in ("complete", "unsized") and len(rollouts) == len(use.rollouts)
+        choice = seen.choice if is_whole else None
+        about = gaps | {
+            "size": seen.size or None,
+            "use": use and _described(use),
+            "uses": list(map(_described, seen.uses)),
+        }
         if not rollouts:
             return json_response({"members": []} | about)
         return await _in_thread(lambda: describe_group(rollouts, choice, self._run.vocabulary()) | about)
 
 
-def _size(seen: Seen) -> int | None:
-    return None if seen.size == UNSIZED else seen.size
-
-
-def _described(use: Group) -> Json:
+def _described(use: Use) -> Json:
     return {
-        "time": seconds(use.id),
-        "rollout": f"{next(iter(use.members), 0):x}",
-        "members": len(use.members),
+        "time": seconds(use.group.id),
+        "rollout": f"{next(iter(use.rollouts), 0):x}",
+        "members": len(use.rollouts),
         "state": use.state,
-        "fate": use.fate,
-        "train": use.train,
-        "is_declared": bool(use.sessions),
+        "fate": use.group.fate,
+        "train": use.group.train,
+        "is_declared": bool(use.group.size),
     }
 
 

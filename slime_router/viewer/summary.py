@@ -25,8 +25,6 @@ MOST_FORKS_SOUGHT = 8
 UNTRAINED = ("masked", "left_out", "trimmed", "abandoned", "aborted", "failed", "evaluation")
 SEPARATOR = "\x1f"
 
-_NO_VERSIONS = Versions()
-
 
 class Summary(NamedTuple):
     """Its fields are the catalog's columns. A set of names is one text, with `SEPARATOR` around each."""
@@ -77,9 +75,9 @@ def _label(version: str, epoch: int) -> str:
 
 def all_rows(rollout: Rollout, vocabulary: Vocabulary) -> tuple[RowMaker, list[PlannedRow]]:
     """As `/trajectories` gives them, even for a rollout that it leaves out."""
-    maker = RowMaker(Filter(train=rollout.labels.train), _NO_VERSIONS, vocabulary)
+    maker = RowMaker(Filter(train=rollout.labels.train), vocabulary)
     if rollout.failed:
-        maker = RowMaker(Filter(session_id=rollout.session), _NO_VERSIONS, vocabulary)
+        maker = RowMaker(Filter(session_id=rollout.session), vocabulary)
     return maker, maker.plan(rollout).rows
 
 
@@ -94,7 +92,7 @@ def why_not_exported(rollout: Rollout, row: PlannedRow) -> str | None:
 def trained_rewards(rollout: Rollout, rows: list[PlannedRow]) -> list[float]:
     """Those of the rows that a trainer gets. If it gets none, those that the rollout was given."""
     rewards = [row.reward.value for row in rows if row.reward and row.status in TRAINABLE]
-    return rewards or [reward.value for reward in rollout.rewards.values() if not reward.failed]
+    return rewards or [reward.value for reward in rollout.rewards.values()]
 
 
 def mean_or_none(rewards: list[float]) -> float | None:

@@ -23,6 +23,8 @@ URL_SESSION = "slime_router.session"
 SENT_PATH = "slime_router.path"
 KEY_DIGEST = "slime_router.key"  # Only if the request came with a session's own key.
 RESTRICTED = "slime_router.restricted"  # As in a `Caller`.
+OFFERED_KEYS = "slime_router.offered"
+ONLY_AN_OWNER = "slime_router.owner"  # As in an `Authority`.
 # A sub-agent belongs to its parent's rollout.
 SESSION_HEADERS = (b"x-parent-session-id", b"x-session-id")
 # Those of slime's gateway, Claude Code and Codex.

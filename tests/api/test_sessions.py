@@ -87,7 +87,6 @@ async def test_an_id_that_is_used_again_is_a_new_rollout(router):
     await router.generate("Q:", "s")
     await router.reward(0, session_id="s", group_id="old")
     cursor = (await router.page(finished=True))["next_cursor"]
-    await router.generate("Q: ok!", "s")  # This continues it.
     await router.generate("Q:", "s")
     await router.generate("Q: ok!", "s")
     await router.reward(1, session_id="s", group_id="new")
@@ -98,10 +97,10 @@ async def test_an_id_that_is_used_again_is_a_new_rollout(router):
         await router.generate("Q: ok!", "s")
     rows = await router.rows(session_id="s")
     assert [(row["reward"], row["status"], len(row["turns"])) for row in rows] == [
-        *((0, "completed", 2), (1, "completed", 2), (None, "abandoned", 1), (None, "completed", 1))
+        *((0, "completed", 1), (1, "completed", 2), (None, "abandoned", 1), (None, "completed", 1))
     ]
     assert len({row["rollout_id"] for row in rows}) == 4
-    await router.reward(5, trajectory_id=rows[0]["id"])
+    await router.reward(5, trajectory_id=rows[0]["id"], replace=True)
     assert [row["reward"] for row in await router.rows()] == [5, 1, None, None]
     assert (await router.request("DELETE", "/sessions/s")).ok["deleted"]
     assert await router.rows() == []
@@ -111,7 +110,7 @@ async def test_a_refused_prompt_does_not_replace_a_rewarded_rollout(router):
     await router.generate("Q:", "s")
     await router.reward(0, session_id="s")
     assert (await router.send([10**9], "s")).status == 400
-    await router.reward(1, session_id="s")
+    await router.reward(1, session_id="s", replace=True)
     assert [row["reward"] for row in await router.rows()] == [1]
 
 

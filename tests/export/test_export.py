@@ -202,7 +202,9 @@ async def test_slime_gets_top_p_data_with_empty_ranges_where_nothing_trains(grou
     assert sample["rollout_top_p_token_offsets"] == [0, 2, 4, 6, 6, 6, 8, 10]
     assert capsys.readouterr().err == ""
     worker.edit = lambda reply, generation: None
+    await groups.router.request("DELETE", "/sessions/s")
     await groups.router.generate("Q: a b<|im_end|>A: c<|im_end|>B:", "s", params={"top_p": 0.9})
+    await groups.router.reward(1, session_id="s", group_id=0)
     with pytest.raises(RouterError, match="return_sampling_mask"):
         await groups([], "--format", "slime")
     assert len(torch.load(await groups([], "--format", "slime", "--allow-missing-masks"))["samples"]) == 1

@@ -45,12 +45,7 @@ async def test_groups_come_whole_once_and_in_order_of_completing(router):
     assert (advantages(page), page["more"]) == ([(7, [-2, 2])], True)
     page = await router.groups(size=2, cursor=page["next_cursor"])
     assert advantages(page) == [("a", [SCORE, SCORE, SCORE, -SCORE])]
-    await finish(router, "a2", 5, "a")  # The id is used again.
-    page = await router.groups(size=2, cursor=page["next_cursor"])
-    assert page["groups"] == []
-    await finish(router, "a3", 5, "a")
-    [group] = (await router.groups(size=2, cursor=page["next_cursor"]))["groups"]
-    assert [(row["session_id"], row["advantage"]) for row in group["trajectories"]] == [("a2", 0), ("a3", 0)]
+    assert (await router.groups(size=2, cursor=page["next_cursor"]))["groups"] == []
     assert (await router.get(f"/groups?size=3&cursor={page['next_cursor']}")).status == 400
 
 
@@ -76,7 +71,10 @@ async def test_what_is_skipped_is_counted_by_cause(router, worker):
     assert page["skipped"] == NONE_SKIPPED | {"uninformative": 2, "stale": 1, "failed": 1, "lost": 1}
     page = await router.groups(size=2, max_staleness=1, mask_stale=True)
     assert [group["group_id"] for group in page["groups"]] == ["stale", "same", "half", "good"]
-    assert [sum(row["loss_mask"]) for row in page["groups"][0]["trajectories"]] == [0, 2]
+    assert ([sum(row["loss_mask"]) for row in page["groups"][0]["trajectories"]], page["groups"][0]["failed"]) == (
+        [2],
+        1,
+    )
     page = await router.page(finished=True, max_staleness=1)
     assert (len(page["trajectories"]), page["skipped"]) == (7, {"uninformative": 0, "stale": 1, "failed": 3, "lost": 1})
     assert advantages(await router.groups(size=2, group_id="half")) == [("half", [0])]
@@ -86,9 +84,9 @@ async def test_a_later_reward_keeps_the_labels_that_it_does_not_give(router):
     await router.generate("Q:", "late")
     await router.reward(0, session_id="late")
     await finish(router, "s", 0, "g")
-    await router.reward(2, session_id="s", metadata={"a": 1})
-    await router.reward(1, session_id="s")
-    await router.reward(0, session_id="late", group_id="g")
+    await router.reward(2, session_id="s", metadata={"a": 1}, replace=True)
+    await router.reward(1, session_id="s", replace=True)
+    await router.reward(0, session_id="late", group_id="g", replace=True)
     [group] = (await router.groups(size=2))["groups"]
     assert [(row["reward"], row["metadata"]) for row in group["trajectories"]] == [(1, {"a": 1}), (0, None)]
     assert len((await router.page(finished=True))["trajectories"]) == 2

@@ -5,6 +5,7 @@ from itertools import count
 
 import pytest
 
+from slime_router import Runner
 from slime_router.fleet import scheduler
 from slime_router.shards.owners import shard_of
 from tests.harness.rig import finish
@@ -259,3 +260,27 @@ async def test_a_pause_explains_an_abort_though_no_sentinel_falls(rig, monkeypat
     await until(lambda: router.pipeline.stats["resumes"])
     worker.scheduler.carry_on()
     assert [finish(reply) for reply in await release([worker], calls)] == ["stop"] * 2
+
+
+@pytest.mark.parametrize("timer", ["router", "runner"])
+async def test_waiting_for_room_does_not_count_toward_a_timeout(rig, timer):
+    async def agent(episode):
+        await router.generate(task(600), episode.session_id)
+        return 1
+
+    router, worker = await crowded(rig)
+    first = await start(router, task(600), session="first")
+    if timer == "router":
+        await router.open("s", timeout=1, timeout_reward=0)
+        waits = asyncio.ensure_future(router.generate(task(600), "s"))
+    else:
+        waits = asyncio.ensure_future(Runner([{"prompt": "Q"}], agent, url=router.url, group_size=1, timeout=1).run())
+    await until(lambda: waiting(router))
+    await asyncio.sleep(2)
+    worker.released = True
+    await asyncio.gather(*first)
+    await router.reward(1, session_id="first", delivered=True, train=False)
+    await waits
+    if timer == "router":
+        await router.reward(1, session_id="s")
+    assert [(row["reward"], row["outcome"]) for row in await router.rows()] == [(1, "rewarded")]

@@ -154,3 +154,19 @@ async def test_its_name_outlives_a_restart_and_its_workers_on_every_shard(rig, w
 
 async def test_it_cannot_have_the_policys_name(router, worker, judge):
     assert "another name" in (await add(router, judge, worker.model.name)).message
+
+
+async def test_a_call_that_works_at_its_second_try_clears_the_fault(rig, worker):
+    user = await rig.worker()
+    router = await rig.router(worker, worker_urls=(worker.url, f"user={user.url}"))
+    await router.generate("Q:", "s")
+    faults, call = [], {"model": "user", "messages": HI}
+    for is_there in (False, True):
+        await (
+            router.post("/workers", {"url": user.url, "frozen_model": "user"})
+            if is_there
+            else router.post(f"/remove_worker?url={user.url}")
+        )
+        status = (await router.post("/sessions/s/v1/chat/completions", call)).status
+        faults.append((status, (await router.get("/sessions/s")).ok["fault"]))
+    assert faults == [(503, "infrastructure"), (200, "unknown")]

@@ -157,3 +157,34 @@ async def test_each_trainer_gets_them_under_its_own_names(router, tmp_path, top_
     assert extra["teacher_ids"].shape == extra["teacher_logprobs"].shape == (len(row["tokens"]), top_k or 1)
     of_last_token = row["teacher_top_ids"][-1] if top_k else row["tokens"][-1:]
     assert extra["teacher_ids"][-2].tolist() == of_last_token
+
+
+@pytest.mark.parametrize("then", ["close", "declare", "wait"])
+async def test_a_slow_teacher_only_delays_a_group(router, teacher, then):
+    teacher.awake.clear()
+    *sessions, spare = (one["session_id"] for one in await router.open_group("g", size=2, spare=1, teacher="teacher"))
+    for reward, session in enumerate(sessions):
+        await router.generate("Q:", session)
+        await router.reward(reward, session_id=session)
+    if then == "close":
+        (await router.post("/groups/g/close")).ok
+    elif then == "declare":
+        await router.open_group("g", size=2)
+    await until(lambda: router.cache.sessions[spare].state == "cancelled")
+    page = await router.groups()
+    assert page["groups"] == []
+    teacher.awake.set()
+    page = await router.groups(cursor=page["next_cursor"], wait=30)
+    assert ([row["reward"] for row in page["groups"][0]["trajectories"]], sum(page["skipped"].values())) == ([0, 1], 0)
+
+
+async def test_a_member_that_the_teacher_refuses_is_not_in_the_baseline(router, teacher):
+    sessions = [one["session_id"] for one in await router.open_group("g", size=3, teacher="teacher")]
+    for session, reward in zip(sessions, (100, 0, 1), strict=True):
+        if reward == 100:
+            teacher.answer(b'{"error": {"message": "The input is longer than the context length"}}', 400)
+        await router.generate("Q:", session)
+        await until(lambda: not router.cache.sessions[session].unscored)  # noqa: B023
+        await router.reward(reward, session_id=session)
+    [group] = (await router.groups(normalize=False))["groups"]
+    assert ([row["advantage"] for row in group["trajectories"]], group["failed"]) == ([-0.5, 0.5], 1)

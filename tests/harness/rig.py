@@ -204,5 +204,5 @@ class Rig(AsyncExitStack):
         config = replace(config, data_dir=str(prepare_folder(config)))
         first = free_port(count)
         urls = [f"http://127.0.0.1:{first + shard}" for shard in range(count)]
-        routers = [SlimeRouter(config, _shard=shard, _shard_urls=urls) for shard in range(count)]
+        routers = [SlimeRouter(config, _shard=shard, _shard_urls=urls, _secret="shards") for shard in range(count)]
         return [Router(one, await self.serve(ServedRouter(one, first + at)), self) for at, one in enumerate(routers)]

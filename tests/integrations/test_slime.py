@@ -15,7 +15,7 @@ import pytest
 
 from slime_router.integrations import episodes, miles, slime
 from slime_router.integrations.connection import connection
-from slime_router.integrations.settings import Misconfigured
+from slime_router.integrations.settings import LAUNCH, Misconfigured
 from tests.generate.test_teaching import score_of, teach
 from tests.harness import images
 from tests.harness.serving import until
@@ -195,7 +195,10 @@ async def test_forks_and_failures_leave_the_baseline_right(args, router, caplog)
         [value / statistics.stdev([0, 1, 2]) for value in (-1, -1, 0, 1, 0, 0, 0)], abs=1e-5
     )
     [reported] = (await router.groups(size=4, normalize=False))["groups"]
-    assert (reported["group_id"], [row["advantage"] for row in reported["trajectories"]]) == (5, [-1, -1, 0, 1])
+    assert (reported["group_id"], [row["advantage"] for row in reported["trajectories"]]) == (
+        f"{LAUNCH}-5",
+        [-1, -1, 0, 1],
+    )
 
 
 async def test_an_agent_that_raises_after_a_reply_that_was_cut_off_trains_on_a_low_reward(args, worker):
@@ -397,4 +400,22 @@ async def test_each_branch_gets_the_teachers_logprobs(rig, args, router, prompt)
     vars(args).update(slime_router_teacher="big", use_opd=True, opd_type="sglang")
     samples = await slime.generate(args, Sample(prompt=prompt), SAMPLING)
     assert [sample.teacher_log_probs[-1] for sample in samples] == [score_of(sample.tokens) for sample in samples]
-    assert (len(samples), [rollout.state for rollout in router.cache.rollouts.values()]) == (2, ["delivered"])
+    assert (len(samples), [rollout.delivered for rollout in router.cache.rollouts.values()]) == (2, [True])
+
+
+async def test_a_policys_failure_gets_the_lowest_reward_of_its_group(args):
+    prompts = {"Crash": 0, "Go": -2, "Go on": -3}
+    samples = [Sample(index, 5, prompt, metadata={"score": prompts[prompt]}) for index, prompt in enumerate(prompts)]
+    budgets = [SAMPLING | {"max_new_tokens": 1}, SAMPLING, SAMPLING]
+    group = [await slime.generate(args, *pair) for pair in zip(samples, budgets, strict=True)]
+    assert slime.group_baseline(args, list(itertools.chain(*group)))[0] == [-3, -2, -3]
+
+
+async def test_only_the_trainer_rewards_an_episode_and_a_sample_that_runs_again_overfills_no_group(args, router):
+    failed = await slime.generate(args, Sample(0, 5, "Crash"), SAMPLING)
+    order = {"session_id": failed.metadata["slime_router_session"], "reward": 100, "replace": True}
+    assert (await router.post("/rewards", order)).status == 403
+    failed[0].prompt = "Go"
+    for sample in (failed, Sample(1, 5, "Go")):
+        await slime.generate(args, sample, SAMPLING)
+    assert [group["failed"] for group in (await router.groups(size=2))["groups"]] == [1]

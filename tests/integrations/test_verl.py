@@ -20,6 +20,8 @@ async def agent(base_url, key, sample):
         (await http.post("/v1/chat/completions", json={"messages": sample["raw_prompt"]})).raise_for_status()
         if sample["uid"] == "forks":
             await http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Help"}]})
+    if sample["uid"] == "rambles":
+        return -float([None, 2, 3][sample["session_id"]])
     if sample["uid"] == "crashes":
         raise ValueError("the sandbox died")
     return 0.5
@@ -100,6 +102,11 @@ async def test_images_are_in_the_output(run, monkeypatch):
     )
     await run("looks", model=images.model(), prompt=[images.question("red")])
     assert [image.getpixel((0, 0)) for image in seen[0].multi_modal_data["images"]] == [(255, 0, 0)]
+
+
+async def test_a_policys_failure_gets_the_lowest_reward_of_its_prompt(run):
+    queue = await run("rambles", "actor_rollout_ref.rollout.response_length=1", "actor_rollout_ref.rollout.n=3")
+    assert sorted(float(batch["rm_scores"][0].sum()) for batch in queue.batches) == [-3, -3, -2]
 
 
 async def test_a_dead_sandbox_fails_the_prompt(run):

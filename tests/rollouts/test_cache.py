@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from radix.clock import Clock
+from radix.forest import NewTurn
 from radix.pending import PendingTurn
 from radix.turn import PromptText, Shown, Span, pack_ids, pack_logprobs
 from slime_router.rollouts.cache import Cache
@@ -65,7 +66,7 @@ def fill(cache, rollouts, turns, size, as_text, tagged=False):
             parent = None
             for number in range(turns):
                 ids = [1000 + (name * 7919 + number * 613 + at * at) % 40_000 for at in range(2 * size)]
-                pending = PendingTurn(rollout.tree, CLOCK.next(), parent, size if parent else 0)
+                pending = PendingTurn(rollout, CLOCK.next(), parent, size if parent else 0)
                 pending.context = pack_ids(ids[:size])
                 turn = pending.turn(
                     id=CLOCK.next(),
@@ -78,8 +79,8 @@ def fill(cache, rollouts, turns, size, as_text, tagged=False):
                     tag=b"%d-%d" % (name, number) if tagged else b"",
                 )
                 text = PromptText(True, forest.vocabulary.spell(ids[:size])) if as_text else None
-                cache.apply(rollout, TurnRecord(turn, text), turn.id)
-                parent = rollout.tree.turns[turn.id]
+                cache.apply(rollout, TurnRecord(turn, text), turn.id, NewTurn(turn, text))
+                parent = rollout.indexed[turn.id]
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="this Python's collector walks every dict")

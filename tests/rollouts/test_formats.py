@@ -9,11 +9,12 @@ from contextlib import closing
 import pytest
 
 from slime_router.cli import app
-from slime_router.rollouts.store import schema
+from slime_router.rollouts.store import migrations, schema
 from slime_router.rollouts.store.database import Database
+from tests.generate.test_teaching import teach
 from tests.harness import DATA, models
 
-HELD = json.loads((DATA / "store-v2/held.json").read_text())
+HELD, HELD_3 = (json.loads((DATA / f"store-v{version}/held.json").read_text()) for version in (2, 3))
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def released_rows(version):
 
 def as_released(rows, version):
     """Without the fields that later releases added, once those are seen to have their defaults."""
-    for row in rows:
+    for row in rows if version < 3 else ():
         assert (row.pop("parts"), row.pop("outcome")) == (None, None if row["reward"] is None else "rewarded")
         for turn in row["turns"] if version == 1 else ():
             assert (turn.pop("logprobs_mode"), turn.pop("model"), turn.pop("agent")) == ("tempered", None, None)
@@ -50,6 +51,14 @@ def version_of(path):
         return database.execute("PRAGMA user_version").fetchone()[0]
 
 
+def tables_of(path):
+    """And indexes, each with its columns."""
+    with closing(sqlite3.connect(path)) as database:
+        parts = database.execute("SELECT type, name FROM sqlite_master").fetchall()
+        listed = {name: database.execute(f"SELECT name FROM pragma_{kind}_info(?)", [name]) for kind, name in parts}
+        return {name: columns.fetchall() for name, columns in listed.items()}
+
+
 async def export(folder, *flags):
     out = folder.parent / "out"
     await asyncio.to_thread(app, ["export", "--data-dir", str(folder), "--out", str(out), *map(str, flags)])
@@ -62,7 +71,7 @@ async def serve(rig, folder, shards=1, **settings):
     return rig.http(routers[0].url), worker
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 async def test_export_reads_it_whole_and_leaves_it_as_it_is(folder, version):
     before = contents(folder := folder(version))
     rows = await export(folder, "--routed-experts", "--include", "aborted", "trimmed", "abandoned")
@@ -70,22 +79,24 @@ async def test_export_reads_it_whole_and_leaves_it_as_it_is(folder, version):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize(("version", "shards"), [(1, 1), (2, 2), (2, 1), (2, 3)])
+@pytest.mark.parametrize(("version", "shards"), [(1, 1), (2, 2), (2, 1), (2, 3), (3, 2), (3, 1), (3, 3)])
 async def test_a_router_opens_it_whole(rig, folder, version, shards):
     router, _ = await serve(rig, folder := folder(version), shards)
     assert as_released(await router.rows(routed_experts=True), version) == released_rows(version)
     assert version_of(folder / "rollouts.db") == schema.FORMAT_VERSION
+    Database(folder.parent / "rollouts.db", write=True).close()
+    assert all(tables_of(path) == tables_of(folder.parent / "rollouts.db") for path in folder.glob("*.db"))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_its_migration_can_be_interrupted(folder, version, monkeypatch):
     def interrupt(file, version, *, write):
         upgrade(file, version, write=write)
         raise KeyboardInterrupt
 
-    path, upgrade = folder(version) / "rollouts.db", schema.upgrade
+    path, upgrade = folder(version) / "rollouts.db", migrations.upgrade
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(schema, "upgrade", interrupt)
+        patch.setattr(migrations, "upgrade", interrupt)
         Database(path, write=True)
     assert version_of(path) == version
     with closing(Database(path, write=True)) as database:
@@ -131,3 +142,44 @@ async def test_format_2s_cursors_keys_and_groups_go_on(rig, folder, shards):
         ("c", 1, ["c1"]),
         ("a", 0, ["a2", "open"]),
     ]
+
+
+def brief(groups):
+    rows = ([[row["session_id"], row["advantage"]] for row in group["trajectories"]] for group in groups)
+    return [[group["group_id"], group["failed"], own] for group, own in zip(groups, rows, strict=True)]
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+async def test_what_format_3_had_grouped_stays_and_its_cursors_keys_and_open_groups_go_on(rig, folder, shards):
+    grouped, cursors = HELD_3["groups"], HELD_3["cursors"]
+    (at := (folder := folder(3)).parent / "at").write_text(cursors["groups"])
+    rows = await export(folder, "--group-size", 2, "--cursor-file", at)
+    assert [row["session_id"] for row in rows] == [name for *_, own in grouped["groups"] for name, _ in own] + [
+        "z0",
+        "z1",
+    ]
+
+    router, worker = await serve(rig, folder, shards)
+    page = await router.groups(size=2, cursor=cursors["groups"])
+    assert (brief(page["groups"])[:-1], page["groups"][-1]["group_id"]) == (grouped["groups"], "z")
+    assert page["skipped"] == grouped["skipped"] | {"evaluation": 1, "ungrouped": 3}
+    assert (await router.groups(size=2, cursor=at.read_text().strip()))["groups"] == []
+    rows = (await router.page(finished=True, cursor=cursors["rows"], confirm=False))["trajectories"]
+    assert [row["session_id"] for row in rows] == [*HELD_3["rows"], "z0", "z1"]
+    assert [(one["name"], one["lag"]) for one in (await router.get("/readers")).ok["readers"]] == [("trainer", 2)]
+
+    await router.generate("Q:", headers={"Authorization": f"Bearer {HELD_3['key']}"})
+    assert worker.last["sampling_params"]["temperature"] == 0.5
+    for session in (HELD_3["session"], "n1"):
+        await router.reward(0, session_id=session)
+    page = await router.groups(size=2, cursor=page["next_cursor"])
+    assert [(group["group_id"], len(group["trajectories"])) for group in page["groups"]] == [("open", 2), ("named", 2)]
+
+    teacher = teach(await rig.worker(models.letters()))
+    (await router.post("/workers", {"url": teacher.url, "frozen_model": "teacher"})).ok
+    [row] = (await router.page(finished=True, session_id="taught", wait=20))["trajectories"]
+    assert any(row["teacher_logp"])
+
+
+async def test_a_new_store_refuses_an_older_formats_cursor(router):
+    assert (await router.get(f"/groups?size=2&cursor={HELD_3['cursors']['groups']}")).status == 409

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from slime_router import AsyncClient, Client
+from slime_router import AsyncClient, Client, RouterError
 from tests.harness.rig import finish
 from tests.harness.serving import until
 from tests.harness.worker import HOLD
@@ -77,30 +77,64 @@ async def test_a_bad_group_is_refused(rig, worker, body):
     assert await waiting(router) == []
 
 
-async def test_one_dead_agent_shifts_no_later_group_and_is_shown(router):
-    for step in range(4):
-        for member in range(4):
-            await router.open(f"{step}{member}", group_id="g")
-        for member in range(step == 0, 4):
-            await play(router, f"{step}{member}", member)
+async def test_a_named_group_that_waits_for_a_dead_agent_is_shown_and_can_be_closed(router):
+    for member in range(4):
+        await router.open(f"s{member}", group_id="g")
+    for member in range(1, 4):
+        await play(router, f"s{member}", member)
     page = await router.groups(size=4)
-    assert members(page) == [([f"{step}{member}" for member in range(4)], 0) for step in (1, 2, 3)]
-    assert await waiting(router) == [("g", ["00"])]
+    assert (members(page), await waiting(router)) == ([], [("g", ["s0"])])
     (await router.post("/groups/g/close")).ok
-    assert members(await router.groups(size=4, cursor=page["next_cursor"])) == [(["01", "02", "03"], 1)]
+    assert members(await router.groups(size=4, cursor=page["next_cursor"])) == [(["s1", "s2", "s3"], 1)]
 
 
-async def test_a_failed_member_that_is_tried_again_shifts_no_later_group(router):
-    for names in ("ab", "cd"):
-        for name in names:
-            await router.open(name, group_id="g")
-        if names == "ab":
-            await router.fail("b")
-            await router.open("b", group_id="g")
-        for name in names:
-            await play(router, name, 1)
-    page = await router.groups(size=2)
-    assert (members(page), skipped(page)) == ([(["a"], 1), (["c", "d"], 0)], {"incomplete": 1})
+@pytest.mark.parametrize("opens", [False, True])
+async def test_a_name_that_is_used_again_stops_its_reader(router, opens):
+    await play(router, "sound", 1, "sound")
+    (await router.post("/groups/sound/close")).ok
+    for step in "ab":
+        for member in range(4) if opens else ():
+            await router.open(f"{step}{member}", group_id="g")
+        for member in range(step == "a", 4):  # One of the first step dies unseen.
+            await play(router, f"{step}{member}", member, "g")
+    page = await router.groups(size=4)
+    assert (members(page), page["more"]) == ([(["sound"], 3)], True)
+    async with AsyncClient(router.url) as client:
+        with pytest.raises(RouterError, match=r"'g' has more than its 4 members.*PUT /groups/\{id\}") as raised:
+            await client.groups(1, size=4, cursor=page["next_cursor"])
+    assert raised.value.status == 409
+    assert (await router.groups(size=4, cursor="now"))["groups"] == []
+
+
+async def test_readers_of_other_sizes_need_no_groups_of_their_own(router):
+    for name, size in (("pair", 2), ("trio", 3)):
+        for member in range(size):
+            await play(router, f"{name}{member}", member, name, metadata={"set": name})
+    for name, size in (("pair", 2), ("trio", 3)):
+        page = await router.groups(size=size, reader=name, **{"metadata.set": name})
+        assert members(page) == [([f"{name}{member}" for member in range(size)], 0)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "others", "reward"),
+    [
+        ({}, (-2, -3), -3),
+        ({}, (1, 0.5), 0),
+        ({"policy_reward": -1}, (-2, -3), -1),
+        ({"policy_reward": None}, (-2, -3), None),
+    ],
+)
+async def test_a_policys_failure_gets_its_groups_lowest_reward(router, worker, fields, others, reward):
+    cut, *sessions = (one["session_id"] for one in await router.open_group("g", size=3))
+    worker.say(" on and on")
+    await router.generate("Q:", cut, params={"max_new_tokens": 2})
+    assert (await router.fail(cut, **fields))["fault"] == "policy"
+    for session, value in zip(sessions, others, strict=True):
+        await play(router, session, value)
+    [group] = (await router.groups())["groups"]
+    for rows in (group["trajectories"], await router.rows(), (await router.page(finished=True))["trajectories"]):
+        assert {row["session_id"]: row["reward"] for row in rows}.get(cut) == reward
+    assert reward in (None, -1) or group["trajectories"][0]["advantage"] < 0
 
 
 async def test_a_failed_member_of_a_declared_group_can_be_tried_again(router):
@@ -112,27 +146,14 @@ async def test_a_failed_member_of_a_declared_group_can_be_tried_again(router):
     assert (members(await router.groups()), await waiting(router)) == ([(sessions, 0)], [])
 
 
-@pytest.mark.parametrize("opens", [False, True])
-@pytest.mark.parametrize(("old", "versions"), [("ab", "53"), ("abxyz", "12")])
-async def test_what_is_left_of_a_names_last_use_joins_no_other(router, worker, opens, old, versions):
-    for names, version in zip((old, "cdef"), versions, strict=True):
-        worker.set_version(version)
-        for name in names if opens else ():
-            await router.open(name, group_id="g")
-        for name in names:
-            await play(router, name, 1, "g")
-    page = await router.groups(size=4)
-    assert (members(page)[-1], skipped(page)) == ((list("cdef"), 0), {"incomplete": 1})
-
-
 async def test_a_rollout_can_leave_a_group_only_until_that_is_complete(router):
     for name in "abc":
         await play(router, name, 1, "g")
-    await router.reward(1, session_id="a", group_id="other")
+    await router.reward(1, session_id="a", group_id="other", replace=True)
     await play(router, "d", 1, "g")
     assert (await router.groups(size=4))["groups"] == []
     await play(router, "e", 1, "g")
-    moved = await router.post("/rewards", {"session_id": "b", "reward": 0, "group_id": "next"})
+    moved = await router.post("/rewards", {"session_id": "b", "reward": 0, "group_id": "next", "replace": True})
     assert (moved.status, "PUT /sessions" in moved.message) == (409, True)
     page = await router.groups(size=4)
     assert members(page) == [(list("bcde"), 0)] and {row["reward"] for row in page["groups"][0]["trajectories"]} == {1}
@@ -179,7 +200,7 @@ async def test_groups_of_weights_that_were_rolled_back_are_stale(router, worker)
     page = await router.groups(size=1)
     assert (members(page), skipped(page)) == ([(["at3"], 0)], {"stale": 2})
     worker.set_version("4")
-    await play(router, "again", 1, "4")
+    await play(router, "again", 1, "4 again")
     assert members(await router.groups(size=1, cursor=page["next_cursor"])) == [(["again"], 0)]
     assert len((await router.groups(size=1, rolled_back=True))["groups"]) == 4
     assert len((await router.page(finished=True))["trajectories"]) == 4

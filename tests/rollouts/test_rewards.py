@@ -133,7 +133,7 @@ async def test_a_trainers_cursor_takes_each_finished_rollout_whole_and_once(rout
         await router.reward(1, session_id=name)
     assert [await take() for _ in range(3)] == [["c", "c"], ["a", "a"], []]
     for name in "cb":
-        await router.reward(0, session_id=name)
+        await router.reward(0, session_id=name, replace=True)
     assert [await take() for _ in range(2)] == [["b", "b"], []]
 
 

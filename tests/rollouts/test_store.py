@@ -10,6 +10,7 @@ import aiohttp
 import pytest
 
 from slime_router import RouterError, launch
+from slime_router.rollouts.store import disk
 from slime_router.rollouts.store.database import Database
 from tests.harness import models
 from tests.harness.oracle import trained
@@ -64,7 +65,7 @@ async def test_what_was_evicted_is_exported_and_loads_back(stored, worker):
     assert (len(rows), trained(rows[0])[: len(sampled)], rows[1]["reward"], rows[2]["reward"]) == (21, sampled, 1, 2)
 
 
-async def test_a_full_disk_is_an_error_and_acknowledges_nothing(stored):
+async def test_a_full_disk_is_an_error_and_acknowledges_nothing(stored, monkeypatch):
     router = await stored()
     await router.generate("Q", "kept")
     sql = router.rollouts.store.database.file.connection
@@ -76,6 +77,7 @@ async def test_a_full_disk_is_an_error_and_acknowledges_nothing(stored):
         assert (answer.status, "disk" in answer.message) == (507, True)
     assert (await router.stats())["tokens_left_out"]["not_stored"] == 2
     sql.execute("PRAGMA max_page_count = 100000")
+    monkeypatch.setattr(disk, "PROBE_SECONDS", 0)
     await router.generate("Q", "later")
     assert [(row["session_id"], row["reward"]) for row in await router.rows()] == [("kept", None), ("later", None)]
 

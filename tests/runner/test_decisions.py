@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from slime_router.rollouts.groups.demand import Demand, DemandMeter, Reading
+from slime_router.rollouts.groups.demand import Demand, DemandMeter
 from slime_router.runner import pace
 from slime_router.runner.choosing import History
 from slime_router.runner.episode import Crashed, Grade, Result, grade_in
@@ -73,10 +73,9 @@ def test_a_quick_group_leaves_the_last_place_to_an_older_one(demand, others, may
 
 def test_the_trainers_batch_is_learnt_from_what_it_takes():
     meter = DemandMeter(versions := Versions())
-    meter.note(Reading(8, {}, 1, 3, bounds_age=True))
-    assert not meter.is_the_trainers(Reading(8, {}, 50, 50, bounds_age=False))
+    meter.note(taken=1, wanted=3)
     assert meter.demand(2) == Demand(updates=0, batch=4, stride=1, taken=1, wanted=3, ready=2)
-    meter.note(Reading(8, {}, 2, 0, bounds_age=True))
+    meter.note(taken=2, wanted=0)
     versions.advance("10")
     assert meter.demand(0) == Demand(updates=1, batch=3, stride=10, taken=0, wanted=0, ready=0)
 

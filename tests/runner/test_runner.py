@@ -249,3 +249,55 @@ async def test_more_run_at_once_while_the_workers_have_room(router, ask, monkeyp
         return await all_there.wait() >= 0
 
     assert (await Runner(tasks(8), agent, url=router.url, timeout=60).run()).mean_reward == 1
+
+
+async def test_an_agent_cannot_reward_itself(router, ask):
+    async def agent(episode):
+        await ask(episode)
+        statuses.append((await router.post(f"/sessions/{episode.session_id}/rewards", {"reward": 100})).status)
+        return 0
+
+    statuses = []
+    await Runner(tasks(1), agent, url=router.url, group_size=2).run()
+    assert (statuses, list(map(rewards, await taken(router)))) == ([403, 403], [[0, 0]])
+
+
+async def test_a_restart_by_the_same_command_costs_the_trainer_no_group(rig, worker, ask):
+    async def agent(episode):
+        await ask(episode)
+        if episode.task["number"] == 20:
+            half_way.set()
+            await restarted.wait()
+        return episode.task["number"]
+
+    half_way, restarted, router = asyncio.Event(), asyncio.Event(), await rig.router(worker)
+    cursor = (await router.groups())["next_cursor"]
+    running = asyncio.ensure_future(Runner(tasks(40), agent, url=router.url, group_size=2, concurrency=4).run())
+    await half_way.wait()
+    await router.stop()
+    router = await rig.router(worker, port=router.served.port)
+    restarted.set()
+    await running
+    assert played((await router.groups(cursor=cursor))["groups"]) == dict.fromkeys(range(1, 41), 1)
+
+
+async def test_an_agent_that_never_names_the_train_model_stops_the_run(router):
+    async def agent(episode):
+        body = {"model": "gpt-4o", "messages": episode.messages}
+        (await router.post(f"/sessions/{episode.session_id}/v1/chat/completions", body)).ok
+        return 1
+
+    with pytest.raises(RouterError, match=r"train_model.*'gpt-4o'"):
+        await Runner(tasks(2), agent, url=router.url, group_size=2, session={"train_model": "policy"}).run()
+    assert (await router.groups())["skipped"]["failed"] == 2
+
+
+async def test_a_policys_failure_gets_the_lowest_reward_of_its_group(router, ask):
+    async def agent(episode):
+        reward = next(given)
+        await ask(episode, params={"max_new_tokens": 1})
+        return -float(reward)
+
+    given = iter([None, 2, 3])
+    report = await Runner(tasks(1), agent, url=router.url, group_size=3).run()
+    assert (list(map(rewards, await taken(router))), report.mean_reward) == ([[-3, -3, -2]], pytest.approx(-8 / 3))

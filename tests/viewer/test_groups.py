@@ -8,12 +8,15 @@ from tests.harness.worker import ABORT
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 
-async def play(router, worker, group, rewards, replies=None):
-    for number, reward in enumerate(rewards):
-        session = f"{group}-{worker.scheduler.version}-{number}"
+async def play(router, worker, group, rewards, replies=None, declares=False):
+    sessions = [f"{group}-{number}" for number in range(len(rewards))]
+    if declares:
+        sessions = [one["session_id"] for one in await router.open_group(group, size=len(rewards))]
+    for number, (session, reward) in enumerate(zip(sessions, rewards, strict=True)):
         worker.say(replies[number] if replies else f" reply {number}")
         await router.generate("Q:", session)
         await router.reward(reward, session_id=session, group_id=group)
+    return sessions
 
 
 def cells(page, version):
@@ -21,11 +24,12 @@ def cells(page, version):
 
 
 @pytest.mark.parametrize("query", [None, {}, {"normalize": "false", "baseline": "leave_one_out"}], ids=str)
-async def test_a_name_that_is_used_in_two_steps(rig, worker, page, query):
+async def test_a_name_that_is_declared_in_two_steps(rig, worker, page, query):
     router, _ = await rig.shards(worker)
+    played = []
     for version, rewards in (("1", [0, 0, 0, 0.2]), ("2", [0.8, 1, 1, 1])):
         (await router.post("/update_weight_version", {"new_version": version})).ok
-        await play(router, worker, "task", rewards)
+        played += await play(router, worker, "task", rewards, declares=True)
     wanted = [["+1.5", "-0.5", "-0.5", "-0.5"], ["+0.5", "+0.5", "+0.5", "-1.5"]]
     if query is not None:
         groups = (await router.groups(size=4, **query))["groups"]
@@ -35,16 +39,16 @@ async def test_a_name_that_is_used_in_two_steps(rig, worker, page, query):
     await expect(page.locator(".advantage")).to_have_text(wanted[1])
     await page.locator(".uses a").click()
     await expect(page.locator(".advantage")).to_have_text(wanted[0])
-    await page.goto(router.url + "/ui#/rollouts?text=task-1-3")
+    await page.goto(router.url + f"/ui#/rollouts?text={played[3]}")
     await page.get_by_role("link", name="task", exact=True).click()
     await expect(page.locator(".reward").first).to_have_text("0.2")
 
 
-async def test_health_counts_each_use_and_what_the_trainer_did_with_it(router, worker, page):
+async def test_health_counts_each_group_and_what_the_trainer_did_with_it(router, worker, page):
     for version, reward in (("1", 0), ("2", 1)):
         worker.set_version(version)
-        await play(router, worker, "task", [reward] * 2, [" a b c d e f g"] * 2)
-        await play(router, worker, "other", [0, 1], [" a", " b"])
+        await play(router, worker, f"task{version}", [reward] * 2, [" a b c d e f g"] * 2)
+        await play(router, worker, f"other{version}", [0, 1], [" a", " b"])
     await play(router, worker, "still open", [1])
     for _ in range(2):
         await router.groups(size=2, informative="true")
@@ -64,6 +68,15 @@ async def test_health_counts_each_use_and_what_the_trainer_did_with_it(router, w
         "open_groups 1",
     ):
         assert f"slime_router_{line}.0" in metrics
+
+
+async def test_readers_and_a_name_with_too_many_members_are_shown(router, worker, page):
+    await play(router, worker, "task", [0, 1, 1])
+    assert (await router.get("/groups?size=2&reader=learner")).status == 409
+    await page.goto(router.url + "/ui")
+    await expect(page.locator("tr", has_text="learner").locator("td")).to_contain_text(["learner", "groups", "3"])
+    await page.goto(router.url + "/ui#/group?name=task")
+    await expect(page.get_by_text("more members than a group has")).to_be_visible()
 
 
 async def test_only_branches_that_train_are_compared_and_rewards_are_not_rounded_alike(router, worker, page):

@@ -28,7 +28,7 @@ async def test_the_oldest_of_many_rollouts_is_found(router, page):
     await router.reward(1, session_id="newest")
     await page.get_by_role("button", name="Search").click()
     await expect(links).to_have_text(["newest", "oldest"])
-    assert router.cache.sessions["newest"].state == "awaiting_trainer"
+    assert (await router.get("/readers")).ok == {"readers": []}
 
 
 async def test_every_filter_and_order_covers_all_shards(rig, worker, page):
@@ -79,7 +79,7 @@ async def test_branches_with_different_rewards_show_their_range(router, worker, 
         worker.say(reply)
         await router.generate("Q:", "s")
     for reply, reward in rewards.items():
-        await router.reward(reward, session_id="s", text="Q:" + reply)
+        await router.reward(reward, session_id="s", text="Q:" + reply, finish=reply == list(rewards)[-1])
     await page.goto(router.url + "/ui#/rollouts")
     await expect(page.locator("tbody tr")).to_contain_text(["-0.5 to 1"])
 

@@ -7,6 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from slime_router.fleet import events
+from slime_router.shards.owners import shard_of
 from tests.harness.serving import until
 from tests.viewer.test_run import tile
 
@@ -28,10 +29,9 @@ async def test_a_full_disk_and_a_lost_shard_are_told_on_every_page(rig, worker, 
     for session in "abcd":
         await first.generate("Q", session)
 
-    async def is_full():
-        return True
-
-    monkeypatch.setattr(second.rollouts.store, "is_full", is_full)
+    monkeypatch.setattr(second.rollouts.store.disk, "measure", lambda used, freed: None)
+    second.rollouts.store.disk.room = 0
+    assert (await second.send("Q", next(name for name in "abcd" if shard_of(name, 2)))).status == 507
     await page.goto(first.url + "/ui#/rollouts")
     await expect(page.locator("#notices")).to_contain_text("disk is full")
     assert b'slime_router_disk_full{shard="1"} 1.0' in (await first.get("/metrics")).content

@@ -5,7 +5,8 @@ from collections import deque
 
 from msgspec import Struct
 
-from slime_router.rollouts.groups.table import Choice
+from slime_router.rollouts.cursors import Cursor
+from slime_router.rollouts.groups.readers import Choice
 from slime_router.versions import Versions
 
 REMEMBERED_UPDATES = 3
@@ -14,7 +15,8 @@ REMEMBERED_UPDATES = 3
 class Fate(Struct):
     """What a trainer's page did with a group."""
 
-    group: int
+    group: int  # 0 for a rollout that came too late for its group.
+    position: int
     cause: str  # `taken`, or why it was skipped.
     rollouts: int
     sampled: int
@@ -22,15 +24,14 @@ class Fate(Struct):
 
 
 class Reading(Struct):
-    """One look at `GET /groups`."""
+    """What one page has done for a reader."""
 
-    size: int
-    marks: dict[int, int]  # Where its cursor stands afterwards.
-    taken: int
-    wanted: int  # How many more it asked for than it got.
-    bounds_age: bool
+    reader: str
+    cursor: Cursor  # Where the page ends.
+    wanted: int = 0  # How many more groups it asked for than it got.
     fates: list[Fate] = []
     choice: Choice = Choice()
+    confirms: bool = False  # Nothing up to there was for it, so it need not show that it has the page.
 
 
 class Demand(Struct):
@@ -45,28 +46,25 @@ class Demand(Struct):
 
 
 class DemandMeter:
+    """For one reader."""
+
     def __init__(self, versions: Versions) -> None:
-        self.latest: Reading | None = None
+        self.wanted = 0
         self._versions = versions
         self._weights = versions.current, versions.epoch, versions.adapters.loads
         self._batches: deque[int] = deque(maxlen=REMEMBERED_UPDATES)
         self._updates = self._taken = 0
         self._stride = 1
 
-    def is_the_trainers(self, reading: Reading) -> bool:
-        """Once a reader has bounded staleness, those that do not are taken for onlookers."""
-        return reading.bounds_age or not (self.latest and self.latest.bounds_age)
-
-    def note(self, reading: Reading) -> None:
+    def note(self, taken: int, wanted: int) -> None:
         self._follow_weights()
-        self.latest = reading
-        self._taken += reading.taken
+        self._taken += taken
+        self.wanted = wanted
 
     def demand(self, ready: int) -> Demand:
         self._follow_weights()
-        wanted = self.latest.wanted if self.latest else 0
-        batch = min(self._batches, default=self._taken + wanted)
-        return Demand(self._updates, batch, self._stride, self._taken, wanted, ready)
+        batch = min(self._batches, default=self._taken + self.wanted)
+        return Demand(self._updates, batch, self._stride, self._taken, self.wanted, ready)
 
     def _follow_weights(self) -> None:
         versions, (version, epoch, loads) = self._versions, self._weights

@@ -1,195 +1,127 @@
-"""Groups in SQLite. Every call blocks.
+"""The feed's tables: every rollout that has ended or is in a group, in one order. Every call blocks."""
 
-How rollouts that only name a group fall into groups depends on the `size` that a reader asks for. So there is a
-grouping for each size in use, and each has the declared groups too.
-"""
-
-import heapq
-from itertools import islice
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple
 
-from radix.clock import MAX_SHARDS
-from slime_router.rollouts.filters import Filter
-from slime_router.rollouts.groups.advantages import Baseline
-from slime_router.rollouts.groups.group import Group, GroupState, Member
-from slime_router.rollouts.store.log import Marks, has_passed
-from slime_router.rollouts.store.sqlite import SqliteFile
-from slime_router.rollouts.trajectories import TRAINABLE
+from slime_router.rollouts.groups.group import NO_GROUP, Group, Member
+from slime_router.rollouts.store.database import Database
+from slime_router.rollouts.store.sqlite import AMONG, listed
 
-ONLY_DECLARED = 0  # The size of the grouping that leaves named groups out.
-# For looking at named groups that no reader has given a size: each is all that the router cannot tell apart.
-UNSIZED = 4096
-TABLES = ("groupings", "groups", "members")
-MAX_GROUPINGS = 8
-PRUNED_AT_ONCE = 256
-# Groups that a reader has passed are kept for other readers, in up to about a twentieth of the store.
-ROOM_PER_MEMBER = 4000
-LEAST_KEPT = 1000
-LEAST_ROLLOUT_BYTES = 500
+Row = TypeVar("Row", Group, Member)
+
+# A rollout that a reader can still get, and that no reward has called delivered.
+AWAITED = "result = 'rewarded' AND NOT gone AND NOT is_delivered"
 
 
-class Choice(Struct, frozen=True):
-    """What of a trainer's query decides the advantages."""
-
-    wanted: Filter = Filter(status=TRAINABLE)
-    normalize: bool = True
-    baseline: Baseline = "mean"
-
-    def filter_for(self, train: bool) -> Filter:
-        """For any group, whichever of them this trainer reads, and however old it is by now."""
-        ages: dict[str, Any] = dict.fromkeys(("min_version", "max_staleness", "rolled_back"))
-        return replace(self.wanted, train=train, group_id=None, metadata={}, mask_stale=False, **ages)
+class FeedState(Struct):
+    store_name: str = ""  # Its cursors have it.
+    unnamed_until: int = 0  # Up to this position, it gave cursors without that name.
+    position: int = 0  # The latest.
+    marks: dict[int, int] = {}  # By shard, the last stamp of its log that was taken in.
+    gone: int = 0  # The latest number in `Member.gone`.
 
 
-class Grouping(Struct):
-    marks: dict[int, int] = {}  # How much of the log it has taken in.
-    passed: dict[int, int] = {}  # The furthest cursor that a reader has sent.
-    read_at: float = 0.0  # When a trainer last asked for groups of this size.
-    members: int = 0
-    choice: Choice = Choice()  # Of that trainer.
+class FeedTables:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._file = database.file
 
+    def state(self) -> FeedState:
+        return self.database.get("feed", FeedState) or FeedState()
 
-class GroupTable:
-    def __init__(self, file: SqliteFile, size: int) -> None:
-        self.size = size
-        self._file = file
+    def save(self, state: FeedState, groups: Iterable[Group] = (), members: Iterable[Member] = ()) -> None:
+        self.database.put("feed", state)
+        self._file.for_rows("REPLACE INTO groups VALUES {}", list(map(astuple, groups)))
+        self._file.for_rows("REPLACE INTO members VALUES {}", list(map(astuple, members)))
 
-    def groupings(self) -> dict[int, Grouping]:
-        rows = self._file.rows("SELECT size, data FROM groupings")
-        return {size: msgspec.msgpack.decode(data, type=Grouping) for size, data in rows}
-
-    def grouping(self) -> Grouping:
-        return self.groupings().get(self.size) or Grouping()
-
-    def save(self, grouping: Grouping) -> None:
-        """Past `MAX_GROUPINGS`, the one that was read longest ago goes. It can be made again from the log."""
-        self._file.rows("REPLACE INTO groupings VALUES (?, ?)", self.size, msgspec.msgpack.encode(grouping))
-        others = {size: one for size, one in self.groupings().items() if size not in (self.size, ONLY_DECLARED)}
-        if len(others) >= MAX_GROUPINGS:
-            unused = min(others, key=lambda size: others[size].read_at)
-            for table in TABLES:
-                self._file.rows(f"DELETE FROM {table} WHERE size = ?", unused)
-
-    def _select(self, condition: str, *values: object) -> list[Group]:
-        rows = self._file.rows(f"SELECT data FROM groups WHERE size = ? AND {condition}", self.size, *values)
+    def _select(self, kind: type[Row], condition: str, *values: object) -> list[Row]:
+        rows = self._file.rows(f"SELECT * FROM {'groups' if kind is Group else 'members'} WHERE {condition}", *values)
         with self._file.explaining_errors():
-            return [msgspec.msgpack.decode(data, type=Group) for (data,) in rows]
+            return msgspec.convert(rows, list[kind], strict=False)  # type: ignore[valid-type]
 
-    def _ids(self, condition: str, *values: object, index: str) -> list[int]:
-        sql = f"SELECT id FROM groups INDEXED BY {index} WHERE size = ? AND {condition}"
-        return [group for (group,) in self._file.rows(sql, self.size, *values)]
+    def groups(self, ids: Iterable[int]) -> dict[int, Group]:
+        return {group.id: group for group in self._select(Group, f"id {AMONG}", listed(ids))}
 
-    def get(self, group: int) -> Group | None:
-        return next(iter(self._select("id = ?", group)), None)
+    def members(self, rollouts: Iterable[int]) -> dict[int, Member]:
+        return {member.rollout: member for member in self._select(Member, f"rollout {AMONG}", listed(rollouts))}
 
-    def put(self, group: Group) -> None:
-        columns = group.id, group.name, group.train, group.has_room, group.closed or None, bool(group.cancelling)
-        data = msgspec.msgpack.encode(group)
-        verdict = group.fate or group.state.value
-        self._file.rows("REPLACE INTO groups VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self.size, *columns, verdict, data)
+    def members_of(self, groups: Iterable[int]) -> dict[int, list[Member]]:
+        by_group = defaultdict(list)
+        for member in self._select(Member, f"group_key {AMONG}", listed(set(groups) - {NO_GROUP})):
+            by_group[member.group_key].append(member)
+        return by_group
 
-    def delete(self, group: int) -> int:
-        """Returns how many members it had."""
-        self._file.rows("DELETE FROM groups WHERE size = ? AND id = ?", self.size, group)
-        sql = "DELETE FROM members INDEXED BY members_by_group WHERE size = ? AND group_id = ? RETURNING 1"
-        return len(self._file.rows(sql, self.size, group))
+    def joinable(self, names: Collection[str]) -> list[Group]:
+        """The groups of these names that are only named, or declared and not complete. Oldest first."""
+        slots = ",".join("?" * len(names))  # Not as JSON, in which SQLite ends a text at a NUL.
+        return self._select(Group, f"name IN ({slots}) AND NOT (size AND closed) ORDER BY id", *names)
 
-    def group_of(self, rollout: int) -> int | None:
-        sql = "SELECT group_id FROM members WHERE size = ? AND rollout = ?"
-        group: int | None = self._file.value(sql, self.size, rollout)
-        return group
+    def latest_named(self, name: str, limit: int) -> list[Group]:
+        return self._select(Group, "name = ? ORDER BY id DESC LIMIT ?", name, limit)
 
-    def groups_of(self, rollouts: list[int]) -> dict[int, int]:
-        sql = "SELECT rollout, group_id FROM members WHERE size = ? AND rollout IN (SELECT value FROM json_each(?))"
-        return dict(self._file.rows(sql, self.size, msgspec.json.encode(rollouts).decode()))
+    def members_after(self, column: str, after: int, until: int, limit: int) -> list[Member]:
+        """By their position in a column. Those at one position come together, even past the limit."""
+        members = self._select(Member, f"{column} > ? AND {column} <= ? ORDER BY {column} LIMIT ?", after, until, limit)
+        if len(members) < limit:
+            return members
+        last = getattr(members[-1], column)
+        return [one for one in members if getattr(one, column) < last] + self._select(Member, f"{column} = ?", last)
 
-    def verdicts(self) -> dict[int, str]:
-        """For each group that trains: its fate, or else its state."""
-        return dict(self._file.rows("SELECT id, verdict FROM groups WHERE size = ? AND train", self.size))
+    def closed_after(self, after: int, until: int, limit: int = -1) -> list[Group]:
+        return self._select(Group, "closed > ? AND closed <= ? ORDER BY closed LIMIT ?", after, until, limit)
 
-    def uses_of(self, name: str, limit: int) -> list[Group]:
-        """The latest first."""
-        ids = self._ids("name = ? ORDER BY id DESC LIMIT ?", name, limit, index="groups_by_name")
-        return list(filter(None, map(self.get, ids)))
+    def to_cancel(self) -> list[Member]:
+        """Those that still run, though their group is closed."""
+        closed = "SELECT id FROM groups WHERE closed AND ended < joined AND NOT is_forgotten"
+        return self._select(Member, f"group_key IN ({closed}) AND +ended = 0 AND NOT is_late")
 
-    def count_open(self) -> int:
-        sql = "SELECT count(*) FROM groups INDEXED BY groups_open WHERE size = ? AND closed IS NULL"
-        return int(self._file.value(sql, self.size))
+    @staticmethod
+    def _open_ids(size: int) -> str:
+        declared, named = "closed = 0 AND size > 0", f"closed = 0 AND size = 0 AND ended < {size:d}"
+        return " UNION ALL ".join(
+            f"SELECT id FROM groups WHERE {one} AND NOT is_forgotten" for one in (declared, named)
+        )
 
-    def assign(self, member: Member, group: int) -> None:
-        session = member.session if member.opened else None
-        self._file.rows("REPLACE INTO members VALUES (?, ?, ?, ?)", self.size, member.rollout, group, session)
+    def open_groups(self, size: int, first: int, limit: int) -> list[Group]:
+        return self._select(Group, f"id IN ({self._open_ids(size)}) AND +id >= ? ORDER BY id LIMIT ?", first, limit)
 
-    def last_opened(self, session: str) -> int:
-        """The latest rollout that was opened in any group under a session's id, or 0."""
-        sql = "SELECT max(rollout) FROM members INDEXED BY members_by_session WHERE size = ? AND session = ?"
-        return self._file.value(sql, self.size, session) or 0
+    def count_open(self, size: int) -> int:
+        return int(self._file.value(f"SELECT count(*) FROM ({self._open_ids(size)})"))
 
-    def with_room(self, name: str, train: bool) -> list[int]:
-        condition = "name = ? AND has_room = 1 AND closed IS NULL AND train = ?"
-        return sorted(self._ids(condition, name, train, index="groups_open"))
+    def count_groups_after(self, position: int, size: int, train: bool) -> int:
+        """The complete groups that a reader has still to get."""
+        later = "SELECT id FROM groups WHERE last > ?1 UNION SELECT id FROM groups WHERE unscored"
+        has_rows = f"EXISTS (SELECT 1 FROM members WHERE group_key = id AND {AWAITED})"
+        condition = f"id IN ({later}) AND train = ?2 AND (closed OR (NOT size AND ended >= ?3)) AND {has_rows}"
+        return int(self._file.value(f"SELECT count(*) FROM groups WHERE {condition}", position, train, size))
 
-    def open_ids(self, name: str) -> list[int]:
-        return sorted(self._ids("name = ? AND closed IS NULL", name, index="groups_open"))
+    def count_rollouts_after(self, position: int, size: int, train: bool) -> int:
+        """The rewarded rollouts that a reader has not passed. With a `size`, each waits for the rest of its group."""
+        unread = "SELECT rollout FROM members WHERE finished > ?1"
+        if size:
+            groups = f"{self._open_ids(size)} UNION ALL SELECT id FROM groups WHERE last > ?1 OR unscored"
+            unread += f" UNION SELECT rollout FROM members WHERE group_key IN ({groups})"
+        sql = f"SELECT count(*) FROM members WHERE rollout IN ({unread}) AND train = ?2 AND {AWAITED}"
+        return int(self._file.value(sql, position, train))
 
-    def latest_before(self, name: str, train: bool, group: int) -> int | None:
-        """The previous use of a name. The group that only counts a late rollout is not one."""
-        condition = "name = ? AND train = ? AND id < ? AND verdict != 'late' ORDER BY id DESC LIMIT 1"
-        return next(iter(self._ids(condition, name, train, group, index="groups_by_name")), None)
+    def note_fates(self, fates: dict[int, str]) -> None:
+        sql = "UPDATE groups SET fate = column2 FROM (VALUES {}) WHERE id = column1 AND fate = ''"
+        self._file.for_rows(sql, list(fates.items()))
 
-    def knows(self, name: str) -> bool:
-        return bool(self._ids("name = ? LIMIT 1", name, index="groups_by_name"))
+    def members_from(self, rollout: int, limit: int) -> list[Member]:
+        return self._select(Member, "rollout >= ? ORDER BY rollout LIMIT ?", rollout, limit)
 
-    def open_groups(self, first: int, limit: int) -> list[Group]:
-        ids = self._ids("closed IS NULL AND id >= ? ORDER BY id LIMIT ?", first, limit, index="groups_open")
-        return list(filter(None, map(self.get, ids)))
+    def all_groups(self) -> list[Group]:
+        return self._select(Group, "1")
 
-    def cancelling(self) -> list[Group]:
-        return list(filter(None, map(self.get, self._ids("cancelling", index="groups_cancelling"))))
+    def gone_up_to(self, number: int) -> list[Member]:
+        return self._select(Member, "gone > 0 AND gone <= ?", number)
 
-    def is_in_complete_group(self, rollout: int) -> bool:
-        group = self.get(self.group_of(rollout) or 0)
-        return group is not None and group.state is GroupState.COMPLETE and rollout in group.members
-
-    def closed_after(self, marks: Marks, limit: int) -> list[Group]:
-        """In the order of closing. A cursor cannot stand among those that one entry closed, so they come together."""
-        of_shard = f"closed % {MAX_SHARDS} = ? AND closed IS NOT NULL"
-        lists = [
-            self._select(f"{of_shard} AND closed > ? ORDER BY closed LIMIT ?", shard, marks.get(shard, 0), limit)
-            for shard in self.grouping().marks
-        ]
-        groups = list(islice(heapq.merge(*lists, key=lambda group: group.closed), limit))
-        if len(groups) < limit:
-            return groups
-        last = groups[-1].closed
-        together = self._select(f"{of_shard} AND closed = ?", last % MAX_SHARDS, last)
-        return [group for group in groups if group.closed != last] + together
-
-    def count_after(self, marks: Marks) -> int:
-        """How many closed groups that train follow a cursor."""
-        condition = f"size = ? AND closed % {MAX_SHARDS} = ? AND closed IS NOT NULL AND closed > ? AND train"
-        sql = f"SELECT count(*) FROM groups WHERE {condition}"
-        return sum(self._file.value(sql, self.size, shard, marks.get(shard, 0)) for shard in self.grouping().marks)
-
-    def prune(self, grouping: Grouping, room: float) -> None:
-        """Forget the oldest groups that a reader has passed."""
-        kept = max(room / ROOM_PER_MEMBER, LEAST_KEPT)
-        if grouping.members <= kept:
-            return
-        passed = grouping.marks if self.size == ONLY_DECLARED else grouping.passed
-        for group in self.closed_after({}, PRUNED_AT_ONCE):
-            if grouping.members > kept and has_passed(passed, group.closed) and not group.cancelling:
-                grouping.members -= self.delete(group.id)
-        if grouping.members > room / LEAST_ROLLOUT_BYTES:  # Then the rollouts of the oldest open groups are long gone.
-            for group in self.open_groups(0, PRUNED_AT_ONCE):
-                if not group.running():
-                    grouping.members -= self.delete(group.id)
-
-    def copy_from(self, source: SqliteFile) -> None:
-        for table in TABLES:
-            rows = source.rows(f"SELECT * FROM {table} WHERE size = ?", self.size)
-            self._file.for_rows(f"INSERT INTO {table} VALUES {{}}", rows)
+    def delete(self, groups: Collection[int], rollouts: Collection[int]) -> None:
+        self._file.rows(f"DELETE FROM groups WHERE id {AMONG}", listed(groups))
+        self._file.rows(f"DELETE FROM members WHERE rollout {AMONG}", listed(rollouts))

@@ -1,54 +1,75 @@
-"""The trainer's own groups, for the viewer and the metrics. Nothing here counts as reading them."""
+"""The trainer's own groups, for the viewer and the metrics. Nothing here counts as reading them. Every call blocks."""
+
+import time
+from typing import Any
 
 from msgspec import Struct
 
-from slime_router.rollouts.groups.book import GroupBook
-from slime_router.rollouts.groups.group import Group
-from slime_router.rollouts.groups.table import ONLY_DECLARED, UNSIZED, Choice, GroupTable
+from slime_router.rollouts.groups.group import NO_GROUP, Group, Member
+from slime_router.rollouts.groups.readers import Choice, stored_readers, trainer_among
+from slime_router.rollouts.groups.table import FeedTables
 
 MOST_USES = 50
-MOST_OPEN = 10
 
 
 class Look(Struct):
     size: int | None = None  # Default: the trainer's.
     rollouts: list[int] = []
-    name: str | None = None  # Its latest uses, and any that has one of the `rollouts`.
+    name: str | None = None  # The latest groups of this name, and any that has one of the `rollouts`.
     verdicts: bool = False
 
 
+class Use(Struct):
+    """One group of a name. Only a name that is declared can have several."""
+
+    group: Group
+    state: str
+    rollouts: list[int]
+
+
 class Seen(Struct):
-    size: int = UNSIZED
+    size: int = 0  # 0 if no reader has said one.
     choice: Choice = Choice()
     group_of: dict[int, int] = {}
-    uses: list[Group] = []
-    verdicts: dict[int, str] = {}
+    uses: list[Use] = []
+    verdicts: dict[int, str] = {}  # For each group that trains: its fate, or else its state.
 
 
-class Waiting(Struct):
-    size: int = 0  # 0 if no reader has given one. Then only declared groups can be said to wait.
-    count: int = 0
-    oldest: list[Group] = []
+def state_of(group: Group, size: int) -> str:
+    if group.fate in ("incomplete", "late"):
+        return group.fate
+    if not (group.size or size or group.closed):
+        return "unsized"
+    if not group.size and group.joined > size > 0:
+        return "overfull"
+    return "complete" if group.is_complete(size) else "open"
 
 
-async def look(book: GroupBook, asked: Look) -> Seen:
-    size = asked.size or next(iter(await book.sizes_being_read()), UNSIZED)
-    if asked.rollouts or asked.name is not None or asked.verdicts:
-        await book.catch_up(size)
+def look(tables: FeedTables, asked: Look) -> Seen:
+    trainer = trainer_among(stored_readers(tables.database))
+    seen = Seen(asked.size or (trainer.cursor.size if trainer else 0), trainer.choice if trainer else Choice())
+    members = tables.members(asked.rollouts).values()
+    groups = tables.groups(member.group_key for member in members)
+    for member in members:
+        if member.group_key != NO_GROUP and _is_in(groups[member.group_key], member):
+            seen.group_of[member.rollout] = member.group_key
+    if asked.name is not None:
+        groups = {group.id: group for group in tables.latest_named(asked.name, MOST_USES)} | groups
+        members_of = tables.members_of(groups)
+        for group in groups.values():
+            rollouts = [one.rollout for one in members_of[group.id] if one.rollout > 0 and _is_in(group, one)]
+            seen.uses.append(Use(group, state_of(group, seen.size), rollouts))
+    if asked.verdicts:
+        seen.verdicts = {one.id: one.fate or state_of(one, seen.size) for one in tables.all_groups() if one.train}
+    return seen
 
-    def read(table: GroupTable) -> Seen:
-        seen = Seen(size, table.grouping().choice, table.groups_of(asked.rollouts))
-        if asked.name is not None:
-            uses = [*table.uses_of(asked.name, MOST_USES), *filter(None, map(table.get, seen.group_of.values()))]
-            seen.uses = list({use.id: use for use in uses}.values())
-        if asked.verdicts:
-            seen.verdicts = table.verdicts()
-        return seen
 
-    return await book.read(size, read)
+def _is_in(group: Group, member: Member) -> bool:
+    return not member.is_late and (not group.closed or 0 < member.ended <= group.closed)
 
 
-async def waiting(book: GroupBook) -> Waiting:
-    size = next(iter(await book.sizes_being_read()), ONLY_DECLARED)
-    await (book.catch_up(size) if size else book.follow_declared())
-    return await book.read(size, lambda table: Waiting(size, table.count_open(), table.open_groups(0, MOST_OPEN)))
+def open_groups(tables: FeedTables, size: int, first: int, limit: int) -> dict[int, dict[str, Any]]:
+    """By id, oldest first. Without a `size`, only declared groups can be said to wait."""
+    groups, now = tables.open_groups(size, first, limit), time.time()
+    members_of = tables.members_of(group.id for group in groups)
+    return {group.id: group.described(members_of[group.id], size, now) for group in groups}

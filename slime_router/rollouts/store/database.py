@@ -10,15 +10,14 @@ from msgspec.structs import replace
 
 from radix.fingerprints import Landmark
 from radix.turn import PromptText
-from slime_router.rollouts.model import GroupId, Rollout, State, name_of
-from slime_router.rollouts.records import DeliveryRecord, TurnRecord, apply
-from slime_router.rollouts.store import schema
-from slime_router.rollouts.store.encoding import Columns, EncodedPrompt, EncodedRecord, decode_record, digest_of
+from slime_router.rollouts.model import GroupId, Rollout, name_of
+from slime_router.rollouts.records import DeliveryRecord, ReplacementRecord, TurnRecord, apply
+from slime_router.rollouts.store import migrations, schema
+from slime_router.rollouts.store.encoding import Columns, EncodedRecord, SharedPart, Stage, decode_record, digest_of
 from slime_router.rollouts.store.images import Images
 from slime_router.rollouts.store.log import Entry, Log
-from slime_router.rollouts.store.receipts import Receipts
 from slime_router.rollouts.store.responses import Responses
-from slime_router.rollouts.store.sqlite import SqliteFile, StoreError
+from slime_router.rollouts.store.sqlite import AMONG, SqliteFile, StoreError, listed
 
 WAL_BYTES = 2**24
 
@@ -28,8 +27,9 @@ T = TypeVar("T")
 class Listed(NamedTuple):
     id: int
     session: str | None
-    state: str
+    stage: str
     size: int
+    order: int  # The value that the list is sorted by.
 
 
 class OpenSession(NamedTuple):
@@ -41,7 +41,6 @@ class OpenSession(NamedTuple):
 
 
 class Backlogged(NamedTuple):
-    undelivered: int
     open_episodes: int  # Only those that a trainer opened, since no other need ever end.
     oldest_episode: int | None
 
@@ -57,12 +56,16 @@ def store_path(folder: Path, shard: int) -> Path:
     return folder / f"rollouts-{shard}.db"
 
 
+def shard_in(path: Path) -> int:
+    return int(path.stem.partition("-")[2] or 0)
+
+
 class Database:
     def __init__(self, path: Path, *, write: bool, wal_bytes: int = WAL_BYTES) -> None:
         self.path = path
+        self.shard = shard_in(path)
         self.file = SqliteFile(path, write=write)
         self.log = Log(self.file)
-        self.receipts = Receipts(self.file)
         self.responses = Responses(self.file)
         self.images = Images(self.file)
         self.transaction = self.file.transaction
@@ -75,7 +78,7 @@ class Database:
     def _open(self, write: bool, wal_bytes: int) -> None:
         file = self.file
         if write and not file.value("SELECT count(*) FROM sqlite_master"):
-            file.script(schema.FORMAT_1)
+            file.script(f"PRAGMA page_size = {schema.PAGE_BYTES}; BEGIN; {'; '.join(schema.STATEMENTS)}; COMMIT")
         if file.value("PRAGMA application_id") != schema.APPLICATION_ID:
             raise StoreError(f"{self.path} is not a slime-router store")
         version = file.value("PRAGMA user_version")
@@ -83,7 +86,6 @@ class Database:
             advice = f"upgrade slime-router, which reads {schema.FORMAT_VERSION}"
             raise StoreError(f"{self.path} has format version {version}; {advice}")
         self._page_bytes = int(file.value("PRAGMA page_size"))
-        self.format = int(version)  # As the file had it.
         if version < schema.FORMAT_VERSION:
             self._migrate(version, write)
         if write:
@@ -96,19 +98,21 @@ class Database:
     def _migrate(self, version: int, write: bool) -> None:
         """In one transaction, so that an interrupted migration leaves the file as it was."""
         with self.transaction():
-            schema.upgrade(self.file, version, write=write)
+            migrations.upgrade(self.file, version, write=write)
             if version == 1:
                 self.log.add(self._finishes_in_records())
-            if write:
-                open_sessions = self._ids("SELECT id FROM rollouts WHERE state = 'open' AND session IS NOT NULL")
-                for rollout in filter(None, map(self.rollout, open_sessions)):
+            if write and version < 3:  # Most columns came with format 3.
+                stale = "stage = 'open' AND session IS NOT NULL" if version == 2 else "1"
+                for rollout in filter(None, map(self.rollout, self._ids(f"SELECT id FROM rollouts WHERE {stale}"))):
                     self._set_columns(rollout.id, Columns.of(rollout))
+            if write and self.shard:
+                migrations.drop_old_groups(self.file)
 
     def _finishes_in_records(self) -> Iterator[Entry]:
         for rollout in map(self.rollout, self._ids("SELECT id FROM rollouts WHERE finished IS NOT NULL")):
-            if rollout and rollout.rewards:
+            if rollout and rollout.finished:
                 labels = rollout.labels
-                yield Entry(rollout.finished, rollout.id, "finished", name_of(labels.group_id), labels.train)
+                yield Entry(rollout.finished, rollout.id, "changed", name_of(labels.group_id), labels.train)
 
     def close(self) -> None:
         self.file.close()
@@ -119,15 +123,17 @@ class Database:
             " SET changed = max(changed, excluded.changed), findable = 0",
             [(record.rollout, record.session, record.id) for record in records],
         )
-        prompts = {record.prompt.digest: record.prompt for record in records if record.prompt}
-        self.file.for_rows("INSERT OR IGNORE INTO prompts VALUES {}", list(prompts.values()))
+        shared = {record.shared.digest: record.shared for record in records if record.shared}
+        self.file.for_rows("INSERT OR IGNORE INTO prompts VALUES {}", list(shared.values()))
         self.file.for_rows(
             "INSERT OR IGNORE INTO records VALUES {}",
-            [(one.id, one.rollout, one.crc, one.data, one.prompt and one.prompt.digest) for one in records],
+            [(one.id, one.rollout, one.crc, one.data, one.shared and one.shared.digest) for one in records],
         )
         for record in records:
             if record.columns:
                 self._set_columns(record.rollout, record.columns)
+            if record.is_replacement:
+                self.file.rows("UPDATE rollouts SET replaced = 1 WHERE id = ?", record.rollout)
             if record.images:
                 self.images.add(record.rollout, record.images)
         self.log.add(record.entry for record in records if record.entry)
@@ -137,7 +143,6 @@ class Database:
         self.file.rows(f"UPDATE rollouts SET {names} WHERE id = ?", *columns, rollout)
 
     def delete(self, rollouts: Iterable[int]) -> None:
-        """Their entries in the log stay."""
         unused = "DELETE FROM prompts WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM records WHERE prompt = ?1)"
         for rollout in rollouts:
             prompts = self.file.rows("DELETE FROM records WHERE rollout = ? RETURNING prompt", rollout)
@@ -148,14 +153,13 @@ class Database:
             self.responses.delete(rollout)
             self.images.delete(rollout)
 
-    def is_running_member(self, rollout: int) -> bool:
-        sql = "SELECT 1 FROM rollouts WHERE id = ? AND state IN ('open', 'awaiting_teacher') AND group_id IS NOT NULL"
-        return bool(self.file.value(sql, rollout))
-
-    def mark_delivered(self, rollouts: Sequence[int]) -> None:
-        sql = "UPDATE rollouts SET state = 'delivered' WHERE state IN ('awaiting_trainer', 'failed')"
-        sql += " AND id IN (VALUES {})"
-        self.file.for_rows(sql, [(rollout,) for rollout in rollouts])
+    def drop(self, entries: Sequence[Entry]) -> None:
+        """Delete the rollouts of some `dropped` entries, and log that for those that the feed knows of."""
+        sql = f"SELECT id FROM rollouts WHERE (finished OR group_id IS NOT NULL) AND id {AMONG}"
+        ids = [entry.rollout for entry in entries]
+        known = set(self._ids(sql, listed(ids)))
+        self.log.add(entry for entry in entries if entry.rollout in known)
+        self.delete(ids)
 
     def copy_from(self, source: "Database", rollout: int) -> None:
         self.append(list(source.records(rollout)))
@@ -163,7 +167,6 @@ class Database:
         [(replaced, *columns)] = source.file.rows(sql, rollout)
         self._set_columns(rollout, columns)
         self.file.rows("UPDATE rollouts SET replaced = ? WHERE id = ?", replaced, rollout)
-        self.log.add(source.log.of_rollout(rollout))
         self.responses.copy_from(source.responses, rollout)
         self.images.copy_from(source.images, rollout)
 
@@ -178,8 +181,7 @@ class Database:
         self.file.rows("REPLACE INTO meta VALUES (?, ?)", key, msgspec.msgpack.encode(value))
 
     def last_id(self) -> int:
-        last_entry = "SELECT coalesce(max(stamp), 0) FROM log"
-        return int(self.file.value(f"SELECT max(coalesce(max(id), 0), ({last_entry})) FROM records"))
+        return max(int(self.file.value("SELECT coalesce(max(id), 0) FROM records")), self.log.last_stamp())
 
     def count(self, condition: str = "1") -> int:
         return int(self.file.value(f"SELECT count(*) FROM rollouts WHERE {condition}"))
@@ -193,11 +195,18 @@ class Database:
         return [row[0] for row in self.file.rows(sql, *values)]
 
     def find_session(self, session: str) -> int | None:
-        found: int | None = self.file.value("SELECT id FROM rollouts WHERE session = ? AND NOT replaced", session)
+        found: int | None = self.file.value("SELECT max(id) FROM rollouts WHERE session = ? AND NOT replaced", session)
         return found
 
     def rollouts_of(self, session: str) -> list[int]:
         return self._ids("SELECT id FROM rollouts WHERE session = ? ORDER BY id", session)
+
+    def owners_in(self, session: str) -> dict[int, bytes]:
+        """By rollout."""
+        return dict(self.file.rows("SELECT id, coalesce(owner, x'') FROM rollouts WHERE session = ?", session))
+
+    def knows_owner(self, digest: bytes) -> bool:
+        return bool(self.file.value("SELECT 1 FROM rollouts WHERE owner = ? LIMIT 1", digest))
 
     def session_of(self, rollout: int) -> str | None:
         session: str | None = self.file.value("SELECT session FROM rollouts WHERE id = ?", rollout)
@@ -205,7 +214,7 @@ class Database:
 
     def open_sessions(self, first: int, limit: int) -> list[OpenSession]:
         rows = self.file.rows(
-            "SELECT id, session, group_id, changed, suspended FROM rollouts WHERE state = 'open'"
+            "SELECT id, session, group_id, changed, suspended FROM rollouts WHERE stage = 'open'"
             " AND session IS NOT NULL AND NOT replaced AND id >= ? ORDER BY id LIMIT ?",
             first,
             limit,
@@ -217,8 +226,7 @@ class Database:
 
     def with_teachers(self) -> list[tuple[int, str]]:
         """The rollouts that may have turns to score."""
-        sql = "SELECT id, teacher FROM rollouts WHERE state IN ('open', 'awaiting_teacher') AND teacher IS NOT NULL"
-        return self.file.rows(sql)
+        return self.file.rows("SELECT id, teacher FROM rollouts WHERE teacher IS NOT NULL")
 
     def records(self, rollout: int) -> Iterator[EncodedRecord]:
         """Checked, but not decoded."""
@@ -232,22 +240,25 @@ class Database:
             is_sound = isinstance(data, bytes) and zlib.crc32(data) == crc
             if not is_sound or (digest and not (isinstance(prompt, bytes) and digest_of(prompt) == digest)):
                 raise self.file.damaged(f"a record of rollout {rollout:x} fails its checksum")
-            yield EncodedRecord(stamp, rollout, session, crc, data, EncodedPrompt(digest, prompt) if digest else None)
+            yield EncodedRecord(stamp, rollout, session, crc, data, SharedPart(digest, prompt) if digest else None)
 
     def load(self, rollout_id: int, *, with_experts: bool = True) -> StoredRollout | None:
         """Routed experts are a hundred times the size of the rest, so a reader that does not need them says so."""
         with self.transaction():
-            rows = self.file.rows("SELECT session, replaced, state FROM rollouts WHERE id = ?", rollout_id)
+            rows = self.file.rows("SELECT session, replaced, stage FROM rollouts WHERE id = ?", rollout_id)
             if not rows:
                 return None
-            [(session, replaced, state)] = rows
-            stored = StoredRollout(Rollout(id=rollout_id, session=session or "", replaced=bool(replaced)), {})
+            [(session, replaced, stage)] = rows
+            stored = StoredRollout(Rollout(rollout_id, session or ""), {})
             try:
                 with self.file.explaining_errors():
                     self._replay(stored, with_experts)
             except KeyError:
                 raise self.file.damaged(f"rollout {rollout_id:x} lacks a turn") from None
-        if state == State.DELIVERED:
+        # Up to format 3 only the row said these two.
+        if replaced:
+            apply(stored.rollout, ReplacementRecord(), 0)
+        if stage == Stage.DELIVERED:
             apply(stored.rollout, DeliveryRecord(), 0)
         return stored
 
@@ -264,20 +275,25 @@ class Database:
         stored = self.load(rollout_id, with_experts=with_experts)
         return stored.rollout if stored else None
 
+    def stages_between(self, first: int, last: int) -> dict[int, str]:
+        return dict(self.file.rows("SELECT id, stage FROM rollouts WHERE id BETWEEN ? AND ?", first, last))
+
+    def ids_at(self, stage: Stage) -> list[int]:
+        return self._ids("SELECT id FROM rollouts WHERE stage = ?", stage)
+
     def ids_from(self, first: int, limit: int) -> list[int]:
         return self._ids("SELECT id FROM rollouts WHERE id >= ? ORDER BY id LIMIT ?", first, limit)
 
     def changes(self, since: int) -> list[tuple[int, int]]:
-        select = "SELECT id, 2 * changed + replaced FROM rollouts"
+        select = "SELECT id, changed FROM rollouts"
         if not since:
             return self.file.rows(select)
-        recent = f"state IN ({', '.join(repr(state.value) for state in State)}) AND changed >= ?1"  # For the index.
-        replaced = f"replaced AND session IN (SELECT session FROM rollouts WHERE {recent} AND id >= ?1)"
-        return self.file.rows(f"{select} WHERE {recent} UNION ALL {select} WHERE {replaced}", since)
+        recent = f"stage IN ({', '.join(repr(stage.value) for stage in Stage)}) AND changed >= ?"  # For the index.
+        return self.file.rows(f"{select} WHERE {recent}", since)
 
     def backlog(self) -> Backlogged:
-        opened = "SELECT count(*), min(id) FROM rollouts WHERE state = 'open' AND opened AND NOT replaced"
-        return Backlogged(self.count("state = 'awaiting_trainer'"), *self.file.rows(opened)[0])
+        opened = "SELECT count(*), min(id) FROM rollouts WHERE stage = 'open' AND opened AND NOT replaced"
+        return Backlogged(*self.file.rows(opened)[0])
 
     def listed(self, condition: str, order: str, limit: int, *, with_images: bool = True) -> list[Listed]:
         size = "(SELECT sum(length(records.data) + coalesce(length(prompts.data), 0)) FROM records"
@@ -285,14 +301,14 @@ class Database:
         if with_images:
             size += " + (SELECT coalesce(sum(length(data)), 0) FROM image_uses JOIN images USING (digest)"
             size += " WHERE rollout = rollouts.id)"
-        sql = f"SELECT id, session, state, {size} FROM rollouts WHERE {condition} ORDER BY {order} LIMIT ?"
+        sql = f"SELECT id, session, stage, {size}, {order} FROM rollouts WHERE {condition} ORDER BY {order} LIMIT ?"
         return list(map(Listed._make, self.file.rows(sql, limit)))
 
     def newest(self, size: float) -> list[int]:
         """About `size` bytes of the rollouts that were changed last, the open ones first, in the order to load them."""
         found: list[int] = []
-        for state in (State.OPEN, State.AWAITING_TRAINER):
-            for rollout in self._ids("SELECT id FROM rollouts WHERE state = ? ORDER BY changed DESC", state):
+        for stage in (Stage.OPEN, Stage.UNREAD):
+            for rollout in self._ids("SELECT id FROM rollouts WHERE stage = ? ORDER BY changed DESC", stage):
                 if size <= 0:
                     return found[::-1]
                 size -= self.listed(f"id = {rollout}", "id", 1, with_images=False)[0].size or 0

@@ -1,7 +1,8 @@
 """The data folder: its files, and who may write to them."""
 
 import fcntl
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,6 +11,16 @@ from slime_router.rollouts.store.sqlite import StoreError, log_path
 
 # In the first file, `files` counts the folder's files, and `shards` the shards that they are arranged for, or is this.
 MOVING = -1
+# A folder with this file is a default folder: the router made it, and may remove it.
+MARKER = "temporary"
+
+
+def is_marked(folder: Path) -> bool:
+    return (folder / MARKER).is_file()
+
+
+class FolderInUse(StoreError):
+    pass
 
 
 def lock(folder: Path, shard: int) -> BinaryIO:
@@ -24,7 +35,7 @@ def lock(folder: Path, shard: int) -> BinaryIO:
     except OSError as error:
         file.close()
         if isinstance(error, BlockingIOError):
-            raise StoreError(f"{folder} is in use by another router") from None
+            raise FolderInUse(f"{folder} is in use by another router") from None
         raise StoreError(f"{folder} cannot be locked: {error}") from None
     return file
 
@@ -37,6 +48,13 @@ def stores(folder: Path) -> list[Path]:
         if not path.is_file():
             raise StoreError(f"{path} is missing, but the store has {len(paths)} shards; bring it into the folder")
     return paths
+
+
+@contextmanager
+def writing(folder: Path, shard: int) -> Iterator[Database]:
+    """A shard's store, while no router has it."""
+    with lock(folder, shard), closing(Database(store_path(folder, shard), write=True)) as database:
+        yield database
 
 
 class ReadOnlyStore:

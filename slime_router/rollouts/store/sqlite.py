@@ -1,7 +1,7 @@
 """An SQLite file, with errors that name it. Every call blocks, so the router makes them from a thread."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -12,6 +12,7 @@ import msgspec
 from slime_router.errors import RouterError
 
 ROWS_PER_STATEMENT = 200
+AMONG = "IN (SELECT value FROM json_each(?))"  # Its value is `listed`.
 
 
 class StoreError(RouterError):
@@ -21,6 +22,10 @@ class StoreError(RouterError):
 
 class DiskFull(StoreError):
     pass
+
+
+def listed(values: Iterable[object]) -> str:
+    return msgspec.json.encode(list(values)).decode()
 
 
 def log_path(path: Path) -> Path:

@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import shutil
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
+from slime_router.config import LEAST_DISK_MB, MB
 from slime_router.rollouts.store.database import WAL_BYTES, Database, store_path
-from slime_router.rollouts.store.disk import Disk
+from slime_router.rollouts.store.disk import Disk, largest_file
 from slime_router.rollouts.store.encoding import EncodedRecord
-from slime_router.rollouts.store.folder import lock
+from slime_router.rollouts.store.folder import is_marked, lock
 from slime_router.rollouts.store.sqlite import DiskFull, StoreError
 from slime_router.versions import SavedVersions, Versions
 
@@ -22,13 +24,16 @@ T = TypeVar("T")
 
 # While changes keep coming, commits are this far apart. Each costs about as much CPU as a turn, whatever it holds.
 GATHER_SECONDS = 0.015
-FULL_ADVICE = "fetch finished rollouts with a cursor, delete sessions, or free some space"
+FULL_ADVICE = "read finished rollouts with a cursor, delete sessions, or free some space"
+STALLED_SECONDS = 5
 
 # Unless it is given a bound, a folder takes no more than this share of the room that its disk has for it.
 DEFAULT_SHARE_OF_DISK = 0.25
-DEFAULT_MOST_BYTES = 100 * 2**30
+DEFAULT_MOST_BYTES = 100 * 2**30  # For each shard.
+DEFAULT_FOLDER_BYTES = 10 * 10**9  # For all shards. The default folder is in a home, which often has a quota.
 
-Change = EncodedRecord | Callable[[Database], Any]
+# Records that are committed together or not at all, or any other work on the file.
+Change = list[EncodedRecord] | Callable[[Database], Any]
 
 
 class Waiting(NamedTuple):
@@ -37,10 +42,11 @@ class Waiting(NamedTuple):
     done: asyncio.Future[Any]
 
 
-def default_bound(path: Path, shards: int) -> float:
+def default_bound(path: Path, shards: int, *, is_default_folder: bool) -> float:
     """For each shard's store."""
     own = path.stat().st_size if path.exists() else 0
-    return min(DEFAULT_SHARE_OF_DISK * (shutil.disk_usage(path.parent).free / shards + own), DEFAULT_MOST_BYTES)
+    most = DEFAULT_FOLDER_BYTES / shards if is_default_folder else DEFAULT_MOST_BYTES
+    return min(DEFAULT_SHARE_OF_DISK * (shutil.disk_usage(path.parent).free / shards + own), most)
 
 
 class Store:
@@ -48,21 +54,36 @@ class Store:
 
     def __init__(self, folder: Path, shard: int, shards: int, max_bytes: float | None) -> None:
         self._lock = lock(folder, shard)
+        self.is_default = is_marked(folder)
         try:
-            self.max_bytes = max_bytes or default_bound(store_path(folder, shard), shards)
-            wal_bytes = int(min(WAL_BYTES, self.max_bytes / 16, shutil.disk_usage(folder).total / 32))
-            self.disk = Disk(store_path(folder, shard), reserve=2 * wal_bytes)
-            self.database = Database(store_path(folder, shard), write=True, wal_bytes=wal_bytes)
+            path = store_path(folder, shard)
+            self._bound = max_bytes or default_bound(path, shards, is_default_folder=self.is_default)
+            wal_bytes = int(min(WAL_BYTES, self._bound / 16, largest_file() / 16, shutil.disk_usage(folder).total / 32))
+            self.disk = Disk(path, reserve=2 * wal_bytes)
+            self.database = Database(path, write=True, wal_bytes=wal_bytes)
             self.versions = Versions(self.database.get("versions", SavedVersions))
+            self._vocabulary_bytes = 0
             self.measure()
         except StoreError:
             self._lock.close()
             raise
-        self._refusing = False
+        self._refusing = False  # It has refused a turn, and taken none since.
+        self._failure = ""  # Why its last commit failed altogether.
+        self._busy_since: dict[object, float] = {}  # The work that was given to its thread, oldest first.
         self._saved_versions: object = None
         self._thread = ThreadPoolExecutor(1, "store")
         self._waiting: list[Waiting] = []
         self._flushing: asyncio.Task[None] | None = None
+
+    @property
+    def max_bytes(self) -> float:
+        return min(self._bound, max(self.disk.bound - self._vocabulary_bytes, LEAST_DISK_MB * MB))
+
+    @property
+    def stalled_seconds(self) -> float:
+        """For how long its thread has been at one piece of work."""
+        now = time.monotonic()
+        return now - next(iter(self._busy_since.values()), now)
 
     def write(self, change: Change, then: Callable[[Any], object] | None = None) -> asyncio.Future[Any]:
         """Resolves when the change is on disk, with what it returned. Changes are made in the order of these calls.
@@ -79,15 +100,9 @@ class Store:
         """For a change that no reply waits for. `_flush` logs a failure."""
         self.write(change).add_done_callback(lambda done: done.exception())
 
-    def write_blocking(self, change: Change) -> None:
-        """For when no event loop runs."""
-        [result] = self._commit([change])
-        if isinstance(result, DiskFull):
-            raise result
-
     async def read(self, query: Callable[[Database], T]) -> T:
         """Sees every deletion that was asked for before."""
-        if any(not isinstance(change, EncodedRecord) for change, _, _ in self._waiting):
+        if any(callable(change) for change, _, _ in self._waiting):
             await self.write(lambda database: None)
         return await self._in_thread(query, self.database)
 
@@ -99,7 +114,12 @@ class Store:
             self.write_behind(lambda database: database.put("versions", saved))
 
     async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        done = asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        self._busy_since[done] = time.monotonic()
+        try:
+            return await done
+        finally:
+            del self._busy_since[done]
 
     async def _flush(self) -> None:
         while self._waiting:
@@ -123,8 +143,11 @@ class Store:
     def _results_of(self, changes: list[Change]) -> list[Any]:
         """An error that is one change's own must not cost the others that were to be committed with it."""
         try:
-            return self._commit(changes)
+            results = self._commit(changes)
+            self._failure = ""
+            return results
         except StoreError as error:
+            self._failure = str(error)
             return [error] * len(changes)
         except Exception as error:
             if len(changes) == 1:
@@ -133,48 +156,64 @@ class Store:
 
     def _commit(self, changes: list[Change]) -> list[Any]:
         """Without room for its turns, the rest is still committed: rewards and deletions are what makes room."""
-        turns = [change for change in changes if isinstance(change, EncodedRecord) and change.is_turn]
-        needed = sum(len(turn.data) for turn in turns) + sum(len(one.data) for one in {t.prompt for t in turns} if one)
-        needed += sum(len(url) for turn in turns for url in (turn.images or {}).values())
+        needed = sum(map(_bytes_in, filter(_has_turn, changes)))
         try:
             if needed > self.disk.room:
                 self.measure()
             if needed <= self.disk.room:
-                with suppress(DiskFull):
+                try:
                     results = self._make(changes)
-                    self._refusing &= not turns
+                    self._refusing &= not needed
                     return results
+                except DiskFull:
+                    self.disk.note_refusal()
             self._refusing = True
             self.disk.release()
             with suppress(DiskFull):
                 self.database.file.rows("PRAGMA wal_checkpoint")  # So that the log's room can be used again.
-            others = iter(self._make([change for change in changes if not _is_turn(change)]))
+            others = iter(self._make([change for change in changes if not _has_turn(change)]))
             no_room = DiskFull(f"the disk of the store {self.database.path} is full: {FULL_ADVICE}")
-            return [no_room if _is_turn(change) else next(others) for change in changes]
+            return [no_room if _has_turn(change) else next(others) for change in changes]
         finally:
             self.measure()
 
     def _make(self, changes: list[Any]) -> list[Any]:
         results: list[Any] = []
         with self.database.transaction():
-            for are_records, run in groupby(changes, lambda change: isinstance(change, EncodedRecord)):
-                if are_records:
-                    records = list(run)
-                    self.database.append(records)
-                    results += [None] * len(records)
-                else:
+            for is_other_work, run in groupby(changes, callable):
+                if is_other_work:
                     results += [change(self.database) for change in run]
+                    continue
+                lists = list(run)
+                self.database.append([record for records in lists for record in records])
+                results += [None] * len(lists)
         return results
 
     def measure(self) -> None:
-        self.used_bytes, freed = self.database.sizes()
-        self.disk.measure(freed)
+        """The vocabulary does not count toward the bound, since it can never be dropped."""
+        used, freed = self.database.sizes()
+        if not self._vocabulary_bytes:
+            self._vocabulary_bytes = self.database.file.value("SELECT length(value) FROM meta WHERE key = 'model'") or 0
+        self.used_bytes = used - self._vocabulary_bytes
+        self.disk.measure(used, freed)
 
-    async def is_full(self) -> bool:
-        """Whether a turn was refused, and there has been no room to speak of since."""
-        if self._refusing:
-            await self._in_thread(self.measure)
-        return self._refusing and self.disk.room < self.disk.reserve
+    async def problem(self) -> str:
+        """Why no turn can be recorded just now, or nothing."""
+        if self.stalled_seconds > STALLED_SECONDS:
+            return f"the store has been stuck in one write for {self.stalled_seconds:.0f} s, so no reply can be sent"
+        return await self.refusal()
+
+    async def refusal(self) -> str:
+        """Why writes fail just now, or nothing."""
+        if self._failure or self._refusing:  # It may be over.
+            probe = self.write(lambda database: database.put("probed", time.time()))
+            probe.add_done_callback(lambda done: done.exception())
+            await asyncio.wait([probe], timeout=1)
+        if self._failure:
+            return f"nothing can be stored: {self._failure}"
+        if self._refusing and self.disk.room < self.disk.reserve:
+            return f"the store's disk is full, so turns are refused: {FULL_ADVICE}"
+        return ""
 
     async def close(self) -> None:
         self.save_versions()
@@ -205,5 +244,11 @@ def _resolve(waiting: Waiting, result: Any) -> None:
         waiting.done.set_result(result)
 
 
-def _is_turn(change: Change) -> bool:
-    return isinstance(change, EncodedRecord) and change.is_turn
+def _has_turn(change: Change) -> TypeGuard[list[EncodedRecord]]:
+    return isinstance(change, list) and change[-1].is_turn
+
+
+def _bytes_in(records: list[EncodedRecord]) -> int:
+    """Of a turn, which is the last of them."""
+    turn = records[-1]
+    return len(turn.data) + (len(turn.shared.data) if turn.shared else 0) + sum(map(len, (turn.images or {}).values()))

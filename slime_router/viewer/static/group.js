@@ -5,6 +5,7 @@ const REFRESH_MS = 5000;
 const STATES = {
   open: "It is not complete, so it has no advantages yet.",
   incomplete: "Its name was used again before it was complete, so it does not train.",
+  overfull: "Its name has more members than a group has, so its reader gets an error.",
   late: "This rollout finished after its group had been given up, so it does not train.",
 };
 
@@ -37,13 +38,13 @@ function member(one, place, { common, members }) {
 function standing({ use, size }) {
   if (!use) return "The store no longer knows which of these were one group, so they have no advantages here.";
   if (use.fate) return use.fate === "taken" ? "A trainer has taken it." : `A trainer skipped it as ${use.fate}.`;
-  if (size === null && !use.is_declared) return "No trainer has read groups here, so these are all the rollouts of one use of this name.";
+  if (size === null && !use.is_declared) return "No trainer has read groups here, so these are all the rollouts with this name.";
   return STATES[use.state] ?? "It is complete, and no trainer has read it.";
 }
 
 function otherUses(name, { use, uses }) {
   const item = (one) => [" ", one.time === use?.time ? h("strong", {}, date(one.time)) : link("group", { name, rollout: one.rollout }, date(one.time))];
-  return uses.length > 1 && h("p", { className: "uses" }, "The latest uses of this name:", uses.filter((one) => one.members).map(item));
+  return uses.length > 1 && h("p", { className: "uses" }, "The latest groups of this name:", uses.filter((one) => one.members).map(item));
 }
 
 const group = (name) => (data) => [

@@ -70,7 +70,7 @@ function health({ versions, events, size }, { all, ...search }) {
     dim(
       "A rollout counts under its newest version, and its staleness is the updates between its oldest token and its newest. ",
       "A group is uninformative if all its rewards are equal. Many with identical replies betray a shared seed or a greedy worker. ",
-      size === null && "No trainer has read groups here, so a group is all the rollouts of one use of its name.",
+      size === null && "No trainer has read groups here, so a group is all the rollouts with its name.",
     ),
     !about.length && [h("h2", {}, "Events"), eventList(events), forgotten > 0 && dim(`The ${count(forgotten)} before these are no longer kept.`)],
   ];

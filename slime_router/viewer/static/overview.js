@@ -42,6 +42,9 @@ const episodeRow = (one) =>
     one.suspended ? "suspended" : one.in_flight ? "generating" : `idle for ${duration(one.idle)}`,
   );
 
+const readerRow = (one) =>
+  row(clipped(one.name), one.train ? one.reads : `${one.reads} of evaluations`, count(one.lag), count(one.wanted), duration(one.idle));
+
 function waiting({ backlog, stats }) {
   const unscored = Object.values(stats.frozen_models).reduce((sum, model) => sum + model.unscored_rollouts, 0);
   const room = Math.max(Math.min(stats.max_disk_bytes - stats.disk_bytes, stats.disk_room_bytes), 0);
@@ -55,6 +58,7 @@ function waiting({ backlog, stats }) {
       "Fleet paused for": backlog.paused_seconds ? duration(backlog.paused_seconds) : "–",
       ...(unscored && { "Waiting for a teacher": count(unscored) }),
     }),
+    h("section", {}, backlog.readers.length > 0 && table("readers", ["Readers", "Reads", "Rollouts not passed", "Groups wanted", "Last read"], h("tbody", {}, backlog.readers.map(readerRow)))),
     h("section", {}, backlog.groups.length > 0 && table("open-groups", ["Oldest open groups", "Age", "Rewarded", "Failed", "Waiting for"], h("tbody", {}, backlog.groups.map(groupRow)))),
     h("section", {}, backlog.episodes?.length > 0 && table("episodes", ["Oldest open episodes", "Group", "Age", "Now"], h("tbody", {}, backlog.episodes.map(episodeRow)))),
   ];

@@ -1,0 +1,203 @@
+"""The readers of a running router: their positions, their pace, and what they have been given."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+
+from slime_router.errors import RouterError
+from slime_router.rollouts import default_folder
+from slime_router.rollouts.cursors import NOW, Cursor
+from slime_router.rollouts.groups.demand import Demand, DemandMeter, Fate, Reading
+from slime_router.rollouts.groups.feed import DEFAULT_SIZE, Feed, OtherStore, place_cursor, require_own
+from slime_router.rollouts.groups.readers import Reader, key_of, passed_by_all, stored_readers, trainer_among
+from slime_router.rollouts.groups.table import FeedState, FeedTables
+from slime_router.rollouts.rollouts import Rollouts
+from slime_router.rollouts.store.database import Database
+from slime_router.rollouts.store.sqlite import StoreError
+
+MAX_READERS = 256
+
+
+class Begin(Struct):
+    """A request for a page."""
+
+    cursor: str | None
+    size: int
+    train: bool
+    reader: str | None  # None if it only looks.
+    confirms: bool
+
+
+class Confirmation(Struct):
+    reader: str
+    cursor: str
+
+
+class Delivery:
+    def __init__(self, rollouts: Rollouts, feed: Feed) -> None:
+        """It blocks, so it is for before serving."""
+        self._rollouts = rollouts
+        self._store = rollouts.store
+        self._feed = feed
+        self._started = self._store.database.get("started", int) or 0
+        self.readers = {reader.key: reader for reader in stored_readers(self._store.database)}
+        self._meters: dict[str, DemandMeter] = {}
+
+    async def begin(self, asked: Begin) -> Cursor:
+        if asked.cursor == NOW:
+            await self._feed.catch_up()
+        cursor = await self._own(
+            lambda state: place_cursor(state, asked.cursor, asked.size, asked.train, self._started)
+        )
+        known = self.readers.get(key_of(asked.reader or "", cursor))
+        if not asked.cursor:  # It passes over what is unread from before the start, so as to count that.
+            read = known.cursor.position if known else await self.horizon(None)
+            cursor = cursor._replace(position=min(read, cursor.position))
+        if asked.reader is not None:
+            is_new = all(reader.name != asked.reader for reader in self.readers.values())
+            if is_new or (asked.cursor and (asked.confirms or not known)):
+                with suppress(StoreError):  # It is logged, and reading is what makes room.
+                    await self._move(asked.reader, cursor)
+        return cursor
+
+    async def confirm(self, confirmation: Confirmation) -> None:
+        def checked(state: FeedState) -> Cursor:
+            cursor = Cursor.parse(confirmation.cursor)
+            require_own(state, cursor)
+            return cursor._replace(store_name=state.store_name)
+
+        await self._move(confirmation.reader, await self._own(checked))
+
+    async def _own(self, check: Callable[[FeedState], Cursor]) -> Cursor:
+        with suppress(OtherStore):
+            return check(await self._feed.read(FeedTables.state))
+        await self._feed.catch_up()  # An export of the folder may have got further than the router.
+        try:
+            return check(await self._feed.read(FeedTables.state))
+        except OtherStore as error:
+            folder = await asyncio.to_thread(default_folder.find, error.cursor.store_name)
+            is_elsewhere = folder not in (None, self._store.database.path.parent)
+            raise OtherStore(error.cursor, f"in {folder}" if is_elsewhere else "") from None
+
+    async def _move(self, name: str, cursor: Cursor) -> None:
+        """It may move back, as when a trainer goes on from a checkpoint."""
+        reader = self.readers.get(key_of(name, cursor))
+        if reader is None:
+            if len(self.readers) >= MAX_READERS:
+                raise RouterError(f"there are {MAX_READERS} readers already: DELETE /readers/{{name}} forgets one", 409)
+            reader = Reader(name, cursor, cursor.position, time.time())
+            self.readers[reader.key] = reader
+        elif reader.cursor == cursor:
+            return
+        reader.cursor, reader.served = cursor, max(reader.served, cursor.position)
+        await self._store.write(self._saving({}))
+
+    def _saving(self, fates: dict[int, str]) -> Callable[[Database], None]:
+        readers = list(self.readers.values())
+
+        def save(database: Database) -> None:
+            database.put("readers", readers)
+            FeedTables(database).note_fates(fates)
+
+        return save
+
+    async def forget_reader(self, name: str) -> bool:
+        kept = {key: reader for key, reader in self.readers.items() if reader.name != name}
+        if len(kept) == len(self.readers):
+            return False
+        self.readers = kept
+        self._meters.pop(name, None)
+        await self._store.write(self._saving({}))
+        return True
+
+    async def note_reading(self, reading: Reading) -> None:
+        """Each position counts once, however often it is read."""
+        reader, cursor = self.readers.get(key_of(reading.reader, reading.cursor)), reading.cursor
+        if reader is None:
+            return
+        reader.read_at = time.time()
+        if cursor.position < reader.served:
+            return
+        fates = [fate for fate in reading.fates if fate.position > reader.served]
+        is_news = (reader.served, reader.choice) != (cursor.position, reading.choice)
+        reader.served, reader.choice = cursor.position, reading.choice
+        if reading.confirms:
+            reader.cursor = cursor
+        if cursor.size and cursor.train:
+            self._meter(reader.name).note(sum(fate.cause == "taken" for fate in fates), reading.wanted)
+        if reader is not self.trainer():
+            fates = []
+        for fate in fates:
+            self._count(fate)
+        if is_news:  # A page need not wait for this, which is only for the viewer and the pace.
+            self._store.write_behind(self._saving({fate.group: fate.cause for fate in fates}))
+
+    def _count(self, fate: Fate) -> None:
+        stats = self._rollouts.stats
+        stats[f"groups_read.{fate.cause}"] += 1
+        stats[f"group_rollouts.{fate.cause}"] += fate.rollouts
+        stats[f"group_tokens.{fate.cause}"] += fate.sampled
+        stats["identical_groups"] += fate.is_identical
+
+    def trainer(self, name: str | None = None) -> Reader | None:
+        return trainer_among(self.readers.values(), name)
+
+    def _meter(self, name: str) -> DemandMeter:
+        if name not in self._meters:
+            self._meters[name] = DemandMeter(self._rollouts.versions)
+        return self._meters[name]
+
+    def wanted(self, reader: Reader) -> int:
+        """The groups that it is waiting for."""
+        return self._meter(reader.name).wanted if reader.cursor.size and reader.cursor.train else 0
+
+    async def demand(self, name: str | None) -> Demand:
+        """Groups that are taken during this call count twice, which errs towards starting fewer."""
+        reader = self.trainer(name)
+        position, size = (reader.served, reader.cursor.size) if reader else (self._started, DEFAULT_SIZE)
+        await self._feed.catch_up()
+        ready = await self._feed.read(lambda tables: tables.count_groups_after(position, size, train=True))
+        return self._meter(reader.name if reader else "").demand(ready)
+
+    async def described(self) -> list[dict[str, Any]]:
+        """The reader that is furthest behind comes first."""
+        readers = sorted(self.readers.values(), key=lambda reader: reader.cursor.position)
+        lags = await self._feed.read(lambda tables: [_lag(tables, reader.cursor) for reader in readers])
+        return [
+            {
+                "name": reader.name,
+                "reads": "groups" if reader.cursor.size else "trajectories",
+                "train": reader.cursor.train,
+                "cursor": str(reader.cursor),
+                "lag": lag,
+                "wanted": self.wanted(reader),
+                "idle": time.time() - reader.read_at,
+            }
+            for reader, lag in zip(readers, lags, strict=True)
+        ]
+
+    async def passed(self, rollouts: list[int]) -> list[int]:
+        readers = list(self.readers.values())
+        return await self._feed.read(lambda tables: passed_by_all(tables, readers, rollouts))
+
+    async def horizon(self, _: None) -> int:
+        """Every reader of training rollouts has got this far."""
+        return min((reader.cursor.position for reader in self.readers.values() if reader.cursor.train), default=0)
+
+    async def why_undelivered(self, _: None) -> str:
+        behind = next((reader for reader in await self.described() if reader["train"]), None)
+        if behind is None:
+            return "no reader has taken: read them with a cursor, or send `delivered: true` with their rewards"
+        name, lag = behind["name"], behind["lag"]
+        advice = f"have it read on, or forget it with DELETE /readers/{name}"
+        if behind["reads"] == "groups":
+            advice += "; if it waits for the groups in GET /groups/open, close those"
+        return f"the reader {name!r} has not passed, {lag} of them, after {behind['idle']:.0f} s idle: {advice}"
+
+
+def _lag(tables: FeedTables, cursor: Cursor) -> int:
+    return tables.count_rollouts_after(cursor.position, cursor.size, cursor.train)

@@ -71,6 +71,11 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: The disk of the store is full, and every turn is refused.
+      - alert: SlimeRouterStoreStalled
+        expr: slime_router_store_stalled_seconds > 30
+        labels: { severity: critical }
+        annotations:
+          summary: The store is stuck in a write, so no reply is sent.
       - alert: SlimeRouterStoreFillsUp
         expr: >-
           slime_router_disk_bytes > 0.8 * slime_router_max_disk_bytes
@@ -78,12 +83,12 @@ groups:
         for: 30m
         labels: { severity: warning }
         annotations:
-          summary: Rollouts that no trainer takes are piling up in a store that is nearly full.
+          summary: Rollouts that a reader has not passed are piling up in a store that is nearly full.
       - alert: SlimeRouterStoreRefuses
         expr: increase(slime_router_refused_for_room_total[10m]) > 0
         labels: { severity: critical }
         annotations:
-          summary: New rollouts get a 507, since no trainer takes the finished ones.
+          summary: New rollouts get a 507, since a reader is behind or there is none. See GET /readers.
       - alert: SlimeRouterOverloaded
         expr: increase(slime_router_refused_for_load_total[10m]) > 0
         labels: { severity: warning }

@@ -19,6 +19,7 @@ from slime_router import AsyncClient, RouterError
 SIZE, TRAINERS, TIMEOUT_SECONDS, TIMEOUT_REWARD = 3, 4, 3, -1
 FATES = {"rewarded": 8, "failed": 1, "deleted": 1, "hung": 1, "cut": 1, "tried again": 1, "relabelled": 1}
 LAST_WAIT_SECONDS = 60
+OWNER = {"owner_key": "the trainer's"}
 
 
 @dataclass
@@ -68,7 +69,7 @@ class GroupChaos:
                 await self._group(number, name if is_declared else f"named{number}", is_declared)
 
     async def _group(self, number, name, is_declared):
-        setup = {"metadata": number, "timeout": TIMEOUT_SECONDS, "timeout_reward": TIMEOUT_REWARD}
+        setup = {"metadata": number, "timeout": TIMEOUT_SECONDS, "timeout_reward": TIMEOUT_REWARD} | OWNER
         if is_declared:
             opened = await self._chaos.send("PUT", f"/groups/{name}", setup | {"size": SIZE, "spare": 1})
             sessions = [one["session_id"] for one in opened["sessions"]]
@@ -93,13 +94,13 @@ class GroupChaos:
         send, text = self._chaos.send, f"Group {session}:"
         reply = await send("POST", "/generate", {"text": text, "session_id": session}, unless=409)
         if fate == "deleted" and await self._hold_if_running(session):
-            await send("DELETE", f"/sessions/{session}")
+            await send("DELETE", f"/sessions/{session}", OWNER)
         elif fate == "failed":
-            await send("POST", "/rewards", {"session_id": session, "failed": True}, unless=409)
+            await send("POST", "/rewards", {"session_id": session, "failed": True} | OWNER, unless=409)
         elif fate not in ("hung", "deleted") and reply:
             if fate == "cut":
                 await self._cut_a_stream(session, text + reply["text"] + "<|im_end|>")
-            body = {"session_id": session, "reward": self._chance.choice([0, 0.5, 1])}
+            body = {"session_id": session, "reward": self._chance.choice([0, 0.5, 1])} | OWNER
             if fate == "relabelled":
                 body |= {"group_id": f"elsewhere-{session}", "delivered": True}
             self.result.fates["aborted"] += reply["meta_info"]["finish_reason"]["type"] == "abort"
@@ -108,7 +109,7 @@ class GroupChaos:
 
     async def _hold_if_running(self, session):
         """Suspend it, so that no timeout rewards it before it is deleted. That would lose its group."""
-        await self._chaos.send("POST", "/suspend", {"session_id": session})
+        await self._chaos.send("POST", "/suspend", {"session_id": session} | OWNER)
         return not (await self._chaos.send("GET", f"/sessions/{session}"))["outcome"]
 
     async def _cut_a_stream(self, session, text):

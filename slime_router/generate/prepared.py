@@ -52,6 +52,8 @@ class Prepared:
 
         def first_prompt() -> bytes:
             first = next(iter(pending.tree.turns.values()), None)
+            if first is None and pending.parent is not None:  # It goes on from a finished rollout.
+                first = pending.path()[0][0]
             return first.context if first else pending.context
 
         has_begun = bool(pending.tree.turns or sampled)

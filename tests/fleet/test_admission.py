@@ -284,3 +284,12 @@ async def test_waiting_for_room_does_not_count_toward_a_timeout(rig, timer):
     if timer == "router":
         await router.reward(1, session_id="s")
     assert [(row["reward"], row["outcome"]) for row in await router.rows()] == [(1, "rewarded")]
+
+
+async def test_a_prompt_that_only_repeats_a_finished_rollout_is_admitted_and_evicted(rig):
+    router, worker = await crowded(rig)
+    worker.released = True
+    reply = await router.generate(prompt := task(100), "s")
+    await router.reward(1, session_id="s")
+    await router.generate(prompt + reply["output_ids"], "s")
+    assert (await router.request("DELETE", "/sessions/s")).ok["deleted"]

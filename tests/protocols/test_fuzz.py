@@ -98,7 +98,7 @@ def mutated(value, chance):
 
 async def assert_sound(router):
     assert not router.pipeline.jobs
-    assert not any(rollout.pins for rollout in router.cache.rollouts.values())
+    assert not any(map(router.cache.is_pinned, router.cache.rollouts))
     for path in ("/trajectories?limit=10000&routed_experts=true&text=true", "/ui/data/rollouts", "/stats"):
         assert (await router.get(path)).status == 200
 
@@ -114,7 +114,7 @@ async def test_requests(rig, tmp_path, seed):
     statuses = set()
     for _ in range(ROUNDS):
         answer = await asyncio.wait_for(router.post(path, data := mutated(body, chance)), 30)
-        assert answer.status in (200, 400, 404), (data, answer.content)
+        assert answer.status in (200, 400, 404, 409), (data, answer.content)
         statuses.add(answer.status)
     assert statuses >= {200, 400}
     await assert_sound(router)

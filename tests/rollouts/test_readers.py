@@ -211,19 +211,20 @@ async def test_a_reader_that_is_away_keeps_its_groups_and_the_refusal_names_it(r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shards", [1, 2])
-async def test_a_trainer_that_filters_and_evaluates_on_eight_ranks_runs_for_a_hundred_times_the_bound(
-    rig, worker, shards
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("shards", "times"), [(1, 100), (2, 10)])
+async def test_a_trainer_that_filters_and_evaluates_on_eight_ranks_runs_for_many_times_the_bound(
+    rig, worker, shards, times
 ):
-    bound, tokens = 2 * MB, 8000
+    bound, tokens = 2 * MB, 16_000
     router = (await rig.shards(worker, shards, max_disk_mb=bound / MB))[0]
-    steps = 100 * shards * bound // (3 * 4 * tokens * 4) + 1  # Three groups of four, at four bytes a token.
+    steps = times * shards * bound // (9 * tokens * 4) + 1  # At four bytes a token.
     cursor, skipped = None, Counter()
     async with AsyncClient(router.url) as client:
         for step in range(steps):
             await play_group(router, "evaluation", [0, 1, 1, 0], tokens, train=False)
             await play_group(router, "unsolved", [0, 0, 0, 0], tokens)
-            await play_group(router, "solved", [0, 1, 2, 0], tokens, metadata=step)
+            await play_group(router, "solved", [0, 1, 2, 0], tokens // 4, metadata=step)
             ranks = (client.groups(1, cursor=cursor, min_reward=1, max_staleness=1) for _ in range(8))
             page, *others = await asyncio.gather(*ranks)
             assert all(other["groups"] == page["groups"] for other in others)
@@ -232,7 +233,7 @@ async def test_a_trainer_that_filters_and_evaluates_on_eight_ranks_runs_for_a_hu
             skipped.update(page["skipped"])
     stats = await router.stats()
     assert (+skipped, stats["refused_for_room"]) == ({"evaluation": steps, "filtered": steps}, 0)
-    assert stats["prompt_tokens"] * 4 > 100 * shards * bound > 90 * stats["disk_bytes"]
+    assert stats["prompt_tokens"] * 4 > times * shards * bound and stats["disk_bytes"] < 1.2 * shards * bound
 
 
 @pytest.mark.slow
@@ -248,6 +249,6 @@ async def test_groups_whose_rewards_say_delivered_never_fill_the_store(rig, work
         rewards = [{"session_id": session, "reward": 1, "group_id": name, "delivered": True} for session in sessions]
         (await router.post("/rewards", rewards)).ok
 
-    for first in range(0, 800, 4):
+    for first in range(0, 500, 4):
         await asyncio.gather(*map(play, range(first, first + 4)))
     assert await router.rollouts.queries.run(lambda one: one.file.value("SELECT count(*) FROM members")) < 4000

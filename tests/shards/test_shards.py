@@ -167,20 +167,24 @@ async def test_chaos_on_random_shards(cluster, rig, tmp_path):
 
 
 async def test_another_shard_count_loses_nothing(cluster, rig, worker, tmp_path):
-    folder, names, cursor, text = str(tmp_path / "data"), [None, *map(str, range(12))], None, "Q:"
-    for number, count in enumerate((2, 3, 1), 1):
+    folder, cursor, text = str(tmp_path / "data"), None, "Q:"
+    turns = dict.fromkeys([None, *map(str, range(12))], 0)
+    playing = list(turns)
+    for count in (2, 3, 1):
         async with sharded(rig, [worker], count, data_dir=folder) as shards:
-            for name in names:
+            for name in playing:
                 await shards[-1].generate(text, name)
+                turns[name] += 1
             text += " ok<|im_end|>"
-            assert [rig.check(row) for row in await shards[0].rows()] == [2 * number] * len(names)
-            finished = names[4 * number - 3 : 4 * number + 1]
+            trained = {row["session_id"]: rig.check(row) for row in await shards[0].rows()}
+            assert trained == {name: 2 * played for name, played in turns.items()}
+            finished, playing = playing[1:5], playing[:1] + playing[5:]
             for name in finished:
                 await shards[0].reward(1, session_id=name)
             cursor = (page := await shards[0].page(finished=True, cursor=cursor))["next_cursor"]
             assert [row["session_id"] for row in page["trajectories"]] == finished
         app(["export", "--data-dir", folder, "--out", str(tmp_path / "out")])
-        assert len((tmp_path / "out").read_text().splitlines()) == len(names)
+        assert len((tmp_path / "out").read_text().splitlines()) == len(turns)
 
 
 async def test_a_shard_that_cannot_start_says_why(cluster, worker):
@@ -219,7 +223,7 @@ async def test_a_child_shard_is_started_again_and_never_outlives_its_parent(rig,
         await until(lambda: not any(map(listening, children)), 60)
 
 
-async def test_a_killed_shard_repeats_no_rollout_of_a_group_whose_name_is_used_again(rig, worker):
+async def test_a_killed_shard_repeats_no_rollout_of_a_group(rig, worker):
     with launch.slime_router("serve", "--shards", 2, "--worker-urls", worker.url, port=launch.free_port(2)) as process:
         await asyncio.to_thread(process.wait)
         shards, cursor = [rig.http(f"http://127.0.0.1:{process.port + shard}") for shard in (0, 1)], None
@@ -227,7 +231,7 @@ async def test_a_killed_shard_repeats_no_rollout_of_a_group_whose_name_is_used_a
             names = [f"{use}-{member}" for member in range(8)]
             for name in names:
                 await shards[0].generate("Q:", name)
-                await shards[0].reward(use, session_id=name, group_id="task")
+                await shards[0].reward(use, session_id=name, group_id=use)
             cursor = (page := await shards[0].groups(cursor=cursor, wait=20))["next_cursor"]
             assert [[row["session_id"] for row in group["trajectories"]] for group in page["groups"]] == [names]
             if victim:

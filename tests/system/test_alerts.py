@@ -39,6 +39,7 @@ SICK = {
     "EpisodeStuck": {"oldest_episode_seconds": FLAT(9000)},
     "TeacherDown": {'frozen_workers{model="teacher",state="healthy"}': FLAT(0)},
     "DiskFull": {"disk_full": FLAT(1)},
+    "StoreStalled": {"store_stalled_seconds": FLAT(60)},
     "StoreFillsUp": {"undelivered_rollouts": RISING},
     "StoreRefuses": {"refused_for_room_total": RISING},
     "Overloaded": {"refused_for_load_total": RISING},

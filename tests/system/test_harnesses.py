@@ -102,4 +102,4 @@ async def test_the_example_that_hands_an_agent_its_key(rig):
         worker.say(reply)
     command = [sys.executable, ROOT / "examples/trainer_session.py", router.url]
     await asyncio.to_thread(subprocess.run, command, check=True, timeout=200)
-    assert {(row["reward"], row["group_id"]) for row in await router.rows()} == {(1, "weather")}
+    assert {(row["reward"], row["group_id"]) for row in await router.rows()} == {(1, None)}

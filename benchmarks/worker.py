@@ -57,7 +57,6 @@ class Worker:
         self.corpus, self.version, self._cache_blocks = corpus, b"0", cache_blocks
         self.gpu, self.incremental = gpu, incremental
         self.counts: Counter[str] = Counter()
-        self.sentinels: dict[str, Connection] = {}
         self._blocks: LRUCache[int, None] = LRUCache(max(cache_blocks, 1))
 
     def _cached(self, prompt: bytes, reply: bytes) -> int:
@@ -187,8 +186,8 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         body, worker = b"".join(self._chunks), self._worker
         self._chunks.clear()
-        if b'"rid":"slime-router-' in body[:1000]:
-            return self._probed(body)
+        if b'"rid":"slime-router-' in body[:1000]:  # The router asks whether a pause is over.
+            return self._send(b"{}", 0)
         if self._path in (b"/generate", b"/v1/chat/completions") and STREAM.search(body):
             self._transport.write(STREAM_HEAD)
             return self._stream(worker.events(body, self._path != b"/generate"), asyncio.get_running_loop().time(), b"")
@@ -208,17 +207,6 @@ class Connection(asyncio.Protocol):
             asyncio.get_running_loop().call_later(delay, self._send, reply, 1)
         else:
             self._send(reply, 1)
-
-    def _probed(self, body: bytes) -> None:
-        """The router's sentinel runs until the router aborts it. Its probe for a pause is answered at once."""
-        asked, sentinels = json.loads(body), self._worker.sentinels
-        if asked.get("stream"):
-            sentinels[asked["rid"]] = self
-            return self._transport.write(STREAM_HEAD)
-        if asked["rid"] in sentinels:
-            last = EVENT % (b"", b"", b"", b'{"type":"abort"}', 1, self._worker.version, b"", 0)
-            sentinels.pop(asked["rid"])._stream(iter(()), 0, last)
-        self._send(b"{}", 0)
 
     def _stream(self, events: Iterator[tuple[bytes, float]], began: float, due: bytes) -> None:
         if due:

@@ -142,8 +142,9 @@ class Forest:
     def _count(self, turn: Turn, sign: int) -> None:
         tokens = (turn.own_context, turn.sampled)
         extras = (turn.logprobs, turn.params, turn.experts, turn.own_unexpanded, turn.note, turn.model, turn.agent)
-        top_p = (turn.top_p_ids, turn.top_p_offsets)
-        size = TURN_BYTES + sum(map(len, tokens + extras + top_p))
+        size = TURN_BYTES + sum(map(len, tokens + extras))
+        if turn.columns:
+            size += sum(len(column.values) + len(column.offsets) for column in turn.columns.values())
         if is_shared_prompt(turn) and not self._is_only_holder(turn.own_context, sign):
             size -= len(turn.own_context)
         self.turns += sign

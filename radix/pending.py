@@ -1,7 +1,5 @@
 """A turn between its request and its reply."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import takewhile
@@ -91,20 +89,6 @@ class PendingTurn:
         instead = vocabulary.spell(list(takewhile(lambda token: token not in vocabulary.specials, nearby))).strip()
         is_replaced = 0 < len(instead) < len(rest) and max(len(instead), len(dropped)) < END_BYTES // 2
         self.link, self.fork = "cut", "edited" if is_replaced or resembles(dropped, rest) else "trimmed"
-
-
-@contextmanager
-def begin_turn(pending: PendingTurn) -> Iterator[PendingTurn]:
-    """While the block runs its parent counts as continued, so that an equal prompt prefers another equal turn."""
-    parent = pending.parent
-    if parent is None:
-        yield pending
-        return
-    parent.continuations += 1
-    try:
-        yield pending
-    finally:
-        parent.continuations -= 1
 
 
 def resembles(dropped: bytes, rest: bytes) -> bool:

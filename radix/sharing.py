@@ -59,9 +59,6 @@ def _common_ids(first: bytes, second: bytes) -> int:
 
 
 def _best_source(tree: Tree, turn: Turn) -> tuple[CachedTurn | None, int]:
-    parent = tree.indexed.get(turn.parent)
-    if parent is not None and parent.continuations <= 1:  # That one is this turn's own request.
-        return None, 0
     place = turn.parent, turn.kept
     siblings = (one for one in reversed(tree.indexed.values()) if (one.turn.parent, one.turn.kept) == place)
     best, most = None, LEAST_BORROWED - 1

@@ -60,6 +60,14 @@ class Shown(Struct, frozen=True, gc=False, array_like=True):
     strips_space: bool = False
 
 
+class Column(Struct, frozen=True, gc=False, array_like=True):
+    """A list of numbers for each sampled token."""
+
+    kind: str  # A numpy type.
+    values: bytes  # Those of one token after another,
+    offsets: bytes  # and where each token's begin. There is one more offset than sampled tokens.
+
+
 class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     """One generation. Its prompt is the parent's prompt, `kept` of the parent's sampled tokens, and `context`."""
 
@@ -85,6 +93,8 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     choice: bool = False  # One of several replies to a single call.
     retry: bool = False  # The client asked again, so it never got an earlier reply to this request.
     model: str = ""  # As the client named it.
+    names_another_model: bool = False  # That is none of the policy's own names.
+    version_was_told: bool = False  # Its worker could not say which weights it had.
     agent: str = ""
     flags: tuple[str, ...] = ()
     own_unexpanded: bytes = field(default=b"", name="unexpanded")
@@ -94,10 +104,7 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     source: "Turn | None" = None  # Only in memory: see `unlinked`.
     experts: bytes = b""  # Routed experts, from position `experts_start` up to the last token.
     experts_start: int = 0
-    top_p_ids: bytes = b""  # The tokens that top-p left to choose from, for one sampled token after another,
-    top_p_offsets: bytes = b""  # and where each one's begin. There is one more offset than sampled tokens.
-    top_ids: bytes = b""  # The likeliest tokens, equally many for each sampled token,
-    top_logprobs: bytes = b""  # and their logprobs as float32. NaN marks a place that is empty.
+    columns: dict[str, Column] | None = None  # Further per-token fields, by name.
     layers: bytes = b""  # JSON, if the model has layers that do not see the whole context through attention.
     tag: bytes = b""  # A second name to find the turn by,
     note: bytes = b""  # and what whoever named it wants back with it.

@@ -13,6 +13,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
+from starlette.types import ASGIApp
 
 from radix import StringRadixTrie
 from slime_router import engines, process, server
@@ -32,7 +33,6 @@ from slime_router.api.workers import WorkerRoutes
 from slime_router.config import Config
 from slime_router.errors import RouterError
 from slime_router.fleet.worker import registration_of
-from slime_router.generate import aborts
 from slime_router.generate.served_model import ModelFiles
 from slime_router.protocols import PROTOCOLS, error_body
 from slime_router.rollouts import default_folder
@@ -85,6 +85,7 @@ class SlimeRouter:
             self._release_folder = weakref.finalize(self, _release, services.rollouts, folder)
         self._explorer = Explorer(source_of(services), services.rollouts.store.database.path, write=True)
         self._starting: asyncio.Task[None] | None = None
+        self._has_plug_ins = bool(plug_ins)
         self.app = self._build(plug_ins)
 
     @property
@@ -162,16 +163,17 @@ class SlimeRouter:
             await asyncio.to_thread(self._release_folder)
 
     def _server(self) -> server.Server:
-        config, jobs = self._services.config, self._services.pipeline.jobs
+        config = self._services.config
         _warn_if_open(config)
+        app: ASGIApp = self.app
+        if not self._has_plug_ins:  # Then nothing in the app needs to see a generation.
+            app = RadixTreeMiddleware(app, router=self, protocols=PROTOCOLS)
         tune = not config.no_process_tuning
-        return server.Server(
-            self.app,
-            config.drain_timeout,
-            lambda: aborts.stop_all(jobs),
-            tune_process=tune,
-            on_stopping=self._on_stopping,
-        )
+        return server.Server(app, config.drain_timeout, self._cut_off, tune_process=tune, on_stopping=self._on_stopping)
+
+    def _cut_off(self) -> None:
+        for generation in self._services.pipeline.in_flight:
+            generation.abort()
 
     def _on_stopping(self) -> None:
         self._services.is_stopping = True

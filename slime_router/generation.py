@@ -7,6 +7,7 @@ may carry the worker's own bytes for a client that speaks the same dialect.
 
 import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -38,6 +39,11 @@ BIASES = ("frequency_penalty", "presence_penalty", "logit_bias", "min_new_tokens
 TRUNCATIONS = {"top_k": (None, -1, 0), "top_p": (None, 1), "min_p": (None, 0)}  # Each with the values that turn it off.
 # JSON has no minus infinity, so the lowest float32 stands for it.
 MINUS_INFINITY = -3.4028234663852886e38
+
+# The columns that every engine has in one form. Any other has the name that its engine gave it.
+TOP_LOGPROBS = "top logprobs"  # `Alternatives`.
+TOP_P = "top-p sets"  # The tokens that top-p left to choose from.
+TOP_P_LOGPROBS = "logprobs within the top-p sets"  # If that is not what a chunk's `logprobs` are.
 
 # As the first row of routed experts that the client wants: past any prompt, so it is sent none.
 ONLY_RECORDED = 2**31
@@ -114,6 +120,20 @@ class Sampling:
         if temperature is None or temperature < GREEDY_BELOW:
             return 1.0
         return float(temperature)
+
+    def temperature_in(self, mode: LogprobsMode | None) -> float:
+        """The one that logprobs of this mode are at."""
+        return 1.0 if mode == "raw" else self.temperature
+
+    @property
+    def constraints(self) -> tuple[str, ...]:
+        """As a turn's flags. Under each, the tokens were not drawn from a distribution that a trainer can compute."""
+        temperature, flags = self.values.get("temperature"), []
+        if self.has_grammar:
+            flags.append("grammar")
+        if (temperature is not None and temperature < GREEDY_BELOW) or self.values.get("top_k") == 1:
+            flags.append("greedy")
+        return tuple(flags)
 
     @property
     def bias(self) -> str | None:
@@ -235,6 +255,7 @@ class GenerationRequest(Struct, frozen=True):
     rid: str
     session: str = ""
     on_abort: AbortMode = "resume"
+    takes_aborts: bool = True  # Its client can tell a partial reply from a whole one.
     stream: bool = False
     adapter: str = ""
     media: tuple[str, ...] = ()  # Digests. The media themselves are among `extras`.
@@ -313,8 +334,7 @@ def _urls_in(item: Any) -> list[str | None]:
     return [None]
 
 
-@dataclass(slots=True, frozen=True)
-class WorkerRequest:
+class WorkerRequest(Struct, frozen=True):
     """One attempt at a generation, as an engine gets it."""
 
     generation: GenerationRequest
@@ -330,6 +350,7 @@ class WorkerRequest:
     experts_start: int | None
     stream_interval: int = 1  # Unless `sampling` has its own.
     salt: str = ""  # The router's, which keeps the KV of other weights away from it.
+    is_relayed: bool = False  # An engine that speaks the client's dialect may give events as `Unparsed`.
 
 
 class Finish(Struct, frozen=True, gc=False):
@@ -358,10 +379,10 @@ class Score(NamedTuple):
 
 
 class Column(NamedTuple):
-    """A field of an engine's own that has an entry for each token."""
+    """A field that has an entry for each token."""
 
     values: list[Any]
-    required: bool  # It is known to be per token, so a reply is not whole without all of it.
+    required: bool = True  # It is known to be per token, so a reply is not whole without all of it.
 
 
 class Original(Struct):
@@ -371,7 +392,6 @@ class Original(Struct):
     body: bytes
     forwardable: bool  # It can stand as the client's reply or event.
     incremental: bool = False  # Its stream's events hold only what is new.
-    columns: dict[str, Column] = {}
 
 
 class Chunk(Struct, kw_only=True):
@@ -384,9 +404,7 @@ class Chunk(Struct, kw_only=True):
     ids: list[int]
     logprobs: list[float | None]
     misaligned: bool = False  # The worker's logprobs were for other tokens than `ids`, and are left out.
-    top_logprobs: list[Alternatives] = []
-    top_p: list[list[int]] = []  # The tokens that top-p left to choose from.
-    top_p_logprobs: list[float] = []  # Each token's logprob among just those, if that is not what `logprobs` are.
+    columns: dict[str, Column] = {}  # Its other per-token fields.
     text: str | None = None  # The worker's text for just these tokens, if it gives one.
     version: str | None = None  # The worker's weight version when it sent this.
     began_under: str | None = None  # Its version when it began to sample, if the engine knows better than the fleet.
@@ -401,3 +419,11 @@ class Chunk(Struct, kw_only=True):
     experts: bytes = b""
     experts_top_k: int | None = None  # If the worker says their shape.
     original: Original | None = None
+    was_relayed: bool = False  # The client has had its events already, as `Unparsed`.
+
+
+class Unparsed(NamedTuple):
+    """Events that go to the client as they are. Their chunks come later, unless the attempt breaks off first."""
+
+    events: bytes
+    parse: Callable[[], list[Chunk]]  # For that case: the chunks of all such events that have had none yet.

@@ -98,7 +98,7 @@ class Monitor:
         cache, store = self._rollouts.cache, self._rollouts.store
         return self._pipeline.stats.report() | {
             "evicted": {cause: cache.evicted[cause] for cause in COUNTERS["evicted"][1]},
-            "in_flight": len(self._pipeline.jobs),
+            "in_flight": len(self._pipeline.in_flight),
             "waiting": len(self._pipeline.served.scheduler.waiting),
             "memory": {
                 "bytes": cache.bytes_used,

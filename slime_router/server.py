@@ -58,7 +58,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            loop="asyncio",  # Under saturation, uvloop is far slower to accept new connections.
+            loop=__import__("os").environ.get("LOOP", "asyncio"),
             http=BoundedHead,
             ws="none",
             lifespan="on",

@@ -55,10 +55,9 @@ class Services:
         await self.pipeline.teaching.start()
         self.groups.start()
         fleet = self.served.fleet
-        fleet.network.background.spawn(enforce_timeouts(self.rollouts, fleet, self.pipeline.jobs))
+        fleet.network.background.spawn(enforce_timeouts(self.rollouts, fleet, self.pipeline.in_flight))
 
     async def close(self) -> None:
-        await self.served.sentinels.stand_down()
         for served in self.pipeline.models:
             await served.fleet.close()
         await self.rollouts.close()

@@ -12,13 +12,16 @@ from typing import NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from radix.turn import DEFAULT_VERSION, Span
+from radix.turn import DEFAULT_VERSION, Span, Turn
+from slime_router.adapters import Adapters
 
 DEFAULT = DEFAULT_VERSION
 MAX_KNOWN = 10_000
 
 Rank = tuple[int, float, int]  # The epoch, the version as a number, and for a name, when it was first seen.
 OLDEST: Rank = (-1, 0, 0)
+# By epoch and version: the next version, where the router was told of it while the workers were not paused.
+ToldLate = dict[tuple[int, str], str]
 
 
 def number_of(version: str) -> float | None:
@@ -64,38 +67,12 @@ class Weights(NamedTuple):
         return cls(span.version, span.newest, span.epoch, span.adapter_load)
 
 
-class Adapter(Struct, frozen=True):
-    load: int  # How many adapters had been loaded, with this one.
-    path: str | None  # None until a worker has said.
-    time: float
-
-
-class Adapters(Struct):
-    """LoRA adapters are weights too: each one that is loaded leaves what earlier ones sampled a step behind."""
-
-    loads: int = 0
-    loaded: dict[str, Adapter] = {}  # By name.
-
-    def load(self, name: str, path: str | None = None, *, counts: bool = True) -> None:
-        self.loads += counts
-        self.loaded.pop(name, None)
-        self.loaded[name] = Adapter(self.loads, path, time.time())
-        if len(self.loaded) > MAX_KNOWN:
-            del self.loaded[next(iter(self.loaded))]
-
-    def see(self, name: str, path: str, *, counts: bool = True) -> None:
-        """A worker has begun to list it. The other workers will too, and that is still one load."""
-        known = self.loaded.get(name)
-        if known is None or known.path not in (None, path):
-            self.load(name, path, counts=counts)
-        else:
-            self.loaded[name] = replace(known, path=path)
-
-    def load_of(self, name: str) -> int:
-        """An adapter that is not known yet is taken to be the next. The base model, `""`, is always the latest."""
-        if not name:
-            return self.loads
-        return self.loaded[name].load if name in self.loaded else self.loads + 1
+def with_doubts(turn: Turn, told_late: ToldLate) -> Turn:
+    """A worker that cannot name its weights may have had the next ones for any time before the router was told."""
+    if not turn.version_was_told:
+        return turn
+    spans = (replace(span, through=told_late.get((span.epoch, span.newest), span.through)) for span in turn.spans)
+    return replace(turn, spans=tuple(spans))
 
 
 class SavedVersions(Struct):
@@ -106,6 +83,7 @@ class SavedVersions(Struct):
     outages: tuple[int, ...] = ()
     starts: dict[int, EpochStart] = {}
     adapters: Adapters = field(default_factory=Adapters)
+    told_late: ToldLate = {}
 
 
 class Epochs(Struct):
@@ -132,6 +110,7 @@ class Versions:
         self._outages: tuple[int, ...] = ()  # Epochs that turned out to be no relaunch. They are older than all.
         self._starts: dict[int, EpochStart] = {}  # Of each epoch but the first.
         self.adapters = saved.adapters if saved else Adapters()
+        self.told_late = saved.told_late if saved else {}
         if saved:
             self.epoch, self.current = saved.epoch, saved.current
             self._interrupted, self._outages = saved.interrupted, saved.outages
@@ -144,17 +123,24 @@ class Versions:
     @property
     def state(self) -> tuple[object, ...]:
         """Changes whenever `save` would give something new."""
-        adapters = self.adapters
-        return self.epoch, self.current, self._sightings, len(self._outages), adapters.loads, len(adapters.loaded)
+        return self.epoch, self.current, self._sightings, len(self._outages), len(self.told_late), self.adapters.state
 
     def save(self) -> SavedVersions:
         seen, starts = list(self._ranks), dict(self._starts)
-        adapters = Adapters(self.adapters.loads, dict(self.adapters.loaded))
-        return SavedVersions(self.epoch, self.current, seen, self._interrupted, self._outages, starts, adapters)
+        adapters, late = self.adapters.copy(), dict(self.told_late)
+        return SavedVersions(self.epoch, self.current, seen, self._interrupted, self._outages, starts, adapters, late)
+
+    def note_told_late(self, earlier: str, later: str) -> None:
+        if self.rank(earlier) < self.rank(later):
+            self.told_late[self.epoch, earlier] = later
+        if len(self.told_late) > MAX_KNOWN:
+            del self.told_late[next(iter(self.told_late))]
 
     def is_too_old(self, weights: Weights, age: Age) -> bool:
         """Asking does not count as seeing a version."""
         if not age.allows_rolled_back and self.was_rolled_back(weights.newest, weights.epoch):
+            return True
+        if not age.allows_rolled_back and self.adapters.was_rolled_back(weights.adapter_load):
             return True
         if age.min_version is not None:
             rank = OLDEST if weights.epoch in self._outages else self._known_rank(weights.version, weights.epoch)
@@ -162,7 +148,7 @@ class Versions:
                 return True
         if age.max_staleness is None:
             return False
-        loads_since = self.adapters.loads - weights.adapter_load
+        loads_since = self.adapters.loads_since(weights.adapter_load)
         return max(self.staleness(weights.version, weights.epoch), loads_since) > age.max_staleness
 
     def was_rolled_back(self, version: str, epoch: int) -> bool:

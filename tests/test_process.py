@@ -211,9 +211,9 @@ async def test_long_prompts_do_not_hold_up_a_small_one(rig, monkeypatch):
     encode = encoder.encode
     monkeypatch.setattr(encoder, "encode", lambda text: (len(text) < 99 or release.wait(30)) and encode(text))
     long = asyncio.gather(*(router.generate(str(number) + " word" * 128_000) for number in range(8)))
-    await until(lambda: len(router.pipeline.jobs) == 8)
+    await until(lambda: len(router.pipeline.in_flight) == 8)
     assert (await router.generate("Q"))["text"] == " ok"
-    assert len(router.pipeline.jobs) == 8
+    assert len(router.pipeline.in_flight) == 8
     release.set()
     assert [reply["meta_info"]["prompt_tokens"] for reply in await long] == [128_001] * 8
 

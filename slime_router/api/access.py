@@ -29,6 +29,7 @@ from slime_router.web.exchange import (
 
 # All that `--api-key` allows. Anything else needs the admin key, so an unforeseen path is closed, not open.
 GENERATION = {(method, kind.path) for kind in PROTOCOLS for method in kind.methods} | {("GET", "/v1/models")}
+PLAIN_PATHS = {path for _, path in GENERATION}
 OPEN = {("GET", "/health"), ("HEAD", "/health")}
 # What an owner's key allows, for its own episodes.
 FOR_OWNERS = re.compile(r"POST /(rewards|suspend|groups/.+/close)|(PUT|DELETE) /sessions/.+", re.DOTALL)
@@ -38,6 +39,8 @@ BROWSER_PAGES = ("/ui/", "/docs/", "/openapi.json/")
 
 def split_path(raw: str) -> tuple[str, str]:
     """The session in a raw path, if any, and the rest: decoded, without empty or dot segments."""
+    if raw in PLAIN_PATHS:
+        return "", raw
     parts = [unquote(part) for part in raw.split("/") if part]
     session = ""
     if len(parts) > 2 and parts[0] == "sessions":
@@ -73,9 +76,16 @@ class AccessControl:
         self._trusted = [ip_network(network, strict=False) for network in config.trusted_networks]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or URL_SESSION in scope:
+        if scope["type"] != "http":
             await self.app(scope, receive, send)
-            return
+        elif exchange := await self.let_in(scope, receive, send):
+            with suppress(Disconnected):
+                await self.app(exchange.scope, receive, send)
+
+    async def let_in(self, scope: Scope, receive: Receive, send: Send) -> Exchange | None:
+        """None if the request has been refused."""
+        if URL_SESSION in scope:
+            return Exchange(scope, receive, send, self._config)
         raw_path = scope.get("raw_path") or quote(scope["path"]).encode()
         sent = raw_path.decode("latin-1").partition("?")[0]
         session, path = split_path(sent)
@@ -89,9 +99,8 @@ class AccessControl:
             await self._admit(exchange)
         except RouterError as error:
             await _refuse(exchange, error)
-            return
-        with suppress(Disconnected):
-            await self.app(scope, receive, send)
+            return None
+        return exchange
 
     def _is_trusted(self, exchange: Exchange) -> bool:
         """A request that another shard passes on has that shard's address, and not its client's."""

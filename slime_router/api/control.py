@@ -73,6 +73,7 @@ READ_ONLY = ("/v1/", "/generate", "/tokenize", "/detokenize", "/encode", "/class
 ONE_WORKERS_STATE = ("weight", "lora", "memory", "cache", "pd_role", "collective_rpc")
 # Workers' own routes that generate. They cannot be recorded, so they are counted.
 GENERATING = ("/invocations", "/vertex_generate", "/api/chat", "/api/generate")
+TOKENIZING = ("/tokenize", "/v1/tokenize")
 READING_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
@@ -117,8 +118,8 @@ class ControlRoutes(Routes):
     async def _abort_here(self, order: AbortOrder) -> None:
         is_receiver = order.receiver == self.shards.index
         frozen = self.pipeline.models.frozen
-        jobs = [job for job in self.pipeline.jobs if order.rid or job.request.caller.model not in frozen]
-        await aborts.abort(self.fleet, jobs, order.rid, tell_all_workers=is_receiver)
+        meant = [one for one in self.pipeline.in_flight if order.rid or one.request.caller.model not in frozen]
+        await aborts.abort(self.fleet, meant, order.rid, tell_all_workers=is_receiver)
 
     async def _for_all(self, request: Request) -> Response:
         exchange, path = self.exchange(request), request.scope["path"]
@@ -134,7 +135,6 @@ class ControlRoutes(Routes):
         await fleet.check(worker for worker in fleet.workers.values() if not worker.alive)
         if not fleet.live():
             raise RouterError(f"no worker is up to take {control.path}", 503)
-        await self.services.served.sentinels.stand_down()  # Some control is refused while any request runs.
         began, workers = time.time(), fleet.live()
         orders = zip(workers, await transfer.for_each(control, workers, fleet.versions.current), strict=True)
         answers = await fan_out((worker, worker.engine.control(order)) for worker, order in orders)
@@ -166,4 +166,10 @@ class ControlRoutes(Routes):
                 advice = "send it to each of those that GET /workers lists"
                 raise RouterError(f"{path:.80} changes a single worker, and the router has {count}: {advice}")
             logger.warning("%s %r goes to only one of the %d workers", method, path[:80], count)
-        await to_worker(self.pipeline, exchange, await exchange.body(), repeatable=method == "GET")
+        body = await exchange.body()
+        if path in TOKENIZING and exchange.parse(body, Json).get("messages"):
+            raise RouterError(
+                f"{path} cannot give a chat's prompt: a worker would tokenize earlier replies again, where the router "
+                "uses the ids that were sampled. Send return_token_ids with the chat, and read prompt_token_ids"
+            )
+        await to_worker(self.pipeline, exchange, body, repeatable=method == "GET")

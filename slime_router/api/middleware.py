@@ -1,6 +1,7 @@
 """The middleware that intercepts `/generate`, and the other routes that generate."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -10,7 +11,7 @@ from slime_router.protocols import base
 from slime_router.protocols.driver import drive
 from slime_router.protocols.sglang import Generate
 from slime_router.services import Services
-from slime_router.web.exchange import Exchange
+from slime_router.web.exchange import Disconnected
 
 
 class Router(GuardedRouter, Protocol):
@@ -29,18 +30,18 @@ class RadixTreeMiddleware:
         self._protocols = {kind.path: kind(self._services) for kind in protocols}
         self._paths = tuple(self._protocols)
         self._methods = {method for kind in protocols for method in kind.methods}
-        # In someone else's app nothing in front of us checks the keys.
-        self._guarded = AccessControl(self._dispatch, self._services.config, router)
+        self._access = AccessControl(app, self._services.config, router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["method"] in self._methods and scope["path"].endswith(self._paths):
-            await self._guarded(scope, receive, send)
-        else:
+        if scope["type"] != "http" or scope["method"] not in self._methods or not scope["path"].endswith(self._paths):
             await self.app(scope, receive, send)
-
-    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
-        protocol = self._protocols.get(scope["path"])
-        if protocol and scope["method"] in protocol.methods:
-            await drive(protocol, self._services, Exchange(scope, receive, send, self._services.config))
-        else:
-            await self.app(scope, receive, send)
+            return
+        exchange = await self._access.let_in(scope, receive, send)  # Unless something in front of us has done that.
+        if exchange is None:
+            return
+        protocol = self._protocols.get(exchange.scope["path"])
+        with suppress(Disconnected):
+            if protocol and scope["method"] in protocol.methods:
+                await drive(protocol, self._services, exchange)
+            else:
+                await self.app(exchange.scope, receive, send)

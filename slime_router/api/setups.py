@@ -45,6 +45,7 @@ class SessionBody(OwnerBody, forbid_unknown_fields=True, kw_only=True):
     return_sampling_mask: bool | None = None
     top_logprobs_num: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     train_model: str | None = None
+    train_constrained: bool | None = None
     teacher: str | None = None
     teacher_top_k: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
@@ -80,6 +81,7 @@ class SessionBody(OwnerBody, forbid_unknown_fields=True, kw_only=True):
             sampling_mask=bool(self.return_sampling_mask),
             top_logprobs=self.top_logprobs_num or 0,
             train_model=self.train_model,
+            train_constrained=bool(self.train_constrained),
             teacher=self.teacher or None,
             teacher_top_k=self.teacher_top_k or 0,
         )

@@ -34,6 +34,7 @@ def run(
     max_staleness: int | None = None,
     reader: str | None = None,
     evaluate: bool = False,
+    temperature: float | None = None,
     favour_informative: Annotated[bool, Parameter(alias="--favor-informative")] = False,
     prompt_field: str = "prompt",
     require: tuple[str, ...] = (),
@@ -58,6 +59,7 @@ def run(
     max_staleness: Start only groups that a trainer with this bound will still be able to use.
     reader: That trainer's name as a reader. Default: `trainer`, or else the only reader of groups.
     evaluate: Report the mean reward, its standard error and pass@k, and train nothing.
+    temperature: Forced on every call. Default: 1 for training, and the agent's own for an evaluation.
     favour_informative: Let a task sit out some passes while the rewards within its groups are all equal.
     prompt_field: The field of a task that has its prompt, as text or as messages.
     require: Other fields that every task must have.
@@ -70,7 +72,8 @@ def run(
         settings: Any = msgspec.json.decode(session, type=dict)
     except msgspec.DecodeError as error:
         raise RouterError(f"--session must be a JSON object: {error}") from None
-    identity = tasks, Path.cwd(), url, agent, grader, group_size, evaluate, prompt_field, settings
+    played_with = settings if temperature is None else settings | {"temperature": temperature}
+    identity = tasks, Path.cwd(), url, agent, grader, group_size, evaluate, prompt_field, played_with
     folder = folder.expanduser() if folder else folder_for(tasks.stem, *identity)
     shell = Shell()
     commands = Commands(shell, agent, grader, admin_key)
@@ -88,6 +91,7 @@ def run(
         max_staleness=max_staleness,
         reader=reader,
         evaluate=evaluate,
+        temperature=temperature,
         favour_informative=favour_informative,
         prompt_field=prompt_field,
         require=require,

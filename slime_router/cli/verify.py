@@ -30,14 +30,14 @@ def verify(
     trust_remote_code: bool = False,
     worker_api_key: Annotated[str | None, Parameter(env_var="SLIME_ROUTER_WORKER_API_KEY")] = None,
 ) -> int:
-    """Score an export again and compare with its recorded logprobs. Exits with 1 past the tolerance.
+    """Score an export again and compare with its recorded logprobs. Exits with 1 unless all is judged and agrees.
 
     Parameters
     ----------
     file: A JSONL or Parquet export.
     model: Score here, with this model name or folder.
     worker_url: Score on this worker.
-    adapter: Judge the turns of this LoRA adapter: its name on the worker, or with --model, NAME=FOLDER.
+    adapter: Judge only the turns of this LoRA adapter: its name on the worker, or with --model, NAME=FOLDER.
     tolerance: The largest gap allowed for any token.
     weight_version: Judge only the tokens of this version.
     """
@@ -71,8 +71,10 @@ def verify(
         console.print(f"cannot judge {count} turn(s): {reason} (such as {', '.join(report.examples[reason])})")
     if not report.by_version:
         raise RouterError("no token could be judged")
-    passed = report.largest <= tolerance
-    console.print(
-        f"{'PASS' if passed else 'FAIL'}: the largest gap is {report.largest:.1e}; the tolerance is {tolerance:g}"
-    )
-    return 0 if passed else 1
+    verdict = "PASS"
+    if report.largest > tolerance:
+        verdict = "FAIL"
+    elif report.unjudged:
+        verdict = f"INCOMPLETE, since {report.unjudged.total()} turn(s) that train were not judged"
+    console.print(f"{verdict}: the largest gap is {report.largest:.1e}; the tolerance is {tolerance:g}")
+    return 0 if verdict == "PASS" else 1

@@ -27,6 +27,7 @@ class Settings(TypedDict, total=False):
     return_sampling_mask: bool
     top_logprobs_num: int
     train_model: str
+    train_constrained: bool
     teacher: str
     teacher_top_k: int
 

@@ -83,6 +83,10 @@ class Dynamo(Gated):
                     self.gate.version = chunk.version
                 yield chunk
 
+    @property
+    def is_told_its_version(self) -> bool:
+        return not self._replies_name_versions
+
     async def status(self) -> Status:
         await served_model(self, OWNER)  # Its `/health` says "healthy" with no worker at all.
         if self._replies_name_versions:

@@ -49,6 +49,10 @@ class Gated(Engine):
             if ticket.aborted and not finished:
                 yield Chunk(ids=[], logprobs=[], version=ticket.version, finish=Finish("abort"))
 
+    @property
+    def is_told_its_version(self) -> bool:
+        return True
+
     def kept_status(self) -> Status:
         return Status(self.gate.version or DEFAULT, self.gate.paused)
 

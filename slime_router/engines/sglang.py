@@ -5,7 +5,7 @@ import logging
 import random
 import re
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -24,10 +24,10 @@ from slime_router.engines.base import (
     with_ids,
 )
 from slime_router.engines.openai_style import adapters_in, model_cards
-from slime_router.engines.sglang_batches import as_few_as_possible
-from slime_router.engines.sglang_replies import EventReader, read_reply, with_prompt_scores
+from slime_router.engines.sglang_batches import Stream
+from slime_router.engines.sglang_replies import read_reply, with_prompt_scores
 from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, Unsupported, WorkerError
-from slime_router.generation import FEATURES, PROBE_PREFIX, Chunk, Json, Parsed, Tool, WorkerRequest, new_rid
+from slime_router.generation import FEATURES, PROBE_PREFIX, Chunk, Json, Parsed, Tool, Unparsed, WorkerRequest, new_rid
 from slime_router.web.client import Answer
 from slime_router.web.connection import Connection, Endpoint
 from slime_router.web.exchange import Exchange
@@ -107,33 +107,30 @@ class SGLang(Engine):
     async def close(self) -> None:
         self._endpoint.close()
 
-    async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
+    async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk | Unparsed]:
         fields = _fields(request)
         connection = await self._endpoint.connect()
-        with connection, self._prefilling(prefill, request, fields, connection) as pair:
+        alone = nullcontext(Pairing(_rank("routed_dp_rank", request)))
+        with connection, self._prefilling(prefill, request, fields, connection) if prefill else alone as pair:
             parts = _encode(fields | pair.fields, request)
             connection.send(self._endpoint.request(*parts, headers=_routing_header(request)))
             await connection.head()
             if request.stream:
-                reader = EventReader(request, self.config.incremental_streaming_output)
+                stream = Stream(request, self.config.incremental_streaming_output)
                 async for events in read_events(connection.read):
-                    for event in as_few_as_possible(events, reader.mode):
-                        # After the last event we read on to the end, so that the connection can be used again.
-                        if not reader.finished:
-                            yield await pair.completed(reader.read(event), request)
+                    for chunk in stream.read(events):
+                        yield await pair.completed(chunk, request) if prefill and isinstance(chunk, Chunk) else chunk
                 return
             body = await read_body(connection.read)
         await self.network.pacer.step(len(body))
-        yield await pair.completed(read_reply(body, request), request)
+        chunk = read_reply(body, request)
+        yield await pair.completed(chunk, request) if prefill else chunk
 
     @contextmanager
     def _prefilling(
-        self, prefill: Engine | None, request: WorkerRequest, fields: Json, connection: Connection
+        self, prefill: Engine, request: WorkerRequest, fields: Json, connection: Connection
     ) -> Iterator[Pairing]:
         """Both servers of a pair get the request at once."""
-        if prefill is None:
-            yield Pairing(_rank("routed_dp_rank", request))
-            return
         room = _new_room(prefill)
         body = b"".join(_encode(fields | room | _rank("routed_dp_rank", request) | {"stream": False}, request))
         headers = self.network.headers | _routing_header(request)

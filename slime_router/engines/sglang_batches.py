@@ -1,13 +1,19 @@
-"""Making one event of the many that have arrived together, so that a router which is behind catches up at once."""
+"""Parsing many of a stream's events as one: those that arrived together, or that went to the client unparsed."""
+
+from collections.abc import Iterator
 
 import msgspec
 from msgspec import Raw, Struct
 
-from slime_router.engines.sglang_replies import StreamMode
+from slime_router.engines.sglang_replies import DIALECT, EventReader, StreamMode, with_clients_rid
+from slime_router.errors import RouterError, Unreachable
+from slime_router.generation import Chunk, Unparsed, WorkerRequest
+from slime_router.web.json_body import decode_reply
 
 VERSION = b'"weight_version":'
 PLAIN = b'"finish_reason":null'
 EMPTY_LIST = Raw(b"[]")
+MOST_UNPARSED = 128
 
 
 class Increment(Struct, forbid_unknown_fields=True):
@@ -17,6 +23,62 @@ class Increment(Struct, forbid_unknown_fields=True):
 
 
 _decode = msgspec.json.Decoder(list[Increment]).decode
+
+
+class Unfinished(Struct, gc=False):
+    finish_reason: None = None
+    weight_version: str | int | None = None
+
+
+class PlainEvent(Struct, gc=False):
+    """One that is no error and no end. Its lists are checked to be JSON, and are not parsed."""
+
+    text: str
+    meta_info: Unfinished
+    error: None = None
+
+
+class Stream:
+    """One attempt's events. While they only add tokens under one version, they can be relayed and parsed later."""
+
+    def __init__(self, request: WorkerRequest, incremental: bool) -> None:
+        self._request = request
+        self._reader = EventReader(request, incremental)
+        self._relays = request.is_relayed and request.generation.dialect == DIALECT
+        self._unparsed: list[bytes] = []
+
+    def read(self, events: list[bytes]) -> Iterator[Chunk | Unparsed]:
+        reader = self._reader
+        if self._relays and reader.mode and not reader.finished and all(map(self._is_plain, events)):
+            if reader.mode == "cumulative":
+                events, self._unparsed = events[-1:], []
+            self._unparsed += events
+            if self._request.rid != self._request.generation.rid:
+                events = [with_clients_rid(event, self._request) for event in events]
+            yield Unparsed(b"data: %b\n\n" % b"\n\ndata: ".join(events), self._catch_up)
+            if len(self._unparsed) >= MOST_UNPARSED:
+                yield from self._catch_up()
+            return
+        yield from self._catch_up()
+        for event in as_few_as_possible(events, reader.mode):
+            if not reader.finished:  # After the last event we read on, so that the connection can be used again.
+                yield reader.read(event)
+
+    def _is_plain(self, event: bytes) -> bool:
+        try:
+            return bool(decode_reply(event, PlainEvent).meta_info.weight_version == self._reader.version)
+        except Unreachable:
+            return False
+
+    def _catch_up(self) -> list[Chunk]:
+        events, self._unparsed = self._unparsed, []
+        try:
+            chunks = list(map(self._reader.read, as_few_as_possible(events, self._reader.mode)))
+        except Unreachable as error:  # No other worker can go on from events that the client has and we cannot read.
+            raise RouterError(f"the worker's stream cannot be continued, since {error}", 502) from None
+        for chunk in chunks:
+            chunk.was_relayed = True
+        return chunks
 
 
 def as_few_as_possible(events: list[bytes], mode: StreamMode | None) -> list[bytes]:

@@ -28,7 +28,7 @@ from slime_router.engines.openai_style import BUSY, as_prefill, failure
 from slime_router.engines.sampling import FullSampling
 from slime_router.engines.sglang import bootstrap_endpoint, runtime_config
 from slime_router.errors import NotAWorker, PrefillFailed, Refused, RouterError, Unreachable
-from slime_router.generation import Chunk, Finish, Json, WorkerRequest
+from slime_router.generation import TOP_LOGPROBS, Chunk, Column, Finish, Json, WorkerRequest
 from slime_router.web.client import Answer
 from slime_router.web.reading import MAX_REPLY_BYTES
 
@@ -246,8 +246,9 @@ def _chunk(message: Any, token_ids: Any) -> Chunk:
         chunk.misaligned = True
         return chunk
     chunk.logprobs = logprobs.token_logprobs[:]
-    if len(logprobs.top_logprobs) == len(ids):
-        chunk.top_logprobs = [list(zip(top.values, top.token_ids, strict=False)) for top in logprobs.top_logprobs]
+    if ids and len(logprobs.top_logprobs) == len(ids):
+        likeliest = [list(zip(top.values, top.token_ids, strict=False)) for top in logprobs.top_logprobs]
+        chunk.columns[TOP_LOGPROBS] = Column(likeliest)
     return chunk
 
 

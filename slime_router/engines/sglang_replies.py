@@ -11,13 +11,27 @@ from msgspec import Raw, Struct
 
 from slime_router.engines.sampling import Count
 from slime_router.errors import ErrorInStream, Unreachable
-from slime_router.generation import Chunk, Column, Finish, Json, Original, Score, VersionSpan, WorkerRequest
+from slime_router.generation import (
+    TOP_LOGPROBS,
+    TOP_P,
+    TOP_P_LOGPROBS,
+    Chunk,
+    Column,
+    Finish,
+    Json,
+    Original,
+    Score,
+    VersionSpan,
+    WorkerRequest,
+)
 from slime_router.web.json_body import decode_reply
 
 DIALECT = "sglang"
 SAMPLING_MASK, SAMPLING_LOGPROBS = "output_token_sampling_mask", "output_token_sampling_logprobs"
 # Fields of `meta_info` that begin so may hold lists, which are not per token.
 NOT_PER_TOKEN = ("input_", "spec_", "top_p_token_", "weight_versions", "cached_tokens")
+
+NULL = Raw(b"null")
 
 StreamMode = Literal["incremental", "cumulative"]
 Int32s = str | list[Count]  # As a list, or packed in base64.
@@ -94,12 +108,21 @@ class ScoredReply(Struct):
     meta_info: PromptMeta
 
 
-class Undecoded(Struct):
-    """A reply or an event whose parts are parsed only as far as they are needed."""
+class AllFields(Struct):
+    meta_info: dict[str, Raw]
 
-    meta_info: dict[str, Raw] | None = None
-    text: Raw = Raw(b"null")
-    output_ids: Raw = Raw(b"null")
+
+class EventMeta(Progress):
+    output_token_logprobs: Raw = NULL
+    output_top_logprobs: Raw = NULL
+
+
+class Event(Struct):
+    """Its lists are parsed only as far as they are new."""
+
+    meta_info: EventMeta | None = None
+    text: Raw = NULL
+    output_ids: Raw = NULL
     prompt_token_ids: list[Count] | None = None
     error: Any = None
 
@@ -122,8 +145,8 @@ def read_reply(body: bytes, request: WorkerRequest) -> Chunk:
     chunk.original = _original(body, request, has_text=reply.text is not None)
     may_be_joined = request.resumed or meta.finish_reason.type == "abort"
     if may_be_joined or request.generation.sampling_mask:
-        for key, raw in _possible_columns(decode_reply(body, Undecoded).meta_info or {}):
-            _add_column(chunk.original, key, decode_reply(bytes(raw), object), (len(ids),))
+        for key, raw in _possible_columns(body):
+            _add_column(chunk, key, decode_reply(bytes(raw), object), (len(ids),))
         _take_sampling_mask(chunk)
     return chunk
 
@@ -145,44 +168,46 @@ class EventReader:
         self._incremental = incremental  # As the server says, until its events show it.
         self._ids: list[int] = []
         self._lists: dict[str, bytes] = {}  # Each field's list in the last event, without its closing bracket.
+        self._has_columns = False  # Else only the first event and the last are searched for any.
+        self.version: str | int | None = None
         self.finished = False
         self.mode: StreamMode | None = None  # Once its events have shown it.
 
     def read(self, body: bytes) -> Chunk:
-        event = decode_reply(body, Undecoded)
+        event = decode_reply(body, Event)
         if event.error is not None:
             raise ErrorInStream(_status(event.error.get("code") if isinstance(event.error, dict) else None), body)
-        if event.meta_info is None:
+        meta = event.meta_info
+        if meta is None:
             raise Unreachable("an event has no meta_info")
-        fields = event.meta_info
-        small = {key: fields[key] for key in Progress.__struct_fields__ if key in fields}
-        meta = decode_reply(msgspec.json.encode(small), Progress)
         _raise_if_error(meta.finish_reason, body)
 
         had = len(self._ids)
         new = self._count(event, meta) - had
-        entries = self._entries("logprobs", fields.get("output_token_logprobs"), Logprobs, new)
+        entries = self._entries("logprobs", meta.output_token_logprobs, Logprobs, new)
         ids = self._new_ids(event, entries, new)
         self._ids += ids
         chunk = _chunk(meta, body, ids, len(self._ids))
         if new >= 0 and len(entries) in (new, had + new):
-            top = self._entries("top", fields.get("output_top_logprobs"), TopLogprobs, new)
+            top = self._entries("top", meta.output_top_logprobs, TopLogprobs, new)
             add_logprobs(chunk, entries, top, self._ids[len(self._ids) - len(entries) :])
         if self._incremental or not had:
             chunk.text = decode_reply(bytes(event.text), Text)
         chunk.prompt_ids = event.prompt_token_ids
-        chunk.original = _original(body, self._request, has_text=bytes(event.text) != b"null")
+        chunk.original = _original(body, self._request, has_text=event.text != NULL)
         chunk.original.incremental = self._incremental
-        if new >= 0:
-            for key, raw in _possible_columns(fields):
-                _add_column(chunk.original, key, self._entries(key, raw, object, new), (new, had + new))
-        _take_sampling_mask(chunk)
+        if new >= 0 and (self._has_columns or not had or chunk.finish):
+            for key, raw in _possible_columns(body):
+                _add_column(chunk, key, self._entries(key, raw, object, new), (new, had + new))
+            _take_sampling_mask(chunk)
+            self._has_columns |= bool(chunk.columns)
+        self.version = meta.weight_version
         self.finished = chunk.finish is not None
         if self._incremental and chunk.finish and chunk.finish.type == "abort":
             chunk.original.forwardable = False  # After a retraction, it repeats what was sent.
         return chunk
 
-    def _count(self, event: Undecoded, meta: Progress) -> int:
+    def _count(self, event: Event, meta: Progress) -> int:
         """How many tokens the attempt has by now."""
         is_whole_reply = meta.finish_reason is not None and not self._ids
         if meta.completion_tokens is not None and not is_whole_reply:
@@ -190,7 +215,7 @@ class EventReader:
         ids = decode_reply(bytes(event.output_ids), list[Count] | None)
         return len(ids or ()) or meta.completion_tokens or 0
 
-    def _new_ids(self, event: Undecoded, entries: list[Logprob | None], new: int) -> list[int]:
+    def _new_ids(self, event: Event, entries: list[Logprob | None], new: int) -> list[int]:
         if new <= 0:
             return []
         had = len(self._ids)
@@ -204,9 +229,9 @@ class EventReader:
             raise Unreachable(f"its reply is garbled: an event has {len(ids)} of its {new} new tokens")
         return ids[-new:]
 
-    def _entries(self, name: str, raw: Raw | None, kind: Any, new: int) -> Any:
+    def _entries(self, name: str, raw: Raw, kind: Any, new: int) -> Any:
         """A list's `new` last entries if it only grew by those, and else all of it."""
-        if raw is None or bytes(raw) == b"null":
+        if raw == NULL:
             return []
         text, known = bytes(raw), self._lists.get(name)
         self._lists[name] = text[:-1]
@@ -233,21 +258,22 @@ def _chunk(meta: Progress, body: bytes, ids: list[int], total: int) -> Chunk:
         chunk.finish = finish_of(meta.finish_reason, total)
     if meta.top_p_token_ids is not None and meta.top_p_token_offsets is not None:
         sets = _top_p_sets(meta.top_p_token_ids, meta.top_p_token_offsets)
-        if len(sets) in (len(ids), total):
-            chunk.top_p = sets
+        if sets and len(sets) in (len(ids), total):
+            chunk.columns[TOP_P] = Column(sets)
     return chunk
 
 
 def _take_sampling_mask(chunk: Chunk) -> None:
     """From the worker's own fields into those that every engine has."""
-    assert chunk.original is not None
-    columns = chunk.original.columns
-    if SAMPLING_MASK not in columns:
+    columns = chunk.columns
+    if SAMPLING_MASK not in columns or not columns[SAMPLING_MASK].values:
         return
     with suppress(msgspec.ValidationError):  # Then the turn has no masks, and its row says so.
-        chunk.top_p = msgspec.convert(columns[SAMPLING_MASK].values, list[list[Count]])
-        if SAMPLING_LOGPROBS in columns:  # With `sampling_logprobs_mode`, these may be lists.
-            chunk.top_p_logprobs = msgspec.convert(columns[SAMPLING_LOGPROBS].values, list[float])
+        columns[TOP_P] = Column(msgspec.convert(columns[SAMPLING_MASK].values, list[list[Count]]))
+        if (
+            SAMPLING_LOGPROBS in columns and columns[SAMPLING_LOGPROBS].values
+        ):  # With `sampling_logprobs_mode`, these may be lists.
+            columns[TOP_P_LOGPROBS] = Column(msgspec.convert(columns[SAMPLING_LOGPROBS].values, list[float]))
 
 
 def finish_of(reason: FinishReason, tokens: int) -> Finish:
@@ -281,8 +307,8 @@ def add_logprobs(chunk: Chunk, entries: list[Any], top: list[list[Logprob] | Non
         chunk.misaligned = True
         return
     chunk.logprobs = [entry.value for entry in entries]
-    if len(top) == len(ids):
-        chunk.top_logprobs = [[(entry.value, entry.token) for entry in choices or ()] for choices in top]
+    if top and len(top) == len(ids):
+        chunk.columns[TOP_LOGPROBS] = Column([[(one.value, one.token) for one in choices or ()] for choices in top])
 
 
 def _top_p_sets(ids: Int32s, offsets: Int32s) -> list[list[int]]:
@@ -305,26 +331,30 @@ def _int32s(value: Int32s) -> list[int]:
 
 def _original(body: bytes, request: WorkerRequest, has_text: bool) -> Original:
     """A worker without a tokenizer sends no text, which a client that sent text cannot do without."""
-    generation = request.generation
-    if request.rid != generation.rid:
-        body = body.replace(msgspec.json.encode(request.rid), msgspec.json.encode(generation.rid), 1)
-    return Original(DIALECT, body, forwardable=has_text or not generation.as_text)
+    return Original(DIALECT, with_clients_rid(body, request), forwardable=has_text or not request.generation.as_text)
+
+
+def with_clients_rid(body: bytes, request: WorkerRequest) -> bytes:
+    if request.rid == request.generation.rid:
+        return body
+    return body.replace(msgspec.json.encode(request.rid), msgspec.json.encode(request.generation.rid), 1)
 
 
 def _is_per_token(key: str) -> bool:
     return key.startswith("output_") and not key.endswith("_length")
 
 
-def _possible_columns(meta: dict[str, Raw]) -> list[tuple[str, Raw]]:
+def _possible_columns(body: bytes) -> list[tuple[str, Raw]]:
+    meta = decode_reply(body, AllFields).meta_info
     others = [(key, raw) for key, raw in meta.items() if key not in KNOWN and not key.startswith(NOT_PER_TOKEN)]
     return [(key, raw) for key, raw in others if _is_per_token(key) or bytes(memoryview(raw)[:1]) == b"["]
 
 
-def _add_column(original: Original, key: str, value: Any, fitting_lengths: tuple[int, ...]) -> None:
+def _add_column(chunk: Chunk, key: str, value: Any, fitting_lengths: tuple[int, ...]) -> None:
     if isinstance(value, list) and value and len(value) in fitting_lengths:
-        original.columns[key] = Column(value, required=_is_per_token(key))
+        chunk.columns[key] = Column(value, required=_is_per_token(key))
     elif value and _is_per_token(key):
-        original.columns[key] = Column([], required=True)  # We cannot split it by token, so it is never whole.
+        chunk.columns[key] = Column([], required=True)  # We cannot split it by token, so it is never whole.
 
 
 def with_prompt_scores(decoded: bytes, prefilled: bytes) -> bytes:

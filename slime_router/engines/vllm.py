@@ -7,8 +7,9 @@ import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from slime_router.engines import orders, vllm_control, vllm_info
 from slime_router.engines.base import (

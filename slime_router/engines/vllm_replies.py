@@ -10,7 +10,17 @@ from msgspec import Raw, Struct
 from slime_router.engines.openai_style import Usage, add_usage, finish_of, unfloored
 from slime_router.engines.sampling import Count
 from slime_router.errors import Unreachable
-from slime_router.generation import Alternatives, Chunk, Json, Score, VersionSpan, WorkerRequest
+from slime_router.generation import (
+    TOP_LOGPROBS,
+    TOP_P,
+    Alternatives,
+    Chunk,
+    Column,
+    Json,
+    Score,
+    VersionSpan,
+    WorkerRequest,
+)
 
 
 class Candidate(Struct, gc=False):
@@ -76,11 +86,12 @@ def chunk_of(replies: list[Reply[Any]], request: WorkerRequest) -> Chunk:
         chunk.misaligned = True
     else:
         chunk.logprobs = unfloored([entry.logprob for entry in entries])
-        if request.generation.top_logprobs:
-            chunk.top_logprobs = [_likeliest(entry, request.generation.top_logprobs) for entry in entries]
+        if ids and request.generation.top_logprobs:
+            likeliest = [_likeliest(entry, request.generation.top_logprobs) for entry in entries]
+            chunk.columns[TOP_LOGPROBS] = Column(likeliest)
     masks = [mask for choice in choices for mask in choice.sampling_mask or ()]
-    if len(masks) == len(ids):
-        chunk.top_p = masks
+    if ids and len(masks) == len(ids):
+        chunk.columns[TOP_P] = Column(masks)
     if choices and choices[-1].finish_reason:
         last = choices[-1]
         if last.routed_experts and request.experts_start is not None:

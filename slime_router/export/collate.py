@@ -14,6 +14,7 @@ from slime_router.export.masks import can_mask, tree_mask
 from slime_router.export.rows import require_trainable
 from slime_router.export.trees import whole_rows
 from slime_router.extras import require
+from slime_router.generation import Sampling
 from slime_router.rollouts.filters import Layout
 from slime_router.text.layers import Layers, layers_of
 
@@ -40,16 +41,20 @@ def collate(
     `subtree_ends`, and an `attention_mask` over the nodes. `config` is the model's, and by default the rows say what is
     needed of it. Where no mask can make a tree exact, there are no nodes: `input_ids` has a padded line for each row.
 
-    A teacher's fields are laid out as `rollout_logp` is, its top-k with one more dimension. A row without has NaN.
+    `temperature` is laid out as `rollout_logp` is, and says what to divide the logits by. So are a teacher's fields,
+    its top-k with one more dimension. A row without a teacher has NaN.
     """
     if layout not in ("flat", "tree"):
         raise RouterError(f"layout must be flat or tree, not {layout!r}")
     convert: Callable[[NDArray[Any]], Any] = np.asarray
+    convert_mask = convert
     if tensors != "numpy":
         require("torch", "torch", 'collate without tensors="numpy"')
         import torch
 
-        convert = torch.from_numpy
+        from slime_router.export.torch_mask import torch_mask
+
+        convert, convert_mask = torch.from_numpy, partial(torch_mask, dtype=getattr(config, "dtype", None))
     labels = {"rewards": _by_row(rows, "reward")}
     if any("advantage" in row for row in rows):
         labels["advantages"] = _by_row(rows, "advantage")
@@ -62,7 +67,7 @@ def collate(
     arrays, layers = _packed(rows), _layers(rows, config)
     if not can_mask(layers, arrays["position_ids"]):
         return TreeBatch(converted(_as_lines(list(_trainable(rows)), pad_token_id)))
-    mask = partial(tree_mask, layers, arrays["subtree_ends"], arrays["position_ids"], convert)
+    mask = partial(tree_mask, layers, arrays["subtree_ends"], arrays["position_ids"], convert_mask)
     return TreeBatch(converted(arrays) | {"attention_mask": mask})
 
 
@@ -100,7 +105,7 @@ def _as_lines(rows: Rows, pad_token_id: int) -> Arrays:
     """A padded batch whose trained tokens are listed as a tree's are. `sources` counts along line after line."""
     batch = _padded(rows, pad_token_id)
     lines, before = np.nonzero(batch["loss_mask"][:, 1:])
-    by_token = {name: batch[name][lines, before + 1] for name in TEACHERS if name in batch}
+    by_token = {name: batch[name][lines, before + 1] for name in ("temperature", *TEACHERS) if name in batch}
     return (
         batch
         | by_token
@@ -124,6 +129,7 @@ def _padded(rows: Rows, pad_token_id: int) -> Arrays:
         "attention_mask": np.zeros(shape, np.int64),
         "loss_mask": np.zeros(shape, np.int64),
         "rollout_logp": np.zeros(shape, np.float32),
+        "temperature": np.ones(shape, np.float32),
     }
     for index, row in enumerate(rows):
         length = len(row["tokens"])
@@ -131,12 +137,21 @@ def _padded(rows: Rows, pad_token_id: int) -> Arrays:
         batch["attention_mask"][index, :length] = 1
         batch["loss_mask"][index, :length] = row["loss_mask"]
         batch["rollout_logp"][index, :length] = row["rollout_logp"]
+        batch["temperature"][index, :length] = _temperatures(row)
     for name, blank in _teachers_blanks(rows).items():
         batch[name] = np.zeros((*shape, *blank.shape), blank.dtype)
         for index, row in enumerate(rows):
             trained = np.flatnonzero(row["loss_mask"])
             batch[name][index, trained] = _teachers_values(row, name, trained, blank)
     return batch
+
+
+def _temperatures(row: Mapping[str, Any]) -> NDArray[np.float32]:
+    temperatures = np.ones(len(row["tokens"]), np.float32)
+    for turn in row.get("turns") or ():
+        sampling = Sampling(turn.get("sampling_params") or {})
+        temperatures[turn.get("start", 0) : turn.get("end", 0)] = sampling.temperature_in(turn.get("logprobs_mode"))
+    return temperatures
 
 
 def _teachers_blanks(rows: Rows) -> Arrays:
@@ -165,6 +180,7 @@ class _Branch:
         self.tokens = np.asarray(row["tokens"], np.int32)
         self.trained = np.flatnonzero(np.asarray(row["loss_mask"])[1:]) + 1  # Nothing predicts the first token.
         self.logprobs = np.asarray(row["rollout_logp"], np.float32)[self.trained]
+        self.temperatures = _temperatures(row)[self.trained]
         # The same tokens give other activations under another adapter, or with other images behind them.
         last_turn = (row.get("turns") or [{}])[-1]
         self.setting = last_turn.get("adapter") or "", tuple(last_turn.get("images") or ())
@@ -210,6 +226,7 @@ def _packed(rows: Rows) -> Arrays:
         "sources": _joined([branch.sources for branch in branches]),
         "labels": _joined([branch.tokens[branch.trained] for branch in branches]),
         "rollout_logp": _joined([branch.logprobs for branch in branches], np.float32),
+        "temperature": _joined([branch.temperatures for branch in branches], np.float32),
         "rows": _joined([np.full(len(branch.trained), branch.index) for branch in branches]),
     }
 

@@ -8,14 +8,16 @@ import msgspec
 from msgspec import Raw
 
 from radix import experts
+from radix.columns import along
 from radix.spelling import Vocabulary, array_json
-from radix.trajectory import Tokens, flatten, spans_of, top_p_sets, top_tokens
+from radix.trajectory import Tokens, flatten, spans_of
 from radix.turn import Path, Span
 from slime_router.errors import RawLogprobs, RouterError
 from slime_router.export.teacher import mask_unscored, teacher_fields
 from slime_router.export.trees import TreeWriter
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.model import Reward, Rollout
+from slime_router.rollouts.training import constraint_on
 from slime_router.rollouts.trajectories import (
     TRAINABLE,
     Status,
@@ -65,13 +67,13 @@ class RowMaker:
         """The rows, oldest first. A sampled token trains in only one: the latest trainable one that has it."""
         if not self.filter.wants_rollout(rollout):
             return Plan([])
-        statuses = leaves(rollout)
+        statuses, unwanted = leaves(rollout), self.filter.unwanted_turns(rollout)
         trained: dict[int, int] = {}  # How many of each turn's first tokens a row trains already.
         rows = {}
         has_stale = False
         for leaf in sorted(statuses, key=lambda leaf: (statuses[leaf] in TRAINABLE, leaf), reverse=True):
             path, status, reward = rollout.path_to(rollout.turns[leaf]), statuses[leaf], rollout.reward_of(leaf)
-            if not self._passes(path, status, reward, rollout):
+            if all(turn.id in unwanted for turn, _ in path) or not self._passes(path, status, reward, rollout):
                 continue
             is_stale = self._is_stale(path)
             has_stale |= is_stale
@@ -79,11 +81,7 @@ class RowMaker:
                 continue
             taken = {turn.id: trained[turn.id] for turn, _ in path if turn.id in trained}
             for turn, kept in path:
-                if (
-                    self.filter.per_turn
-                    and kept > trained.get(turn.id, 0)
-                    and self.filter.wants_turn(turn, rollout.setup)
-                ):
+                if self.filter.per_turn and kept > trained.get(turn.id, 0) and turn.id not in unwanted:
                     own = rollout.reward_of(turn.id) if turn.id in rollout.rewards else reward
                     rows[turn.id] = PlannedRow(turn.id, kept, None, status, own, is_stale)
                 trained[turn.id] = max(trained.get(turn.id, 0), kept)
@@ -97,7 +95,7 @@ class RowMaker:
             return False
         if not wanted.wants_reward(reward) or not wanted.wants_labels(reward or rollout.labels):
             return False
-        return wanted.wants_path(path, rollout.setup)
+        return wanted.wants_path(path)
 
     def _is_stale(self, path: Path) -> bool:
         if not self.too_old:
@@ -114,8 +112,9 @@ class RowMaker:
         elsewhere = planned.trained_elsewhere
         if elsewhere is None:
             elsewhere = {turn.id: kept for turn, kept in path[:-1]}
-        unwanted = {turn.id: kept for turn, kept in path if not self.filter.wants_turn(turn, rollout.setup)}
-        tokens = flatten(path, elsewhere | unwanted)
+        unwanted = self.filter.unwanted_turns(rollout)
+        masked = {turn.id: kept for turn, kept in path if turn.id in unwanted or constraint_on(turn, rollout)}
+        tokens = flatten(path, elsewhere | masked)
         if self.filter.mask_stale:
             for span in filter(self._too_old, spans_of(path)):
                 tokens.mask(span.start, span.end)
@@ -163,12 +162,14 @@ class RowMaker:
             if last.experts:
                 fields["routed_experts"] = b"".join(experts.rows_between(path, 0, len(tokens.ids) - 1))
         if self.filter.top_p:
-            sets = top_p_sets(path, tokens)
+            sets = along(path, "top_p_token_ids", tokens.trains)
             if sets is not None:
-                fields["top_p_token_ids"] = Raw(array_json(sets.ids))
+                fields["top_p_token_ids"] = Raw(array_json(sets.values))
                 fields["top_p_token_offsets"] = Raw(array_json(sets.offsets))
         if self.filter.top_logprobs:
-            fields["top_ids"], fields["top_logp"] = top_tokens(path, tokens) or (None, None)
+            for name in ("top_ids", "top_logp"):
+                lists = along(path, name, tokens.trains)
+                fields[name] = None if lists is None else lists.nested()
         if self.filter.text:
             prompt_length = last.start if self.filter.per_turn else first.start
             fields["prompt"] = self.vocabulary.decode(tokens.ids[:prompt_length].tolist())

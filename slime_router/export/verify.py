@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -113,10 +113,7 @@ class Report:
 
 
 def _temperature(turn: _Turn) -> float:
-    """The one that its logprobs are at."""
-    if turn.logprobs_mode == "raw":
-        return 1.0
-    return Sampling(turn.sampling_params).temperature
+    return Sampling(turn.sampling_params).temperature_in(turn.logprobs_mode)
 
 
 def _reshaping(turn: _Turn, has_masks: bool) -> str | None:
@@ -137,7 +134,7 @@ def _obstacle(turn: _Turn, has_masks: bool, scorer: Scorer) -> str | None:
     if turn.images:
         return "it had images"
     if turn.adapter != scorer.adapter:
-        return f"it used the adapter {turn.adapter}; use --adapter" if turn.adapter else "it used no adapter"
+        return f"it used the adapter {turn.adapter}; use --adapter"
     if _reshaping(turn, has_masks):
         return f"it used {_reshaping(turn, has_masks)}"
     if (_temperature(turn) != 1 or has_masks) and not scorer.reshapes:
@@ -167,9 +164,10 @@ def verify(rows: Iterable[Row], scorer: Scorer, only_version: str | None = None)
     report = Report()
     for number, row in enumerate(rows, 1):
         trajectory = _checked(row, number)
-        judged = _judged_positions(trajectory, scorer, report)
         spans = [span for span in trajectory.weight_versions if only_version in (None, span.label)]
-        wanted = [(span.label, at) for span in spans for at in range(span.start, span.end) if at in judged]
+        versions = {at: span.label for span in spans for at in range(span.start, span.end)}
+        judged = _judged_positions(trajectory, versions, scorer, report)
+        wanted = [(versions[at], at) for at in judged]
         if not wanted:
             continue
         tokens = trajectory.tokens
@@ -184,11 +182,16 @@ def verify(rows: Iterable[Row], scorer: Scorer, only_version: str | None = None)
     return report
 
 
-def _judged_positions(trajectory: _Trajectory, scorer: Scorer, report: Report) -> dict[int, Distribution]:
-    """The trained positions that can be judged. The other turns go into the report."""
+def _judged_positions(
+    trajectory: _Trajectory, chosen: Container[int], scorer: Scorer, report: Report
+) -> dict[int, Distribution]:
+    """The trained positions among those `chosen` that can be judged. The other turns go into the report."""
     judged: dict[int, Distribution] = {}
     for index, turn in enumerate(trajectory.turns, 1):
-        positions = [at for at in range(turn.start, min(turn.end, len(trajectory.tokens))) if trajectory.loss_mask[at]]
+        if scorer.adapter not in (None, turn.adapter):
+            continue  # Naming an adapter chooses its turns.
+        sampled = range(turn.start, min(turn.end, len(trajectory.tokens)))
+        positions = [at for at in sampled if trajectory.loss_mask[at] and at in chosen]
         has_masks = turn.logprobs_mode == "processed" and all(map(trajectory.mask_at, positions))
         reason = _obstacle(turn, has_masks, scorer)
         if reason is None:

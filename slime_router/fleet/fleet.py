@@ -14,7 +14,7 @@ from slime_router.fleet.advice import Advice
 from slime_router.fleet.events import Events
 from slime_router.fleet.health import HealthCheck
 from slime_router.fleet.worker import Registration, Worker
-from slime_router.versions import Epochs, Versions
+from slime_router.versions import DEFAULT, Epochs, Versions
 from slime_router.web.urls import base_url
 
 logger = logging.getLogger(__name__)
@@ -35,9 +35,9 @@ class Fleet:
         config: Config,
         network: Network,
         versions: Versions,
-        admit: Callable[[Worker, str | None], Awaitable[None]],
+        admit: Callable[[Worker], Awaitable[None]],
     ) -> None:
-        """`admit` gets each worker that would join, with its version, and raises `OtherModel` to keep it out."""
+        """`admit` gets each worker that would join, and raises `OtherModel` to keep it out."""
         self.config = config
         self.network = network
         self.versions = versions
@@ -45,7 +45,7 @@ class Fleet:
         self.advice = Advice()
         self.events = Events()
         self.on_left: Callable[[], object] = lambda: None
-        self._admit = admit
+        self.admit = admit
         self._checks: dict[Worker, HealthCheck] = {}  # A removed worker's stays until its requests have ended.
         self._starting = False
 
@@ -171,9 +171,6 @@ class Fleet:
                 elif check.due:
                     check.request()
 
-    async def admit(self, worker: Worker, version: str | None) -> None:
-        await self._admit(worker, version)
-
     async def joined(self, worker: Worker, version: str | None) -> None:
         """A worker that was down, or is new, has answered a check."""
         await self.check(self.live())
@@ -234,13 +231,17 @@ class Fleet:
                 adapters.see(name, path, counts=before is not None)
         for name in before or ():
             if not any(name in (other.adapters or ()) for other in self.workers.values()):
-                adapters.loaded.pop(name, None)
+                adapters.unload(name)
 
     async def follow(self, control: Control, addresses: Collection[str], began: float) -> None:
         """Note what fleet control has done at these workers. `began` is the Unix time at which it was sent."""
         workers = [worker for address, worker in self.workers.items() if address in addresses]
         for worker in workers:
+            before = worker.engine.kept()
             worker.engine.follow(control)
+            after = worker.engine.kept()
+            if before and after and after.version and not before.paused:
+                self.versions.note_told_late(before.version or DEFAULT, after.version)
             if orders.empties_cache(control):
                 worker.salted_since.clear()
         await self.check(self.live())
@@ -248,7 +249,7 @@ class Fleet:
         if not (workers and name):
             return
         if control.path.endswith("/unload_lora_adapter"):
-            adapters.loaded.pop(name, None)
+            adapters.unload(name)
         elif name not in adapters.loaded or adapters.loaded[name].time < began:  # Else a check has seen this load.
             adapters.load(name, next(((one.adapters or {}).get(name) for one in workers), None))
 

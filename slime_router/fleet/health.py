@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -21,7 +22,8 @@ PAUSE_PROBE_SECONDS = 1.0
 
 
 class Listener(Protocol):
-    async def admit(self, worker: Worker, version: str | None) -> None: ...
+    admit: Callable[[Worker], Awaitable[None]]
+
     async def joined(self, worker: Worker, version: str | None) -> None: ...
     def missed(self, worker: Worker) -> None: ...
     def left(self, worker: Worker) -> None: ...
@@ -66,7 +68,7 @@ class HealthCheck:
                 await self._identify()
             status = await worker.engine.status()
             if not worker.alive:
-                await self._fleet.admit(worker, status.version)
+                await self._fleet.admit(worker)
         except Unreachable as error:
             self._failed(error)
             return

@@ -21,6 +21,8 @@ ADMIT_BELOW = 0.8
 SET_ASIDE_ABOVE = 0.95
 # A worker that is running less than this has time to spare for reading prompts again.
 UNDERUSED_BELOW = 0.15
+# Nothing waits for a worker that runs fewer requests. One alone could not show that a trainer has ended its step.
+WITNESSES = 2
 # While fewer turns than this follow another, there is nothing to keep, and nothing waits.
 LEAST_RETURNING = 0.1
 # With replies this many times as long as their prompt, a group gains more from several workers than from one cache.
@@ -47,12 +49,13 @@ class WorkerLoad(NamedTuple):
 
 
 class Room(NamedTuple):
-    """A KV cache, as one attempt would find it. All are in tokens."""
+    """A KV cache, as one attempt would find it. All but the last are in tokens."""
 
     limit: float  # 0 if it is unknown, and then nothing waits for it.
     kept: float  # For its residents.
     running: int
     needed: float  # By the attempt, with its likely reply and without what the cache has of its prompt.
+    requests: int = WITNESSES  # That are running.
 
 
 class Snapshot(NamedTuple):
@@ -101,7 +104,7 @@ def keeps_siblings_together(policy: Policy, prompt_tokens: int, likely_reply_tok
 def has_room(room: Room, returning: float) -> bool:
     if not room.limit or returning < LEAST_RETURNING or room.running < UNDERUSED_BELOW * room.limit:
         return True
-    return room.kept + room.needed <= ADMIT_BELOW * room.limit
+    return room.requests < WITNESSES or room.kept + room.needed <= ADMIT_BELOW * room.limit
 
 
 def share_of(capacity: int, elsewhere: int, shards: int) -> float:

@@ -148,7 +148,10 @@ class Scheduler:
         self._forget_ended(place)
         cache, turn_stats = self.residency.caches[place], self.turn_stats
         needed = cache.cost(lease.length, _blocks(lease)) + turn_stats.reply_tokens
-        return Room(limit, cache.tokens(turn_stats.returning), cache.running_tokens, needed)
+        room = Room(limit, cache.tokens(turn_stats.returning), cache.running_tokens, needed)
+        return (
+            room._replace(requests=cache.running) if self._fleet.workers[place.address].engine.has_abort_all else room
+        )
 
     def _has_room(self, lease: Lease, place: Place) -> bool:
         return policy.has_room(self._room(lease, place), self.turn_stats.returning)

@@ -3,13 +3,12 @@
 import math
 import time
 import uuid
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, Protocol
 
-from cachetools import LRUCache
 from msgspec import Struct
 
 from slime_router.engines.base import Engine, Kept, Load, Role, RuntimeConfig
@@ -40,13 +39,19 @@ def registration_of(flag: str) -> Registration:
     return Registration(url.strip(), frozen_model=name.strip() or None)
 
 
-class InFlight(NamedTuple):
-    """An attempt that a worker is running."""
+class Running(Protocol):
+    """An attempt on a worker."""
 
-    end: Callable[[str], None]  # Stops waiting for it, for the given reason.
-    recall: Callable[[], None]  # Has it sent again, which is no failure of its own.
     began: float
     watches_version: bool  # It must know soon when the worker's version changes.
+    is_running: bool
+    was_aborted: bool
+
+    def end(self, why: str) -> None:
+        """Stop waiting for it."""
+
+    def recall(self) -> None:
+        """Have it sent again, which is no failure of its own."""
 
 
 class Pace:
@@ -106,7 +111,7 @@ class Worker:
     wants_media_as_text: bool = False
     gives_spans: bool = False  # Its last reply said which tokens had which version.
 
-    attempts: dict[str, InFlight] = field(default_factory=dict)  # By rid.
+    attempts: dict[str, Running] = field(default_factory=dict)  # By rid.
     by_rank: Counter[int | None] = field(default_factory=Counter)
     elsewhere: int = 0  # In flight from other shards.
     reported_load: Load | None = None
@@ -115,8 +120,7 @@ class Worker:
     cached_tokens: int = 0  # Of those, as it has reported.
     _other_requests: int = 0
     rids: Rids = field(default_factory=Rids)
-    # For each salt, the version under which it was first sent: no KV under that salt is older.
-    salted_since: LRUCache[object, str] = field(default_factory=lambda: LRUCache(MAX_SALTS))
+    salted_since: OrderedDict[object, str] = field(default_factory=OrderedDict)
 
     @property
     def id(self) -> str:
@@ -158,17 +162,23 @@ class Worker:
     def load(self) -> int:
         return len(self.attempts) + self._other_requests + self.elsewhere
 
-    @contextmanager
-    def running(self, rid: str, attempt: InFlight, rank: int | None) -> Iterator[None]:
+    def begin(self, rid: str, attempt: Running, rank: int | None) -> None:
         self.attempts[rid] = attempt
         self.rids.add(rid)
         self.by_rank[rank] += 1
-        try:
-            yield
-        finally:
-            self.by_rank[rank] -= 1
-            self.rids.remove(rid)
-            del self.attempts[rid]
+
+    def end(self, rid: str, rank: int | None) -> None:
+        self.by_rank[rank] -= 1
+        self.rids.remove(rid)
+        del self.attempts[rid]
+
+    def first_version_under(self, salt: object, version: str) -> str:
+        """No KV under a salt is older than the version under which that salt was first sent."""
+        if salt in self.salted_since:
+            self.salted_since.move_to_end(salt)
+        elif len(self.salted_since) >= MAX_SALTS:
+            self.salted_since.popitem(last=False)
+        return self.salted_since.setdefault(salt, version)
 
     @contextmanager
     def occupied(self, rank: int | None = None) -> Iterator[None]:

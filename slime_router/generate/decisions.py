@@ -1,5 +1,6 @@
 """What a generation does after an abort or a failure. Nothing here has an effect."""
 
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -9,20 +10,25 @@ BACK_OFF_SECONDS = 0.05
 MAX_BACK_OFF_SECONDS = 1.0
 # A change of version explains an abort only if we heard of it this recently. Workers are asked every second.
 UPDATE_EXPLAINS_SECONDS = 1.5
+# The modes in which the caller gets a trainer's `abort_all` as its answer.
+ENDED_WITH_THE_STEP = ("auto", "return", "update")
 
 
 class Next(Enum):
+    DONE = auto()  # The worker has ended the reply.
     FINISH = auto()  # The tokens so far are a whole reply.
     RETURN = auto()  # Answer with an abort, and the tokens so far.
     RESUME = auto()  # Send the prompt and the tokens so far, with what is left of the budget.
     RESTART = auto()  # Send the prompt again, and drop the tokens so far.
+    GIVE_UP = auto()  # Answer with an error that the client's SDK tries again.
     ASK_WORKER = auto()  # Find out the abort's cause, and decide again.
 
 
 class Cause(Enum):
     UPDATE = auto()  # A pause, or new weights.
     END_OF_STEP = auto()  # A trainer wants its replies now.
-    ALONE = auto()  # No other request was aborted with it.
+    ALONE = auto()  # Other requests went on.
+    ONLY_ONE = auto()  # No other request was running, so nothing tells whether the step has ended.
 
 
 class Progress(NamedTuple):
@@ -36,6 +42,8 @@ class Progress(NamedTuple):
     is_streamed: bool = False  # Its client has the tokens so far.
     is_stopped: bool = False
     is_suspended: bool = False
+    takes_aborts: bool = True  # Its client would know a partial reply for what it is.
+    was_aborted_alone: bool = False  # It has been resumed after an abort as the only request.
 
 
 def how_to_go_on(progress: Progress) -> Next:
@@ -55,10 +63,13 @@ def after_abort(progress: Progress, aborts_left: int, cause: Cause | None = None
     if progress.is_complete and (progress.mode != "restart" or progress.has_one_version):
         return Next.FINISH
     if aborts_left <= 0:
-        return Next.RETURN
+        return Next.RETURN if progress.takes_aborts else Next.GIVE_UP
     if progress.mode in ("auto", "update") and cause is None:
         return Next.ASK_WORKER
-    if progress.mode in ("auto", "update") and cause is Cause.END_OF_STEP:
+    if progress.mode == "update" and cause is not Cause.UPDATE:
+        return Next.RETURN
+    is_second_time = cause is Cause.ONLY_ONE and progress.was_aborted_alone
+    if progress.mode == "auto" and (cause is Cause.END_OF_STEP or is_second_time):
         return Next.RETURN
     return how_to_go_on(progress)
 
@@ -86,6 +97,27 @@ def explains_abort(news: WorkerNews, aborted_at: float, *, began_paused: bool) -
     if began_paused and news.version_at <= news.resumed_at:
         return False  # That update was over before this attempt ran.
     return news.version_at > aborted_at - UPDATE_EXPLAINS_SECONDS
+
+
+class Tally(NamedTuple):
+    """What became of the requests that one worker was running when the first of them was aborted."""
+
+    aborted: int
+    going_on: int = 0  # Those that were there well before, and still run.
+    unclear: int = 0  # Those that may have arrived after the abort, or ended before it.
+
+    @property
+    def all_aborted(self) -> bool:
+        return not self.going_on and self.unclear < self.aborted
+
+
+def cause_among(own: Tally, others: Iterable[Tally]) -> Cause:
+    """For an abort that no update explains, given the tally of its own worker and those of the others."""
+    if not own.all_aborted:
+        return Cause.ALONE
+    if own.aborted > 1 or any(other.all_aborted for other in others):
+        return Cause.END_OF_STEP
+    return Cause.ONLY_ONE
 
 
 def back_off_seconds(fruitless_attempts: int) -> float:

@@ -15,17 +15,16 @@ from slime_router.errors import RouterError
 from slime_router.fleet.events import Event
 from slime_router.fleet.policy import Place
 from slime_router.fleet.worker import Registration
-from slime_router.generate.execute import Execution
-from slime_router.generate.job import Job
-from slime_router.generate.output import Output
-from slime_router.generate.prepare import EMPTY_PROMPT
-from slime_router.generate.prepared import Prepared
-from slime_router.generate.reading import OnOutput
+from slime_router.generate.loop import Generation
+from slime_router.generate.matching import EMPTY_PROMPT
+from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ModelFiles, ServedModel
 from slime_router.generate.workers_parser import parse_on_worker
 from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, Json, TextPrompt
-from slime_router.pacing import Pacer
+from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout
+from slime_router.rollouts.rollouts import Rollouts
+from slime_router.rollouts.turns import Turns
 from slime_router.text.conversation import Conversation
 from slime_router.text.ids import parse_many_ids
 
@@ -35,32 +34,54 @@ COUNTED = ("requests", "prompt_tokens", "cached_tokens", "sampled_tokens")
 
 
 class FrozenModel:
-    def __init__(self, name: str, config: Config, files: ModelFiles, pacer: Pacer) -> None:
+    """A session's settings are for the policy. But calls to this model end with its episode, and can let it down."""
+
+    def __init__(self, name: str, served: ServedModel, rollouts: Rollouts, turns: Turns) -> None:
         self.name = name
-        self.served = ServedModel(config, files, None, pacer)
-        self._pacer = pacer
+        self.served = served
+        self._rollouts = rollouts
+        self._turns = turns
         self._places: LRUCache[str, Place] = LRUCache(MAX_REMEMBERED_SESSIONS)  # Where each session's KV is.
 
-    async def generate(self, job: Job, on_output: OnOutput | None = None) -> Output:
-        prepared = await self._prepare(job.request)
-        job.request = prepared.request
-        execution = Execution(self.served, job, prepared, on_output)
-        await execution.run()
-        output = execution.output
-        if execution.route and job.request.session:
-            self._places[job.request.session] = execution.route.place
+    async def match(self, request: GenerationRequest, pins: Pins) -> Prompt:
+        episode = None
+        if request.session and not request.is_scoring:
+            episode = await self._rollouts.loader.pin(request.session, pins)
+        try:
+            return await self._prompt(request, None if episode is None or episode.finished else episode)
+        except RouterError as error:
+            await self._note(episode, error)
+            raise
+
+    def sibling(self, prompt: Prompt, request: GenerationRequest, pins: Pins) -> Prompt:
+        return dataclasses.replace(prompt, request=request)
+
+    async def record(self, generation: Generation) -> None:
+        output, episode = generation.output, generation.prompt.episode
+        if generation.route and generation.request.session:
+            self._places[generation.request.session] = generation.route.place
         if output.parser and output.parser.needs_worker:
             await parse_on_worker(self.served.fleet, output)
         counts = 1, output.prompt_tokens or output.prompt_length, output.cached_tokens or 0, len(output.ids)
         self.served.stats.update(dict(zip(COUNTED, counts, strict=True)))
-        return output
+        output.rollout = episode.id if episode else 0
+        if episode and episode.setback != "overflow":
+            was_let_down = output.finish_type == "abort" and not generation.client_left
+            await self._turns.note_setback(episode, "infrastructure" if was_let_down else "")
+
+    async def note_error(self, prompt: Prompt, error: RouterError) -> None:
+        await self._note(prompt.episode, error)
+
+    async def _note(self, episode: Rollout | None, error: RouterError) -> None:
+        if episode and error.status >= 500:
+            await self._turns.note_setback(episode, "infrastructure")
 
     async def conversation(self, request: GenerationRequest) -> Conversation:
         assert isinstance(request.prompt, ChatPrompt)
         model = await self.served.chat_model(with_tools=bool(request.prompt.tools))
         return Conversation(request, model, Forest(), None, append=False)
 
-    async def _prepare(self, request: GenerationRequest) -> Prepared:
+    async def _prompt(self, request: GenerationRequest, episode: Rollout | None) -> Prompt:
         """As the first turn of a rollout that is kept nowhere."""
         served, text, conversation = self.served, "", None
         if not served.is_loaded:
@@ -70,7 +91,7 @@ class FrozenModel:
         served.tokenizer.check_size(request.prompt_size, served.most_tokens)
         match request.prompt:
             case IdsPrompt(spelled):
-                ids = await parse_many_ids(spelled, served.model.vocab_size, self._pacer)
+                ids = await parse_many_ids(spelled, served.model.vocab_size, served.fleet.network.pacer)
             case TextPrompt(text):
                 ids, _ = await served.tokenizer.prompt(text)
             case _:
@@ -83,9 +104,10 @@ class FrozenModel:
         if request.on_abort == "auto":  # No trainer ends its step at these workers.
             request = structs.replace(request, on_abort="resume")
         rollout = Rollout(0, request.session)
-        return Prepared(
+        return Prompt(
             request.without_prompt(),
             rollout,
+            episode,
             PendingTurn(rollout, 0, context=ids),
             served.model,
             [spell_packed(ids)],
@@ -101,11 +123,12 @@ class FrozenModel:
 class Models:
     """The policy, and the frozen models by name. A name stays frozen without workers, or its calls would train."""
 
-    def __init__(self, config: Config, policy: ServedModel, pacer: Pacer) -> None:
+    def __init__(self, config: Config, policy: ServedModel, rollouts: Rollouts, turns: Turns) -> None:
         self.policy = policy
         self.frozen: dict[str, FrozenModel] = {}
         policy.other_models = self.frozen
-        self._pacer = pacer
+        self._rollouts = rollouts
+        self._turns = turns
         self._changing = asyncio.Lock()
         self._config = dataclasses.replace(
             config,
@@ -138,7 +161,9 @@ class Models:
             if not earlier and self.policy.is_loaded and name in self.policy.names:
                 raise RouterError(f"{name!r} is what the policy is called, so a frozen model needs another name")
             config = dataclasses.replace(self._config, hf_checkpoint=hf_checkpoint)
-            model = FrozenModel(name, config, await asyncio.to_thread(ModelFiles.read, config), self._pacer)
+            files = await asyncio.to_thread(ModelFiles.read, config)
+            served = ServedModel(config, files, None, self.policy.fleet.network.pacer)
+            model = FrozenModel(name, served, self._rollouts, self._turns)
             model.served.fleet.events.on_change = self._pass_on
             self.frozen[name] = model
             if earlier:

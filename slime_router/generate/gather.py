@@ -1,16 +1,16 @@
 """Adding one attempt's chunks to a generation's output, and working out which weights sampled them."""
 
-from typing import Any, Self
+from typing import Any
 
 from msgspec.structs import replace
 
-from slime_router.generate.output import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, MaskedSpan, Output
-from slime_router.generation import Chunk, Column, Finish, Original, VersionSpan, WorkerRequest
+from slime_router.generate.output import MaskedSpan, Output, Sent
+from slime_router.generation import Chunk, Column, Finish, Original, Unparsed, VersionSpan, WorkerRequest
 from slime_router.versions import Versions
 
 
 class Gatherer:
-    """However its `with` block ends, the output then has a version for every token that arrived."""
+    """Once it is closed, the output has a version for every token that arrived."""
 
     def __init__(
         self, output: Output, request: WorkerRequest, version: str, kv_version: str, versions: Versions
@@ -19,7 +19,9 @@ class Gatherer:
 
         `kv_version` is the oldest whose KV the request could find there.
         """
-        self._output = output
+        self.output = output
+        output.finish = None
+        self._unparsed: Unparsed | None = None
         self._request = request
         self._version = version
         self._kv_version = kv_version
@@ -32,12 +34,11 @@ class Gatherer:
         self._original: Original | None = None
         self._text_before = len(output.decoded) if self._base else 0
 
-    def __enter__(self) -> Self:
-        self._output.finish = None
-        return self
-
-    def add(self, chunk: Chunk) -> None:
-        output = self._output
+    def add(self, chunk: Chunk | Unparsed) -> None:
+        if isinstance(chunk, Unparsed):
+            self._unparsed = chunk
+            return
+        output = self.output
         if not output.ids and chunk.text:
             output.decoded.begins_as(chunk.text)
         self._add_tokens(chunk)
@@ -53,17 +54,26 @@ class Gatherer:
             found = output.decoded.first_stop(across=self._text_before)  # Which the worker cannot see.
         if found:
             output.end_at(found)
+        if output.model.placeholder_ids:
+            output.end_before_placeholder(len(output.ids) - len(chunk.ids))
+        if chunk.was_relayed:
+            output.relayed = Sent(len(output.ids), output.verbatim_chars)
+
+    def catch_up(self) -> None:
+        """With the events that the client has, and that the engine had not parsed when the attempt broke off."""
+        for chunk in self._unparsed.parse() if self._unparsed else ():
+            self.add(chunk)
 
     def _finish(self, chunk: Chunk) -> Finish | None:
         """Not every engine names the end token that it stopped at."""
-        output = self._output
+        output = self.output
         is_unnamed = chunk.original is None and chunk.finish == Finish("stop")
         if is_unnamed and self.count and output.request.sampling.stops_at(output.ids[-1], output.model.stop_ids):
             return Finish("stop", output.ids[-1])
         return chunk.finish
 
     def _add_tokens(self, chunk: Chunk) -> None:
-        output = self._output
+        output = self.output
         start = len(output.ids)
         output.ids += chunk.ids
         self.count += len(chunk.ids)
@@ -71,19 +81,12 @@ class Gatherer:
         output.logprobs += [None] * (len(output.ids) - len(output.logprobs))
         if chunk.misaligned:
             output.masked.append(MaskedSpan("misaligned_logprobs", start, len(output.ids)))
-        columns = dict(chunk.original.columns) if chunk.original else {}
-        if chunk.top_logprobs:
-            columns[TOP_LOGPROBS] = Column(chunk.top_logprobs, required=True)
-        if chunk.top_p:
-            columns[TOP_P] = Column(chunk.top_p, required=True)
-        if chunk.top_p_logprobs:
-            columns[TOP_P_LOGPROBS] = Column(chunk.top_p_logprobs, required=True)
-        for name, (values, required) in columns.items():
+        for name, (values, required) in chunk.columns.items():
             self._write_last(output.columns.setdefault(name, Column([], required)).values, values)
 
     def _write_last(self, column: list[Any], values: list[Any]) -> None:
         """Make `values` the entries of the last tokens, unless that would leave a gap before them."""
-        first = len(self._output.ids) - len(values)
+        first = len(self.output.ids) - len(values)
         if values and self._base <= first <= len(column):
             column[first:] = values
 
@@ -92,7 +95,7 @@ class Gatherer:
         if chunk.began_under and not self._sightings:
             self._version = chunk.began_under
         now = chunk.version or self._version
-        self._output.version = now
+        self.output.version = now
         if chunk.ids:
             version, through = self._versions.between(self._version, now)
             _append(self._sightings, VersionSpan(version, self.count - len(chunk.ids), self.count, through))
@@ -109,7 +112,7 @@ class Gatherer:
             self._cached_tokens = chunk.cached_tokens
         if self._base:
             return
-        output = self._output
+        output = self.output
         output.prompt_ids = chunk.prompt_ids or output.prompt_ids
         output.media_places = chunk.media_places or output.media_places
         if chunk.prompt_scores is not None:
@@ -120,7 +123,7 @@ class Gatherer:
 
     def _note_original(self, chunk: Chunk) -> None:
         """The one rule for passing bytes straight through: both edges speak one dialect, and it is a single attempt."""
-        output, original = self._output, chunk.original
+        output, original = self.output, chunk.original
         output.verbatim = None
         output.workers_text = None
         if not self._base and not self._request.stream:
@@ -135,8 +138,8 @@ class Gatherer:
             output.verbatim = original.body
             output.verbatim_chars += len(chunk.text or "")
 
-    def __exit__(self, *error: object) -> None:
-        output, last = self._output, self._last
+    def close(self) -> None:
+        output, last = self.output, self._last
         if last is None or not self.count:
             return
         total = len(output.ids)
@@ -161,12 +164,12 @@ class Gatherer:
         if _cover(last.spans, self.count):
             return last.spans
         if not self._request.stream:
-            self._output.masked.append(MaskedSpan("unknown_version", self._base, len(self._output.ids)))
+            self.output.masked.append(MaskedSpan("unknown_version", self._base, len(self.output.ids)))
         return self._sightings
 
     def _add_experts(self, rows: bytes, start: int) -> None:
         """There is a row for each position but the last."""
-        output = self._output
+        output = self.output
         dropped = self._base + self.count - len(output.ids)  # Tokens beyond a stop string.
         end = self._request.length + self.count - 1
         if dropped:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from slime_router.generation import (
+    TOP_P,
     Column,
     Finish,
     GenerationRequest,
@@ -20,10 +21,12 @@ from slime_router.text.model import Model
 from slime_router.text.parser import ReplyParser
 from slime_router.text.reply_text import FoundStop, ReplyText
 
-# The columns that every engine has in one form. Any other has the name that its engine gave it.
-TOP_LOGPROBS = "top logprobs"
-TOP_P = "top-p sets"
-TOP_P_LOGPROBS = "logprobs within the top-p sets"
+
+class Sent(NamedTuple):
+    """How much of an output the client of an incremental stream has."""
+
+    tokens: int = 0
+    chars: int = 0
 
 
 class MaskedSpan(NamedTuple):
@@ -59,7 +62,9 @@ class Output:
         self.columns: dict[str, Column] = {}  # Each is about the first tokens, as many as it has entries.
         self.spans: list[VersionSpan] = []
         self.adapter_load = 0  # As `Adapters.load_of` gave it for the first attempt.
+        self.version_was_told = False  # A worker could not say which weights it had.
         self.masked: list[MaskedSpan] = []
+        self.left_out = 0  # How many tokens were dropped from a placeholder on.
         self.finish: Finish | None = None
 
         # As the worker reported them.
@@ -76,6 +81,7 @@ class Output:
         self.originals: list[Original] = []  # The last of each attempt.
         self.verbatim: bytes | None = None  # The worker's latest bytes, while they can go to the client as they are.
         self.verbatim_chars = 0  # How much text those have held, if they are increments.
+        self.relayed = Sent()  # What the client got straight from the worker.
         self.workers_text: str | None = None  # While one whole reply is all there is.
         self.decoded = ReplyText(self.ids, request.sampling, model.encoder.vocabulary)
 
@@ -138,14 +144,27 @@ class Output:
         self.workers_text = None
 
     def end_at(self, found: FoundStop) -> None:
-        del self.ids[found.tokens :]
-        del self.logprobs[found.tokens :]
-        for column in self.columns.values():
-            del column.values[found.tokens :]
-        self.spans = [span for span in self.spans if span.start < found.tokens]
-        if self.spans:
-            self.spans[-1].end = min(self.spans[-1].end, found.tokens)
+        self._keep(found.tokens)
         self.end_as(Finish("stop", found.stop))
+
+    def end_before_placeholder(self, start: int) -> None:
+        """A token that stands for an image has none behind it when it is sampled. A trainer would crash on that."""
+        for at in range(max(start, 0), len(self.ids)):
+            if self.ids[at] in self.model.placeholder_ids:
+                self.left_out = len(self.ids) - at
+                self._keep(at)
+                self.decoded.begin_again()
+                self.end_as(Finish("length"))
+                return
+
+    def _keep(self, tokens: int) -> None:
+        del self.ids[tokens:]
+        del self.logprobs[tokens:]
+        for column in self.columns.values():
+            del column.values[tokens:]
+        self.spans = [span for span in self.spans if span.start < tokens]
+        if self.spans:
+            self.spans[-1].end = min(self.spans[-1].end, tokens)
 
     def _own_end(self) -> FoundStop | Finish | None:
         if not self.ids:

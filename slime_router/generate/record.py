@@ -2,26 +2,26 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
-import numpy as np
 
 from radix import experts
+from radix.columns import pack_column
 from radix.pending import PendingTurn
 from radix.spelling import Alignment, spell_ids
 from radix.trajectory import flatten, unexpanded_ids
-from radix.turn import Span, pack_ids, pack_logprobs, unpack_ids
-from slime_router.generate.execute import Execution
-from slime_router.generate.output import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, MaskedSpan, Output
-from slime_router.generate.prepare import search_for
-from slime_router.generate.prepared import Prepared
-from slime_router.generation import GenerationRequest, LogprobsMode
+from radix.turn import Column, Span, pack_ids, pack_logprobs, unpack_ids
+from slime_router.generate.loop import Generation
+from slime_router.generate.matching import search_for
+from slime_router.generate.output import MaskedSpan, Output
+from slime_router.generate.prompt import Prompt
+from slime_router.generate.served_model import ServedModel
+from slime_router.generation import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, GenerationRequest, LogprobsMode
+from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import State
 from slime_router.rollouts.rollouts import Rollouts
+from slime_router.rollouts.training import constraint_on
 from slime_router.rollouts.turns import Begun, Turns
 from slime_router.text.ids import parse_ids
 
@@ -33,99 +33,95 @@ HIGHEST_LOGPROB = 1e-3
 ANY_ID = 2**32
 
 
-class Circumstances(NamedTuple):
-    is_choice: bool  # It is one of several replies to a single call.
-    client_left: bool
-
-
 class Recorder:
-    def __init__(self, rollouts: Rollouts, turns: Turns, *, accepts_raw: bool) -> None:
-        self._accepts_raw = accepts_raw
+    def __init__(self, served: ServedModel, rollouts: Rollouts, turns: Turns) -> None:
+        self._served = served
+        self._accepts_raw = served.fleet.config.accept_raw_logprobs
         self._turns = turns
+        self._cache = rollouts.cache
         self._forest = rollouts.forest
         self._versions = rollouts.versions
         self._stats = rollouts.stats
 
-    async def record(self, execution: Execution, prepared: Prepared, circumstances: Circumstances) -> None:
+    async def record(self, generation: Generation) -> None:
         """Also leaves in the output the routed experts that the client asked for."""
-        output, request = execution.output, prepared.request
+        output, request, prompt = generation.output, generation.request, generation.prompt
         if request.is_scoring:
             self._stats["unrecorded.scoring"] += 1
         elif not output.ids:
             self._stats["unrecorded.no_tokens"] += 1
         elif not request.media:
-            await self._record(execution, prepared, (prepared.rollout, prepared.pending), circumstances)
+            await self._record(generation, (prompt.rollout, prompt.pending))
         elif output.prompt_ids:
-            with self._as_processed(prepared, output.prompt_ids) as begun:
-                await self._record(execution, prepared, begun, circumstances)
+            with Pins(self._cache) as pins:
+                await self._record(generation, self._as_processed(prompt, output.prompt_ids, pins))
         else:
             self._stats["unrecorded.no_prompt_ids"] += 1
             logger.warning("rid=%s: not recorded: the worker did not return the prompt's ids", request.rid)
 
-    @contextmanager
-    def _as_processed(self, prepared: Prepared, ids: list[int]) -> Iterator[Begun]:
+    def _as_processed(self, prompt: Prompt, ids: list[int], pins: Pins) -> Begun:
         """With media, the worker makes its own prompt ids. The turn is linked by those."""
-        request, sent = prepared.request, prepared.pending
+        request, sent = prompt.request, prompt.pending
         # Ids with their placeholders unexpanded match no recorded turn, though the processed ones may.
         is_linked = (request.as_text or sent.parent) and flatten(sent.path()).ids.tolist() == ids[: sent.reused]
-        if is_linked or prepared.rollout.state is State.DELETED:
+        if is_linked or prompt.rollout.state is State.DELETED:
             sent.context = pack_ids(ids[sent.reused :])
             sent.spelled_context = b""
-            yield prepared.rollout, sent
-            return
+            return prompt.rollout, sent
         match = self._forest.by_ids.find_one(spell_ids(ids), search_for(request))
         if match and match.cached.tree.indexing == "loading":
             match = None
-        with self._turns.begin(request.session, match, prepared.rollout) as (rollout, pending):
-            pending.context = pack_ids(ids[pending.reused :])
-            pending.fork = "retokenized" if sent.parent else ""
-            pending.judge_link(self._forest.vocabulary)
-            yield rollout, pending
+        rollout, pending = self._turns.begin(request.session, match, prompt.rollout, pins)
+        pending.context = pack_ids(ids[pending.reused :])
+        pending.fork = "retokenized" if sent.parent else ""
+        pending.judge_link(self._forest.vocabulary)
+        return rollout, pending
 
-    async def _record(
-        self, execution: Execution, prepared: Prepared, begun: Begun, circumstances: Circumstances
-    ) -> None:
-        assert execution.route is not None
+    async def _record(self, generation: Generation, begun: Begun) -> None:
+        assert generation.route is not None
         rollout, pending = begun
-        output, place = execution.output, execution.route.place
+        output, prompt, place = generation.output, generation.prompt, generation.route.place
         request = output.request
         sound = _sound_tokens(output)
         logprobs, mode = _sampled_with(output)
         logprobs = self._masked(request, logprobs, _masked_spans(output, logprobs, sound, pending.length))
         alignment = self._align(output, sound)
-        extras = _replay_fields(output)
-        flags = request.flags
+        extras: dict[str, Any] = {}
+        flags = request.flags + request.sampling.constraints
         if mode == "raw" and request.sampling.reshapes_logits and not self._accepts_raw:
             flags += ("raw_logprobs",)
-        if prepared.conversation:
+        if prompt.conversation:
             if output.parsed().malformed:
                 flags += ("malformed_call",)
-            named = prepared.conversation.name_reply(output.text, output.parsed(), alignment.text)
+            named = prompt.conversation.name_reply(output.text, output.parsed(), alignment.text)
             extras["tag"], extras["note"], output.name = named
-        if circumstances.client_left and output.finish_type == "abort":
+        if generation.client_left and output.finish_type == "abort":
             flags += ("client_left",)
         if request.media:
-            extras["own_unexpanded"] = self._unexpanded(prepared, pending)
+            extras["own_unexpanded"] = self._unexpanded(prompt, pending)
         if output.experts:
-            extras["experts"] = self._new_experts(prepared, output, pending.length + len(output.ids) - 1)
-            extras["experts_start"] = prepared.known_experts
+            extras["experts"] = self._new_experts(prompt, output, pending.length + len(output.ids) - 1)
+            extras["experts_start"] = prompt.known_experts
         turn = pending.turn(
             id=self._turns.clock.next(),
             sampled=pack_ids(output.ids),
             logprobs=pack_logprobs(logprobs),
-            spans=self._spans(output, execution.epoch),
+            spans=self._spans(output, generation.epoch),
             shown=alignment.shown,
             finish=output.finish_type,
             params=msgspec.json.encode(request.sampling.values),
             logprobs_mode=mode,
-            layers=prepared.model.layers,
+            layers=prompt.model.layers,
             worker=place.address,
             rank=place.rank,
             adapter=request.adapter,
             media=request.media,
-            choice=circumstances.is_choice,
+            choice=generation.is_choice,
             retry=request.is_retry,
             model=request.caller.model,
+            names_another_model=not request.adapter and not self._served.is_own_name(request.caller.model),
+            version_was_told=output.version_was_told,
+            columns=_columns(output) if output.columns else None,
             agent=request.caller.agent,
             flags=tuple(dict.fromkeys(flags)),
             **extras,
@@ -134,6 +130,8 @@ class Recorder:
         if recorded_in is not None:
             output.rollout = recorded_in.id
             self._count(pending, turn.length)
+            if flags and (constraint := constraint_on(turn, recorded_in)):
+                self._stats[f"tokens_masked.{constraint}"] += turn.length
 
     def _masked(self, request: GenerationRequest, logprobs: list[Any], spans: list[MaskedSpan]) -> list[float]:
         """The logprobs, with NaN for each token in a span. A token is counted under its first cause."""
@@ -179,9 +177,9 @@ class Recorder:
             return vocabulary.align_first(ids, sound, shown.hides_specials, shown.strips_space)
         return alignment
 
-    def _unexpanded(self, prepared: Prepared, pending: PendingTurn) -> bytes:
+    def _unexpanded(self, prompt: Prompt, pending: PendingTurn) -> bytes:
         """The turn's context as it was sent, if the worker has expanded placeholders in it."""
-        sent = parse_ids(b"".join(prepared.ids), ANY_ID)
+        sent = parse_ids(b"".join(prompt.ids), ANY_ID)
         known = unexpanded_ids(pending.path())
         if sent == known + pending.context:
             return b""
@@ -191,14 +189,14 @@ class Recorder:
         text, known_text = (self._forest.vocabulary.spell(unpack_ids(ids)) for ids in (sent, known))
         if not text.startswith(known_text):
             return b""
-        return prepared.model.encoder.encode_after(text[len(known_text) :])
+        return prompt.model.encoder.encode_after(text[len(known_text) :])
 
-    def _new_experts(self, prepared: Prepared, output: Output, end: int) -> bytes:
+    def _new_experts(self, prompt: Prompt, output: Output, end: int) -> bytes:
         """The rows of routed experts that are not recorded yet, up to position `end`."""
-        fetched, wanted, known = output.experts, output.request.experts_start, prepared.known_experts
+        fetched, wanted, known = output.experts, output.request.experts_start, prompt.known_experts
         if wanted is None or end <= known:
             return b""
-        size = experts.row_bytes(prepared.ancestors[-1][0]) if known else len(fetched) // end
+        size = experts.row_bytes(prompt.ancestors[-1][0]) if known else len(fetched) // end
         if known and len(fetched) == size * end:
             fetched = fetched[size * known :]  # A worker that always sends all rows.
         elif len(fetched) != size * (end - known):
@@ -207,7 +205,7 @@ class Recorder:
             return b""
         elif wanted == known:
             return fetched
-        earlier = experts.rows_between(prepared.ancestors, wanted, known)
+        earlier = experts.rows_between(prompt.ancestors, wanted, known)
         output.replace_experts(b"".join([*earlier, memoryview(fetched)[max(wanted - known, 0) * size :]]))
         return fetched
 
@@ -242,19 +240,17 @@ def _sampled_with(output: Output) -> tuple[list[Any], LogprobsMode]:
     return output.logprobs, output.logprobs_mode
 
 
-def _replay_fields(output: Output) -> dict[str, Any]:
-    """A turn's sampling masks and likeliest tokens."""
-    fields = {}
+def _columns(output: Output) -> dict[str, Column] | None:
+    """The per-token fields that are recorded, under the names that a row gives them."""
+    columns = {}
     top_p, top = output.whole_column(TOP_P), output.whole_column(TOP_LOGPROBS)
     if top_p:
-        fields["top_p_ids"] = pack_ids(list(chain.from_iterable(top_p)))
-        fields["top_p_offsets"] = pack_ids([0, *accumulate(map(len, top_p))])
+        columns["top_p_token_ids"] = pack_column(top_p, "<u4")
     if top and any(top):
-        width, empty = max(map(len, top)), (math.nan, 0)
-        known = ([pair for pair in place if None not in pair] for place in top)
-        logprobs, ids = zip(*(pair for place in known for pair in (place + [empty] * width)[:width]), strict=True)
-        fields["top_ids"], fields["top_logprobs"] = pack_ids(ids), np.array(logprobs, "<f4").tobytes()
-    return fields
+        known = [[pair for pair in place if None not in pair] for place in top]
+        columns["top_ids"] = pack_column([[token for _, token in place] for place in known], "<u4")
+        columns["top_logp"] = pack_column([[logprob for logprob, _ in place] for place in known], "<f4")
+    return columns or None
 
 
 def _sound_tokens(output: Output) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Container
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,17 +18,18 @@ from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.routes import NO_WORKERS
 from slime_router.fleet.scheduler import Scheduler
 from slime_router.fleet.worker import Worker
-from slime_router.generate.sentinels import Sentinels
+from slime_router.generate.witnesses import Witnesses
 from slime_router.pacing import Pacer
 from slime_router.rollouts.rollouts import Rollouts
+from slime_router.rollouts.training import POLICY
 from slime_router.stats import Stats
 from slime_router.text.conversation import ChatModel
-from slime_router.text.identity import Identity, is_same_model
+from slime_router.text.identity import Identity, is_same_model, short_name
 from slime_router.text.model import Model, load_model
 from slime_router.text.parser import ReplyParsers, WorkersParsers
 from slime_router.text.template import ChatTemplate, read_template
 from slime_router.text.tokenizer import Tokenizer
-from slime_router.versions import DEFAULT, Versions
+from slime_router.versions import Versions
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class ServedModel:
         self.other_models: Container[str] = ()  # Their names, which are no adapter's.
         self._names: set[str] = set()  # As an `Identity` has them, of the workers that were admitted.
         self.scheduler = Scheduler(self.fleet, self.stats)
-        self.sentinels = Sentinels(self.fleet)
+        self.witnesses = Witnesses(self.fleet)
         self._not_adapters: TTLCache[str, None] = TTLCache(MAX_MODEL_NAMES, NOT_AN_ADAPTER_SECONDS)
         self._config = config
         self._pacer = pacer
@@ -109,15 +111,28 @@ class ServedModel:
         """The LoRA adapter that a model name asks for, alone or as `base:adapter`. A name may hold colons itself."""
         if not model or model in self.other_models or model in self.names:
             return ""
-        loaded = self.fleet.versions.adapters.loaded
-        may_be_new = model not in loaded and model not in self._not_adapters
-        if may_be_new and any(worker.adapters is not None for worker in self.fleet.workers.values()):
+        adapters = self.fleet.versions.adapters
+        if model not in adapters.loaded and model not in self._not_adapters and self._lists_adapters:
             await self.fleet.refresh()
             self._not_adapters[model] = None
-        if model in loaded:
+        if model in adapters.loaded or model in adapters.unloaded:
             return model
         base = next((name for name in self.names if model.startswith(f"{name}:")), model.partition(":")[0])
         return model[len(base) + 1 :].strip()
+
+    @property
+    def _lists_adapters(self) -> bool:
+        return any(worker.adapters is not None for worker in self.fleet.workers.values())
+
+    async def require_adapter(self, name: str) -> None:
+        """For one that was unloaded. Workers that do not list theirs are left to say so themselves."""
+        if self._lists_adapters:
+            await self.fleet.refresh()
+            if name in self.fleet.versions.adapters.unloaded:
+                raise RouterError(f"the adapter {name!r:.200} has been unloaded: load it again, or name another", 503)
+
+    def is_own_name(self, name: str) -> bool:
+        return name in ("", POLICY) or name in self.names or short_name(name) in self._names
 
     @property
     def most_tokens(self) -> int | None:
@@ -163,29 +178,29 @@ class ServedModel:
         parsers = ReplyParsers(model, template, self._config.reply_format, theirs)
         return ChatModel(template, parsers, end_tokens, sees_images=model.sees_images and template.shows_images)
 
-    async def meet(self, worker: Worker, version: str | None) -> None:
+    async def meet(self, worker: Worker) -> None:
         """For a worker that is joining."""
         if self._loaded is None:
             async with self._loading:
                 if self._loaded is None:
                     await self._take_from(worker)
-        await self._require_this_model(worker, version)
+        await self._require_this_model(worker)
         if self._loaded:
             await self._compare_tokenizers(worker)
 
-    async def _require_this_model(self, worker: Worker, version: str | None) -> None:
+    async def _require_this_model(self, worker: Worker) -> None:
         theirs = await asyncio.to_thread(Identity.of, worker.config.model_names)
         others = [one for one in self.fleet.workers.values() if one is not worker and one.serves_the_model]
+        if worker.serves_the_model is not True and not theirs.names & self._names:
+            await self._learn_names([one for one in others if one.alive])
         worker.serves_the_model = is_same_model(
             theirs,
             Identity(frozenset(self._names), self.model.shape if self._loaded else {}),
-            has_version=version not in (None, DEFAULT),
             was_admitted=worker.serves_the_model is True,
             is_first=worker.serves_the_model is None and not any(one.alive or not one.failures for one in others),
         )
         if worker.serves_the_model:
-            if len(self._names) < MAX_MODEL_NAMES:
-                self._names |= theirs.names
+            self._add_names(theirs)
             return
         ours = next((one.config.model_path for one in others), None) or (self.model.name if self._loaded else "")
         raise OtherModel(
@@ -193,6 +208,17 @@ class ServedModel:
             f'Add another model as a frozen one: POST /workers {{"url": "{worker.url}", "frozen_model": "NAME"}}, or '
             f"--worker-urls NAME={worker.url}. If it is the same model, give it the same --served-model-name"
         )
+
+    async def _learn_names(self, workers: list[Worker]) -> None:
+        """A worker that loads weights from a folder takes that folder's name, and so may one that joins later."""
+        for worker in workers[:1]:
+            with suppress(Unreachable):  # Its checks will say so.
+                names = (await worker.engine.read_config()).model_names
+                self._add_names(await asyncio.to_thread(Identity.of, names))
+
+    def _add_names(self, identity: Identity) -> None:
+        if len(self._names) < MAX_MODEL_NAMES:
+            self._names |= identity.names
 
     async def _take_from(self, worker: Worker) -> None:
         reasons = []

@@ -16,8 +16,9 @@ from radix.trajectory import flatten
 from radix.turn import Turn, pack_ids
 from slime_router.errors import BadParameter, RouterError
 from slime_router.generate.frozen import FrozenModel, Models
-from slime_router.generate.job import Job
+from slime_router.generate.loop import Generation, InFlight
 from slime_router.generation import MINUS_INFINITY, PROBE_PREFIX, GenerationRequest, IdsPrompt, Sampling, Score, new_rid
+from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout, State, TurnScores
 from slime_router.rollouts.records import ScoresRecord
 from slime_router.rollouts.rollouts import Rollouts
@@ -68,8 +69,8 @@ class Teaching:
         if 0 <= most < top_k:
             raise BadParameter("teacher_top_k", f"is over the {most} that its workers give: raise their --max-logprobs")
         theirs, ours = teacher.served.model, self._models.policy.model
-        if self._alike.get(name) is not theirs and theirs.encoder.vocabulary.pieces != ours.encoder.vocabulary.pieces:
-            raise BadParameter("teacher", f"has the vocabulary of {theirs.name}, which is not that of {ours.name}")
+        if self._alike.get(name) is not theirs:
+            _require_vocabulary(theirs, ours)
         self._alike[name] = theirs
         return teacher
 
@@ -128,20 +129,24 @@ class Teaching:
             session=str(rollout.labels.group_id or rollout.id),  # A group shares its prompt, so it shares a worker.
             prompt_logprobs=rollout.setup.teacher_top_k,
             scores_after=first - 1,
+            is_scoring=True,
         )
+        generation = Generation(request, teacher, InFlight())
         try:
-            scores = (await teacher.generate(Job(request))).prompt_scores or []
+            await generation.run(Pins(self._rollouts.cache))
         except RouterError as error:
             if error.status != 400:
                 raise
             await self._give_up_on(rollout, path[-1][0], error)  # It may yet take the shorter prompts before.
             return True
+        scores = generation.output.prompt_scores or []
         if len(scores) < len(ids) - first:
             raise RouterError("its worker did not score every token", 502)
+        vocab_size = len(self._rollouts.forest.vocabulary.pieces)
         for turn, kept in turns:
             start = len(scores) - (len(ids) - turn.start)
             own = scores[start : start + kept]
-            await self._commit(rollout, turn, _packed(own, rollout.setup.teacher_top_k))
+            await self._commit(rollout, turn, _packed(own, rollout.setup.teacher_top_k, vocab_size))
         return True
 
     async def _give_up_on(self, rollout: Rollout, turn: Turn, error: RouterError) -> None:
@@ -155,6 +160,17 @@ class Teaching:
                 await self._rollouts.commit(rollout, ScoresRecord(turn.id, scores))
 
 
+def _require_vocabulary(teacher: Model, policy: Model) -> None:
+    """The teacher may have more tokens, after all of the policy's."""
+    theirs, ours = teacher.encoder.vocabulary.pieces, policy.encoder.vocabulary.pieces
+    if theirs[: len(ours)] == ours:
+        return
+    token = next(token for token, piece in enumerate(ours) if theirs[token : token + 1] != (piece,))
+    there = repr(theirs[token].decode(errors="replace")) if token < len(theirs) else "missing"
+    difference = f"token {token} is {ours[token].decode(errors='replace')!r} for the policy, and {there} for it"
+    raise BadParameter("teacher", f"has the vocabulary of {teacher.name}, and not that of {policy.name}: {difference}")
+
+
 def _needed_tokens(rollout: Rollout) -> dict[int, int]:
     """By turn, for those that end no row: how many of its tokens any row has. A hidden tail may be in none."""
     needed = {turn.parent: 0 for turn in rollout.turns.values() if turn.link == "whole"}
@@ -164,13 +180,14 @@ def _needed_tokens(rollout: Rollout) -> dict[int, int]:
     return needed
 
 
-def _packed(scores: list[Score], width: int) -> TurnScores:
-    """A logprob that a worker writes as null is minus infinity."""
+def _packed(scores: list[Score], width: int, vocab_size: int) -> TurnScores:
+    """A logprob that a worker writes as null is minus infinity. Tokens that the policy lacks are left out."""
 
     def floats(values: list[float | None]) -> bytes:
         return np.array([MINUS_INFINITY if value is None else value for value in values], "<f4").tobytes()
 
-    likeliest = [pair for score in scores for pair in [*score.likeliest, *[(None, 0)] * width][:width]]
+    known = ([pair for pair in score.likeliest if (pair[1] or 0) < vocab_size] for score in scores)
+    likeliest = [pair for pairs in known for pair in [*pairs, *[(None, 0)] * width][:width]]
     return TurnScores(
         floats([score.logprob for score in scores]),
         pack_ids([token or 0 for _, token in likeliest]),

@@ -5,7 +5,7 @@ import logging
 import time
 
 from slime_router.fleet.fleet import Fleet
-from slime_router.generate.job import Jobs
+from slime_router.generate.loop import InFlight
 from slime_router.rollouts import sessions
 from slime_router.rollouts.model import State
 from slime_router.rollouts.rollouts import Rollouts
@@ -18,20 +18,20 @@ TICK_SECONDS = 0.1
 ASK_SECONDS = 1
 
 
-def _waiting(rollouts: Rollouts, jobs: Jobs) -> set[int]:
+def _waiting(rollouts: Rollouts, in_flight: InFlight) -> set[int]:
     """The opened episodes with a turn that is in the router and not on a worker. A suspension counts by itself."""
-    found = (rollouts.cache.sessions.get(job.request.session) for job in jobs if job.attempt is None)
+    found = (rollouts.cache.sessions.get(one.request.session) for one in in_flight if one.attempt is None)
     return {one.id for one in found if one and one.was_opened and one.state is State.OPEN and not one.is_suspended}
 
 
-async def enforce_timeouts(rollouts: Rollouts, fleet: Fleet, jobs: Jobs) -> None:
+async def enforce_timeouts(rollouts: Rollouts, fleet: Fleet, in_flight: InFlight) -> None:
     asked_at = 0.0
     while True:
         await asyncio.sleep(TICK_SECONDS)
         if rollouts.deadlines and time.monotonic() - asked_at > ASK_SECONDS:
             asked_at = time.monotonic()
             await fleet.refresh()
-        overdue = rollouts.deadlines.tick(_waiting(rollouts, jobs), is_stopped=not fleet.can_generate)
+        overdue = rollouts.deadlines.tick(_waiting(rollouts, in_flight), is_stopped=not fleet.can_generate)
         try:
             await sessions.end(rollouts, overdue, State.TIMEOUT)
         except StoreError as error:

@@ -152,6 +152,7 @@ class AnthropicProtocol(Protocol):
             rid=new_rid(),
             session=exchange.session(given.session_id),
             on_abort=abort_mode(exchange),
+            takes_aborts=False,
             stream=bool(given.stream),
             adapter=await self.pipeline.served.adapter_in(given.model),
             sampling_mask=replay.return_sampling_mask,
@@ -182,7 +183,7 @@ class CountTokens(AnthropicProtocol):
         request, models = await self.request(exchange, body), self.pipeline.models
         served, frozen = models.named(request.caller.model), models.frozen.get(request.caller.model)
         assert isinstance(request.prompt, ChatPrompt)
-        conversation = await (frozen or self.pipeline.preparer).conversation(request)
+        conversation = await (frozen or self.pipeline.policy).conversation(request)
         ids, _ = await served.tokenizer.prompt(conversation.rendered + request.prompt.prefill)
         return Reply(msgspec.json.encode({"input_tokens": len(ids) // ID_BYTES}))
 

@@ -30,6 +30,8 @@ NUMBERS: dict[str, Any] = {
 class Writer(ABC):
     """Writes the answer to one call. Outputs are numbered by prompt, and within a prompt by choice."""
 
+    relays = False  # The events of a worker that speaks its dialect can go to the client as they are.
+
     @abstractmethod
     def reply(self, outputs: list[Output]) -> bytes: ...
 

@@ -1,13 +1,14 @@
 """Answering a request in any protocol. Streaming, disconnects and errors are dealt with here, once.
 
-This is where a generation enters the router. From here it goes to `generate/pipeline.py`.
+This is where a generation enters the router. From here it goes to `generate/loop.py`.
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from functools import partial
 
 from slime_router.errors import RouterError
+from slime_router.generate.attempt import Client
 from slime_router.generate.output import Output
 from slime_router.protocols.agents import check_agents_request
 from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, Writer, check_batch
@@ -56,7 +57,11 @@ async def _read(protocol: Protocol, services: Services, exchange: Exchange) -> C
         if asked.has_home:
             shard, is_final = await services.homes.next_shard(asked.requests, asked.is_batch)
         if shard != services.shards.index:
-            await services.shards.forward(shard, exchange, body, is_final=is_final)
+            waiting = asyncio.create_task(_keep_waiting(exchange))  # That shard's own interim replies end here.
+            try:
+                await services.shards.forward(shard, exchange, body, is_final=is_final)
+            finally:
+                waiting.cancel()
             return None
     return asked
 
@@ -73,41 +78,57 @@ async def _admit_fields(call: Call, services: Services) -> None:
 
 
 async def _generate(call: Call, services: Services, exchange: Exchange, stream: bool) -> None:
+    writer, pipeline = call.writer, services.pipeline
+
     async def send_events(index: int, output: Output) -> None:
-        events = call.writer.events(index, output)
+        events = writer.events(index, output)
         if output.finish:
-            await call.writer.commit()
+            await writer.commit()
         await exchange.events(events)
 
-    def abandon() -> None:
-        for job in jobs:
-            job.abandon()
+    def client_for(index: int) -> Client:
+        # Events are relayed only after the first, which has begun the response.
+        return Client(partial(send_events, index), exchange.write if writer.relays else None)
 
-    await services.pipeline.require_room(call.requests, call.n)
-    on_output = send_events if stream else None
-    kept_alive = _kept_alive(call.writer, exchange) if stream else nullcontext()
-    with services.pipeline.admit(call.requests, call.n) as jobs, exchange.watching(abandon), kept_alive:
-        call.requests.clear()  # The jobs have them now, and let go of their prompts.
-        outputs = await services.pipeline.run(jobs, call.n, on_output)
+    async def watch() -> None:
+        await exchange.until_disconnected()
+        for generation in generations:
+            generation.abandon()
+
+    def is_waiting() -> bool:
+        return any(one.attempt is None or one.attempt.route.is_paused for one in generations)
+
+    generations = await pipeline.admit(call.requests, call.n, client_for if stream else None)
+    call.requests.clear()  # The generations have them now, and let go of their prompts.
+    beside = [asyncio.create_task(watch())]
     if stream:
-        await exchange.events(call.writer.last_events(outputs), more=False)
+        beside.append(asyncio.create_task(_keep_stream_alive(writer, exchange)))
+    elif exchange.takes_interim_replies:
+        beside.append(asyncio.create_task(_keep_waiting(exchange, is_waiting)))
+    try:
+        await pipeline.run(generations, call.n)
+    finally:
+        for task in beside:
+            task.cancel()
+    outputs = [generation.output for generation in generations]
+    if stream:
+        await exchange.events(writer.last_events(outputs), more=False)
     else:
-        reply = call.writer.reply(outputs)
-        await call.writer.commit()
+        reply = writer.reply(outputs)
+        await writer.commit()
         await exchange.reply(reply)
 
 
-@contextmanager
-def _kept_alive(writer: Writer, exchange: Exchange) -> Iterator[None]:
+async def _keep_stream_alive(writer: Writer, exchange: Exchange) -> None:
     """A stream is silent during a pause, and while a tool call is sampled."""
+    while True:
+        await asyncio.sleep(KEEP_ALIVE_SECONDS)
+        await exchange.events(writer.keep_alive())
 
-    async def send() -> None:
-        while True:
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            await exchange.events(writer.keep_alive())
 
-    sending = asyncio.create_task(send())
-    try:
-        yield
-    finally:
-        sending.cancel()
+async def _keep_waiting(exchange: Exchange, is_waiting: Callable[[], bool] = lambda: True) -> None:
+    """An SDK gives up after ten silent minutes, which a pause or a suspension can outlast."""
+    while exchange.takes_interim_replies:
+        await asyncio.sleep(KEEP_ALIVE_SECONDS)
+        if is_waiting():
+            exchange.say_processing()

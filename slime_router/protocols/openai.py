@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from slime_router.errors import BadParameter, RouterError, is_overflow
-from slime_router.generate.output import TOP_LOGPROBS, Output
-from slime_router.generation import Count, GenerationRequest, Json, Prompt, Sampling, new_rid
+from slime_router.generate.output import Output
+from slime_router.generation import TOP_LOGPROBS, Count, GenerationRequest, Json, Prompt, Sampling, new_rid
 from slime_router.protocols.base import Protocol, Writer, checked_sampling, new_id
 from slime_router.protocols.chat import Replay, Usage, abort_mode
 from slime_router.protocols.token_fields import StructuredOutputs, prompt_ids, prompt_logprobs
@@ -86,6 +86,7 @@ class OpenAIProtocol(Protocol):
             rid=body.rid or new_rid(),
             session="" if is_scoring else exchange.session(body.session_id),
             on_abort=abort_mode(exchange, takes_aborts=body.wants_ids and not is_scoring),
+            takes_aborts=body.wants_ids,
             prompt_logprobs=body.prompt_logprobs,
             is_scoring=is_scoring,
             stream=bool(body.stream),

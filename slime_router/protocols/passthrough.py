@@ -5,11 +5,13 @@ from collections.abc import Callable
 from slime_router.errors import PrefillFailed, Refused, RouterError, Unreachable
 from slime_router.fleet.routes import Affinity
 from slime_router.fleet.worker import Worker
+from slime_router.generate.matching import EMPTY_PROMPT
 from slime_router.generate.pipeline import Pipeline
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import TextPrompt
+from slime_router.generation import IdsPrompt, TextPrompt
 from slime_router.protocols.agents import only_for_admin
 from slime_router.protocols.base import PassThrough
+from slime_router.text.ids import parse_many_ids
 from slime_router.web.exchange import Exchange
 
 MAX_TRIES = 3
@@ -27,11 +29,19 @@ async def pass_through(pipeline: Pipeline, exchange: Exchange, body: bytes, aske
     served = pipeline.models.named(asked.model)
     _require(served, _takes_anything, f"{FIELDS[asked.cause]} can be honoured only by SGLang over HTTP")
     for prompt in asked.prompts:
-        await pipeline.preparer.check(prompt, served)
+        await _check(prompt, served)
     pipeline.stats[f"unrecorded.{asked.cause}"] += max(len(asked.prompts), 1)
     as_text = any(isinstance(prompt, TextPrompt) for prompt in asked.prompts)
     affinity = Affinity(exchange.session(), as_text=as_text, suits=_takes_anything)
     await _forward(served, exchange, body, affinity, repeatable=True)
+
+
+async def _check(prompt: TextPrompt | IdsPrompt, served: ServedModel) -> None:
+    """An empty prompt, or an unknown id, would kill the worker."""
+    if isinstance(prompt, IdsPrompt):
+        await parse_many_ids(prompt.spelled, served.model.vocab_size, served.fleet.network.pacer)
+    elif not (await served.tokenizer.prompt(prompt.text))[0]:
+        raise RouterError(EMPTY_PROMPT)
 
 
 async def to_worker(pipeline: Pipeline, exchange: Exchange, body: bytes, *, repeatable: bool) -> None:

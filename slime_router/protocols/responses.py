@@ -109,6 +109,7 @@ class Responses(OpenAIProtocol):
             rid=new_rid(),
             session=session,
             on_abort=abort_mode(exchange),
+            takes_aborts=False,
             stream=bool(given.stream),
             adapter=await self.pipeline.served.adapter_in(given.model),
             sampling_mask=replay.return_sampling_mask,

@@ -5,7 +5,6 @@ workers sent are joined across attempts.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate, chain, zip_longest
 from typing import Any
@@ -15,8 +14,8 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from radix.turn import pack_ids
-from slime_router.generate.output import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, Output
-from slime_router.generation import Json, Original
+from slime_router.generate.output import Output, Sent
+from slime_router.generation import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, Json, Original
 from slime_router.protocols.base import Writer
 from slime_router.web.exchange import Event
 from slime_router.web.json_body import decode_reply
@@ -30,17 +29,10 @@ SUMMED = ("e2e_latency", "num_retractions", "reasoning_tokens", "spec_")
 AVERAGED = ("_rate", "_length")
 
 
-@dataclass
-class Sent:
-    """How much of an output the client of an incremental stream has."""
-
-    tokens: int = 0
-    chars: int = 0
-
-
 class GenerateWriter(Writer):
     def __init__(self, as_list: bool) -> None:
         self._as_list = as_list
+        self.relays = not as_list
         self._sent: dict[int, Sent] = defaultdict(Sent)
 
     def reply(self, outputs: list[Output]) -> bytes:
@@ -56,7 +48,8 @@ class GenerateWriter(Writer):
             # A stream goes on in the way that its first worker began it.
             incremental = bool(output.originals) and output.originals[0].incremental
             text = output.text
-            data, chars = _written(output, text, self._sent[index] if incremental else Sent()), len(text)
+            sent = max(self._sent[index], output.relayed) if incremental else Sent()
+            data, chars = _written(output, text, sent), len(text)
         self._sent[index] = Sent(len(output.ids), chars)
         if self._as_list:
             data = b'%b,"index":%d}' % (data.rstrip()[:-1], index)

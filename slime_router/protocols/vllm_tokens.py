@@ -10,8 +10,8 @@ from msgspec import Raw, Struct, structs
 
 from slime_router.errors import BadParameter
 from slime_router.fleet.worker import Worker
-from slime_router.generate.output import TOP_P, Output
-from slime_router.generation import FEATURES, Count, GenerationRequest, Json
+from slime_router.generate.output import Output
+from slime_router.generation import FEATURES, TOP_P, Count, GenerationRequest, Json
 from slime_router.protocols import token_fields
 from slime_router.protocols.base import Call, with_numbers
 from slime_router.protocols.chat import read_json

@@ -1,15 +1,16 @@
 """The rollouts that are in memory, where prompts can find their turns. The store has them all.
 
-A rollout can leave at any moment unless it is pinned, and every pin is a `with` block.
+A rollout can leave at any moment unless it is pinned, and every pin belongs to a `with` block.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from typing import Self
 
 from msgspec.structs import replace
 
 from radix.forest import Forest, NewTurn
+from radix.tree import CachedTurn
 from slime_router.rollouts.model import Rollout, TurnScores
 from slime_router.rollouts.records import Record, ScoresRecord, TurnRecord, apply
 
@@ -46,20 +47,12 @@ class Cache:
     def _has(self, rollout: Rollout) -> bool:
         return self.rollouts.get(rollout.id) is rollout
 
-    @contextmanager
-    def pinned(self, rollout: Rollout) -> Iterator[Rollout]:
-        """A rollout that has no record when its last pin ends is forgotten."""
-        self._pin(rollout)
-        try:
-            yield rollout
-        finally:
-            self._unpin(rollout)
-
-    def _pin(self, rollout: Rollout) -> None:
+    def pin(self, rollout: Rollout) -> None:
         self._leave_line(rollout)
         self._pins[rollout.id] = self._pins.get(rollout.id, 0) + 1
 
-    def _unpin(self, rollout: Rollout) -> None:
+    def unpin(self, rollout: Rollout) -> None:
+        """A rollout that has no record when its last pin ends is forgotten."""
         self._pins[rollout.id] -= 1
         if self._pins[rollout.id]:
             return
@@ -77,28 +70,28 @@ class Cache:
         self._open.pop(rollout.id, None)
         self._ended.pop(rollout.id, None)
 
-    def begin(self, rollout_id: int, session: str) -> AbstractContextManager[Rollout]:
+    def begin(self, rollout_id: int, session: str, pins: "Pins") -> Rollout:
         """An empty rollout, pinned. With its first record it replaces the one that the session has."""
         earlier = self.sessions.get(session)
         if earlier is not None:
             self.predecessors[rollout_id] = earlier
-            self._pin(earlier)
+            self.pin(earlier)
         rollout = Rollout(rollout_id, session)
         if session:
             self.sessions[session] = rollout
-        return self._enter(rollout)
+        return self._enter(rollout, pins)
 
-    def begin_loading(self, rollout: Rollout) -> AbstractContextManager[Rollout]:
+    def begin_loading(self, rollout: Rollout, pins: "Pins") -> Rollout:
         """A stored rollout, pinned. Its turns are still to be added to the forest."""
         rollout.indexing, rollout.scores = "loading", dict.fromkeys(rollout.scores, NO_SCORES)
         if rollout.session and not rollout.replaced:
             self.sessions.setdefault(rollout.session, rollout)
-        return self._enter(rollout)
+        return self._enter(rollout, pins)
 
-    def _enter(self, rollout: Rollout) -> AbstractContextManager[Rollout]:
+    def _enter(self, rollout: Rollout, pins: "Pins") -> Rollout:
         self.rollouts[rollout.id] = rollout
         self._measure(rollout)
-        return self.pinned(rollout)
+        return pins.add(rollout)
 
     def apply(self, rollout: Rollout, record: Record, stamp: int, new: NewTurn | None = None) -> None:
         """`new` is a turn record's turn, with its spellings."""
@@ -112,7 +105,7 @@ class Cache:
         if not isinstance(record, TurnRecord):
             self._measure(rollout)
         if rollout.changed and rollout.id in self.predecessors:
-            self._unpin(self.predecessors.pop(rollout.id))
+            self.unpin(self.predecessors.pop(rollout.id))
 
     def _measure(self, rollout: Rollout) -> None:
         size, setup = ROLLOUT_BYTES, rollout.setup
@@ -136,7 +129,7 @@ class Cache:
         if earlier is not None:  # Nothing came of using its id again.
             if self._has(earlier) and not earlier.replaced:
                 self.sessions.setdefault(earlier.session, earlier)
-            self._unpin(earlier)
+            self.unpin(earlier)
 
     def _evict(self) -> None:
         while self.bytes_used > self.max_bytes and (self._ended or self._open):
@@ -145,3 +138,32 @@ class Cache:
             if self.on_evict:
                 self.on_evict(rollout)
             self.drop(rollout)
+
+
+class Pins:
+    """Keeps rollouts in memory until its `with` block ends."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._rollouts: list[Rollout] = []
+        self._continued: list[CachedTurn] = []
+
+    def add(self, rollout: Rollout) -> Rollout:
+        if rollout not in self._rollouts[-2:]:
+            self._cache.pin(rollout)
+            self._rollouts.append(rollout)
+        return rollout
+
+    def go_on_from(self, cached: CachedTurn) -> None:
+        """Meanwhile the turn counts as continued, so that an equal prompt prefers another equal turn."""
+        cached.continuations += 1
+        self._continued.append(cached)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for cached in self._continued:
+            cached.continuations -= 1
+        for rollout in reversed(self._rollouts):
+            self._cache.unpin(rollout)

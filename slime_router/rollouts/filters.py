@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from radix.clock import seconds
 from radix.trajectory import spans_of
-from radix.turn import Path, Turn
+from radix.turn import Path
 from slime_router.rollouts.model import Reward, Rollout, Setup
+from slime_router.rollouts.training import side_calls
 from slime_router.rollouts.trajectories import Status, flags_of
 from slime_router.versions import Age
 
@@ -83,15 +84,16 @@ class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
             return not self.rewarded and self.min_reward is None and self.max_reward is None
         return _is_within(reward.value, self.min_reward, self.max_reward)
 
-    def wants_turn(self, turn: Turn, setup: Setup) -> bool:
-        """A session's `train_model` holds unless the reader names a model itself."""
-        model = setup.train_model if self.model is None else self.model
-        return model in (None, turn.model) and self.agent in (None, turn.agent)
+    def unwanted_turns(self, rollout: Rollout) -> set[int]:
+        """A session's side calls are among them, unless the reader names a model itself."""
+        unwanted = side_calls(rollout) if self.model is None else set()
+        for turn in rollout.turns.values():
+            if self.model not in (None, turn.model) or self.agent not in (None, turn.agent):
+                unwanted.add(turn.id)
+        return unwanted
 
-    def wants_path(self, path: Path, setup: Setup) -> bool:
+    def wants_path(self, path: Path) -> bool:
         last = path[-1][0]
-        if not any(self.wants_turn(turn, setup) for turn, _ in path):
-            return False
         if not _is_within(last.end, self.min_length, self.max_length):
             return False
         if not _is_within(seconds(last.id), self.since, self.until):

@@ -1,15 +1,14 @@
 """Finding the turns that a text or ids continue, whether their rollout is in memory or only in the store."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from radix.fingerprints import BloomFilter, fingerprints, landmarks, tag_fingerprint
 from radix.index import Index, Match, Search, not_continued
 from slime_router.pacing import Pacer
-from slime_router.rollouts.cache import Cache
+from slime_router.rollouts.cache import Cache, Pins
 from slime_router.rollouts.loader import Loader
 from slime_router.rollouts.model import Rollout, rollout_of
 from slime_router.rollouts.store.database import Database
@@ -82,35 +81,31 @@ class Finder:
             self._next_filter = None
             self._stale_at = self._filter.added + STALE_FINGERPRINTS
 
-    @asynccontextmanager
-    async def find(self, index: Index, key: bytes, search: Search) -> AsyncIterator[list[Match]]:
+    async def find(self, index: Index, key: bytes, search: Search, pins: Pins) -> list[Match]:
         """The best matches, never from a rollout that is half loaded. Read them before the next await.
 
         A session that `search` names must be held already.
         """
-        with ExitStack() as pins:
-            matches = await self._in_memory(index, key, search, pins)
-            if self._filter.added and not search.session:
-                if matches:
-                    pins.enter_context(self._cache.pinned(rollout_of(matches[0].cached.tree)))
-                shortest = _shortest_better(matches, search)
-                hits: list[int] = []
-                await self._pacer.run(self._probe(key, shortest, hits))
-                if hits or len(key) - shortest > QUICK_BYTES:
-                    async with AsyncExitStack() as held:
-                        tried: set[int] = set()
-                        for _ in range(MAX_ROUNDS):
-                            has_more = await self._bring_back(hits, search.session is None, tried, held)
-                            matches = await self._in_memory(index, key, search, pins)
-                            if not has_more or (matches and search.prefer(matches[0].cached)):
-                                break
-                        yield matches
-                    return
-                if matches and any(match.cached.tree.indexing == "removed" for match in matches):
-                    matches = index.find(key, search)
-            yield matches
+        matches = await self._in_memory(index, key, search, pins)
+        if search.session or not self._filter.added:
+            return matches
+        if matches:
+            pins.add(rollout_of(matches[0].cached.tree))
+        shortest = _shortest_better(matches, search)
+        hits: list[int] = []
+        await self._pacer.run(self._probe(key, shortest, hits))
+        if hits or len(key) - shortest > QUICK_BYTES:
+            tried: set[int] = set()
+            for _ in range(MAX_ROUNDS):
+                has_more = await self._bring_back(hits, search.session is None, tried, pins)
+                matches = await self._in_memory(index, key, search, pins)
+                if not has_more or (matches and search.prefer(matches[0].cached)):
+                    break
+        elif any(match.cached.tree.indexing == "removed" for match in matches):
+            matches = index.find(key, search)
+        return matches
 
-    async def recall(self, tags: Sequence[bytes], held: AsyncExitStack) -> None:
+    async def recall(self, tags: Sequence[bytes], pins: Pins) -> None:
         """Hold the rollout without a session that has the latest of these tags."""
         if not tags or not self._filter.added:
             return
@@ -118,9 +113,9 @@ class Finder:
             if not_continued(cached) and cached.tree.indexing != "loading":
                 return
         hits = self._filter.passing(np.fromiter(map(tag_fingerprint, tags), np.int64))
-        await self._bring_back(hits, False, set(), held)
+        await self._bring_back(hits, False, set(), pins)
 
-    async def _in_memory(self, index: Index, key: bytes, search: Search, pins: ExitStack) -> list[Match]:
+    async def _in_memory(self, index: Index, key: bytes, search: Search, pins: Pins) -> list[Match]:
         while True:
             if index is self._forest.by_text and self._forest.by_text.undecoded:
                 await self._pacer.run(self._decode_for(key, search.session, pins))
@@ -130,12 +125,10 @@ class Finder:
                 return matches
             await self._loader.until_loaded(loading.id)
 
-    def _decode_for(self, key: bytes, session: str | None, pins: ExitStack) -> Iterator[None]:
+    def _decode_for(self, key: bytes, session: str | None, pins: Pins) -> Iterator[None]:
         cache = self._cache
         if not session:
-            return self._forest.decode_for(
-                key, session, lambda tree: pins.enter_context(cache.pinned(rollout_of(tree)))
-            )
+            return self._forest.decode_for(key, session, lambda tree: pins.add(rollout_of(tree)))
         if session in cache.sessions:
             return self._forest.decode(cache.sessions[session])
         return iter(())
@@ -146,7 +139,7 @@ class Finder:
             del hits[:-MAX_HITS]
             yield
 
-    async def _bring_back(self, hits: list[int], with_sessions: bool, tried: set[int], held: AsyncExitStack) -> bool:
+    async def _bring_back(self, hits: list[int], with_sessions: bool, tried: set[int], pins: Pins) -> bool:
         """A few of the rollouts at the last of the `hits` that is a real landmark. Returns whether there are more."""
         if not hits:
             return False
@@ -160,7 +153,7 @@ class Finder:
         untried = [rollout for rollout in await self._store.read(at_last_hit) if rollout not in tried]
         for rollout in untried[:MAX_LOADED]:
             tried.add(rollout)
-            await held.enter_async_context(self._loader.hold(rollout))
+            await self._loader.pin(rollout, pins)
         return len(untried) > MAX_LOADED
 
 

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 from radix.clock import Clock
 from radix.forest import NewTurn
 from slime_router.pacing import Pacer
-from slime_router.rollouts.cache import Cache
+from slime_router.rollouts.cache import Cache, Pins
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.store.database import Database, StoredRollout
 from slime_router.rollouts.store.writer import Store
@@ -44,7 +44,8 @@ class Loader:
         stored = database.load(rollout_id)
         if stored is None or not stored.rollout.changed:
             raise database.file.damaged(f"rollout {rollout_id:x} has no records")
-        with self._cache.begin_loading(stored.rollout) as rollout:
+        with Pins(self._cache) as pins:
+            rollout = self._cache.begin_loading(stored.rollout, pins)
             for _ in self._fill(rollout, stored):
                 pass
             yield rollout
@@ -58,19 +59,23 @@ class Loader:
 
     @asynccontextmanager
     async def hold(self, name: Name, *, create: bool = False) -> AsyncIterator[Rollout | None]:
-        """A whole rollout, pinned, and loaded first if it was evicted. With `create`, an unknown session begins."""
-        with ExitStack() as pins:
-            rollout = await self._pin(name, pins)
-            if rollout is None and create:
-                rollout = pins.enter_context(self._cache.begin(self._clock.next(), str(name)))
-            yield rollout
+        """As `pin`, for the time of a block."""
+        with Pins(self._cache) as pins:
+            yield await self.pin(name, pins, create=create)
 
-    async def _pin(self, name: Name, pins: ExitStack) -> Rollout | None:
+    async def pin(self, name: Name, pins: Pins, *, create: bool = False) -> Rollout | None:
+        """A whole rollout, loaded first if it was evicted. With `create`, an unknown session begins."""
+        rollout = await self._pin(name, pins)
+        if rollout is None and create:
+            return self._cache.begin(self._clock.next(), str(name), pins)
+        return rollout
+
+    async def _pin(self, name: Name, pins: Pins) -> Rollout | None:
         await self.until_loaded(name)
         cache = self._cache
         rollout = cache.sessions.get(name) if isinstance(name, str) else cache.rollouts.get(name)
         if rollout is not None:
-            pins.enter_context(cache.pinned(rollout))
+            pins.add(rollout)
             await self.until_loaded(rollout.id)
             return rollout
         with self._marked_as_loading(name):
@@ -87,11 +92,11 @@ class Loader:
             return latest
         await self.until_loaded(name)
         if name in cache.rollouts:
-            return pins.enter_context(cache.pinned(cache.rollouts[stored.rollout.id]))
+            return pins.add(cache.rollouts[stored.rollout.id])
         return await self._load(stored, pins)  # The session has just begun again.
 
-    async def _load(self, stored: StoredRollout, pins: ExitStack) -> Rollout:
-        rollout = pins.enter_context(self._cache.begin_loading(stored.rollout))
+    async def _load(self, stored: StoredRollout, pins: Pins) -> Rollout:
+        rollout = self._cache.begin_loading(stored.rollout, pins)
         try:
             with self._marked_as_loading(rollout.id):
                 await self._pacer.run(self._fill(rollout, stored))

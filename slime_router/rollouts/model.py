@@ -74,6 +74,7 @@ class Setup(Struct, frozen=True, gc=False, omit_defaults=True):
     sampling_mask: bool = False
     top_logprobs: int = 0
     train_model: str | None = None
+    train_constrained: bool = False
     teacher: str | None = None
     teacher_top_k: int = 0
 
@@ -144,6 +145,11 @@ class Rollout(Tree, gc=False, eq=False, kw_only=True):
     def is_cut_off(self) -> bool:
         """Whether its generations must stop, and its key opens nothing any more."""
         return self.state not in (State.OPEN, State.REWARDED)
+
+    @property
+    def stops_generations(self) -> bool:
+        """What waits in a suspended rollout that has been replaced would wait for ever."""
+        return self.is_cut_off or (self.replaced and self.is_suspended)
 
     @property
     def outcome(self) -> Outcome | None:

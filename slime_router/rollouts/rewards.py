@@ -1,12 +1,12 @@
 """Giving a rollout a reward, or saying that its episode failed."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from slime_router.errors import RouterError
+from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.keys import Authority
 from slime_router.rollouts.loader import Name
 from slime_router.rollouts.model import (
@@ -141,8 +141,8 @@ class Rewards:
             turn = target.turn.turn.id
             rollouts.being_rewarded.add(turn)
             try:
-                with rollouts.cache.pinned(rollout_of(target.turn.tree)) as rollout:
-                    return await self._give(rollout, turn, update)
+                with Pins(rollouts.cache) as pins:
+                    return await self._give(pins.add(rollout_of(target.turn.tree)), turn, update)
             finally:
                 rollouts.being_rewarded.discard(turn)
 
@@ -159,10 +159,10 @@ class Rewards:
         """End a session without a reward of the trainer's. It may have failed before its first turn."""
         async with self._rollouts.hold(session, create=True) as rollout:
             assert rollout is not None
-            with ExitStack() as pins:
+            with Pins(self._rollouts.cache) as pins:
                 is_next_episode = rollout.finished and _names_another_group(update, rollout) and not update.replaces
                 if is_next_episode and not rollout.setup.owner:  # The id was used again, and got no turn.
-                    rollout = pins.enter_context(begin_again(self._rollouts, rollout))
+                    rollout = begin_again(self._rollouts, rollout, pins)
                 return await self._give(rollout, WHOLE_ROLLOUT, update)
 
     async def _give(self, rollout: Rollout, turn: int, update: RewardUpdate) -> Rewarded | None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -28,6 +28,7 @@ from slime_router.rollouts.store.encoding import Columns, EncodedRecord, SavedMo
 from slime_router.rollouts.store.log import Entry
 from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.rollouts.store.writer import Change, Store
+from slime_router.rollouts.training import side_calls
 from slime_router.stats import Stats
 
 logger = logging.getLogger(__name__)
@@ -124,13 +125,10 @@ class Rollouts:
             await self.forget(ids)
         self._saved_model = None
 
-    def _lock(self, rollout: Rollout) -> asyncio.Lock:
-        return self._locks.setdefault(rollout.id, asyncio.Lock())
-
     @asynccontextmanager
     async def deciding(self, rollout: Rollout) -> AsyncIterator[None]:
         """For a change that depends on how a rollout stands. Every earlier change is applied, and no other begins."""
-        async with self._lock(rollout):
+        async with self._locks.setdefault(rollout.id, asyncio.Lock()):
             earlier = self._last_commits.get(rollout.id)
             if earlier is not None and not earlier.done():
                 await asyncio.wait([earlier])
@@ -140,7 +138,7 @@ class Rollouts:
         self, rollout: Rollout, record: Record, new: NewTurn | None = None, images: dict[str, str] | None = None
     ) -> bool:
         """For turns and what is known of them. Many can share one commit, and none can follow the rollout's end."""
-        async with self._lock(rollout):
+        async with self._locks.get(rollout.id) or nullcontext():  # There is a lock only while someone is deciding.
             if rollout.state is not State.OPEN:
                 return False
             committed = self.commit(rollout, record, new=new, images=images)
@@ -211,6 +209,8 @@ class Rollouts:
 
     def _count_end(self, rollout: Rollout) -> None:
         self.stats[f"outcomes.{rollout.outcome}"] += 1
+        if rollout.labels.train:
+            self.stats["tokens_masked.other_model"] += sum(rollout.turns[turn].length for turn in side_calls(rollout))
         reward = rollout.reward_of(WHOLE_ROLLOUT)
         if reward and reward.train:
             self.stats.note_reward(reward.value, reward.parts or {})

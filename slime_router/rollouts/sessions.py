@@ -1,11 +1,12 @@
 """An episode's start and end, other than by a reward: opening, suspending, timing out, cancelling and deleting."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 from msgspec.structs import replace
 
+from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.entries import result_of
 from slime_router.rollouts.keys import Authority
 from slime_router.rollouts.model import AS_OPENED, WHOLE_ROLLOUT, Reward, Rollout, Setup, State, name_of
@@ -36,7 +37,8 @@ async def _open(rollouts: Rollouts, session: str, setup: Setup, earlier: Rollout
     else:
         authority.require(b"", f"session {session!r:.80}")
     deadline = None if setup.timeout is None else rollouts.deadlines.now() + setup.timeout
-    with rollouts.cache.begin(rollouts.clock.next(), session) as rollout:
+    with Pins(rollouts.cache) as pins:
+        rollout = rollouts.cache.begin(rollouts.clock.next(), session, pins)
         await rollouts.commit(rollout, SetupRecord(setup, deadline), replaces=replaces)
     return rollout.id
 
@@ -48,21 +50,20 @@ def _is_second_try(setup: Setup, earlier: Rollout) -> bool:
     return name_of(setup.group_id) == name_of(earlier.setup.group_id)
 
 
-@contextmanager
-def begin_again(rollouts: Rollouts, earlier: Rollout) -> Iterator[Rollout]:
+def begin_again(rollouts: Rollouts, earlier: Rollout, pins: Pins) -> Rollout:
     """A session's next rollout, for when nobody has opened it. It keeps the key and the settings, but not the labels.
 
     Its setup is stored with its first record, since a request that is refused must leave the earlier one in place.
     """
-    with rollouts.cache.begin(rollouts.clock.next(), earlier.session) as rollout:
-        if earlier.was_opened:
-            setup = replace(earlier.setup, group_id=None, metadata=b"null", declared=None)
-            if earlier.is_cut_off:
-                setup = replace(setup, key=ENDED_KEY)
-            rollouts.cache.apply(rollout, SetupRecord(setup), stamp=0)
-        if earlier.suspended_at is not None:
-            rollouts.cache.apply(rollout, SuspensionRecord(True, earlier.suspended_at), stamp=0)
-        yield rollout
+    rollout = rollouts.cache.begin(rollouts.clock.next(), earlier.session, pins)
+    if earlier.was_opened:
+        setup = replace(earlier.setup, group_id=None, metadata=b"null", declared=None)
+        if earlier.is_cut_off:
+            setup = replace(setup, key=ENDED_KEY)
+        rollouts.cache.apply(rollout, SetupRecord(setup), stamp=0)
+    if earlier.suspended_at is not None:
+        rollouts.cache.apply(rollout, SuspensionRecord(True, earlier.suspended_at), stamp=0)
+    return rollout
 
 
 async def suspend(rollouts: Rollouts, session: str, suspended: bool, authority: Authority) -> Rollout | None:

@@ -1,7 +1,7 @@
 """Finding the trajectory that a text or its tokens spell, for a reward. It goes to that rollout, or to none."""
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -9,6 +9,7 @@ from msgspec import Struct
 from radix.index import Search
 from radix.retrieval import ends_with
 from radix.tree import CachedTurn
+from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import WHOLE_ROLLOUT, rollout_of
 from slime_router.rollouts.rollouts import Rollouts
 
@@ -49,11 +50,11 @@ async def target_of(rollouts: Rollouts, spelling: Spelling, session: str | None)
     def promise(cached: CachedTurn) -> tuple[bool, bool, bool, int]:
         return not cached.tree.finished, has_no_reward(cached), not cached.continuations, cached.turn.id
 
-    async with AsyncExitStack() as stack:
+    with Pins(rollouts.cache) as pins:
         if session:
-            await stack.enter_async_context(rollouts.hold(session))
+            await rollouts.loader.pin(session, pins)
         search = Search(session, prefer=is_first_choice, finished=True)
-        matches = await stack.enter_async_context(rollouts.finder.find(index, key, search))
+        matches = await rollouts.finder.find(index, key, search, pins)
         # What follows the last reply could be the later turns of a rollout that is no longer here.
         may_go_on = bool(session) or not rollouts.retention.has_dropped_open
         waiting = [match for match in matches if awaits_reward(match.cached)]

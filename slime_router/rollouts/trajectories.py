@@ -25,6 +25,8 @@ Flag = Literal[
     "client_left",
     "raw_logprobs",
     "attachment_left_out",
+    "grammar",
+    "greedy",
 ]
 
 

@@ -1,17 +1,18 @@
 """Adding turns to rollouts, and what becomes known of them later."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 
 from radix import sharing
 from radix.forest import NewTurn
 from radix.index import Match
-from radix.pending import PendingTurn, begin_turn
+from radix.pending import PendingTurn
 from radix.trajectory import as_root
 from radix.tree import CachedTurn
 from radix.turn import PromptText, Turn
+from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout, Setback, State, rollout_of
 from slime_router.rollouts.records import FlagRecord, SetbackRecord, TurnRecord
 from slime_router.rollouts.rollouts import Rollouts
@@ -30,33 +31,27 @@ class Turns:
         self._stats = rollouts.stats
         self._sources_being_stored: dict[tuple[int, int, int], asyncio.Event] = {}
 
-    @contextmanager
-    def begin(self, session: str, match: Match | None, within: Rollout | None = None) -> Iterator[Begun]:
+    def begin(self, session: str, match: Match | None, within: Rollout | None, pins: Pins) -> Begun:
         """Begin a turn: after `match`, else as a new root of `within`, of the session, or of a new rollout.
 
-        A match in a finished rollout only lends its tokens. Both rollouts stay in memory until the block ends.
+        A match in a finished rollout only lends its tokens. Both rollouts are pinned.
         """
-        cache = self._cache
         parent, kept = (match.cached, match.kept) if match else (None, 0)
-        known = within or cache.sessions.get(session)
-        with ExitStack() as pins:
-            if parent is not None:
-                lender = pins.enter_context(cache.pinned(rollout_of(parent.tree)))
-                known = known if lender.finished else lender
-            rollout = pins.enter_context(cache.pinned(known) if known else cache.begin(self.clock.next(), session))
-            with begin_turn(PendingTurn(rollout, self.clock.next(), parent, kept)) as pending:
-                yield rollout, pending
+        known = within or self._cache.sessions.get(session)
+        if parent is not None:
+            lender = pins.add(rollout_of(parent.tree))
+            known = known if lender.finished else lender
+            pins.go_on_from(parent)
+        rollout = pins.add(known) if known else self._cache.begin(self.clock.next(), session, pins)
+        return rollout, PendingTurn(rollout, self.clock.next(), parent, kept)
 
-    @contextmanager
-    def begin_sibling(self, rollout: Rollout, pending: PendingTurn) -> Iterator[Begun]:
+    def begin_sibling(self, rollout: Rollout, pending: PendingTurn, pins: Pins) -> Begun:
         """Begin another reply to the same prompt, while `pending` is still open."""
-        if rollout.session or rollout.turns:
-            with begin_turn(replace(pending)) as sibling:
-                yield rollout, sibling
-            return
-        # Without a session, each reply to a first prompt is a rollout of its own.
-        with self._cache.begin(self.clock.next(), "") as own:
-            yield own, replace(pending, tree=own)
+        if not (rollout.session or rollout.turns):  # Then each reply to a first prompt is a rollout of its own.
+            rollout = self._cache.begin(self.clock.next(), "", pins)
+        elif pending.parent is not None:
+            pins.go_on_from(pending.parent)
+        return rollout, replace(pending, tree=rollout)
 
     async def record(
         self,
@@ -71,7 +66,8 @@ class Turns:
             return rollout
         if rollout.state is State.REWARDED and not rollout.was_opened:
             # Not under its session, whose id may be another episode's by now.
-            with self._cache.begin(self.clock.next(), "") as own:
+            with Pins(self._cache) as pins:
+                own = self._cache.begin(self.clock.next(), "", pins)
                 return own if await self._add(own, pending, turn, reply_text, images) else None
         cause = "session_deleted" if rollout.state is State.DELETED else "episode_ended"
         self._stats[f"tokens_left_out.{cause}"] += turn.length
@@ -87,8 +83,10 @@ class Turns:
             text = new.prompt_text and PromptText(after_reply=False, text=sharing.whole_text(parent, new.prompt_text))
             parent, new = None, NewTurn(as_root(turn, pending.path()), text, reply_text=reply_text)
             self._stats["turns_after_reward"] += 1
-        async with self._in_line_to_borrow(rollout, new.turn):
-            if sharing.could_borrow(new.turn) and rollout.state is State.OPEN:
+        has_siblings = parent is None or parent.continuations > 1  # One is this turn's own request.
+        may_borrow = has_siblings and sharing.could_borrow(new.turn)
+        async with self._in_line_to_borrow(rollout, new.turn) if may_borrow else nullcontext():
+            if may_borrow and rollout.state is State.OPEN:
                 new = NewTurn(*sharing.share(rollout, new.turn, new.prompt_text), new.spelled_context, reply_text)
             extends_a_leaf = parent is not None and parent.leaf and turn.link == "whole"
             if not await self._commit(rollout, new, images):
@@ -127,8 +125,8 @@ class Turns:
     async def flag(self, cached: CachedTurn, flag: str) -> None:
         rollout = rollout_of(cached.tree)
         if rollout.indexing != "removed" and flag not in rollout.turns[cached.turn.id].flags:
-            with self._cache.pinned(rollout):
-                await self._rollouts.commit_if_open(rollout, FlagRecord(cached.turn.id, flag))
+            with Pins(self._cache) as pins:
+                await self._rollouts.commit_if_open(pins.add(rollout), FlagRecord(cached.turn.id, flag))
 
     async def note_setback(self, rollout: Rollout, setback: Setback) -> None:
         """Why the latest request of a pinned rollout got no reply. Empty if it got one."""

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import itertools
 import logging
+import math
 import os
 import shutil
 import tempfile
@@ -16,6 +17,7 @@ from typing import Any
 from slime_router.client.types import Json, Settings
 from slime_router.config import state_folder
 from slime_router.errors import RouterError
+from slime_router.generation import Sampling
 from slime_router.process import raise_file_limit
 from slime_router.runner.episode import Agent, Grader
 from slime_router.runner.groups import GroupPlay, InJournal, Stage
@@ -30,6 +32,17 @@ from slime_router.runner.turnstile import Turnstile
 logger = logging.getLogger(__name__)
 
 OWN_FIELDS = {"timeout", "timeout_reward", "train", "group_id", "size", "spare", "owner_key"}
+# Forced while it trains. A trainer compares with the model's own logprobs, whatever an agent would like to sample with.
+PLAIN_SAMPLING: Json = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "logit_bias": None,
+}
 
 
 class Runner:
@@ -61,6 +74,7 @@ class Runner:
         max_staleness: int | None = None,
         reader: str | None = None,
         evaluate: bool = False,
+        temperature: float | None = None,
         favour_informative: bool = False,
         policy_reward: float | None = None,
         prompt_field: str = "prompt",
@@ -84,6 +98,11 @@ class Runner:
             raise RouterError(f"the runner sets a session's {min(settings.keys() & OWN_FIELDS)} itself")
         if not isinstance(settings.get("metadata") or {}, dict):
             raise RouterError("a session's metadata must be an object, since the runner adds to it")
+        settings["sampling_params"] = _sampling(settings.get("sampling_params") or {}, temperature, evaluate)
+        is_constrained = Sampling(settings["sampling_params"]).constraints
+        if is_constrained and not (evaluate or settings.get("train_constrained")):
+            advice = "evaluate instead, or give the session train_constrained"
+            raise RouterError(f"no token would train with these sampling parameters ({is_constrained[0]}): {advice}")
         self.tally = Tally(group_size)
         self.folder = Path(folder).expanduser() if folder else None
         self._tasks, self._fields = tasks, Fields(prompt_field, tuple(require))
@@ -234,3 +253,16 @@ def _remove_journal(folder: Path) -> None:
 
 def _first(errors: BaseException) -> BaseException:
     return _first(errors.exceptions[0]) if isinstance(errors, BaseExceptionGroup) else errors
+
+
+def _sampling(given: object, temperature: float | None, evaluates: bool) -> Json:
+    """What the sessions force."""
+    if not isinstance(given, dict):
+        raise RouterError("a session's sampling_params must be an object")
+    if temperature is not None:
+        if not 0 <= temperature < math.inf:
+            raise RouterError("the temperature must be a number, and not negative")
+        if given.get("temperature", temperature) != temperature:
+            raise RouterError("the session's sampling_params have another temperature: give it only once")
+        given = given | {"temperature": temperature}
+    return given if evaluates else PLAIN_SAMPLING | given

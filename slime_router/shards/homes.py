@@ -6,7 +6,6 @@ from before the shards were changed. So a prompt that holds a reply which its ho
 """
 
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -17,6 +16,7 @@ from radix.turn import unpack_ids
 from slime_router.errors import RouterError
 from slime_router.generate.pipeline import Pipeline
 from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, TextPrompt
+from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.shards.owners import shard_of
 from slime_router.shards.peers import Shards
@@ -109,7 +109,7 @@ class Homes:
             case IdsPrompt(spelled):
                 query.ids = spelled
             case ChatPrompt():
-                query.tags = await self._pipeline.preparer.possible_tags(request)
+                query.tags = (await self._pipeline.policy.conversation(request)).possible_tags
         at_home, is_sure = await self._reach.at(handle.home, query)
         if is_sure:
             return handle.home
@@ -122,13 +122,14 @@ class Homes:
         """How far this shard knows a prompt, and whether that ends in a whole reply which nobody has continued."""
         finder, forest = self._rollouts.finder, self._rollouts.forest
         if query.text is None and query.ids is None:
-            async with AsyncExitStack() as held:
-                await finder.recall(query.tags, held)
+            with Pins(self._rollouts.cache) as pins:
+                await finder.recall(query.tags, pins)
                 known = max((place for place, tag in enumerate(query.tags, 1) if forest.tagged(tag)), default=0)
                 return known, known == len(query.tags)
         index = forest.by_text if query.ids is None else forest.by_ids
         key = query.ids or forest.vocabulary.key((query.text or "").encode())
-        async with finder.find(index, key, Search("", query.adapter, query.media, not_continued)) as matches:
+        with Pins(self._rollouts.cache) as pins:
+            matches = await finder.find(index, key, Search("", query.adapter, query.media, not_continued), pins)
             if not matches:
                 return 0, False
             return matches[0].end, matches[0].whole and matches[0].cached.leaf

@@ -17,6 +17,7 @@ from slime_router.rollouts.model import Fault, Outcome, Setup
 from slime_router.rollouts.queries import OpenSessions
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.database import OpenSession
+from slime_router.rollouts.training import EVERY_MODEL
 from slime_router.shards.peers import Shards
 
 
@@ -117,7 +118,7 @@ class ShardSessions:
                 idle=time.time() - seconds(last),
                 interrupted=last < self._started,
                 waited=self._rollouts.deadlines.waited.get(rollout.id, 0.0),
-                untrained_models=[] if train_model is None or train_model in models else sorted(models),
+                untrained_models=[] if train_model in (None, EVERY_MODEL, *models) else sorted(models),
             )
 
     async def delete(self, session: str, authority: Authority) -> bool:
@@ -132,7 +133,7 @@ class ShardSessions:
     async def _suspend_here(self, order: tuple[str, bool, Authority]) -> None:
         rollout = await sessions.suspend(self._rollouts, *order)
         if rollout is not None:
-            await aborts.take_off_workers(list(self._pipeline.jobs.of(rollout.id)), lambda: rollout.is_suspended)
+            await aborts.take_off_workers(list(self._pipeline.in_flight.of(rollout.id)), lambda: rollout.is_suspended)
 
     async def running(self, query: OpenSessions) -> list[Running]:
         """The open sessions of all shards, oldest first."""
@@ -141,4 +142,4 @@ class ShardSessions:
 
     async def _running_here(self, query: OpenSessions) -> list[Running]:
         found = await self._rollouts.queries.read(query)
-        return [Running(stored, len(self._pipeline.jobs.of(stored.rollout))) for stored in found.sessions]
+        return [Running(stored, len(self._pipeline.in_flight.of(stored.rollout))) for stored in found.sessions]

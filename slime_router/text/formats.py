@@ -102,7 +102,11 @@ CALLS: dict[str, Calls] = {
     # The model names the function after the channel, and the template before it.
     "gpt_oss": Calls(
         r"to=functions\.",
-        _json(r"(?:<\|channel\|>\w+)? ?to=functions\.(?P<name>[\w.-]+)[^{]{0,60}?<\|message\|>", r"<\|call\|>"),
+        _json(
+            r"(?:<\|channel\|>\w+)? ?to=functions\.(?P<name>[\w.-]+)"
+            r"(?:\s|<\|channel\|>\w+|<\|constrain\|>\w*|(?<=\s)(?:json|code)){0,8}<\|message\|>",
+            r"<\|call\|>",
+        ),
         may_end_open=True,
     ),
     "gemma4": Calls(
@@ -124,7 +128,11 @@ CALLS: dict[str, Calls] = {
         _json(r"\[TOOL_CALLS\](?P<name>[\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\])"),
         may_end_open=True,
     ),
-    "mistral_list": Calls(r"\[TOOL_CALLS\]", {"open": "[TOOL_CALLS]", "content": "json", **_EACH}, may_end_open=True),
+    "mistral_list": Calls(
+        r"\[TOOL_CALLS\]",
+        {"open": "[TOOL_CALLS]", "content": "json", "transform": {"function": "{content}"}},
+        may_end_open=True,
+    ),
     "olmo3": Calls(
         "(?<!:)<function_calls>", _python_list("<function_calls>", "</function_calls>"), respell=_lines_as_list
     ),
@@ -139,8 +147,9 @@ CALLS: dict[str, Calls] = {
         may_end_open=True,
     ),
 }
-# Left over in an XML call once its sound arguments are taken out, this is the start of a broken one.
-BROKEN_ARGUMENT = re.compile("<parameter|<arg_|parameter name=")
+# All that a call in tags may have beside its arguments, and the tags that begin one.
+BETWEEN_ARGUMENTS = re.compile(r"(?:\s|</[^<>]*>)*")
+ARGUMENT_TAG = re.compile(r'<parameter=[^<>\n]+>|<arg_value>|parameter name="[^"]+" string=')
 
 THINKING = Reasoning(THINK, END_THINK)
 # By what gives each away in a chat template.

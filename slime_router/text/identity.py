@@ -19,7 +19,7 @@ class Identity(NamedTuple):
     def of(cls, names: Iterable[str]) -> "Identity":
         """It reads the config.json of the first name that is a folder here."""
         names = list(names)
-        return cls(frozenset(map(_short, names)), next(filter(None, map(_shape_at, names)), {}))
+        return cls(frozenset(map(short_name, names)), next(filter(None, map(_shape_at, names)), {}))
 
     def has_shape_of(self, other: "Identity") -> bool:
         return all(self.shape[key] == other.shape[key] for key in self.shape.keys() & other.shape.keys())
@@ -30,7 +30,7 @@ def shape_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: config[key] for key in SHAPE if config.get(key) is not None}
 
 
-def _short(name: str) -> str:
+def short_name(name: str) -> str:
     cached = IN_HUB_CACHE.search(name)
     return (cached[1] if cached else Path(name).name).lower()
 
@@ -41,11 +41,11 @@ def _shape_at(name: str) -> dict[str, Any]:
     return {}
 
 
-def is_same_model(worker: Identity, model: Identity, *, has_version: bool, was_admitted: bool, is_first: bool) -> bool:
+def is_same_model(worker: Identity, model: Identity, *, was_admitted: bool, is_first: bool) -> bool:
     """Two models of one shape differ only by name.
 
-    A worker that a trainer has given a version, or that served the model before, may have any name. So may the first.
+    A worker that served the model before may have any name. So may the first.
     """
     if not worker.has_shape_of(model):
         return False
-    return bool(worker.names & model.names) or not worker.names or has_version or was_admitted or is_first
+    return bool(worker.names & model.names) or not worker.names or was_admitted or is_first

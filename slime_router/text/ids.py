@@ -1,6 +1,7 @@
 """Parsing a client's token ids. One that is outside the vocabulary would kill a worker."""
 
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 
 import msgspec
@@ -27,8 +28,14 @@ def parse_ids(spelled: bytes, vocab_size: int) -> bytes:
         packed = pack_ids(ids)
         if int(np.frombuffer(packed, "<u4").max()) < vocab_size:
             return packed
-    bad = next(token for token in ids if not 0 <= token < vocab_size)
-    raise RouterError(f"token id {bad} is outside the model's vocabulary, 0 to {vocab_size - 1}")
+    check_ids(ids, vocab_size)
+    return pack_ids(ids)
+
+
+def check_ids(ids: Sequence[int], vocab_size: int) -> None:
+    for token in ids:
+        if not 0 <= token < vocab_size:
+            raise RouterError(f"token id {token} is outside the model's vocabulary, 0 to {vocab_size - 1}")
 
 
 async def parse_many_ids(spelled: bytes, vocab_size: int, pacer: Pacer) -> bytes:

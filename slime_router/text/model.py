@@ -28,6 +28,9 @@ FILES = [
 BOS_FROM_CONFIG = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizerFast")
 # Without a config.json, the embedding table is taken to have up to this many rows more than there are tokens.
 MOST_PADDING = 1024
+# The keys of a config.json that name the tokens which stand for media.
+PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index", "audio_token_id",
+                "audio_token_index", "media_placeholder_token_id")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Model:
     response_template: dict[str, Any] | None
     tool_template: str | None = None  # For chats with tools, if the model has one of its own for those.
     sees_images: bool = False
+    placeholder_ids: frozenset[int] = frozenset()  # The tokens that stand for an image, a video or a sound.
     layers: bytes = b""  # Its `Layers` as JSON, unless they are all plain attention.
     shape: dict[str, Any] = field(default_factory=dict)  # As an `Identity` has it.
     experts_top_k: int | None = None  # How many experts a token is routed to in each layer.
@@ -183,6 +187,7 @@ def load_model(name: str, trust_remote_code: bool = False, *, rebuilt: bool = Fa
         response_template=settings.get("response_template"),
         tool_template=templates.get("tool_use"),
         sees_images="vision_config" in config,
+        placeholder_ids=frozenset(config[name] for name in PLACEHOLDERS if isinstance(config.get(name), int)),
         layers=b"" if layers == PLAIN else msgspec.json.encode(layers),
         shape=shape_of(config),
         experts_top_k=experts_top_k(config),

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from slime_router.config import ReplyFormat
@@ -23,6 +23,8 @@ MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 MAX_ARGUMENT_NESTING = 48
 # Beyond this many calls in a reply that has a malformed one, the rest is content.
 MAX_CALLS_APART = 128
+CALL_NAME = re.compile(r"[^\s<>\"'{}\[\]()]+")
+CALL_FIELDS = {"name", "arguments", "parameters", "id", "type"}
 JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 # With these escaped in JSON strings, no marker can be found inside one.
 MARKER_STARTS = {ord(start): f"\\u{ord(start):04x}" for start in "<[`"}
@@ -32,8 +34,10 @@ def checked_call(function: Any) -> Json:
     arguments = function.get("arguments", function.get("parameters", {}))
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
-    if not isinstance(function["name"], str) or not isinstance(arguments, dict):
+    if not CALL_NAME.fullmatch(function["name"]) or not isinstance(arguments, dict):
         raise ValueError("a call needs a name and an object of arguments")
+    if function.keys() - CALL_FIELDS or function.keys() >= {"arguments", "parameters"}:
+        raise ValueError("a call has a field that would be lost")
     if is_nested_beyond(arguments, MAX_ARGUMENT_NESTING):
         raise ValueError("a call's arguments are nested too deeply")
     # Raises for what Python's parser lets through but JSON cannot carry: NaN, and half a surrogate pair.
@@ -255,11 +259,11 @@ class ReplyParser:
         message, closing = parser.finalize()
         if any(event["field"] == "tool_calls" for event in closing) and not self._ends_soundly(spec, text, finish):
             raise ValueError("a call is cut off")
-        calls = [checked_call(call["function"]) for call in _flat(message.get("tool_calls", ()))]
+        functions = _flat([call["function"] for call in _flat(message.get("tool_calls", ()))])
+        calls = list(map(checked_call, functions))
         events += closing
-        return Parsed(
-            *texts_of(events), calls, malformed=not self._parsers.is_models_own and _has_broken_argument(spec, events)
-        )
+        _require_whole_arguments(spec, events)
+        return Parsed(*texts_of(events), calls)
 
     def _ends_soundly(self, spec: Any, text: str, finish: str) -> bool:
         """For a reply that ends in a call."""
@@ -282,9 +286,18 @@ def texts_of(events: list[Json]) -> Texts:
     return Texts(_text_of(events, REASONING_FIELDS), _text_of(events, ("content",)))
 
 
-def _has_broken_argument(spec: Any, events: list[Json]) -> bool:
+def _require_whole_arguments(spec: Any, events: list[Json]) -> None:
+    """The parser for arguments in tags passes over whatever it cannot read, and keeps the last of two with one name."""
     calls = spec.fields.get("tool_calls")
     if calls is None or calls.content != "xml-inline":
-        return False
-    left = re.sub(calls.content_args["tag_pattern"], "", _text_of(events, ("tool_calls",)), flags=re.DOTALL)
-    return formats.BROKEN_ARGUMENT.search(left) is not None
+        return
+    argument = re.compile(calls.content_args["tag_pattern"], re.DOTALL)
+    for _, of_one_call in groupby(events, lambda event: event["type"] == "region_chunk"):
+        text = _text_of(list(of_one_call), ("tool_calls",))
+        found = list(argument.finditer(text))
+        if not formats.BETWEEN_ARGUMENTS.fullmatch(argument.sub("", text)):
+            raise ValueError("a call has text that is no argument")
+        if any(formats.ARGUMENT_TAG.search(one["value"]) for one in found):
+            raise ValueError("an argument is not closed, and has taken in the next")
+        if len({one["key"] for one in found}) < len(found) and not calls.content_args.get("merge_duplicates"):
+            raise ValueError("an argument is given twice")

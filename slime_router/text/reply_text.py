@@ -57,6 +57,10 @@ class ReplyText:
         """Only a worker's own text tells whether it strips a SentencePiece model's first space."""
         self._strips_space = self._vocabulary.dummy_space and not workers_text.startswith(" ")
 
+    def begin_again(self) -> None:
+        """For when the list has lost its last ids."""
+        self._decoder = None
+
     def _new_decoder(self) -> _Decoder:
         return _Decoder(self._vocabulary, self._sampling.hides_specials, self._strips_space)
 

@@ -25,6 +25,7 @@ KEY_DIGEST = "slime_router.key"  # Only if the request came with a session's own
 RESTRICTED = "slime_router.restricted"  # As in a `Caller`.
 OFFERED_KEYS = "slime_router.offered"
 ONLY_AN_OWNER = "slime_router.owner"  # As in an `Authority`.
+SAY_PROCESSING = "slime_router.processing"  # Set by our own server, since ASGI has no interim replies.
 # A sub-agent belongs to its parent's rollout.
 SESSION_HEADERS = (b"x-parent-session-id", b"x-session-id")
 # Those of slime's gateway, Claude Code and Codex.
@@ -149,13 +150,24 @@ class Exchange:
                 return mode
         raise RouterError(f"X-On-Abort must be one of {', '.join(ON_ABORT)}, not {value!r:.40}")
 
+    @property
+    def takes_interim_replies(self) -> bool:
+        """OpenAI's and Anthropic's Python SDKs do. `requests` would take one for the reply."""
+        return self.headers.get(b"x-stainless-lang") == b"python" and SAY_PROCESSING in self.scope
+
+    def say_processing(self) -> None:
+        if not self.started:
+            self.scope[SAY_PROCESSING]()
+
+    async def until_disconnected(self) -> None:
+        """For once the body has been read."""
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
     @contextmanager
     def watching(self, on_disconnect: Callable[[], object]) -> Iterator[None]:
-        """To be entered once the body has been read."""
-
         async def watch() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
+            await self.until_disconnected()
             on_disconnect()
 
         watcher = asyncio.create_task(watch())

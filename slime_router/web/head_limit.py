@@ -4,10 +4,13 @@ httptools has no bound on a head, and a huge one takes seconds.
 """
 
 import asyncio
+from typing import cast
 
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from slime_router.web import files
+from slime_router.web.exchange import SAY_PROCESSING
 
 MAX_HEAD_BYTES = 2**17
 _BODY = b'{"error":{"message":"the URL and headers are over %d bytes","type":"request_too_large"}}' % MAX_HEAD_BYTES
@@ -30,7 +33,13 @@ class BoundedHead(HttpToolsProtocol):
         self._active_at = self.loop.time()
         super().connection_made(transport)
 
+    def _say_processing(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(b"HTTP/1.1 102 Processing\r\n\r\n")
+
     def on_headers_complete(self) -> None:
+        if self.parser.get_http_version() == "1.1":
+            cast(Scope, self.scope)[SAY_PROCESSING] = self._say_processing
         super().on_headers_complete()
         if self.cycle and len(self.connections) > files.most_generations():
             self.cycle.keep_alive = False

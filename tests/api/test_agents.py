@@ -57,7 +57,7 @@ async def test_one_request_ends_no_other_whatever_its_rid(router, worker, comes_
         short.cancel()
     else:
         (await router.post("/abort_request", {"rid": "c"})).ok
-    await until(lambda: len(router.pipeline.jobs) < 4 and worker.running < 4)
+    await until(lambda: len(router.pipeline.in_flight) < 4 and worker.running < 4)
     worker.released = True
     replies = {rid: await call for rid, call in calls.items()}
     assert ({finish(reply) for reply in replies.values()}, replies["c1"]["meta_info"]["id"]) == ({"stop"}, "c1")

@@ -142,7 +142,7 @@ async def test_evaluation_is_left_out_unless_it_is_asked_for(router):
 
 
 async def test_turns_say_who_asked_and_rows_are_filtered_by_it(router):
-    await router.open("s", metadata={"task": {"id": 7, "hard": True}, "set": "a b"})
+    await router.open("s", metadata={"task": {"id": 7, "hard": True}, "set": "a b"}, train_model="*")
     began = time.time()
     for model, headers in (("policy", {}), ("titler", {}), ("policy", {"X-Agent-Id": "helper"})):
         body = {"model": model, "messages": [{"role": "user", "content": f"{model} {headers}"}]}

@@ -47,15 +47,18 @@ def test_the_demo_passes_verify_until_a_token_is_changed(engine, tmp_path, capsy
 
 async def test_verify_accounts_for_temperature_and_says_what_it_cannot_judge(rig, engine, tmp_path, capsys):
     router = rig.http((await rig.router(worker_urls=(engine.url,))).url)
+    await router.open("s", train_constrained=True)
     text = "Once upon a time"
     for params in ({"temperature": 0.6, "top_p": 0.9}, {"temperature": 0}, {"min_new_tokens": 6}):
-        text += (await router.generate(text, params=params | {"max_new_tokens": 6, "ignore_eos": True}))[
+        text += (await router.generate(text, "s", params=params | {"max_new_tokens": 6, "ignore_eos": True}))[
             "text"
         ] + " and"
     out = write(tmp_path / "rows.jsonl", await router.rows())
-    assert verify(out, "--model", SMALL_MODEL) == 0
-    assert re.findall("cannot judge 1 turn.*?: (.*) \\(", capsys.readouterr().out) == ["it used min_new_tokens"]
-    assert await asyncio.to_thread(verify, out, "--worker-url", engine.url) == 0
+    assert verify(out, "--model", SMALL_MODEL) == 1
+    said = capsys.readouterr().out
+    assert re.findall("cannot judge 1 turn.*?: (.*) \\(", said) == ["it used min_new_tokens"]
+    assert ("INCOMPLETE" in said, "PASS" in said) == (True, False)
+    assert await asyncio.to_thread(verify, out, "--worker-url", engine.url) == 1
     assert "only at temperature 1" in capsys.readouterr().out
     with pytest.raises(RouterError, match="no token could be judged"):
         await asyncio.to_thread(verify, out, "--worker-url", engine.url, "--weight-version", "99")

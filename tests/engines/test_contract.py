@@ -52,7 +52,10 @@ class Deployment:
         self.rig, self.engine, self.url, self._worker = rig, engine, url, worker
 
     async def router(self, *urls, **settings):
-        return self.rig.http((await self.rig.router(worker_urls=urls or (self.url,), **settings)).url)
+        router = self.rig.http((await self.rig.router(worker_urls=urls or (self.url,), **settings)).url)
+        for session in ("s", "chat", "late"):  # Only a greedy reply is known in advance.
+            await router.open(session, train_constrained=True)
+        return router
 
     async def set_version(self, router, **options):
         version = next(versions)

@@ -100,16 +100,17 @@ async def test_a_pause_whose_version_comes_later_is_resumed(rig, worker, mode):
 async def test_the_end_of_step_abort_is_returned(rig, old, after_an_update, mode):
     worker = await rig.worker(old=old, version="1")
     router = await rig.router(worker, on_abort=mode)
-    call = await running(router, worker)
+    worker.improvise = lambda generation: [" a", HOLD]
+    calls = asyncio.gather(router.generate("Q"), router.generate("Q"))
+    await until(lambda: sum(bool(one.output) for one in worker.scheduler.running) == 2)
     if after_an_update:
-        worker.say(" b", HOLD)
         await worker.http.post("/pause_generation", {})
-        await until(lambda: worker.is_asked_to_go_on or call.done())
+        await until(lambda: worker.is_asked_to_go_on or calls.done())
         await worker.http.post("/update_weight_version", {"new_version": "2"})
         await worker.http.post("/continue_generation", {})
-        await until(lambda: worker.running or call.done())
+        await until(lambda: worker.running == 2 or calls.done())
     await worker.http.post("/abort_request", {"abort_all": True})
-    assert (finish((await call).ok), len(worker.received())) == ("abort", 1 + after_an_update)
+    assert (list(map(finish, await calls)), len(worker.received())) == (["abort"] * 2, 2 + 2 * after_an_update)
 
 
 async def test_an_abort_through_the_router_frees_a_request_that_a_pause_holds(router, worker):

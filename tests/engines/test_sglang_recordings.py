@@ -56,6 +56,7 @@ async def test_a_real_reply_is_recorded_exactly_and_can_be_continued(rig, name):
     body, reply = WIRE[name]["request"]["body"], whole(name)
     rig.note(prompt := prompt_of(worker, body), reply)
     replay(worker, name)
+    await router.open("s", train_constrained=True)  # Most were sampled greedily.
     answer = await router.post("/sessions/s/generate", body)
     if not body.get("stream"):
         assert answer.ok == reply
@@ -79,7 +80,8 @@ async def test_a_real_abort_is_resumed(rig, name):
     router, body = await rig.router(worker, on_abort="resume"), WIRE[name]["request"]["body"]
     rig.note(prompt := prompt_of(worker, body), reply)
     replay(worker, name)
-    assert (await router.post("/generate", body)).status == 200
+    await router.open("s", train_constrained=True)
+    assert (await router.post("/sessions/s/generate", body)).status == 200
     [row] = await router.rows()
     assert row["status"] != "aborted"
     assert trained(row)[: len(reply["output_ids"])] == reply["output_ids"]

@@ -108,7 +108,7 @@ async def test_a_stream_that_is_cut_before_its_spans_gets_a_range(router, vllm):
     async with router.session.post(router.url + "/generate", json={"text": "Q", "stream": True}) as reply:
         while b"two" not in await reply.content.readline():
             pass
-    await until(lambda: not router.pipeline.jobs)
+    await until(lambda: not router.pipeline.in_flight)
     [row] = await router.rows()
     assert [(span["version"], span["through"]) for span in row["weight_versions"]] == [("1", "2")]
 
@@ -132,7 +132,7 @@ async def test_its_logprobs_mode_is_found(rig, dev_mode, flag, mode):
     await router.generate("Q", params={"temperature": 0})
     await router.generate("Q", params={"temperature": 0.7})
     assert {row["turns"][0]["logprobs_mode"] for row in await router.rows()} == {mode}
-    assert [row["turns"][0]["flags"] for row in await router.rows()] == [[], ["raw_logprobs"] * (mode == "raw")]
+    assert [row["turns"][0]["flags"] for row in await router.rows()] == [["greedy"], ["raw_logprobs"] * (mode == "raw")]
 
 
 @pytest.mark.parametrize(

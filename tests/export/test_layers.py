@@ -51,6 +51,29 @@ async def test_tree_and_flat_logprobs_agree(rig, name):
     assert gap(collate([recorded | row for row in ROWS], layout="tree")) < 1e-4
 
 
+@pytest.mark.parametrize("told", [False, True])
+@pytest.mark.parametrize("kind", ["bfloat16", "float16", "float64"])
+def test_attention_gets_the_mask_in_the_models_own_floats(kind, told):
+    """On a CPU a float32 mask would give the right result all the same, so this looks at what the kernel gets."""
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    kinds = set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "scaled_dot_product" in str(func):
+                kinds.add(kwargs["attn_mask"].dtype)
+            return func(*args, **(kwargs or {}))
+
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **TINY)).to(getattr(torch, kind))
+    batch = collate(ROWS, layout="tree", config=model.config if told else None)  # Its config still says float32.
+    with Watching():
+        logits = model(**{name: value.to("cpu") for name, value in batch.model_inputs.items()}).logits
+    assert (kinds, type(logits)) == ({model.dtype}, torch.Tensor)
+
+
 @pytest.mark.parametrize(
     ("config", "layers"),
     [

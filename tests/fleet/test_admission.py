@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from slime_router import Runner
-from slime_router.fleet import scheduler
+from slime_router.fleet import policy, scheduler
 from slime_router.shards.owners import shard_of
 from tests.harness.rig import finish
 from tests.harness.serving import until
@@ -14,6 +14,13 @@ from tests.harness.worker import ABORT, HOLD
 
 CAPACITY = 1000
 _firsts = count(500)
+
+
+@pytest.fixture(autouse=True)
+def one_is_enough(request, monkeypatch):
+    """So that a single request can fill a cache. The tests of aborts keep the default, which they depend on."""
+    if "abort" not in request.node.originalname:
+        monkeypatch.setattr(policy, "WITNESSES", 1)
 
 
 def task(length):
@@ -42,9 +49,9 @@ async def start(router, *prompts, **options):
     """One after another, each until it runs or waits."""
     calls = []
     for prompt in prompts:
-        before = len(router.pipeline.jobs)
+        before = len(router.pipeline.in_flight)
         calls.append(asyncio.ensure_future(router.generate(prompt, **options)))
-        await until(lambda: sum(bool(job.attempt) for job in router.pipeline.jobs) + waiting(router) > before)  # noqa: B023
+        await until(lambda: sum(bool(job.attempt) for job in router.pipeline.in_flight) + waiting(router) > before)  # noqa: B023
     return calls
 
 
@@ -168,8 +175,8 @@ async def test_single_turns_never_wait(rig):
 
 async def test_with_room_to_spare_it_places_as_cache_aware_does(rig):
     workers, placed = [await rig.worker() for _ in range(3)], []
-    for policy in ("cache_aware", "rollout_aware"):
-        router, prompts = await rig.router(*workers, policy=policy), [[500 + number // 2] * 9 for number in range(8)]
+    for name in ("cache_aware", "rollout_aware"):
+        router, prompts = await rig.router(*workers, policy=name), [[500 + number // 2] * 9 for number in range(8)]
         for _ in range(3):
             for prompt in prompts:
                 prompt += [*(await router.generate(prompt))["output_ids"], 198]
@@ -178,22 +185,20 @@ async def test_with_room_to_spare_it_places_as_cache_aware_does(rig):
 
 
 @pytest.mark.parametrize("updates_first", [False, True])
-async def test_abort_all_reaches_what_waits_while_nothing_of_ours_runs(rig, monkeypatch, updates_first):
-    monkeypatch.setattr("slime_router.fleet.policy.UNDERUSED_BELOW", 0)
-    router, worker = await crowded(rig)
-    await release([worker], await start(router, task(700)))
-    calls = await start(router, task(300), task(300))
-    assert (waiting(router), worker.running) == (2, 0)
-    first = set(await until(lambda: worker.scheduler.sentinels))
+@pytest.mark.parametrize("as_text", [False, True])
+async def test_abort_all_reaches_hundreds_that_wait_for_a_cache_that_holds_one(rig, updates_first, as_text):
+    router, worker = await crowded(rig, settings={"on_abort": "auto" if as_text else "update"})
+    prompts = [f"{number}" + " a" * 700 if as_text else task(700) for number in range(200)]
+    calls = asyncio.gather(*map(router.generate, prompts))
+    await until(lambda: (waiting(router), worker.running) == (198, 2))
     if updates_first:
         (await worker.http.post("/update_weight_version", {"new_version": "1"})).ok
-        await until(lambda: worker.scheduler.sentinels.keys() - first)
-        assert waiting(router) == 2
+        await until(lambda: (len(worker.received()), waiting(router), worker.running) == (4, 198, 2))
     (await worker.http.post("/abort_request", {"abort_all": True})).ok
-    assert ([finish(reply) for reply in await asyncio.gather(*calls)], len(worker.received())) == (["abort"] * 2, 1)
+    assert (list(map(finish, await calls)), len(worker.received())) == (["abort"] * 200, 2 + 2 * updates_first)
 
 
-async def test_one_aborted_request_ends_no_other_though_it_was_the_only_one_that_ran(rig):
+async def test_one_aborted_request_ends_no_other_though_the_cache_holds_only_one(rig):
     router, worker = await crowded(rig)
     [first] = await start(router, task(700), rid="first")
     calls = await start(router, *(task(700) for _ in range(20)))
@@ -250,16 +255,15 @@ async def test_a_task_that_ran_long_before_goes_first_unless_steps_are_cut_short
     await release([worker], calls)
 
 
-async def test_a_pause_explains_an_abort_though_no_sentinel_falls(rig, monkeypatch):
-    monkeypatch.setattr("slime_router.generate.execute.LONG_PATIENCE_SECONDS", 3600)
+async def test_a_pause_explains_an_abort_though_other_requests_go_on(rig):
     router, worker = await crowded(rig, settings={"on_abort": "update"})
-    calls = [*await start(router, task(700), rid="first"), *await start(router, task(700))]
-    await until(lambda: worker.running and worker.scheduler.sentinels)
+    calls = [*await start(router, task(700), rid="first"), *await start(router, task(700), task(700))]
+    await until(lambda: worker.running == 2)
     await worker.scheduler.pause("retract")
     await worker.http.post("/abort_request", {"rid": "first"})
     await until(lambda: router.pipeline.stats["resumes"])
     worker.scheduler.carry_on()
-    assert [finish(reply) for reply in await release([worker], calls)] == ["stop"] * 2
+    assert [finish(reply) for reply in await release([worker], calls)] == ["stop"] * 3
 
 
 @pytest.mark.parametrize("timer", ["router", "runner"])

@@ -12,6 +12,7 @@ from tests.harness.rig import finish, pairs
 from tests.harness.serving import until
 from tests.harness.worker import ABORT, HOLD
 
+ALWAYS = {"X-On-Abort": "resume"}  # By default, a lone request is returned at its second abort.
 streams = pytest.mark.parametrize("stream", [False, True])
 
 
@@ -30,7 +31,9 @@ async def running(router, worker, prompt="Q", **options):
 @streams
 async def test_the_budget_shrinks_and_each_attempt_has_a_fresh_rid(router, worker, stream):
     sampled = worker.say([300] * 40, ABORT) + worker.say([301] * 35, ABORT) + worker.say([302] * 99)[:25]
-    reply = await final(router, "Q", stream, params={"max_new_tokens": 100, "min_new_tokens": 50}, rid="job")
+    reply = await final(
+        router, "Q", stream, params={"max_new_tokens": 100, "min_new_tokens": 50}, rid="job", headers=ALWAYS
+    )
     bodies = worker.received()
     assert [body["sampling_params"] for body in bodies] == [
         {"max_new_tokens": most, "min_new_tokens": least} | ({"stream_interval": 64} if stream else {})
@@ -156,13 +159,15 @@ async def test_a_weight_update_is_resumed(rig, worker, through_router, pause, mo
 async def test_an_earlier_update_does_not_explain_an_abort(rig, worker, mode):
     router = await rig.router(worker, on_abort=mode)
     worker.set_version("5")
-    call = await running(router, worker)
+    worker.improvise = lambda generation: [" a", HOLD]
+    calls = asyncio.gather(router.generate("Q"), router.generate("Q"))
+    await until(lambda: worker.running == 2)
     await worker.http.post("/abort_request", {"abort_all": True})
-    assert finish(await call) == "abort"
+    assert list(map(finish, await calls)) == ["abort"] * 2
 
 
 async def test_after_the_last_attempt_everything_so_far_is_returned(rig, worker):
-    router = await rig.router(worker, max_attempts=3)
+    router = await rig.router(worker, max_attempts=3, on_abort="resume")
     worker.improvise = lambda generation: [" a", ABORT]
     reply = await router.generate("Q")
     assert (reply["text"], finish(reply), len(worker.received())) == (" a a a", "abort", 3)
@@ -175,7 +180,7 @@ async def test_after_the_last_attempt_everything_so_far_is_returned(rig, worker)
 async def test_an_attempt_without_progress_is_tried_again(router, worker):
     worker.say(" a", ABORT)
     worker.say(ABORT)
-    assert (await router.generate("Q"))["text"] == " a ok"
+    assert (await router.generate("Q", headers=ALWAYS))["text"] == " a ok"
 
 
 @pytest.mark.parametrize("order", [{"rid": "job"}, {"abort_all": True}])
@@ -260,7 +265,7 @@ async def test_a_client_that_leaves_has_its_generation_aborted(router, worker, s
     call = await running(router, worker, stream=stream)
     await asyncio.sleep(0.05)
     call.cancel()
-    await until(lambda: worker.received("/abort_request") and not router.pipeline.jobs)
+    await until(lambda: worker.received("/abort_request") and not router.pipeline.in_flight)
     assert worker.received("/abort_request") == [{"rid": worker.last["rid"]}]
     assert (len(worker.received()), worker.running, (await router.stats())["disconnects"]) == (1, 0, 1)
     # A streaming trainer goes on from what it has received, so that much is recorded.

@@ -4,14 +4,16 @@ from slime_router.generate.decisions import (
     Cause,
     Next,
     Progress,
+    Tally,
     WorkerNews,
     after_abort,
     after_failure,
+    cause_among,
     explains_abort,
 )
 from slime_router.generation import Sampling
 
-FINISH, RETURN, RESUME, RESTART, ASK_WORKER = Next
+_, FINISH, RETURN, RESUME, RESTART, GIVE_UP, ASK_WORKER = Next
 
 
 @pytest.mark.parametrize(
@@ -38,6 +40,14 @@ FINISH, RETURN, RESUME, RESTART, ASK_WORKER = Next
         (Progress("auto"), 1, Cause.UPDATE, RESUME),
         (Progress("auto"), 1, Cause.ALONE, RESUME),
         (Progress("auto"), 1, Cause.END_OF_STEP, RETURN),
+        (Progress("auto"), 1, Cause.ONLY_ONE, RESUME),
+        (Progress("auto", was_aborted_alone=True), 1, Cause.ONLY_ONE, RETURN),
+        (Progress("auto", was_aborted_alone=True), 1, Cause.UPDATE, RESUME),
+        (Progress("auto", was_aborted_alone=True), 1, Cause.ALONE, RESUME),
+        (Progress("update"), 1, Cause.ALONE, RETURN),
+        (Progress("resume", takes_aborts=False), 0, None, GIVE_UP),
+        (Progress("resume", takes_aborts=False, is_stopped=True), 0, None, RETURN),
+        (Progress("return", takes_aborts=False), 0, None, RETURN),
         (Progress("resume"), 1, Cause.END_OF_STEP, RESUME),
         (Progress("update", is_stopped=True), 1, Cause.UPDATE, RETURN),
     ],
@@ -71,6 +81,23 @@ def test_after_a_failure(progress, expected):
 )
 def test_whether_an_update_explains_an_abort_at_time_100(news, began_paused, expected):
     assert explains_abort(news, 100, began_paused=began_paused) is expected
+
+
+@pytest.mark.parametrize(
+    ("own", "others", "expected"),
+    [
+        (Tally(2), [], Cause.END_OF_STEP),
+        (Tally(200, unclear=9), [Tally(0, going_on=200)], Cause.END_OF_STEP),
+        (Tally(200, going_on=1), [Tally(200)], Cause.ALONE),
+        (Tally(2, unclear=2), [], Cause.ALONE),
+        (Tally(1, unclear=1), [], Cause.ALONE),
+        (Tally(1), [], Cause.ONLY_ONE),
+        (Tally(1), [Tally(0, going_on=3), Tally(1, unclear=5)], Cause.ONLY_ONE),
+        (Tally(1), [Tally(1)], Cause.END_OF_STEP),
+    ],
+)
+def test_what_the_other_requests_show(own, others, expected):
+    assert cause_among(own, others) is expected
 
 
 @pytest.mark.parametrize(

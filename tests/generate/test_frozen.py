@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from starlette.responses import JSONResponse
 
 from slime_router.text.identity import Identity, is_same_model
 from tests.harness import models
@@ -40,7 +41,6 @@ async def add(router, worker, name="judge", **fields):
         (["/cache/models--Qwen--Qwen3-8B/snapshots/12fd"], {}, None, True),
         (["/run/step-7", "Qwen/Qwen3-8B"], {"hidden_size": 4}, None, True),
         (["/run/step-7"], {"hidden_size": 4}, None, False),
-        (["/run/step-7"], {}, "has_version", True),
         (["/run/step-7"], {}, "was_admitted", True),
         (["/run/step-7"], {}, "is_first", True),
         (["Qwen3-8B"], {"hidden_size": 8}, "is_first", False),
@@ -48,7 +48,7 @@ async def add(router, worker, name="judge", **fields):
 )
 def test_which_worker_serves_the_policy(names, shape, circumstance, is_same):
     worker, policy = Identity.of(names)._replace(shape=shape), Identity(frozenset({"qwen3-8b"}), {"hidden_size": 4})
-    circumstances = {name: name == circumstance for name in ("has_version", "was_admitted", "is_first")}
+    circumstances = {name: name == circumstance for name in ("was_admitted", "is_first")}
     assert is_same_model(worker, policy, **circumstances) is is_same
 
 
@@ -170,3 +170,16 @@ async def test_a_call_that_works_at_its_second_try_clears_the_fault(rig, worker)
         status = (await router.post("/sessions/s/v1/chat/completions", call)).status
         faults.append((status, (await router.get("/sessions/s")).ok["fault"]))
     assert faults == [(503, "infrastructure"), (200, "unknown")]
+
+
+async def test_a_weight_version_does_not_make_another_model_the_policy(rig):
+    def serves(worker, name):
+        info = {"model_path": name, "tokenizer_path": name, "served_model_name": name, "weight_version": "3"}
+        worker.routes["/model_info"] = JSONResponse(info)
+        return {"url": worker.url}
+
+    policy, judge, later = [await rig.worker(version="3") for _ in range(3)]
+    router = await rig.router(policy)
+    assert (await router.post("/workers", serves(judge, "big/judge"))).status == 409
+    serves(policy, "/run/step-3")  # As after an update from that folder.
+    assert (await router.post("/workers", serves(later, "/run/step-3"))).status == 200

@@ -54,7 +54,7 @@ async def test_what_waits_out_a_pause_is_salted_for_the_new_weights(rig, old):
     await until(lambda: any(one.output for one in worker.scheduler.running))
     await worker.http.post("/pause_generation", {})
     new = asyncio.ensure_future(router.generate([500]))
-    await until(lambda: worker.is_asked_to_go_on and len(router.pipeline.jobs) == 2)
+    await until(lambda: worker.is_asked_to_go_on and len(router.pipeline.in_flight) == 2)
     worker.set_version("2")
     await worker.http.post("/continue_generation", {})
     await asyncio.gather(resumed, new)

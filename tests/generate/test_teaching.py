@@ -119,7 +119,7 @@ async def test_an_open_rollout_that_is_not_scored_cannot_be_collated(router, tea
 
 @pytest.mark.parametrize(
     ("setup", "cause"),
-    [({"teacher": "nobody"}, "no frozen model"), ({"teacher": "other"}, "vocabulary"), ({"teacher_top_k": 2}, "needs")],
+    [({"teacher": "nobody"}, "no frozen model"), ({"teacher": "other"}, "token 0 is"), ({"teacher_top_k": 2}, "needs")],
 )
 async def test_a_teacher_that_cannot_teach_is_refused_at_the_opening(rig, router, setup, cause):
     await router.post("/workers", {"url": (await rig.worker(models.letters())).url, "frozen_model": "other"})
@@ -188,3 +188,13 @@ async def test_a_member_that_the_teacher_refuses_is_not_in_the_baseline(router, 
         await router.reward(reward, session_id=session)
     [group] = (await router.groups(normalize=False))["groups"]
     assert ([row["advantage"] for row in group["trajectories"]], group["failed"]) == ([-0.5, 0.5], 1)
+
+
+@pytest.mark.parametrize("teacher_has_more", [True, False])
+async def test_a_teacher_may_have_more_tokens_at_the_end(rig, teacher_has_more):
+    fewer, more = await rig.worker(models.letters()), await rig.worker(models.with_template(""))
+    policy, teacher = (fewer, more) if teacher_has_more else (more, fewer)
+    router = await rig.router(policy)
+    (await router.post("/workers", {"url": teacher.url, "frozen_model": "big"})).ok
+    answer = await router.request("PUT", "/sessions/s", {"teacher": "big"})
+    assert answer.status == 200 if teacher_has_more else "for the policy, and missing" in answer.message

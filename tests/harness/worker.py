@@ -30,23 +30,6 @@ class ScriptedScheduler(Scheduler):
         super().__init__(EchoEngine(), **options)
         self._worker = worker
         self._state = WeakKeyDictionary()
-        self.sentinels = {}  # By rid, each with the event that aborts it.
-
-    async def until_aborted(self, rid, disconnect):
-        aborted = self.sentinels[rid] = asyncio.Event()
-        waits = [asyncio.ensure_future(aborted.wait()), asyncio.ensure_future(disconnect)]
-        try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            del self.sentinels[rid]
-            for wait in waits:
-                wait.cancel()
-
-    def abort(self, prefix=""):
-        super().abort(prefix)
-        for rid, aborted in self.sentinels.items():
-            if rid.startswith(prefix):
-                aborted.set()
 
     def submit(self, generation):
         worker = self._worker
@@ -179,20 +162,13 @@ class Worker(WorkerServer):
         self.edit(reply, generation)
         return reply
 
-    async def _probed(self, path, content, receive):
-        """The router's own requests take no script, and show in no list."""
+    async def _probed(self, content):
+        """The router asks whether a pause is over. That takes no script, and shows in no list."""
+        assert content["sampling_params"]["max_new_tokens"] == 0, "the router samples nothing of its own"
         scheduler = self.scheduler
-        if path == "/abort_request":
-            if content["rid"] in scheduler.sentinels:
-                scheduler.sentinels[content["rid"]].set()
-            return Response()
         self.is_asked_to_go_on |= scheduler.paused
         await until(lambda: not scheduler.paused and not scheduler._updating.locked(), 120)
-        if not content.get("stream"):  # It asks whether a pause is over.
-            return Response(status_code=400)
-        await scheduler.until_aborted(content["rid"], receive())
-        event = {"output_ids": [], "meta_info": {"finish_reason": ABORTED, "completion_tokens": 0}}
-        return Response(f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
+        return Response(status_code=400)
 
     async def _serve(self, scope, receive, send):
         if scope["type"] != "http":
@@ -207,7 +183,7 @@ class Worker(WorkerServer):
             and str(content.get("rid")).startswith(PROBE_PREFIX)
             and "logprob_start_len" not in content
         ):
-            return await (await self._probed(scope["path"], content, receive))(scope, receive, send)
+            return await (await self._probed(content))(scope, receive, send)
         self.calls.append((scope["path"], content, dict(scope["headers"])))
         unread = [{"type": "http.request", "body": body}]
 

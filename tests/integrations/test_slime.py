@@ -92,7 +92,8 @@ async def agent(base_url, key, sample):
             )
             messages.append(reply.raise_for_status().json()["choices"][0]["message"])
         if "Fork" in sample.prompt:
-            body = {"model": "judge", "messages": [{"role": "user", "content": "Help"}]}
+            model = "judge" if "judge" in sample.prompt.split() else "policy"
+            body = {"model": model, "messages": [{"role": "user", "content": "Help"}]}
             await http.post("/v1/chat/completions", json=body)
     if sample.prompt == "Crash":
         raise ValueError("the tool broke")
@@ -176,7 +177,7 @@ async def test_without_partial_rollouts_an_aborted_step_ends_the_agent(args, sta
     await until(lambda: worker.running)
     state.aborted = True
     assert (await generating).status == Status.aborted
-    await until(lambda: not worker.running and not router.pipeline.jobs)
+    await until(lambda: not worker.running and not router.pipeline.in_flight)
     assert await router.rows() == []
 
 
@@ -252,9 +253,9 @@ async def test_a_suspended_agent_ends_when_the_trainer_drops_its_sample(small_he
     await until(lambda: worker.running)
     state.aborted = True
     await generating
-    assert len(router.pipeline.jobs) == len(episodes._suspended) == 1
+    assert len(router.pipeline.in_flight) == len(episodes._suspended) == 1
     del generating
-    await until(lambda: gc.collect() >= 0 and not router.pipeline.jobs and not episodes._suspended)
+    await until(lambda: gc.collect() >= 0 and not router.pipeline.in_flight and not episodes._suspended)
 
 
 async def test_the_reward_model_scores_an_episode_once_and_the_router_hears_of_it(args, router, scored):
@@ -267,9 +268,10 @@ async def test_an_evaluation_counts_a_forked_episode_once(args):
     assert len(await slime.generate(args, Sample(prompt="Fork"), SAMPLING, evaluation=True)) == 1
 
 
-async def test_a_call_to_a_judge_can_be_left_out(args):
-    args.slime_router_train_model = "policy"
-    assert len(await slime.generate(args, Sample(prompt="Fork"), SAMPLING)) == 1
+@pytest.mark.parametrize(("train_model", "samples"), [(None, 1), ("policy", 1), ("*", 2)])
+async def test_a_call_to_a_judge_is_left_out(args, train_model, samples):
+    args.slime_router_train_model = train_model
+    assert len(await slime.generate(args, Sample(prompt="Fork to a judge"), SAMPLING)) == samples
 
 
 @pytest.mark.parametrize("prompts", [["Crash", "Go", "Go"], ["Go", "Go", "Crash"]])

@@ -97,7 +97,7 @@ def mutated(value, chance):
 
 
 async def assert_sound(router):
-    assert not router.pipeline.jobs
+    assert not router.pipeline.in_flight
     assert not any(map(router.cache.is_pinned, router.cache.rollouts))
     for path in ("/trajectories?limit=10000&routed_experts=true&text=true", "/ui/data/rollouts", "/stats"):
         assert (await router.get(path)).status == 200

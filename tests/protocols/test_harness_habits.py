@@ -117,11 +117,12 @@ async def test_a_call_in_the_history_may_have_broken_arguments(router, worker):
     assert all(text in worker.text(worker.last["input_ids"]) for text in ("Ob", "Bad JSON"))
 
 
-async def test_a_broken_xml_parameter_invents_no_key(rig, worker):
+async def test_a_call_with_a_broken_xml_parameter_is_content(rig, worker):
     parameters = "<parameter=days\n3\n</parameter>\n<parameter=city>\nOban\n</parameter>"
-    worker.say(f"<tool_call>\n<function=weather>\n{parameters}\n</function>\n</tool_call>")
-    [call] = (await chat(await rig.router(worker, reply_format="qwen_xml"), [QUESTION]))["tool_calls"]
-    assert json.loads(call["function"]["arguments"]) == {"city": "Oban"}
+    worker.say(text := f"<tool_call>\n<function=weather>\n{parameters}\n</function>\n</tool_call>")
+    message = await chat(router := await rig.router(worker, reply_format="qwen_xml"), [QUESTION])
+    assert (message["content"], message.get("tool_calls")) == (text, None)
+    assert (await router.rows())[0]["turns"][0]["flags"] == ["malformed_call"]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ async def test_a_stream_is_live(router, worker):
 @either
 async def test_a_resume_is_invisible_inside_a_stream(rig, incremental):
     worker = await rig.worker(incremental=incremental, delay=0.002)
-    router = await rig.router(worker)
+    router = await rig.router(worker, on_abort="resume")
     first, *rest = worker.ids("🦩")
     sampled = worker.say(" a b", [first], ABORT) + worker.say(rest, " c", ABORT) + worker.say(" d") + [worker.eos]
     events = (await router.send("Q", stream=True, rid="job")).events

@@ -9,7 +9,7 @@ from radix.clock import Clock
 from radix.forest import NewTurn
 from radix.pending import PendingTurn
 from radix.turn import PromptText, Shown, Span, pack_ids, pack_logprobs
-from slime_router.rollouts.cache import Cache
+from slime_router.rollouts.cache import Cache, Pins
 from slime_router.rollouts.records import TurnRecord
 from tests.harness import models
 from tests.harness.oracle import trained
@@ -62,8 +62,8 @@ async def test_what_a_request_in_flight_uses_is_not_evicted(rig, worker):
 def fill(cache, rollouts, turns, size, as_text, tagged=False):
     forest = cache.forest
     for name in rollouts:
-        with cache.begin(CLOCK.next(), f"session-{name}") as rollout:
-            parent = None
+        with Pins(cache) as pins:
+            rollout, parent = cache.begin(CLOCK.next(), f"session-{name}", pins), None
             for number in range(turns):
                 ids = [1000 + (name * 7919 + number * 613 + at * at) % 40_000 for at in range(2 * size)]
                 pending = PendingTurn(rollout, CLOCK.next(), parent, size if parent else 0)

@@ -98,7 +98,7 @@ async def test_a_suspension_outlives_a_restart_and_ends_with_its_episode(rig, wo
     await router.stop()
     router = await rig.router(worker, data_dir=str(tmp_path))
     call = asyncio.ensure_future(router.generate("Q:", "s"))
-    await until(lambda: router.pipeline.jobs.of(router.cache.sessions["s"].id))
+    await until(lambda: router.pipeline.in_flight.of(router.cache.sessions["s"].id))
     [listed] = (await router.get("/sessions")).ok["sessions"]
     assert (listed["suspended"], listed["in_flight"], worker.received()) == (True, 1, [])
     await router.fail("s")

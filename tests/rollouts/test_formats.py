@@ -6,11 +6,14 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import numpy as np
 import pytest
 
+from radix.columns import along
 from slime_router.cli import app
 from slime_router.rollouts.store import migrations, schema
 from slime_router.rollouts.store.database import Database
+from slime_router.rollouts.store.encoding import EncodedRecord, decode_record
 from tests.generate.test_teaching import teach
 from tests.harness import DATA, models
 
@@ -183,3 +186,14 @@ async def test_what_format_3_had_grouped_stays_and_its_cursors_keys_and_open_gro
 
 async def test_a_new_store_refuses_an_older_formats_cursor(router):
     assert (await router.get(f"/groups?size=2&cursor={HELD_3['cursors']['groups']}")).status == 409
+
+
+def test_the_masks_and_top_k_of_format_3_become_columns():
+    data = (DATA / "store-v3/turn-with-masks.msgpack").read_bytes()
+    turn = decode_record(EncodedRecord(2, 1, None, 0, data)).turn
+    columns = {name: along([(turn, 2)], name, np.array([False, True, True])).nested() for name in turn.columns}
+    assert columns == {
+        "top_p_token_ids": [[], [7, 9], [8]],
+        "top_ids": [[], [7, 9], [8]],
+        "top_logp": [[], [-0.5, -2], [-1]],
+    }

@@ -200,7 +200,7 @@ class Run:
         async with self.rig.session.post(f"{self.router.url}/sessions/{member.session}/generate", json=body) as reply:
             await reply.content.readline()
             reply.close()
-        await until(lambda: not any(len(router.pipeline.jobs) for router in self.routers))
+        await until(lambda: not any(len(router.pipeline.in_flight) for router in self.routers))
         await self.end(group, member, 0)
 
     async def retry(self):

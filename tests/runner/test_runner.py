@@ -301,3 +301,30 @@ async def test_a_policys_failure_gets_the_lowest_reward_of_its_group(router, ask
     given = iter([None, 2, 3])
     report = await Runner(tasks(1), agent, url=router.url, group_size=3).run()
     assert (list(map(rewards, await taken(router))), report.mean_reward) == ([[-3, -3, -2]], pytest.approx(-8 / 3))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (1, 1, 0)),
+        ({"temperature": 0.7}, (0.7, 1, 0)),
+        ({"session": {"sampling_params": {"top_p": 0.9}}}, (1, 0.9, 0)),
+        ({"evaluate": True}, (0, 0.5, 1)),
+        ({"evaluate": True, "temperature": 0.7}, (0.7, 0.5, 1)),
+    ],
+)
+async def test_an_agent_does_not_choose_how_a_training_run_samples(router, worker, ask, options, expected):
+    async def agent(episode):
+        await ask(episode, params={"temperature": 0, "top_p": 0.5, "presence_penalty": 1})
+        return 1
+
+    await Runner(tasks(1), agent, url=router.url, group_size=1, **options).run()
+    assert tuple(map(worker.last["sampling_params"].get, ("temperature", "top_p", "presence_penalty"))) == expected
+
+
+@pytest.mark.parametrize(
+    ("temperature", "cause"), [(0, "no token would train"), (-1, "negative"), (float("nan"), "number")]
+)
+def test_a_temperature_that_cannot_train_is_refused(temperature, cause):
+    with pytest.raises(RouterError, match=cause):
+        Runner(tasks(1), None, temperature=temperature)

@@ -201,6 +201,30 @@ def test_a_malformed_call_does_not_cost_a_sound_one(broken):
     assert parsed.malformed
 
 
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "weather", "args": {"days": 2}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "weather", "days": 2}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "weather(days=2)"}</tool_call>'),
+        ("llama3", '{"name": "weather", "params": {"days": 2}}'),
+        ("mistral_list", '[TOOL_CALLS] [{"name": "weather", "arguments": {}, "days": 2}]'),
+        ("qwen_xml", '<tool_call><function=weather>{"days": 2}<parameter=city>Oban</parameter></function></tool_call>'),
+        ("qwen_xml", "<tool_call><function=weather><parameter=city>Oban<parameter=days>2</parameter></tool_call>"),
+        ("qwen_xml", "<tool_call><function=weather><parameter=a>1</parameter><parameter=a>2</parameter></tool_call>"),
+        ("qwen_xml", "<tool_call><function=weather days=2></function></tool_call>"),
+        ("glm", "<tool_call>get weather<arg_key>days</arg_key><arg_value>2</arg_value></tool_call>"),
+        ("glm", "<tool_call>weather<arg_key>city</arg_key><arg_key>days</arg_key><arg_value>2</arg_value></tool_call>"),
+        ("gpt_oss", '<|channel|>commentary to=functions.get weather<|message|>{"days": 2}'),
+        ("gpt_oss", '<|channel|>commentary to=functions.maps/weather<|message|>{"days": 2}'),
+        ("deepseek_v4", '<｜DSML｜invoke name="weather"><｜DSML｜parameter name="days">2</｜DSML｜invoke>'),
+    ],
+)
+def test_a_call_that_parses_only_in_part_is_content(form, text):
+    parsed = parse(form, text)
+    assert (parsed.calls, parsed.content, parsed.malformed) == ([], text, True)
+
+
 def test_a_models_own_response_template_comes_first():
     calls = {"open": "<<", "close": ">>", "content": "json", "repeats": True, "transform": {"function": "{content}"}}
     own = {"start_anchor": "Bot:", "fields": {"content": {"close": "<end>"}, "tool_calls": calls}}

@@ -72,7 +72,7 @@ class DemandMeter:
         if self._weights == (version, epoch, loads):
             return
         self._updates += 1
-        staleness = max(versions.staleness(version, epoch), versions.adapters.loads - loads, 1)
+        staleness = max(versions.staleness(version, epoch), versions.adapters.loads_since(loads), 1)
         if self._taken and math.isfinite(staleness):
             self._batches.append(self._taken)
             self._stride = math.ceil(staleness)

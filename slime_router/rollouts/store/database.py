@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from radix.fingerprints import Landmark
@@ -18,6 +19,7 @@ from slime_router.rollouts.store.images import Images
 from slime_router.rollouts.store.log import Entry, Log
 from slime_router.rollouts.store.responses import Responses
 from slime_router.rollouts.store.sqlite import AMONG, SqliteFile, StoreError, listed
+from slime_router.versions import ToldLate, with_doubts
 
 WAL_BYTES = 2**24
 
@@ -43,6 +45,12 @@ class OpenSession(NamedTuple):
 class Backlogged(NamedTuple):
     open_episodes: int  # Only those that a trainer opened, since no other need ever end.
     oldest_episode: int | None
+
+
+class _Doubts(Struct):
+    """The part of `SavedVersions` that turns are read with."""
+
+    told_late: ToldLate = {}
 
 
 class StoredRollout(NamedTuple):
@@ -255,6 +263,10 @@ class Database:
                     self._replay(stored, with_experts)
             except KeyError:
                 raise self.file.damaged(f"rollout {rollout_id:x} lacks a turn") from None
+            turns = stored.rollout.turns
+            if any(turn.version_was_told for turn in turns.values()):
+                told_late = (self.get("versions", _Doubts) or _Doubts()).told_late
+                turns |= {key: with_doubts(turn, told_late) for key, turn in turns.items()}
         # Up to format 3 only the row said these two.
         if replaced:
             apply(stored.rollout, ReplacementRecord(), 0)

@@ -16,6 +16,7 @@ from radix.turn import PromptText
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.records import Record, ReplacementRecord, RewardRecord, SetupRecord, TurnRecord
 from slime_router.rollouts.store.log import Entry
+from slime_router.rollouts.store.migrations import with_earlier_columns
 
 LONG_LABELS = 1024  # In bytes.
 
@@ -125,6 +126,8 @@ def encode_record(rollout: Rollout, record: Record, stamp: int) -> EncodedRecord
 
 def decode_record(encoded: EncodedRecord) -> Record:
     record: Record = _decode_record(encoded.data)
+    if isinstance(record, TurnRecord) and record.turn.columns is None:
+        record.turn = with_earlier_columns(record.turn, encoded.data)
     if encoded.shared is None:
         return record
     match record:

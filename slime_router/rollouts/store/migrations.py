@@ -1,4 +1,4 @@
-"""Bringing the tables of formats 1, 2 and 3 to today's. Records need no change.
+"""Bringing the tables of formats 1, 2 and 3 to today's. Their records stay as they are, and are changed when read.
 
 A reader gets temporary tables that hide the file's own, so that it sees today's format and changes nothing.
 Format 3's groups are left as `groups_3` and `groupings`, for `groups.upgrade`, which needs every shard's file.
@@ -6,6 +6,13 @@ Format 3's groups are left as `groups_3` and `groupings`, for `groups.upgrade`, 
 
 from collections.abc import Iterator
 
+import msgspec
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from radix.columns import pack_column
+from radix.turn import Column, Turn
 from slime_router.rollouts.store.schema import STATEMENTS, TABLES
 from slime_router.rollouts.store.sqlite import SqliteFile
 
@@ -80,3 +87,32 @@ def _reading(version: int) -> Iterator[str]:
         yield "CREATE TEMP VIEW groups_3 AS SELECT * FROM main.groups"
     columns = ", ".join(f"{value} AS {name}" for name, value in _columns(version).items())
     yield f"CREATE TEMP VIEW rollouts AS SELECT {columns} FROM main.rollouts AS old"
+
+
+class _EarlierColumns(Struct):
+    """Up to format 3 these were fields of a turn."""
+
+    top_p_ids: bytes = b""
+    top_p_offsets: bytes = b""
+    top_ids: bytes = b""  # Equally many for each token,
+    top_logprobs: bytes = b""  # with NaN in the places that are empty.
+
+
+class _EarlierRecord(Struct):
+    turn: _EarlierColumns
+
+
+_decode_earlier = msgspec.msgpack.Decoder(_EarlierRecord).decode
+
+
+def with_earlier_columns(turn: Turn, record: bytes) -> Turn:
+    earlier, columns = _decode_earlier(record).turn, {}
+    if earlier.top_p_offsets:
+        columns["top_p_token_ids"] = Column("<u4", earlier.top_p_ids, earlier.top_p_offsets)
+    if earlier.top_ids:
+        logprobs = np.frombuffer(earlier.top_logprobs, "<f4").reshape(turn.length, -1)
+        ids, known = np.frombuffer(earlier.top_ids, "<u4").reshape(turn.length, -1), ~np.isnan(logprobs)
+        for name, table in (("top_ids", ids), ("top_logp", logprobs)):
+            lists = [row[wanted].tolist() for row, wanted in zip(table, known, strict=True)]
+            columns[name] = pack_column(lists, table.dtype.str)
+    return replace(turn, columns=columns) if columns else turn

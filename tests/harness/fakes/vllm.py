@@ -64,6 +64,7 @@ class FakeVLLM(HttpFront):
             "POST /inference/v1/generate": self._generate,
             "POST /inference/v1/abort_requests": self._abort,
             "POST /v1/load_lora_adapter": self._load_adapter,
+            "POST /v1/unload_lora_adapter": self._unload_adapter,
         }
         if dev_mode:
             routes |= {
@@ -84,6 +85,10 @@ class FakeVLLM(HttpFront):
     async def _models(self, request, body):
         adapters = [{"id": name, "root": path, "parent": self._card["id"]} for name, path in self.adapters.items()]
         return {"data": [self._card, *adapters]}
+
+    async def _unload_adapter(self, request, body):
+        del self.adapters[body["lora_name"]]
+        return Response()
 
     async def _load_adapter(self, request, body):
         self.adapters[body["lora_name"]] = body["lora_path"]
@@ -126,8 +131,6 @@ class FakeVLLM(HttpFront):
         return {"status": "resumed"}
 
     async def _abort(self, request, body):
-        for name in self.worker.scheduler.sentinels.keys() & set(body["request_ids"]):
-            self.worker.scheduler.sentinels[name].set()
         for rid, name in self._running.items():
             if name in body["request_ids"]:
                 self.worker.scheduler.abort(rid)
@@ -145,9 +148,6 @@ class FakeVLLM(HttpFront):
             return error("stop strings are not supported on a --tokens-only server")
         if max(body["token_ids"]) >= self.model.vocab_size:
             return error("Token id is out of vocabulary")
-        if body["request_id"].startswith(PROBE_PREFIX) and body.get("stream"):  # A sentinel.
-            await self.worker.scheduler.until_aborted(ID_PREFIX + body["request_id"], request.receive())
-            return event_stream(self._only({"choices": [{"finish_reason": "abort"}]}))
         if body["request_id"].startswith(PROBE_PREFIX):  # The router's test token.
             logprob = {"raw_logprobs": -1.5, "processed_logprobs": 0.0}.get(self._mode, 12.5)
             return {"choices": [{"logprobs": {"content": [{"token_id": 5, "logprob": logprob}]}}]}

@@ -1,16 +1,17 @@
 """A prompt that is ready to be sent."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from radix.clock import seconds
 from radix.pending import PendingTurn
+from radix.tree import CachedTurn
 from radix.turn import Path, unpack_ids
 from slime_router.fleet.policy import Place
-from slime_router.fleet.routes import Affinity
+from slime_router.fleet.routes import Affinity, Route
 from slime_router.fleet.scheduler import Lease
 from slime_router.fleet.worker import Worker
 from slime_router.generate.output import Output
@@ -22,43 +23,46 @@ from slime_router.text.model import Model
 
 
 @dataclass(slots=True)
-class Prepared:
+class Prompt:
     """It holds all that is needed of its ancestors, which may be deleted."""
 
     request: GenerationRequest  # With what its session and its chat imply.
-    rollout: Rollout
+    rollout: Rollout  # That gets the turn.
+    episode: Rollout | None  # That it ends with. For a frozen model this is its session's, and otherwise the same.
     pending: PendingTurn
     model: Model
     ids: list[bytes]  # What the worker gets: pieces that join to what `spell_ids` writes.
     text: str | None = None  # Sent instead, when the worker's media processor must be the first to read it.
     conversation: Conversation | None = None
+    continued: CachedTurn | None = None  # The turn that it goes on from, even if as a fork.
     cached_at: Place | None = None  # For a prompt without a parent: where its session last ran.
     cached_tokens: int = 0  # Of its new text, which an earlier prompt had too.
     known_experts: int = 0  # For how many positions the routed experts are recorded already,
     ancestors: Path = field(default_factory=list)  # and the turns that hold them.
 
-    def affinity(self, avoid: Collection[Worker]) -> Affinity:
-        pending = self.pending
-        rollout = self.rollout.session or str(self.rollout.id)
-        as_text = pending.prompt_text is not None
-        if pending.parent is None:
-            return Affinity(rollout, self.cached_at, first_prompt=hash(pending.context), as_text=as_text, avoid=avoid)
-        return Affinity(
-            rollout, Place(pending.parent.turn.worker, pending.parent.turn.rank), as_text=as_text, avoid=avoid
+    def lease(
+        self, sampled: int, last: Route | None, avoid: Collection[Worker], suits: Callable[[Worker], bool] | None
+    ) -> Lease:
+        """For an attempt that follows `sampled` tokens, and an attempt on the `last` route."""
+        pending, parent = self.pending, self.pending.parent
+        cached_at = Place(parent.turn.worker, parent.turn.rank) if parent else self.cached_at
+        affinity = Affinity(
+            rollout=self.rollout.session or str(self.rollout.id),
+            parent=last.place if last else cached_at,
+            first_prompt=None if parent else hash(pending.context),
+            as_text=pending.prompt_text is not None,
+            suits=suits,
+            avoid=avoid,
         )
+        has_begun, budget = bool(pending.tree.turns or sampled), self.request.sampling.budget
+        return Lease(affinity, self.rollout.id, pending.length + sampled, self._first_prompt, has_begun, budget)
 
-    def lease(self, affinity: Affinity, sampled: int) -> Lease:
+    def _first_prompt(self) -> bytes:
         pending = self.pending
-
-        def first_prompt() -> bytes:
-            first = next(iter(pending.tree.turns.values()), None)
-            if first is None and pending.parent is not None:  # It goes on from a finished rollout.
-                first = pending.path()[0][0]
-            return first.context if first else pending.context
-
-        has_begun = bool(pending.tree.turns or sampled)
-        budget = self.request.sampling.budget
-        return Lease(affinity, self.rollout.id, pending.length + sampled, first_prompt, has_begun, budget)
+        first = next(iter(pending.tree.turns.values()), None)
+        if first is None and pending.parent is not None:  # It goes on from a finished rollout.
+            first = pending.path()[0][0]
+        return first.context if first else pending.context
 
     @property
     def gap(self) -> float | None:

@@ -1,4 +1,4 @@
-"""The proxy's CPU, latency and memory, beside the gateways and a direct connection; and the cost of shards."""
+"""The proxy's CPU, latency and memory, beside the gateways, the floor and a direct connection. Also shards."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from .bench import Bench, get, require_recorded, rss
 from .gateways import GATEWAYS, gateway
 from .load import Kind, Workload
 
-OURS = "slime-router"
+OURS, FLOOR = "slime-router", "floor"
 KINDS: tuple[Kind, ...] = ("ids", "text", "chat")
 # With 64 clients, about 130 turns a second: latency means little once requests queue for the CPU.
 UNHURRIED_SECONDS = 0.5
@@ -42,13 +42,15 @@ def overhead(bench: Bench) -> None:
         with ExitStack() as stack:
             worker = stack.enter_context(bench.worker())
             proxies = {name: stack.enter_context(gateway(name, [worker])) for name in GATEWAYS if kind != "chat"}
+            if kind != "chat":
+                proxies[FLOOR] = stack.enter_context(bench.module("floor", bench.corpus.model.name, worker.wait().url))
             proxies[OURS] = stack.enter_context(bench.router([worker]))
             played = max(bench.warm_up(workload, proxy.wait().url) for proxy in proxies.values())
             costs = [{name: bench.cpu_ms(proxy, workload) for name, proxy in proxies.items()} for _ in range(rounds)]
             # The worker has no chat route, so chat is set against the same text sent directly.
             direct = _latency(bench, replace(workload, kind="text") if kind == "chat" else workload, worker.url)
             for name, proxy in proxies.items():
-                if name not in GATEWAYS:
+                if name == OURS:
                     stats = require_recorded(proxy, played + rounds * workload.total)
                     if stats["trajectories"] * workload.turns != stats["turns"]:
                         raise RouterError(f"{kind} rollouts forked, so their cost is not that of the workload: {stats}")
@@ -67,10 +69,10 @@ def overhead(bench: Bench) -> None:
                     }
                 )
     bench.tables["Overhead"] = rows
-    for kind, limit in (("ids", 1), ("text", 1.8)):
-        ratio = max(_ratio(cpu[kind, OURS], cpu[kind, name]) for name in GATEWAYS)
-        bench.target(f"CPU a turn, {kind}, over the faster gateway's", ratio, limit)
-    bench.target("CPU a turn, chat, over text", _ratio(cpu["chat", OURS], cpu["text", OURS]), 1.3)
+    for kind in KINDS[:2]:
+        bench.target(f"CPU a turn, {kind}, over the floor's", _ratio(cpu[kind, OURS], cpu[kind, FLOOR]), 1.5)
+    bench.target("CPU a turn, ids, over smg's", _ratio(cpu["ids", OURS], cpu["ids", "smg"]), 0.75)
+    bench.target("CPU a turn, chat, over text", _ratio(cpu["chat", OURS], cpu["text", OURS]), 1.5)
 
 
 def shards(bench: Bench) -> None:

@@ -1,6 +1,7 @@
 """How much of the router's code one turn runs through, and how deep it waits. A profiler counts both."""
 
 import asyncio
+import inspect
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -32,7 +33,8 @@ class Profile:
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and frame.f_code.co_filename.startswith(SOURCE):
             self.calls[frame.f_code] += 1
-        if event == "return" and asyncio.isfuture(argument):  # A coroutine has begun to wait.
+        is_coroutine = frame.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+        if event == "return" and is_coroutine and asyncio.isfuture(argument):  # It has begun to wait.
             self.deepest = max(self.deepest, _depth_in_request(frame))
 
 

@@ -1,15 +1,36 @@
 """Running the chosen benchmarks."""
 
-from collections.abc import Sequence
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 from rich.console import Console
 
 from slime_router.process import raise_file_limit
 
-from . import engines, hits, lookup, overhead, overload, report, runner, scale, sessions, step, streams, trees, viewer
+from . import (
+    engines,
+    hits,
+    lone,
+    lookup,
+    overhead,
+    overload,
+    path,
+    report,
+    runner,
+    scale,
+    sessions,
+    step,
+    streams,
+    trees,
+    viewer,
+    with_sglang,
+)
 from .bench import Bench, Row
 from .corpus import Corpus
 
@@ -19,6 +40,7 @@ SUITES = {
         *(hits.hit_rate, hits.routing, overhead.overhead, overhead.shards, engines.engines, lookup.lookup),
         *(scale.in_flight, overload.overload, scale.memory, scale.long_context, scale.experts, scale.stalls),
         *(runner.runner, sessions.sessions, step.step, streams.streams, trees.storage, trees.trees, viewer.viewer),
+        *(lone.lone_turn, path.path, with_sglang.with_sglang),
     )
 }
 
@@ -29,13 +51,22 @@ def _stolen_percent(before: Any, after: Any) -> float:
     return round(float(100 * stolen / max(sum(after) - sum(before), 0.01)), 1)
 
 
-def run(names: Sequence[str], model: str, out: Path, quick: bool, replay: Path | None, mockers: Sequence[str]) -> None:
+@contextmanager
+def _stores_in(folder: Path) -> Iterator[None]:
+    """A router's default store outlives it, and the benchmarks' stores are of no use afterwards."""
+    with tempfile.TemporaryDirectory(dir=folder) as state, mock.patch.dict(os.environ, XDG_STATE_HOME=state):
+        yield
+
+
+def run(
+    names: Sequence[str], model: str, out: Path, quick: bool, replay: Path | None, mockers: Sequence[str], sglang: str
+) -> None:
     raise_file_limit()
-    bench, console = Bench(Corpus(model), quick, replay, mockers), Console()
+    bench, console = Bench(Corpus(model), quick, replay, mockers, sglang), Console()
     host: list[Row] = []
     for name in names:
         shown, before = len(bench.tables), psutil.cpu_times()
-        with console.status(name):
+        with console.status(name), _stores_in(out.absolute()):
             SUITES[name](bench)
         for table in list(bench.tables.items())[shown:]:
             console.print(report.for_terminal(*table))

@@ -32,7 +32,7 @@ def streams(bench: Bench) -> None:
                 costs = {name: bench.cpu_ms(proxy, workload) for name, proxy in proxies.items()}
                 rows.append({"worker": mode, "callers": kind, **costs})
                 faster = max(min(costs[name] for name in GATEWAYS), 0.01)
-                for name, limit in ((OURS, 0.75), (EVERY_TOKEN, 2)):
+                for name, limit in ((OURS, 0.75), (EVERY_TOKEN, 1.3)):
                     measure = f"CPU a streamed turn, {name}, {kind}, {mode}, over the faster gateway's"
                     bench.target(measure, costs[name] / faster, limit)
 

@@ -334,6 +334,15 @@ def _urls_in(item: Any) -> list[str | None]:
     return [None]
 
 
+@dataclass(slots=True)
+class Relay:
+    """Lets an engine that speaks the client's dialect pass events on as they arrive, and give their chunks later."""
+
+    write: Callable[[bytes], bool]  # False if the client cannot take them just now.
+    # Set by the engine, for an attempt that breaks off: the chunks of the events that have had none yet.
+    catch_up: Callable[[], list["Chunk"]] = list
+
+
 class WorkerRequest(Struct, frozen=True):
     """One attempt at a generation, as an engine gets it."""
 
@@ -350,7 +359,7 @@ class WorkerRequest(Struct, frozen=True):
     experts_start: int | None
     stream_interval: int = 1  # Unless `sampling` has its own.
     salt: str = ""  # The router's, which keeps the KV of other weights away from it.
-    is_relayed: bool = False  # An engine that speaks the client's dialect may give events as `Unparsed`.
+    relay: Relay | None = None
 
 
 class Finish(Struct, frozen=True, gc=False):
@@ -419,11 +428,4 @@ class Chunk(Struct, kw_only=True):
     experts: bytes = b""
     experts_top_k: int | None = None  # If the worker says their shape.
     original: Original | None = None
-    was_relayed: bool = False  # The client has had its events already, as `Unparsed`.
-
-
-class Unparsed(NamedTuple):
-    """Events that go to the client as they are. Their chunks come later, unless the attempt breaks off first."""
-
-    events: bytes
-    parse: Callable[[], list[Chunk]]  # For that case: the chunks of all such events that have had none yet.
+    was_relayed: bool = False  # The client has had its events already, through a `Relay`.

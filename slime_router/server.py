@@ -58,7 +58,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            loop=__import__("os").environ.get("LOOP", "asyncio"),
+            loop="uvloop",
             http=BoundedHead,
             ws="none",
             lifespan="on",

@@ -28,6 +28,9 @@ Suite = Literal[
     "storage",
     "trees",
     "viewer",
+    "lone-turn",
+    "path",
+    "with-sglang",
 ]
 
 
@@ -37,6 +40,7 @@ def bench(
     out: Path = Path("bench-results"),
     replay: Path | None = None,
     mocker: tuple[str, ...] = (),
+    sglang: str = "",
     quick: bool = False,
 ) -> None:
     """Measure hit rates, overhead and scaling on this machine.
@@ -48,6 +52,7 @@ def bench(
     out: Folder for the tables, JSON and plots.
     replay: An export to play in `hit-rate` and `routing`, instead of their own workloads.
     mocker: The URL of a Dynamo mocker, on which `step` then runs. Give it once for each worker.
+    sglang: A command that starts SGLang, on which `with-sglang` then runs. The model's flags are added to it.
     quick: Tiny workloads, which show that everything runs and measure nothing.
     """
     for module in ("matplotlib", "pygtrie", "sglang_router", "smg", "vllm_router"):
@@ -61,9 +66,11 @@ def bench(
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise RouterError(f"cannot write to {out}: {error.strerror}") from None
-    default: tuple[str, ...] = get_args(Suite)
-    if mocker:
+    default = tuple(suite for suite in get_args(Suite) if suite != "with-sglang")
+    if sglang:
+        default = ("with-sglang",)
+    elif mocker:
         default = ("step",)
     elif replay:
         default = ("hit-rate", "routing")
-    run(suites or default, model, out, quick, replay, list(map(base_url, mocker)))
+    run(suites or default, model, out, quick, replay, list(map(base_url, mocker)), sglang)

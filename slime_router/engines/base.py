@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from slime_router.config import Config
 from slime_router.errors import RouterError, WorkerError
-from slime_router.generation import Chunk, Json, LogprobsMode, Parsed, Tool, Unparsed, WorkerRequest
+from slime_router.generation import Chunk, Json, LogprobsMode, Parsed, Tool, WorkerRequest
 from slime_router.pacing import Pacer
 from slime_router.tasks import Background
 from slime_router.web.client import Answer, HttpClient, json_headers
@@ -177,7 +177,7 @@ class Engine(ABC):
     async def read_config(self) -> RuntimeConfig: ...
 
     @abstractmethod
-    def generate(self, request: WorkerRequest, prefill: "Engine | None") -> AsyncGenerator[Chunk | Unparsed]:
+    def generate(self, request: WorkerRequest, prefill: "Engine | None") -> AsyncGenerator[Chunk]:
         """The chunks of one attempt, the last of which has a `finish`. Closing it early lets go of the worker.
 
         With `prefill`, that worker reads the prompt and this one decodes; its failure is a `PrefillFailed`.

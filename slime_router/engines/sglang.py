@@ -27,8 +27,8 @@ from slime_router.engines.openai_style import adapters_in, model_cards
 from slime_router.engines.sglang_batches import Stream
 from slime_router.engines.sglang_replies import read_reply, with_prompt_scores
 from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, Unsupported, WorkerError
-from slime_router.generation import FEATURES, PROBE_PREFIX, Chunk, Json, Parsed, Tool, Unparsed, WorkerRequest, new_rid
-from slime_router.web.client import Answer
+from slime_router.generation import FEATURES, PROBE_PREFIX, Chunk, Json, Parsed, Tool, WorkerRequest, new_rid
+from slime_router.web.client import Answer, quick_get
 from slime_router.web.connection import Connection, Endpoint
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import decode_json, decode_reply
@@ -107,7 +107,7 @@ class SGLang(Engine):
     async def close(self) -> None:
         self._endpoint.close()
 
-    async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk | Unparsed]:
+    async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
         fields = _fields(request)
         connection = await self._endpoint.connect()
         alone = nullcontext(Pairing(_rank("routed_dp_rank", request)))
@@ -117,9 +117,10 @@ class SGLang(Engine):
             await connection.head()
             if request.stream:
                 stream = Stream(request, self.config.incremental_streaming_output)
+                connection.tap = stream.relay if stream.relays else None
                 async for events in read_events(connection.read):
                     for chunk in stream.read(events):
-                        yield await pair.completed(chunk, request) if prefill and isinstance(chunk, Chunk) else chunk
+                        yield await pair.completed(chunk, request) if prefill else chunk
                 return
             body = await read_body(connection.read)
         await self.network.pacer.step(len(body))
@@ -160,10 +161,14 @@ class SGLang(Engine):
     def prefill_endpoint(self) -> Json:
         return bootstrap_endpoint(self)
 
+    async def _ask_quickly(self, path: str) -> Answer:
+        """A request to an idle worker waits for these answers."""
+        return await quick_get(self._endpoint, self.address + path, self.network.check_seconds)
+
     async def status(self) -> Status:
         # Never `/health`: on a paused worker it hangs for 20 s, and then leaves `/ready` failing.
         # In this order, so that a version which was set during a pause is known by the time the pause has ended.
-        ready = await self.get("/ready")
+        ready = await self._ask_quickly("/ready")
         info = await self._info("model_info")
         if not any(info.get(key) for key in PROOF):
             raise NotAWorker("/model_info does not name a model, so this is not an SGLang server")
@@ -179,7 +184,7 @@ class SGLang(Engine):
 
     async def _info(self, name: str) -> Json:
         for path in (f"/{name}", f"/get_{name}"):
-            status, body = await self.get(path)
+            status, body = await self._ask_quickly(path)
             if status >= 500:
                 raise Unreachable(f"{path} answered {status}")
             if status in (401, 403):

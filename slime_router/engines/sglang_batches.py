@@ -7,8 +7,7 @@ from msgspec import Raw, Struct
 
 from slime_router.engines.sglang_replies import DIALECT, EventReader, StreamMode, with_clients_rid
 from slime_router.errors import RouterError, Unreachable
-from slime_router.generation import Chunk, Unparsed, WorkerRequest
-from slime_router.web.json_body import decode_reply
+from slime_router.generation import Chunk, WorkerRequest
 
 VERSION = b'"weight_version":'
 PLAIN = b'"finish_reason":null'
@@ -38,37 +37,44 @@ class PlainEvent(Struct, gc=False):
     error: None = None
 
 
+_decode_plain = msgspec.json.Decoder(PlainEvent).decode
+
+
 class Stream:
     """One attempt's events. While they only add tokens under one version, they can be relayed and parsed later."""
 
     def __init__(self, request: WorkerRequest, incremental: bool) -> None:
         self._request = request
         self._reader = EventReader(request, incremental)
-        self._relays = request.is_relayed and request.generation.dialect == DIALECT
         self._unparsed: list[bytes] = []
+        self.relays = request.relay is not None and request.generation.dialect == DIALECT
+        if request.relay:
+            request.relay.catch_up = self._catch_up
 
-    def read(self, events: list[bytes]) -> Iterator[Chunk | Unparsed]:
-        reader = self._reader
-        if self._relays and reader.mode and not reader.finished and all(map(self._is_plain, events)):
-            if reader.mode == "cumulative":
-                events, self._unparsed = events[-1:], []
-            self._unparsed += events
-            if self._request.rid != self._request.generation.rid:
-                events = [with_clients_rid(event, self._request) for event in events]
-            yield Unparsed(b"data: %b\n\n" % b"\n\ndata: ".join(events), self._catch_up)
-            if len(self._unparsed) >= MOST_UNPARSED:
-                yield from self._catch_up()
-            return
-        yield from self._catch_up()
-        for event in as_few_as_possible(events, reader.mode):
-            if not reader.finished:  # After the last event we read on, so that the connection can be used again.
-                yield reader.read(event)
-
-    def _is_plain(self, event: bytes) -> bool:
-        try:
-            return bool(decode_reply(event, PlainEvent).meta_info.weight_version == self._reader.version)
-        except Unreachable:
+    def relay(self, data: bytes) -> bool:
+        """Send these bytes to the client, if they are one plain event. Otherwise they are left to `read`."""
+        reader, request, event = self._reader, self._request, data[6:]
+        if reader.mode is None or reader.finished or len(self._unparsed) >= MOST_UNPARSED:
             return False
+        if not (data.startswith(b"data: ") and data.endswith(b"}\n\n")):
+            return False
+        try:
+            if _decode_plain(event.decode()).meta_info.weight_version != reader.version:
+                return False
+        except (ValueError, RecursionError):
+            return False
+        if request.relay is None or not request.relay.write(with_clients_rid(data, request)):
+            return False
+        if reader.mode == "cumulative":
+            self._unparsed.clear()
+        self._unparsed.append(event)
+        return True
+
+    def read(self, events: list[bytes]) -> Iterator[Chunk]:
+        yield from self._catch_up()
+        for event in as_few_as_possible(events, self._reader.mode):
+            if not self._reader.finished:  # After the last event we read on, so that the connection can be used again.
+                yield self._reader.read(event)
 
     def _catch_up(self) -> list[Chunk]:
         events, self._unparsed = self._unparsed, []

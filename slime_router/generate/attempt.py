@@ -16,7 +16,7 @@ from slime_router.generate.gather import Gatherer
 from slime_router.generate.output import Output
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import Chunk, Finish, GenerationRequest, Unparsed, WorkerRequest, new_rid
+from slime_router.generation import Chunk, Finish, GenerationRequest, Relay, WorkerRequest, new_rid
 from slime_router.versions import DEFAULT
 
 # Reading a prompt token takes about this share of the time that sampling one does.
@@ -29,7 +29,7 @@ class Client(NamedTuple):
     """Where a stream goes."""
 
     send: Callable[[Output], Awaitable[None]]  # Gets the output whenever that has grown. The last has a `finish`.
-    relay: Callable[[bytes], Awaitable[None]] | None = None  # Gets a worker's own events, if it can take them.
+    relay: Callable[[bytes], bool] | None = None  # As a `Relay` writes, if it can take a worker's own events.
 
 
 class MediaFindings(NamedTuple):
@@ -141,7 +141,7 @@ class Attempt:
             experts_start=None if request.experts_start is None else output.experts_end or prompt.known_experts,
             stream_interval=self._fleet.config.stream_interval,
             salt=self._salt,
-            is_relayed=client is not None and client.relay is not None and not must_be_read,
+            relay=Relay(client.relay) if client and client.relay and not must_be_read else None,
         )
 
     async def _read(self, request: WorkerRequest, gatherer: Gatherer, client: Client | None) -> None:
@@ -150,21 +150,14 @@ class Attempt:
         try:
             async for chunk in chunks:
                 gatherer.add(chunk)
-                if isinstance(chunk, Chunk):
-                    if chunk.finish:
-                        self._note_finish(chunk, output)
-                        continue
-                    if output.finish:
-                        return  # At a stop string that the worker could not see, or at a placeholder.
-                    if client is None or chunk.was_relayed:
-                        continue
-                assert client is not None
-                self._unread[self._lease] = time.monotonic()  # For as long as the client keeps it waiting.
-                if isinstance(chunk, Unparsed) and client.relay:
-                    await client.relay(chunk.events)
-                else:
+                if chunk.finish:
+                    self._note_finish(chunk, output)
+                elif output.finish:
+                    return  # At a stop string that the worker could not see, or at a placeholder.
+                elif client and not chunk.was_relayed:
+                    self._unread[self._lease] = time.monotonic()  # For as long as the client keeps it waiting.
                     await client.send(output)
-                del self._unread[self._lease]
+                    del self._unread[self._lease]
         finally:
             self._unread.pop(self._lease, None)
             await chunks.aclose()

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from slime_router.generate.output import MaskedSpan, Output, Sent
-from slime_router.generation import Chunk, Column, Finish, Original, Unparsed, VersionSpan, WorkerRequest
+from slime_router.generation import Chunk, Column, Finish, Original, VersionSpan, WorkerRequest
 from slime_router.versions import Versions
 
 
@@ -21,7 +21,6 @@ class Gatherer:
         """
         self.output = output
         output.finish = None
-        self._unparsed: Unparsed | None = None
         self._request = request
         self._version = version
         self._kv_version = kv_version
@@ -34,10 +33,7 @@ class Gatherer:
         self._original: Original | None = None
         self._text_before = len(output.decoded) if self._base else 0
 
-    def add(self, chunk: Chunk | Unparsed) -> None:
-        if isinstance(chunk, Unparsed):
-            self._unparsed = chunk
-            return
+    def add(self, chunk: Chunk) -> None:
         output = self.output
         if not output.ids and chunk.text:
             output.decoded.begins_as(chunk.text)
@@ -61,7 +57,7 @@ class Gatherer:
 
     def catch_up(self) -> None:
         """With the events that the client has, and that the engine had not parsed when the attempt broke off."""
-        for chunk in self._unparsed.parse() if self._unparsed else ():
+        for chunk in self._request.relay.catch_up() if self._request.relay else ():
             self.add(chunk)
 
     def _finish(self, chunk: Chunk) -> Finish | None:

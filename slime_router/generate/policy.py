@@ -10,7 +10,7 @@ from slime_router.errors import PromptTooLong, RouterError, WorkerError, is_over
 from slime_router.generate.loop import Generation
 from slime_router.generate.matching import Matching, conversation_of
 from slime_router.generate.prompt import Prompt
-from slime_router.generate.record import Recorder
+from slime_router.generate.record import Recorder, images_of
 from slime_router.generate.served_model import ServedModel
 from slime_router.generate.workers_parser import parse_on_worker
 from slime_router.generation import GenerationRequest
@@ -76,7 +76,13 @@ class Policy:
         if output.parser and output.parser.needs_worker:
             await parse_on_worker(self.served.fleet, output)
         await self.served.fleet.network.pacer.go_on(len(prompt.pending.context))
-        await self._recorder.record(generation)
+        with Pins(self._rollouts.cache) as pins:
+            if place := self._recorder.place_for(generation, pins):
+                rollout, pending = place
+                new = self._recorder.turn(generation, pending)
+                if recorded_in := await self._turns.record(rollout, pending, new, images_of(generation.request)):
+                    output.rollout = recorded_in.id
+                    self._recorder.count(new.turn, pending, recorded_in)
         self._on_turn(prompt.rollout)
 
     def _count_reply(self, generation: Generation) -> None:

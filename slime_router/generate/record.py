@@ -8,10 +8,11 @@ import msgspec
 
 from radix import experts
 from radix.columns import pack_column
+from radix.forest import NewTurn
 from radix.pending import PendingTurn
 from radix.spelling import Alignment, spell_ids
 from radix.trajectory import flatten, unexpanded_ids
-from radix.turn import Column, Span, pack_ids, pack_logprobs, unpack_ids
+from radix.turn import Column, Span, Turn, pack_ids, pack_logprobs, unpack_ids
 from slime_router.generate.loop import Generation
 from slime_router.generate.matching import search_for
 from slime_router.generate.output import MaskedSpan, Output
@@ -19,7 +20,7 @@ from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ServedModel
 from slime_router.generation import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, GenerationRequest, LogprobsMode
 from slime_router.rollouts.cache import Pins
-from slime_router.rollouts.model import State
+from slime_router.rollouts.model import Rollout, State
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.training import constraint_on
 from slime_router.rollouts.turns import Begun, Turns
@@ -38,26 +39,25 @@ class Recorder:
         self._served = served
         self._accepts_raw = served.fleet.config.accept_raw_logprobs
         self._turns = turns
-        self._cache = rollouts.cache
         self._forest = rollouts.forest
         self._versions = rollouts.versions
         self._stats = rollouts.stats
 
-    async def record(self, generation: Generation) -> None:
-        """Also leaves in the output the routed experts that the client asked for."""
+    def place_for(self, generation: Generation, pins: Pins) -> Begun | None:
+        """The rollout that is to get a generation's turn, and where in it. None if there is no turn to record."""
         output, request, prompt = generation.output, generation.request, generation.prompt
         if request.is_scoring:
             self._stats["unrecorded.scoring"] += 1
         elif not output.ids:
             self._stats["unrecorded.no_tokens"] += 1
         elif not request.media:
-            await self._record(generation, (prompt.rollout, prompt.pending))
+            return prompt.rollout, prompt.pending
         elif output.prompt_ids:
-            with Pins(self._cache) as pins:
-                await self._record(generation, self._as_processed(prompt, output.prompt_ids, pins))
+            return self._as_processed(prompt, output.prompt_ids, pins)
         else:
             self._stats["unrecorded.no_prompt_ids"] += 1
             logger.warning("rid=%s: not recorded: the worker did not return the prompt's ids", request.rid)
+        return None
 
     def _as_processed(self, prompt: Prompt, ids: list[int], pins: Pins) -> Begun:
         """With media, the worker makes its own prompt ids. The turn is linked by those."""
@@ -77,9 +77,9 @@ class Recorder:
         pending.judge_link(self._forest.vocabulary)
         return rollout, pending
 
-    async def _record(self, generation: Generation, begun: Begun) -> None:
+    def turn(self, generation: Generation, pending: PendingTurn) -> NewTurn:
+        """Also leaves in the output the routed experts that the client asked for."""
         assert generation.route is not None
-        rollout, pending = begun
         output, prompt, place = generation.output, generation.prompt, generation.route.place
         request = output.request
         sound = _sound_tokens(output)
@@ -126,12 +126,7 @@ class Recorder:
             flags=tuple(dict.fromkeys(flags)),
             **extras,
         )
-        recorded_in = await self._turns.record(rollout, pending, turn, alignment.text, _images(request))
-        if recorded_in is not None:
-            output.rollout = recorded_in.id
-            self._count(pending, turn.length)
-            if flags and (constraint := constraint_on(turn, recorded_in)):
-                self._stats[f"tokens_masked.{constraint}"] += turn.length
+        return NewTurn(turn, pending.prompt_text, pending.spelled_context, alignment.text)
 
     def _masked(self, request: GenerationRequest, logprobs: list[Any], spans: list[MaskedSpan]) -> list[float]:
         """The logprobs, with NaN for each token in a span. A token is counted under its first cause."""
@@ -209,10 +204,13 @@ class Recorder:
         output.replace_experts(b"".join([*earlier, memoryview(fetched)[max(wanted - known, 0) * size :]]))
         return fetched
 
-    def _count(self, pending: PendingTurn, sampled: int) -> None:
+    def count(self, turn: Turn, pending: PendingTurn, rollout: Rollout) -> None:
+        """For a turn that has been stored."""
         stats = self._stats
         stats["turns"] += 1
-        stats["sampled_tokens"] += sampled
+        stats["sampled_tokens"] += turn.length
+        if turn.flags and (constraint := constraint_on(turn, rollout)):
+            stats[f"tokens_masked.{constraint}"] += turn.length
         if pending.fork:
             stats[f"forks.{pending.fork}"] += 1
         if pending.parent is None:
@@ -224,7 +222,7 @@ class Recorder:
             stats["tokens_left_out.trimmed"] += left_out
 
 
-def _images(request: GenerationRequest) -> dict[str, str] | None:
+def images_of(request: GenerationRequest) -> dict[str, str] | None:
     """By digest, those that the router has read. Images come first among a request's media."""
     if not request.media:
         return None

@@ -4,11 +4,12 @@ This is where a generation enters the router. From here it goes to `generate/loo
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 
 from slime_router.errors import RouterError
 from slime_router.generate.attempt import Client
+from slime_router.generate.loop import Generation
 from slime_router.generate.output import Output
 from slime_router.protocols.agents import check_agents_request
 from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, Writer, check_batch
@@ -25,9 +26,25 @@ async def drive(protocol: Protocol, services: Services, exchange: Exchange) -> N
     stream = False
     try:
         call = await _read(protocol, services, exchange)
-        if call is not None:
-            stream = call.requests[0].stream
-            await _generate(call, services, exchange, stream)
+        if call is None:
+            return
+        stream, writer = call.requests[0].stream, call.writer
+        client_for = partial(_client, writer, exchange) if stream else None
+        generations = await services.pipeline.admit(call.requests, call.n, client_for)
+        call.requests.clear()  # The generations have them now, and let go of their prompts.
+        beside = _tasks_beside(generations, writer, exchange)
+        try:
+            await services.pipeline.run(generations, call.n)
+        finally:
+            for task in beside:
+                task.cancel()
+        outputs = [generation.output for generation in generations]
+        if stream:
+            await exchange.events(writer.last_events(outputs), more=False)
+        else:
+            body = writer.reply(outputs)
+            await writer.commit()
+            await exchange.reply(body)
     except RouterError as error:
         reply = protocol.error_reply(error)
         if exchange.started or (stream and (reply.status == 200 or protocol.tells_in_stream(error))):
@@ -77,46 +94,30 @@ async def _admit_fields(call: Call, services: Services) -> None:
         call.requests[:] = [await reader.inlined(request, served) for request in call.requests]
 
 
-async def _generate(call: Call, services: Services, exchange: Exchange, stream: bool) -> None:
-    writer, pipeline = call.writer, services.pipeline
-
-    async def send_events(index: int, output: Output) -> None:
+def _client(writer: Writer, exchange: Exchange, index: int) -> Client:
+    async def send(output: Output) -> None:
         events = writer.events(index, output)
         if output.finish:
             await writer.commit()
         await exchange.events(events)
 
-    def client_for(index: int) -> Client:
-        # Events are relayed only after the first, which has begun the response.
-        return Client(partial(send_events, index), exchange.write if writer.relays else None)
+    return Client(send, exchange.write_now if writer.relays else None)
 
-    async def watch() -> None:
-        await exchange.until_disconnected()
-        for generation in generations:
-            generation.abandon()
 
-    def is_waiting() -> bool:
-        return any(one.attempt is None or one.attempt.route.is_paused for one in generations)
-
-    generations = await pipeline.admit(call.requests, call.n, client_for if stream else None)
-    call.requests.clear()  # The generations have them now, and let go of their prompts.
-    beside = [asyncio.create_task(watch())]
-    if stream:
-        beside.append(asyncio.create_task(_keep_stream_alive(writer, exchange)))
+def _tasks_beside(generations: list[Generation], writer: Writer, exchange: Exchange) -> list[asyncio.Task[None]]:
+    """They notice a client that leaves, and keep one from giving up."""
+    tasks = [asyncio.create_task(_abandon_if_it_leaves(exchange, generations))]
+    if generations[0].request.stream:
+        tasks.append(asyncio.create_task(_keep_stream_alive(writer, exchange)))
     elif exchange.takes_interim_replies:
-        beside.append(asyncio.create_task(_keep_waiting(exchange, is_waiting)))
-    try:
-        await pipeline.run(generations, call.n)
-    finally:
-        for task in beside:
-            task.cancel()
-    outputs = [generation.output for generation in generations]
-    if stream:
-        await exchange.events(writer.last_events(outputs), more=False)
-    else:
-        reply = writer.reply(outputs)
-        await writer.commit()
-        await exchange.reply(reply)
+        tasks.append(asyncio.create_task(_keep_waiting(exchange, generations)))
+    return tasks
+
+
+async def _abandon_if_it_leaves(exchange: Exchange, generations: list[Generation]) -> None:
+    await exchange.until_disconnected()
+    for generation in generations:
+        generation.abandon()
 
 
 async def _keep_stream_alive(writer: Writer, exchange: Exchange) -> None:
@@ -126,9 +127,9 @@ async def _keep_stream_alive(writer: Writer, exchange: Exchange) -> None:
         await exchange.events(writer.keep_alive())
 
 
-async def _keep_waiting(exchange: Exchange, is_waiting: Callable[[], bool] = lambda: True) -> None:
+async def _keep_waiting(exchange: Exchange, generations: Sequence[Generation] = ()) -> None:
     """An SDK gives up after ten silent minutes, which a pause or a suspension can outlast."""
     while exchange.takes_interim_replies:
         await asyncio.sleep(KEEP_ALIVE_SECONDS)
-        if is_waiting():
+        if not generations or any(one.attempt is None or one.attempt.route.is_paused for one in generations):
             exchange.say_processing()

@@ -54,29 +54,22 @@ class Turns:
         return rollout, replace(pending, tree=rollout)
 
     async def record(
-        self,
-        rollout: Rollout,
-        pending: PendingTurn,
-        turn: Turn,
-        reply_text: bytes,
-        images: dict[str, str] | None = None,
+        self, rollout: Rollout, pending: PendingTurn, new: NewTurn, images: dict[str, str] | None = None
     ) -> Rollout | None:
         """Store a turn, and only then let prompts match it. Returns the rollout that has it, if any does."""
-        if await self._add(rollout, pending, turn, reply_text, images):
+        if await self._add(rollout, pending, new, images):
             return rollout
         if rollout.state is State.REWARDED and not rollout.was_opened:
             # Not under its session, whose id may be another episode's by now.
             with Pins(self._cache) as pins:
                 own = self._cache.begin(self.clock.next(), "", pins)
-                return own if await self._add(own, pending, turn, reply_text, images) else None
+                return own if await self._add(own, pending, new, images) else None
         cause = "session_deleted" if rollout.state is State.DELETED else "episode_ended"
-        self._stats[f"tokens_left_out.{cause}"] += turn.length
+        self._stats[f"tokens_left_out.{cause}"] += new.turn.length
         return None
 
-    async def _add(
-        self, rollout: Rollout, pending: PendingTurn, turn: Turn, reply_text: bytes, images: dict[str, str] | None
-    ) -> bool:
-        parent, new = pending.parent, NewTurn(turn, pending.prompt_text, pending.spelled_context, reply_text)
+    async def _add(self, rollout: Rollout, pending: PendingTurn, new: NewTurn, images: dict[str, str] | None) -> bool:
+        parent, turn, reply_text = pending.parent, new.turn, new.reply_text
         if parent is not None and parent.tree is not rollout:
             if parent.tree.indexing == "removed":
                 return False

@@ -26,7 +26,7 @@ from slime_router.text.formats import END_THINK
 from slime_router.text.messages import NO_ATTACHMENT, NO_IMAGE, tool_listing
 from slime_router.text.outline import Outline, Said
 from slime_router.text.parser import Expected, ReplyParser, ReplyParsers
-from slime_router.text.recognition import History, Note, digest_of, read_note, reasoning_of
+from slime_router.text.recognition import Digests, History, Note, digest_of, read_note, reasoning_of
 from slime_router.text.template import ChatTemplate
 
 # Claude Code opens its system prompt with this line, and changes it on every call.
@@ -124,6 +124,10 @@ class Conversation:
         """As the template has it, with nothing put back."""
         return self._render(self._messages)
 
+    @cached_property
+    def _digests(self) -> Digests:
+        return Digests("" if self._append else self.rendered)
+
     def _render(self, messages: list[Message]) -> str:
         return self._model.template.render(messages, self._chat.tools, self._chat.template_arguments)
 
@@ -176,7 +180,7 @@ class Conversation:
                 expected = cached
             note = read_note(cached.turn.note)
             after = None
-            if self._append or digest_of(self.rendered[: note.prompt_chars]) == note.prompt_digest:
+            if self._append or self._digests.of_first(note.prompt_chars) == note.prompt_digest:
                 renders += 1
                 after = self._text_after(index, note, self._news(cached, note))
             if after is None:
@@ -271,16 +275,16 @@ class Conversation:
             "reasoning_content": parsed.reasoning,
             "tool_calls": [{"function": call} for call in parsed.calls],
         }
-        tag, loose_tag = self._history.tags_of_reply(message)
-        prompt = "" if self._append else self.rendered
+        tag, chars = self._history.tag_of_reply(message), 0 if self._append else len(self.rendered)
         reasoning = reasoning_of(message)
-        note = Note(len(prompt), digest_of(prompt), b"", bool(reasoning) or END_THINK in text, b"")
+        note = Note(chars, self._digests.of_first(chars), b"", bool(reasoning) or END_THINK in text, b"")
         note.request_tag = self._history.request_tag
         new = self._messages[max(self._history.tags) + 1 :] if self._follows else self._messages
         reply = Said.of(message | {"content": parsed.content})
         note.outline = msgspec.msgpack.encode(Outline(self._follows, list(map(Said.of, new)), reply))
         if self._append:
-            note.loose_tag, note.instructions_digest = loose_tag, self._instructions_digest
+            note.loose_tag = self._history.loose_tag(len(self._messages), message)
+            note.instructions_digest = self._instructions_digest
         if reasoning:
             note.reasoning_digest = digest_of(reasoning)
         if text.encode().startswith(whole_tokens):

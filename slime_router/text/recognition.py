@@ -7,6 +7,7 @@ also known by its call ids, and in a session by its words and its place.
 
 import hashlib
 import re
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -69,22 +70,16 @@ class History:
         self._adapter = request.adapter
         setting = (request.session, request.adapter, chat.tools, chat.template_arguments)
         self._exact = hashlib.sha256(msgspec.json.encode(setting, order="sorted"))
-        # Only what no harness changes: the task, and what the assistant has said.
-        task = next((message["content"] for message in chat.messages if message["role"] == "user"), "")
-        self._loose = hashlib.sha256(msgspec.json.encode((request.caller.agent, request.adapter, task)))
+        self._agent = request.caller.agent
         last_reply = max((at for at, message in enumerate(chat.messages) if message["role"] == "assistant"), default=-1)
         self.tags: dict[int, bytes] = {}  # Of each assistant message, by its index.
-        self._loose_tags: dict[int, bytes] = {}
         self._since_last_reply: list[bytes] = []  # The tag of the messages before each that follows the last reply.
         for index, message in enumerate(chat.messages):
-            essence = _essence(message)
             if index > last_reply + 1:
                 self._since_last_reply.append(self.request_tag)
-            self._exact.update(essence + "".join(image_digests[index]).encode())
+            self._exact.update(_essence(message) + "".join(image_digests[index]).encode())
             if message["role"] == "assistant":
                 self.tags[index] = self._exact.digest()[:DIGEST_BYTES]
-                self._loose_tags[index] = _extended(self._loose, b"%d" % index + essence)
-                self._loose.update(_said(message).encode() + b"\0")
 
     @property
     def request_tag(self) -> bytes:
@@ -98,10 +93,21 @@ class History:
         tags = set(self._since_last_reply)
         return any(cached.turn.note and read_note(cached.turn.note).request_tag in tags for cached in latest)
 
-    def tags_of_reply(self, reply: Message) -> tuple[bytes, bytes]:
-        """Its tag, and its loose tag."""
-        essence = _essence(reply)
-        return _extended(self._exact, essence), _extended(self._loose, b"%d" % len(self._messages) + essence)
+    def tag_of_reply(self, reply: Message) -> bytes:
+        return _extended(self._exact, _essence(reply))
+
+    def loose_tag(self, index: int, reply: Message) -> bytes:
+        """Of a reply at that place, by only what no harness changes: the task, and what the assistant has said."""
+        return _extended(self._loose_before[index], b"%d" % index + _essence(reply))
+
+    @cached_property
+    def _loose_before(self) -> dict[int, "hashlib._Hash"]:
+        task = next((message["content"] for message in self._messages if message["role"] == "user"), "")
+        digest, before = hashlib.sha256(msgspec.json.encode((self._agent, self._adapter, task))), {}
+        for index in self.tags:
+            before[index] = digest.copy()
+            digest.update(_said(self._messages[index]).encode() + b"\0")
+        return before | {len(self._messages): digest}
 
     def possible_tags(self, append: bool) -> list[bytes]:
         """Those that its replies may have been recorded under, the latest last."""
@@ -145,7 +151,7 @@ class History:
     def _loosely(self, index: int) -> list[CachedTurn]:
         if self._tree is None:
             return []
-        tag = self._loose_tags[index]
+        tag = self.loose_tag(index, self._messages[index])
         latest = islice(reversed(self._tree.indexed.values()), MAX_TURNS_SEARCHED)
         return self._ours([cached for cached in latest if tag in cached.turn.note][::-1], index)
 
@@ -158,6 +164,22 @@ def _extended(history: "hashlib._Hash", data: bytes) -> bytes:
 
 def digest_of(text: str) -> bytes:
     return hashlib.sha256(text.encode()).digest()[:DIGEST_BYTES]
+
+
+class Digests:
+    """As `digest_of`, for starts of one text. A longer start costs only what it adds to the last."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._chars = 0
+        self._hash = hashlib.sha256()
+
+    def of_first(self, chars: int) -> bytes:
+        if chars < self._chars:
+            return digest_of(self._text[:chars])
+        self._hash.update(self._text[self._chars : chars].encode())
+        self._chars = chars
+        return self._hash.digest()[:DIGEST_BYTES]
 
 
 def reasoning_of(message: Message) -> str:

@@ -1,5 +1,6 @@
 """Requests to workers and to other shards, other than generations."""
 
+import asyncio
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import msgspec
 
 from slime_router.config import key_header
 from slime_router.errors import Refused, Unreachable
-from slime_router.web.connection import CONNECT_SECONDS, KEEPALIVE_SECONDS
+from slime_router.web.connection import CONNECT_SECONDS, KEEPALIVE_SECONDS, Endpoint
 from slime_router.web.files import despite_shortage
 from slime_router.web.reading import read_body, refuse_redirect
 
@@ -28,9 +29,21 @@ def json_headers(key: str | None) -> dict[str, str]:
 
 def as_unreachable(error: BaseException) -> Unreachable:
     message = str(error) or type(error).__name__
-    if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionRefusedError):
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    if isinstance(cause, ConnectionRefusedError):
         return Refused(message)
     return Unreachable(message)
+
+
+async def quick_get(endpoint: Endpoint, url: str, timeout: float) -> Answer:
+    """As `HttpClient.call`, over the connections that generations use."""
+    try:
+        async with asyncio.timeout(timeout):
+            return Answer(*await endpoint.get(url))
+    except TimeoutError:
+        raise Unreachable(f"no answer in {timeout:g} s") from None
+    except OSError as error:
+        raise as_unreachable(error) from None
 
 
 class HttpClient:

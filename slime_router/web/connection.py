@@ -1,6 +1,7 @@
-"""Kept-alive HTTP connections for generations.
+"""Kept-alive HTTP connections, which generations use.
 
-Every other request goes through aiohttp. This one path does not, because aiohttp was a fifth of the router's CPU.
+So do the checks that a generation may wait for. Every other request goes through aiohttp, which costs several times
+as much CPU.
 A connection that fails raises an `OSError`.
 """
 
@@ -9,6 +10,8 @@ import ssl
 import threading
 import time
 import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, Self, cast
 from urllib.parse import urlsplit
@@ -50,6 +53,8 @@ class Connection(asyncio.Protocol):
         self.status = self._unread = 0
         self.headers: dict[bytes, bytes] = {}
         self._chunks: list[bytes] = []
+        # Gets what arrives while `read` waits. If it returns True it has dealt with that, and `read` goes on waiting.
+        self.tap: Callable[[bytes], bool] | None = None
         self._inflate: Any = None
         self._complete = self._reusable = False
 
@@ -70,6 +75,10 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             return self._fail(f"its reply is not sound HTTP: {error.__context__ or error}")
+        is_waiting = self._waiter is not None and not self._waiter.done() and not self._complete
+        if self.tap and is_waiting and len(self._chunks) == 1 and self.tap(self._chunks[0]):
+            self._chunks, self._unread = [], 0
+            return
         if self._unread > BUFFER_BYTES:
             self._transport.pause_reading()
         self._wake()
@@ -143,6 +152,7 @@ class Connection(asyncio.Protocol):
 
     def __exit__(self, *error: object) -> None:
         """Closing it in mid-reply is what tells the worker that nobody is waiting."""
+        self.tap = None
         is_clean = not (self._failure or self._chunks or self._transport.get_write_buffer_size())
         if self._complete and self._reusable and is_clean:
             self._idle[self] = time.monotonic()
@@ -159,8 +169,8 @@ class Endpoint:
 
     def __init__(self, url: str, headers: dict[str, str]) -> None:
         self._url = urlsplit(url)
-        lines = [f"POST {self._url.path} HTTP/1.1", f"Host: {self._url.netloc}", *map(": ".join, headers.items())]
-        self._head = "\r\n".join(lines).encode()
+        self._headers = "\r\n".join([f"Host: {self._url.netloc}", *map(": ".join, headers.items())]).encode()
+        self._head = b"POST %b HTTP/1.1\r\n%b" % (self._url.path.encode(), self._headers)
         self._idle: dict[Connection, float] = {}  # Each with the time of its last reply, oldest first.
 
     async def connect(self) -> Connection:
@@ -189,6 +199,24 @@ class Endpoint:
             head += f"\r\n{name}: {value}".encode()
         return b"".join((head, b"\r\nContent-Length: %d\r\n\r\n" % sum(map(len, body)), *body))
 
+    async def get(self, url: str) -> tuple[int, bytes]:
+        """The status and the body of another URL on the same server."""
+        request = b"GET /%b HTTP/1.1\r\n%b\r\n\r\n" % (url.split("/", 3)[3].encode(), self._headers)
+        if self._idle:
+            with suppress(ConnectionError):  # The server may just have closed that connection.
+                return await _answer(await self.connect(), request)
+        return await _answer(await despite_shortage(self._open), request)
+
     def close(self) -> None:
         for connection in list(self._idle):
             connection.close()
+
+
+async def _answer(connection: Connection, request: bytes) -> tuple[int, bytes]:
+    with connection:
+        connection.send(request)
+        try:
+            await connection.head()
+        except WorkerError as error:
+            return error.status, error.body
+        return 200, await read_body(connection.read)

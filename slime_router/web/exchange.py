@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 from starlette.responses import Response
@@ -25,7 +25,7 @@ KEY_DIGEST = "slime_router.key"  # Only if the request came with a session's own
 RESTRICTED = "slime_router.restricted"  # As in a `Caller`.
 OFFERED_KEYS = "slime_router.offered"
 ONLY_AN_OWNER = "slime_router.owner"  # As in an `Authority`.
-SAY_PROCESSING = "slime_router.processing"  # Set by our own server, since ASGI has no interim replies.
+SOCKET = "slime_router.socket"  # Set only by our own server.
 # A sub-agent belongs to its parent's rollout.
 SESSION_HEADERS = (b"x-parent-session-id", b"x-session-id")
 # Those of slime's gateway, Claude Code and Codex.
@@ -38,6 +38,19 @@ EVENT_STREAM = b"text/event-stream; charset=utf-8"
 
 class Disconnected(Exception):
     """The client left before it had sent its body."""
+
+
+class Socket(Protocol):
+    """What a request needs of its connection, and ASGI lacks."""
+
+    def say_processing(self) -> None:
+        """Send an interim reply."""
+
+    def is_behind(self, send: Send) -> bool:
+        """Whether that function writes straight to it."""
+
+    def write_now(self, data: bytes) -> bool:
+        """Add to a stream that has begun, without a round of the event loop. False if the client has fallen behind."""
 
 
 class Event(NamedTuple):
@@ -127,13 +140,16 @@ class Exchange:
 
     def caller(self, model: str | None = None) -> Caller:
         agent = self._first_of(AGENT_HEADERS)
-        if not agent and self.header(b"x-parent-session-id"):  # opencode's sub-agents have sessions of their own.
+        if not agent and self.headers.get(b"x-parent-session-id"):  # opencode's sub-agents have sessions of their own.
             agent = self.header(b"x-session-id")
         key, is_restricted = self.scope.get(KEY_DIGEST, b""), self.scope.get(RESTRICTED, False)
         return Caller((model or "")[:MAX_NAME_LENGTH], agent[:MAX_NAME_LENGTH], key, is_restricted)
 
     def _first_of(self, names: Sequence[bytes]) -> str:
-        return next(filter(None, map(self.header, names)), "")
+        for name in names:
+            if self.headers.get(name):
+                return self.header(name)
+        return ""
 
     def is_retry(self) -> bool:
         """Whether OpenAI's or Anthropic's SDK is asking again, having lost the reply."""
@@ -153,11 +169,17 @@ class Exchange:
     @property
     def takes_interim_replies(self) -> bool:
         """OpenAI's and Anthropic's Python SDKs do. `requests` would take one for the reply."""
-        return self.headers.get(b"x-stainless-lang") == b"python" and SAY_PROCESSING in self.scope
+        return self.headers.get(b"x-stainless-lang") == b"python" and SOCKET in self.scope
 
     def say_processing(self) -> None:
         if not self.started:
-            self.scope[SAY_PROCESSING]()
+            self.scope[SOCKET].say_processing()
+
+    @property
+    def write_now(self) -> Callable[[bytes], bool] | None:
+        """As a `Socket` has it, unless some middleware must see what is sent."""
+        socket: Socket | None = self.scope.get(SOCKET)
+        return socket.write_now if socket and socket.is_behind(self._send) else None
 
     async def until_disconnected(self) -> None:
         """For once the body has been read."""

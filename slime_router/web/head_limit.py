@@ -1,16 +1,16 @@
 """uvicorn's HTTP protocol, with bounds on a request's head and on the connections that are kept alive.
 
-httptools has no bound on a head, and a huge one takes seconds.
+httptools has no bound on a head, and a huge one takes seconds. The protocol is also a request's `Socket`.
 """
 
 import asyncio
 from typing import cast
 
-from starlette.types import Scope
+from starlette.types import Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from slime_router.web import files
-from slime_router.web.exchange import SAY_PROCESSING
+from slime_router.web.exchange import SOCKET
 
 MAX_HEAD_BYTES = 2**17
 _BODY = b'{"error":{"message":"the URL and headers are over %d bytes","type":"request_too_large"}}' % MAX_HEAD_BYTES
@@ -33,13 +33,23 @@ class BoundedHead(HttpToolsProtocol):
         self._active_at = self.loop.time()
         super().connection_made(transport)
 
-    def _say_processing(self) -> None:
+    def say_processing(self) -> None:
         if not self.transport.is_closing():
             self.transport.write(b"HTTP/1.1 102 Processing\r\n\r\n")
 
+    def is_behind(self, send: Send) -> bool:
+        return bool(self.cycle and send == self.cycle.send)
+
+    def write_now(self, data: bytes) -> bool:
+        cycle = self.cycle
+        if not cycle.chunked_encoding or cycle.response_complete or cycle.disconnected or self.flow.write_paused:
+            return False
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
     def on_headers_complete(self) -> None:
         if self.parser.get_http_version() == "1.1":
-            cast(Scope, self.scope)[SAY_PROCESSING] = self._say_processing
+            cast(Scope, self.scope)[SOCKET] = self
         super().on_headers_complete()
         if self.cycle and len(self.connections) > files.most_generations():
             self.cycle.keep_alive = False

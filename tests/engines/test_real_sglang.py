@@ -1,6 +1,7 @@
 """On real SGLang servers. `scripts/sglang-cpu install` comes first, for 0.5.23 and for 0.5.16."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from tests.engines.test_contract import scorer, under_way
 from tests.harness import ROOT, models, policy
 from tests.harness.agents import TOOLS
 from tests.harness.rig import finish, joined, pairs
+from tests.harness.serving import until
 from tests.text.test_templates import ARGUMENTS, own_call, template_of
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(1200)]
@@ -206,17 +208,56 @@ async def test_a_pause_in_place_gives_spans_or_a_range(rig, server):
     assert await rescored(rig, server, [row]) == 100
 
 
-async def test_a_synchronous_step_of_text_rollouts_drains_at_its_abort(rig, server):
+@pytest.mark.parametrize(("count", "length"), [(2, 3), (8, 3), (300, 1500)])
+async def test_a_synchronous_step_of_text_rollouts_drains_at_its_abort(rig, server, count, length):
+    """With the long prompts, nearly all wait in the router for room."""
+    router = await rig.router(worker_urls=(server.url,))
+    scheduler = router.pipeline.served.scheduler
+    for _ in range(500):
+        scheduler.turn_stats.note_turn(60)
+    for worker in router.pipeline.served.fleet.workers.values():
+        worker.config.max_total_num_tokens = 2000  # Else a CPU would read prompts for minutes.
+    params = {"max_new_tokens": 400, "ignore_eos": True}
+    calls = asyncio.gather(*(router.generate(f"{number}" + " a" * length, params=params) for number in range(count)))
+    await until(lambda: len(router.pipeline.in_flight) == count, 60)
+    await under_way(rig.http(server.url), calls)
+    waiting, aborted_at = len(scheduler.waiting), time.monotonic()
+    await rig.http(server.url).post("/abort_request", {"abort_all": True})
+    assert set(map(finish, await calls)) == {"abort"}
+    print(f"{count} drained in {time.monotonic() - aborted_at:.2f} s, of which {waiting} waited in the router")
+    assert ((await router.stats())["resumes"], waiting) == (0, 298 if count == 300 else 0)
+
+
+@pytest.mark.parametrize("aborts", [1, 2])
+async def test_a_lone_text_request_is_resumed_once(rig, server, aborts):
     router, worker = await routed(rig, [server]), rig.http(server.url)
-    for count in (8, 1):
-        params = {"max_new_tokens": 900, "ignore_eos": True}
-        calls = asyncio.gather(*(router.generate(f"{number}.", params=params) for number in range(count)))
-        await under_way(router, calls)
-        aborted_at = time.monotonic()
+    call = asyncio.ensure_future(router.generate("Once", params={"max_new_tokens": 150, "ignore_eos": True}))
+    for _ in range(aborts):
+        await asyncio.sleep(0.5)
+        await under_way(worker, call)
         await worker.post("/abort_request", {"abort_all": True})
-        assert set(map(finish, await calls)) == {"abort"}
-        print(f"{count} drained in {time.monotonic() - aborted_at:.2f} s")
-    assert (await router.stats())["resumes"] == 0
+    assert (finish(await call), (await router.stats())["resumes"]) == ("length" if aborts == 1 else "abort", 1)
+
+
+async def test_a_pause_while_grammars_compile_costs_no_chat(rig, server):
+    """Each schema is new, and large enough to be still compiling when the pause comes."""
+    router, worker = await routed(rig, [server]), rig.http(server.url)
+
+    def chat(number):
+        fields = {f"{time.time()}-{number}-{field}": {"type": "string", "maxLength": 50} for field in range(40)}
+        tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": fields}}}
+        schema = {"type": "json_schema", "json_schema": {"schema": tool["function"]["parameters"]}}
+        body = {"messages": [{"role": "user", "content": "Hi"}], "response_format": schema, "max_tokens": 4}
+        return router.post("/v1/chat/completions", body)
+
+    calls = asyncio.gather(*map(chat, range(14)))
+    await asyncio.sleep(1)
+    await worker.post("/pause_generation", {})
+    await worker.post("/continue_generation", {})
+    assert [answer.status for answer in await calls] == [200] * 14
+    stats = await router.stats()
+    print(f"{stats['aborts']} were aborted")
+    assert (stats["aborts"] > 0, stats["tokens_masked"]["grammar"]) == (True, stats["sampled_tokens"])
 
 
 async def test_a_trainer_that_has_its_last_reply_can_flush_the_worker(rig, server):
@@ -351,3 +392,9 @@ async def test_it_parses_the_calls_whose_format_the_router_lacks(servers, name, 
     await engine.close()
     await network.close()
     assert list(map(checked_call, parsed.calls)) == [{"name": "weather", "arguments": ARGUMENTS}]
+
+
+def test_the_benchmark_with_sglang_runs(tmp_path):
+    app(["bench", "--quick", "--sglang", f"{ROOT / 'scripts/sglang-cpu'} serve", "--out", str(tmp_path)])
+    rows = json.loads((tmp_path / "results.json").read_text())["With SGLang, CPU ms a turn"]
+    assert len({(row["tokenizer"], row["callers"], row["behind"]) for row in rows}) == 12

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +15,18 @@ from tests.harness.worker import ABORT, HOLD
 
 pytestmark = pytest.mark.parametrize("incremental", [False, True])
 WORDS = " a b c d e f g h i j k l"
+
+
+class Counting:
+    def __init__(self, app, router):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        async def noting(message):
+            Counting.seen = getattr(Counting, "seen", b"") + message.get("body", b"")
+            await send(message)
+
+        await self.app(scope, receive, noting)
 
 
 @pytest.fixture
@@ -42,6 +55,15 @@ async def test_most_events_are_never_parsed_by_themselves(router, worker, increm
     text, events, _ = await streamed(router, incremental, rid="~")  # The worker gets another rid than this one.
     assert (text, {event["meta_info"]["id"] for event in events}) == (WORDS * 5, {"~"})
     assert len(read) < len(events) / 2
+
+
+async def test_a_middleware_sees_every_event(rig, worker, incremental):
+    paths = [f"{__name__}.Counting"]
+    settings = {"worker_urls": (worker.url,), "hf_checkpoint": worker.model.name, "stream_interval": 1}
+    router = await rig.router(args=SimpleNamespace(slime_router_middleware_paths=paths, **settings))
+    worker.say(WORDS)
+    Counting.seen = b""
+    assert (await router.send("Q", stream=True)).content == Counting.seen
 
 
 async def test_a_resume_goes_on_from_what_was_relayed(router, worker, incremental):

@@ -19,13 +19,15 @@ PLOTS = {"overhead": {"overhead.png"}, "memory": {"memory.png"}, "hit-rate": {"h
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("suite", get_args(Suite))
+@pytest.mark.parametrize("suite", [suite for suite in get_args(Suite) if suite != "with-sglang"])
 def test_every_suite_writes_its_results(tmp_path, suite):
     app(["bench", suite, "--quick", "--model", models.smol(), "--out", str(tmp_path)])
     results = json.loads((tmp_path / "results.json").read_text())
     assert {path.name for path in tmp_path.glob("*.png")} == PLOTS.get(suite, set())
     if suite == "overhead":
-        assert {row["proxy"] for row in results["Overhead"]} >= {"sglang-router", "smg", "slime-router"}
+        assert {row["proxy"] for row in results["Overhead"]} >= {"sglang-router", "smg", "floor", "slime-router"}
+    if suite == "path":
+        assert all(5 < row["frames deep"] <= 12 for row in results["The path of a turn"])
     if suite == "overload":
         [row] = results["Overload"]
         assert row["finished"] and row["refused with 429"] and results["Targets"][0]["met"]

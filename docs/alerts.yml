@@ -110,7 +110,7 @@ groups:
         annotations:
           summary: Generations were answered but not recorded.
       - alert: SlimeRouterTokensMasked
-        expr: increase(slime_router_tokens_masked_total[10m]) > 0
+        expr: increase(slime_router_tokens_masked_total{cause!="other_model"}[10m]) > 0
         labels: { severity: warning }
         annotations:
           summary: Sampled tokens were recorded, but cannot train.

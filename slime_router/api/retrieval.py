@@ -8,13 +8,12 @@ from msgspec import Raw, Struct
 from radix.index import Search
 from radix.retrieval import retrieve
 from radix.trajectory import flatten
-from radix.turn import Path
 from slime_router.api.routes import Routes, documented
 from slime_router.errors import RawLogprobs, RouterError
 from slime_router.export.rows import raw_columns
 from slime_router.rollouts.cache import Pins
-from slime_router.rollouts.model import Rollout, rollout_of
-from slime_router.rollouts.training import constraint_on, side_calls
+from slime_router.rollouts.model import rollout_of
+from slime_router.rollouts.training import masked_turns
 from slime_router.rollouts.trajectories import describe_versions, has_raw_logprobs
 from slime_router.services import Services
 from slime_router.versions import with_doubts
@@ -81,7 +80,7 @@ class RetrievalRoutes(Routes):
                 await self.rollouts.loader.pin(search.session, pins)
             matches = await self.rollouts.finder.find(self.rollouts.forest.by_text, key, search, pins)
             found = retrieve(vocabulary, key, matches)
-            masked = _masked(rollout_of(matches[0].cached.tree), found.path) if matches else {}
+            masked = masked_turns(rollout_of(matches[0].cached.tree)) if matches else set()
         if has_raw_logprobs(found.path) and not self.config.accept_raw_logprobs:
             raise RawLogprobs("this text is not handed out, since its", 409)
         rest = b""
@@ -89,7 +88,7 @@ class RetrievalRoutes(Routes):
             rest, _ = await self.pipeline.served.tokenizer.prompt(lookup.text)
         elif found.rest:
             rest = await self.pipeline.served.tokenizer.after(found.rest)
-        tokens = flatten(found.path, masked, rest)
+        tokens = flatten(found.path, {turn.id: kept for turn, kept in found.path if turn.id in masked}, rest)
         path = [(with_doubts(turn, self.rollouts.versions.told_late), kept) for turn, kept in found.path]
         result = Retrieved(len(tokens.ids), raw_columns(tokens), describe_versions(path))
         if matches:
@@ -97,8 +96,3 @@ class RetrievalRoutes(Routes):
             result.turn = matches[0].cached.turn.id
             result.ambiguous = found.ambiguous
         return result
-
-
-def _masked(rollout: Rollout, path: Path) -> dict[int, int]:
-    others = side_calls(rollout)
-    return {turn.id: kept for turn, kept in path if turn.id in others or constraint_on(turn, rollout)}

@@ -28,6 +28,10 @@ def side_calls(rollout: Rollout) -> set[int]:
     return {turn.id for turn in turns if turn.model != wanted}
 
 
+def masked_turns(rollout: Rollout) -> set[int]:
+    return side_calls(rollout) | {turn.id for turn in rollout.turns.values() if constraint_on(turn, rollout)}
+
+
 def constraint_on(turn: Turn, rollout: Rollout) -> str | None:
     """What keeps a turn from training, since no trainer could compute its logprobs again."""
     if rollout.setup.train_constrained or not rollout.labels.train:

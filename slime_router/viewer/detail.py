@@ -16,6 +16,7 @@ from slime_router.errors import RouterError
 from slime_router.export.rows import PlannedRow
 from slime_router.generation import Json
 from slime_router.rollouts.model import Rollout
+from slime_router.rollouts.training import masked_turns
 from slime_router.rollouts.trajectories import TRAINABLE, describe_turn, trajectory_id
 from slime_router.viewer.dialogue import conversation
 from slime_router.viewer.forks import Fork, fork_at, may_be_forks, prompt_of, tokens_through
@@ -65,7 +66,7 @@ def describe_rollout(rollout: Rollout, branch: int | None, find: str, vocabulary
         turn for place, turn in enumerate(reversed(doubtful)) if turn.id in on_path or place < MOST_OTHER_FORKS
     ]
     forks = {turn.id: fork_at(rollout, turn, vocabulary) for turn in looked_at}
-    tokens = maker.tokens(rollout, path, row)
+    tokens, masked = maker.tokens(rollout, path, row), masked_turns(rollout)
     sampled = np.flatnonzero(~np.isnan(logprobs := flatten(path).logprobs))
     described["outline"] = [
         _outlined(rollout, one, by_leaf.get(one.id), forks.get(one.id)) for one in rollout.turns.values()
@@ -77,7 +78,10 @@ def describe_rollout(rollout: Rollout, branch: int | None, find: str, vocabulary
         "trained": int(tokens.trains.sum()),
         "not_exported": why_not_exported(rollout, row),
         "least_likely": sampled[np.argsort(logprobs[sampled], kind="stable")[:LEAST_LIKELY]].tolist(),
-        "turns": [_in_branch(rollout, turn, kept, tokens, forks.get(turn.id), vocabulary) for turn, kept in path],
+        "turns": [
+            _in_branch(rollout, turn, kept, tokens, forks.get(turn.id), vocabulary, turn.id in masked)
+            for turn, kept in path
+        ],
     }
     return described
 
@@ -116,11 +120,11 @@ def _rounded(logprobs: ArrayLike) -> list[float]:
 
 
 def _in_branch(
-    rollout: Rollout, turn: Turn, kept: int, tokens: Tokens, fork: Fork | None, vocabulary: Vocabulary
+    rollout: Rollout, turn: Turn, kept: int, tokens: Tokens, fork: Fork | None, vocabulary: Vocabulary, is_masked: bool
 ) -> Json:
     """`tokens` are the row's, so what they do not train is not shown as trained."""
     logprobs, ids, scores = turn.sampled_logprobs(), turn.sampled_ids(), rollout.scores.get(turn.id)
-    states = np.where(np.isnan(logprobs), MASKED, ELSEWHERE)
+    states = np.where(np.isnan(logprobs) | is_masked, MASKED, ELSEWHERE)
     states[:kept][~np.isnan(tokens.logprobs[turn.start : turn.start + kept])] = TRAINS
     states[kept:] = DROPPED
     return describe_turn(turn, kept) | {

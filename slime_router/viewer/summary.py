@@ -15,6 +15,7 @@ from radix.turn import Span, Turn
 from slime_router.export.rows import PlannedRow, RowMaker
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.model import Rollout
+from slime_router.rollouts.training import masked_turns
 from slime_router.rollouts.trajectories import TRAINABLE, flags_of, replies_digest
 from slime_router.versions import DEFAULT, MAX_KNOWN, Versions, number_of
 from slime_router.viewer.forks import fork_at, may_be_forks
@@ -101,12 +102,13 @@ def mean_or_none(rewards: list[float]) -> float | None:
 
 def _untrained(rollout: Rollout, rows: list[PlannedRow]) -> Counter[str]:
     causes = Counter({"left_out": sum(turn.length for turn in rollout.turns.values())})
+    masked = masked_turns(rollout)
     for row in rows:
         cause = why_not_exported(rollout, row)
         for turn, kept in row.path(rollout):
             own = turn.sampled_logprobs()[(row.trained_elsewhere or {}).get(turn.id, 0) : kept]
             causes["left_out"] -= len(own)
-            causes[cause or "masked"] += len(own) if cause else int(np.isnan(own).sum())
+            causes[cause or "masked"] += len(own) if cause or turn.id in masked else int(np.isnan(own).sum())
     return causes
 
 

@@ -25,6 +25,7 @@ async def test_two_turns_with_images_train_every_sampled_token(rig):
     environment = os.environ | {"SGLANG_CPU_MODEL": "HuggingFaceTB/SmolVLM-256M-Instruct"}
     with launch.Process([SGLANG, "serve", "--skip-server-warmup"], env=environment) as server:
         router = rig.http((await rig.router(worker_urls=(server.wait().url,), hf_checkpoint=None)).url)
+        await router.open("s", train_constrained=True)
         messages, sampled = [], 0
         for colour in ("red", "blue"):
             messages.append(question(colour))

@@ -161,9 +161,10 @@ async def test_a_real_adapter_is_sampled_by_its_bare_name_and_passes_verify(rig,
 @pytest.mark.vllm
 async def test_abort_all_at_vllm_is_returned_to_a_text_caller(rig, pair):
     router = await routed(rig, pair[0])
-    call = await under_way(router, router.generate(PROMPT, params=LONG | {"max_new_tokens": 1500}))
+    calls = asyncio.gather(*(router.generate(PROMPT, params=LONG | {"max_new_tokens": 1500}) for _ in range(2)))
+    await under_way(router, calls)
     await rig.http(pair[0].url).post("/abort_requests", {})
-    assert finish(await call) == "abort"
+    assert list(map(finish, await calls)) == ["abort"] * 2
 
 
 @pytest.mark.vllm

@@ -239,14 +239,13 @@ async def test_a_lone_text_request_is_resumed_once(rig, server, aborts):
     assert (finish(await call), (await router.stats())["resumes"]) == ("length" if aborts == 1 else "abort", 1)
 
 
-async def test_a_pause_while_grammars_compile_costs_no_chat(rig, server):
-    """Each schema is new, and large enough to be still compiling when the pause comes."""
-    router, worker = await routed(rig, [server]), rig.http(server.url)
+async def test_a_pause_while_grammars_compile_costs_no_chat(rig, servers):
+    """Each schema is new, and is still compiling when the pause comes. 0.5.16 has no grammars on a CPU."""
+    router, worker = await routed(rig, servers[:1]), rig.http(servers[0].url)
 
     def chat(number):
         fields = {f"{time.time()}-{number}-{field}": {"type": "string", "maxLength": 50} for field in range(40)}
-        tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": fields}}}
-        schema = {"type": "json_schema", "json_schema": {"schema": tool["function"]["parameters"]}}
+        schema = {"type": "json_schema", "json_schema": {"schema": {"type": "object", "properties": fields}}}
         body = {"messages": [{"role": "user", "content": "Hi"}], "response_format": schema, "max_tokens": 4}
         return router.post("/v1/chat/completions", body)
 

@@ -3,7 +3,7 @@ import { address, badge, clipped, count, date, dim, h, link, reward, row, table,
 
 const PAGE = 50;
 const STATUSES = ["completed", "truncated", "aborted", "trimmed", "abandoned", "failed"];
-const FLAGS = ["malformed_call", "continuation_refused", "forked", "image_left_out", "instructions_changed", "client_left", "raw_logprobs", "attachment_left_out"];
+const FLAGS = ["malformed_call", "continuation_refused", "forked", "image_left_out", "instructions_changed", "client_left", "raw_logprobs", "attachment_left_out", "greedy", "grammar"];
 const COLUMNS = [["Rollout"], ["Group"], ["Time", "time"], ["Reward", "reward"], ["Status"], ["Version", "version"], ["Turns", "turns"], ["Length", "length"], ["How it ends"]];
 const OUTCOMES = ["rewarded", "timeout", "overflow", "failed"];
 const TIMES = ["since", "until"];

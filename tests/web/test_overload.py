@@ -7,7 +7,7 @@ import resource
 import pytest
 
 from slime_router import launch
-from slime_router.web import files, head_limit
+from slime_router.web import connection, files, head_limit
 from tests.harness.serving import until
 from tests.harness.worker import HOLD
 
@@ -62,6 +62,7 @@ async def test_room_is_made_from_idle_connections_and_not_from_one_that_has_yet_
 @pytest.mark.parametrize("lasts", [False, True])
 async def test_running_out_is_not_the_workers_fault(router, worker, monkeypatch, lasts):
     monkeypatch.setattr(files, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(connection, "KEEPALIVE_SECONDS", 0)  # Else a health check's idle connection would serve.
     loop, refusals = asyncio.get_running_loop(), iter(range(10**6 if lasts else 2))
     connect = loop.create_connection
 
@@ -72,7 +73,7 @@ async def test_running_out_is_not_the_workers_fault(router, worker, monkeypatch,
 
     monkeypatch.setattr(loop, "create_connection", short_of_files)
     answer = await router.send([500])
-    assert answer.status == 200 if not lasts else (answer.status, "open files" in answer.message) == (503, True)
+    assert (answer.status, b"open files" in answer.content) == ((503, True) if lasts else (200, False))
     assert (await router.states(), (await router.stats())["worker_failures"]) == (["healthy"], 0)
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import tempfile
 from collections import Counter
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
@@ -120,7 +121,9 @@ async def run(model, plans, seed, sessions, evicting, **settings):
 @examples
 @given(plans=rollouts, seed=st.integers(0, 2**32))
 def test_every_trainable_token_was_sampled_in_its_context(plans, seed, sessions, evicting):
-    asyncio.run(run(models.smol(), plans, seed, sessions, evicting))
+    # An example whose worker gets an earlier one's port would otherwise go on with that one's default store.
+    with tempfile.TemporaryDirectory() as state, mock.patch.dict(os.environ, XDG_STATE_HOME=state):
+        asyncio.run(run(models.smol(), plans, seed, sessions, evicting))
 
 
 @examples

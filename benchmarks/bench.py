@@ -11,6 +11,7 @@ import httpx
 import psutil
 
 from slime_router import launch
+from slime_router.children import python_command
 from slime_router.errors import RouterError
 
 from .corpus import Corpus
@@ -85,7 +86,7 @@ class Bench:
         self.targets.append(Target(measure, measured, limit, at_least))
 
     def module(self, name: str, *arguments: object) -> launch.Process:
-        return launch.Process(launch.python(f"{__package__}.{name}", *arguments))
+        return launch.Process(python_command(f"{__package__}.{name}", *arguments))
 
     def worker(self, cache_tokens: int = 0, *flags: object) -> launch.Process:
         scripts = ["--scripts"] * self.corpus.has_scripts

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import httptools
 
-from slime_router.process import raise_file_limit
+from slime_router.web.files import raise_file_limit
 from slime_router.web.listener import BACKLOG
 
 from .corpus import Column, Corpus

@@ -22,7 +22,7 @@ from starlette.types import Receive, Scope, Send
 from radix.encoder import Encoder
 from radix.spelling import spell_ids, spell_packed
 from slime_router.text.model import load_model
-from slime_router.web.connection import Endpoint
+from slime_router.web.connection import ConnectionPool
 
 OPENING = 200  # A rollout is known by this many first bytes of its prompt.
 GATHER_SECONDS = 0.005
@@ -86,7 +86,7 @@ class Journal:
 class Floor:
     def __init__(self, encoder: Encoder, worker_url: str, journal: Journal) -> None:
         self._encoder = encoder
-        self._worker = Endpoint(f"{worker_url}/generate", {})
+        self._worker = ConnectionPool(f"{worker_url}/generate", {})
         self._journal = journal
         self._rollouts: dict[bytes, History] = {}
 

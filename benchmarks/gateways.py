@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from slime_router import launch
+from slime_router.children import python_command
 
 from .gpu import PREFILL_TOKENS_A_SECOND, STEP_SECONDS, STEP_SECONDS_A_TOKEN
 
@@ -19,7 +20,7 @@ COMMANDS = {
 def gateway(name: str, workers: Sequence[launch.Process], *more: str) -> launch.Process:
     flags = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--prometheus-port", str(launch.free_port())]
     flags += ["--policy", "cache_aware", "--log-level", "error", "--worker-urls", *(one.wait().url for one in workers)]
-    return launch.Process(launch.python(*COMMANDS[name], *flags, *more), probe="/readiness")
+    return launch.Process(python_command(*COMMANDS[name], *flags, *more), probe="/readiness")
 
 
 def vllm_router(

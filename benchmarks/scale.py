@@ -8,6 +8,7 @@ from dataclasses import replace
 from statistics import median
 
 from slime_router import launch
+from slime_router.children import python_command
 from slime_router.config import MB
 from slime_router.errors import RouterError
 
@@ -171,7 +172,7 @@ async def _disturbed(bench: Bench, workload: Workload, url: str, folder: str) ->
 
     async def export() -> None:
         # At low priority: the time for which it takes the router's core away is not the router's doing.
-        command = ["nice", *launch.python("slime_router", "export", "--url", url, "--out", f"{folder}/export.jsonl")]
+        command = ["nice", *python_command("slime_router", "export", "--url", url, "--out", f"{folder}/export.jsonl")]
         if await (await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.DEVNULL)).wait():
             raise RouterError("the export failed")
 

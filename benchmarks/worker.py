@@ -13,7 +13,7 @@ import httptools
 from cachetools import LRUCache
 
 from radix.turn import unpack_ids
-from slime_router.process import raise_file_limit
+from slime_router.web.files import raise_file_limit
 from slime_router.web.listener import BACKLOG
 
 from .corpus import Corpus

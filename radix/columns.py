@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from radix.turn import Column, Path, pack_ids
+from radix.turn import PackedColumn, Path, pack_ids
 
 
-def pack_column(lists: Sequence[Sequence[float]], kind: str) -> Column:
+def pack_column(lists: Sequence[Sequence[float]], kind: str) -> PackedColumn:
     """`kind` is a numpy type. A float beyond its range becomes its largest or its lowest."""
     values = np.array(list(chain.from_iterable(lists)), np.float64)
     if np.dtype(kind).kind == "f":
         values = values.clip(np.finfo(kind).min, np.finfo(kind).max)
-    return Column(kind, values.astype(kind).tobytes(), pack_ids([0, *accumulate(map(len, lists))]))
+    return PackedColumn(kind, values.astype(kind).tobytes(), pack_ids([0, *accumulate(map(len, lists))]))
 
 
 class Lists(NamedTuple):

@@ -1,6 +1,6 @@
 """Finding a rollout that is not in memory, by a prompt that continues it.
 
-When a rollout leaves memory, the fingerprints of a few starts of its text and ids are kept: its landmarks. Nobody knows
+When a rollout leaves memory, the fingerprints of a few starts of its text and ids are kept. Nobody knows
 where in a new prompt an old reply ended, so a lookup takes the fingerprint of every start of the prompt, all at once.
 A false hit only loads a rollout that then does not match. Fingerprints are stored, so they must not change.
 """
@@ -29,7 +29,7 @@ _WEIGHTS, _CHAINING, _PROBES = _RANDOM[:BLOCK_BYTES], int(_RANDOM[BLOCK_BYTES]),
 Fingerprints = NDArray[np.int64]
 
 
-class Landmark(NamedTuple):
+class PrefixHash(NamedTuple):
     fingerprint: int
     is_end: bool  # Of a trajectory, so that a prompt which reaches it most likely continues this very rollout.
 
@@ -52,7 +52,7 @@ def tag_fingerprint(tag: bytes) -> int:
     return int.from_bytes(tag[:8], signed=True)
 
 
-def landmarks(forest: Forest, tree: Tree) -> set[Landmark]:
+def prefix_hashes(forest: Forest, tree: Tree) -> set[PrefixHash]:
     """Where its newest trajectories end, and where their first replies begin and end, which any branch passes.
 
     Only retrieval and rewards look for a session without its name, and they go by text.
@@ -67,7 +67,9 @@ def landmarks(forest: Forest, tree: Tree) -> set[Landmark]:
             assert cached.in_ids is not None
             found |= _along(cached.in_ids, len(spell_ids(first_ids)))
     if not tree.session:
-        found.update(Landmark(tag_fingerprint(one.turn.tag), one.leaf) for one in tree.indexed.values() if one.turn.tag)
+        found.update(
+            PrefixHash(tag_fingerprint(one.turn.tag), one.leaf) for one in tree.indexed.values() if one.turn.tag
+        )
     return found
 
 
@@ -77,10 +79,10 @@ def _root(cached: CachedTurn) -> CachedTurn:
     return cached
 
 
-def _along(entry: IndexEntry, first_bytes: int) -> set[Landmark]:
+def _along(entry: IndexEntry, first_bytes: int) -> set[PrefixHash]:
     key = entry.reply_end.key()
     lengths = {entry.prompt_end.depth + first_bytes: False, len(key): entry.cached.leaf}
-    return {Landmark(_of(key[:length]), is_end) for length, is_end in lengths.items() if length}
+    return {PrefixHash(_of(key[:length]), is_end) for length, is_end in lengths.items() if length}
 
 
 def _of(key: bytes) -> int:
@@ -88,7 +90,7 @@ def _of(key: bytes) -> int:
 
 
 class BloomFilter:
-    """Says of nearly all fingerprints that no landmark has them, so that few lookups need the store."""
+    """Says of nearly all fingerprints that no prefix hash has them, so that few lookups need the store."""
 
     def __init__(self) -> None:
         # A mapping takes memory only as it is written to, and gives it all back when it goes.

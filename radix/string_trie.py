@@ -25,7 +25,7 @@ class _Inserted(NamedTuple):
     logprobs: list[float]
 
 
-class _Part(NamedTuple):
+class _InsertedTurn(NamedTuple):
     """One turn of an inserted text: its context is the tokens `start:middle`, and its reply `middle:end`."""
 
     start: int
@@ -96,7 +96,7 @@ class StringRadixTrie:
                 return Match(match.cached, match.kept, entry.reply_end.depth, after_reply=True)
         return None
 
-    def _split(self, text: bytes, inserted: _Inserted, first: int) -> list[_Part]:
+    def _split(self, text: bytes, inserted: _Inserted, first: int) -> list[_InsertedTurn]:
         """The tokens from `first` on, which `text` spells, as turns: each run of mask 1 is a reply."""
         ids, mask, _ = inserted
         vocabulary = self._forest.vocabulary
@@ -107,20 +107,20 @@ class StringRadixTrie:
             return vocabulary.spell(ids[start:end])
 
         if not any(mask[first:]):
-            return [_Part(first, len(ids), len(ids), text, b"")]
+            return [_InsertedTurn(first, len(ids), len(ids), text, b"")]
         if spell(first, len(ids)) != text:
             # Nothing says where in the text a token lies, so it is all one reply, with the context masked.
-            return [_Part(first, first, len(ids), b"", text)]
+            return [_InsertedTurn(first, first, len(ids), b"", text)]
         parts = []
         start = end = first
         for bit, run in groupby(mask[first:]):
             middle = end
             end += len(list(run))
             if bit:
-                parts.append(_Part(start, middle, end, spell(start, middle), spell(middle, end)))
+                parts.append(_InsertedTurn(start, middle, end, spell(start, middle), spell(middle, end)))
                 start = end
         if start < end:
-            parts.append(_Part(start, end, end, spell(start, end), b""))
+            parts.append(_InsertedTurn(start, end, end, spell(start, end), b""))
         return parts
 
     def retrieve_from_text(self, text: str, return_logprob: bool = True) -> tuple[list[int], list[float], list[int]]:
@@ -152,7 +152,9 @@ class StringRadixTrie:
         return flatten([], rest=self._encoder.encode_prompt(text))
 
 
-def _turns(clock: Clock, match: Match | None, parts: list[_Part], inserted: _Inserted, version: str) -> list[NewTurn]:
+def _turns(
+    clock: Clock, match: Match | None, parts: list[_InsertedTurn], inserted: _Inserted, version: str
+) -> list[NewTurn]:
     logprobs = [value if bit else math.nan for value, bit in zip(inserted.logprobs, inserted.mask, strict=True)]
     parent_id = kept = 0
     if match:

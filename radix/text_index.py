@@ -12,7 +12,7 @@ from radix.turn import ID_BYTES, PromptText, Turn, unpack_ids
 OPENING_BYTES = 32
 TOO_SHORT = b""
 
-Drawer = tuple[bool, bytes]  # Whether its roots have a session, and their opening.
+BucketKey = tuple[bool, bytes]  # Whether its roots have a session, and their opening.
 
 
 class TextIndex(Index):
@@ -20,7 +20,7 @@ class TextIndex(Index):
         super().__init__()
         self.vocabulary = Vocabulary()
         self.undecoded = 0
-        self._undecoded_roots: dict[Drawer, dict[CachedTurn, None]] = {}
+        self._undecoded_roots: dict[BucketKey, dict[CachedTurn, None]] = {}
 
     def follow(self, turn: Turn, first: int, key: bytes, offset: int) -> tuple[int, int]:
         return self.vocabulary.follow(turn, first, key, offset)
@@ -37,7 +37,7 @@ class TextIndex(Index):
         cached.tree.undecoded += 1
         if not cached.turn.parent:
             cached.opening = self._opening(cached.turn)
-            self._undecoded_roots.setdefault(_drawer(cached), {})[cached] = None
+            self._undecoded_roots.setdefault(_bucket_key(cached), {})[cached] = None
 
     def _opening(self, root: Turn) -> bytes:
         first_ids = (root.unexpanded or root.context)[: 2 * OPENING_BYTES * ID_BYTES]
@@ -55,8 +55,8 @@ class TextIndex(Index):
 
     def undecoded_roots_like(self, key: bytes, with_sessions: bool) -> list[CachedTurn]:
         """Those whose text could be a start of `key`."""
-        drawers = product({False, with_sessions}, {key[:OPENING_BYTES], TOO_SHORT})
-        return [root for drawer in drawers for root in self._undecoded_roots.get(drawer, ())]
+        buckets = product({False, with_sessions}, {key[:OPENING_BYTES], TOO_SHORT})
+        return [root for bucket in buckets for root in self._undecoded_roots.get(bucket, ())]
 
     def decode_each(self, turns: list[CachedTurn]) -> Iterator[None]:
         """Pauses after each turn, so that an event loop can do other work."""
@@ -107,11 +107,11 @@ class TextIndex(Index):
         cached.tree.undecoded -= 1
         if cached.turn.parent:
             return
-        alike = self._undecoded_roots[_drawer(cached)]
+        alike = self._undecoded_roots[_bucket_key(cached)]
         del alike[cached]
         if not alike:
-            del self._undecoded_roots[_drawer(cached)]
+            del self._undecoded_roots[_bucket_key(cached)]
 
 
-def _drawer(root: CachedTurn) -> Drawer:
+def _bucket_key(root: CachedTurn) -> BucketKey:
     return bool(root.tree.session), root.opening

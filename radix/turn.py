@@ -60,7 +60,7 @@ class Shown(Struct, frozen=True, gc=False, array_like=True):
     strips_space: bool = False
 
 
-class Column(Struct, frozen=True, gc=False, array_like=True):
+class PackedColumn(Struct, frozen=True, gc=False, array_like=True):
     """A list of numbers for each sampled token."""
 
     kind: str  # A numpy type.
@@ -104,7 +104,7 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     source: "Turn | None" = None  # Only in memory: see `unlinked`.
     experts: bytes = b""  # Routed experts, from position `experts_start` up to the last token.
     experts_start: int = 0
-    columns: dict[str, Column] | None = None  # Further per-token fields, by name.
+    columns: dict[str, PackedColumn] | None = None  # Further per-token fields, by name.
     layers: bytes = b""  # JSON, if the model has layers that do not see the whole context through attention.
     tag: bytes = b""  # A second name to find the turn by,
     note: bytes = b""  # and what whoever named it wants back with it.

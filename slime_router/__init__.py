@@ -1,12 +1,27 @@
 """A token-exact rollout proxy between RL trainers and inference workers."""
 
-from slime_router.api.middleware import RadixTreeMiddleware
-from slime_router.app import SlimeRouter, run_router
-from slime_router.client import AsyncClient, Client
-from slime_router.errors import RouterError
-from slime_router.export.collate import collate
-from slime_router.runner import Runner
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from slime_router.api.middleware import RadixTreeMiddleware
+    from slime_router.app import SlimeRouter, run_router
+    from slime_router.client import AsyncClient, Client
+    from slime_router.errors import RouterError
+    from slime_router.export.collate import collate
+    from slime_router.runner import Runner
+
+# Each name is imported on first use, so that a trainer that only needs the client does not load the server.
+_MODULES = {
+    "AsyncClient": "slime_router.client",
+    "Client": "slime_router.client",
+    "RadixTreeMiddleware": "slime_router.api.middleware",
+    "RouterError": "slime_router.errors",
+    "Runner": "slime_router.runner",
+    "SlimeRouter": "slime_router.app",
+    "collate": "slime_router.export.collate",
+    "run_router": "slime_router.app",
+}
 __all__ = [
     "AsyncClient",
     "Client",
@@ -17,3 +32,9 @@ __all__ = [
     "collate",
     "run_router",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

@@ -28,7 +28,7 @@ from slime_router.api.retrieval import RetrievalRoutes
 from slime_router.api.rewards import RewardRoutes
 from slime_router.api.sessions import SessionRoutes
 from slime_router.api.trajectories import TrajectoryRoutes
-from slime_router.api.viewer import LiveViewer, source_of
+from slime_router.api.viewer import LiveViewer
 from slime_router.api.workers import WorkerRoutes
 from slime_router.config import Config
 from slime_router.errors import RouterError
@@ -40,6 +40,7 @@ from slime_router.rollouts.keys import SessionKey
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.services import Services
 from slime_router.shards.arrange import prepare_folder
+from slime_router.shards.operations import serve_operation
 from slime_router.shards.peers import FINAL_SHARD, Shards
 from slime_router.viewer.explorer import Explorer
 from slime_router.web.exchange import JSON, json_response
@@ -67,7 +68,7 @@ class SlimeRouter:
         if config.shards > 1 and not _shard_urls:
             raise RouterError("a SlimeRouter is one process; for shards use slime_router.cluster.start_shards")
         if verbose or config.verbose:
-            logging.getLogger(__package__).setLevel(logging.DEBUG)
+            logging.getLogger("slime_router").setLevel(logging.DEBUG)
         for url in config.worker_urls:
             engines.candidates(base_url(registration_of(url).url))
         plug_ins = _plug_ins(getattr(args, "slime_router_middleware_paths", None) or ())
@@ -83,7 +84,7 @@ class SlimeRouter:
         if not config.data_dir:
             # Also for a server that runs no lifespan, and for a router that never serves.
             self._release_folder = weakref.finalize(self, _release, services.rollouts, folder)
-        self._explorer = Explorer(source_of(services), services.rollouts.store.database.path, write=True)
+        self._explorer = Explorer(services.queries, services.groups.feed, write=True)
         self._starting: asyncio.Task[None] | None = None
         self._has_plug_ins = bool(plug_ins)
         self.app = self._build(plug_ins)
@@ -114,7 +115,7 @@ class SlimeRouter:
         async def shard_operation(operation: str, request: Request) -> Response:
             exchange = sessions.exchange(request)
             return json_response(
-                await services.shards.serve(operation, exchange.header(FINAL_SHARD), await exchange.body())
+                await serve_operation(services.shards, operation, exchange.header(FINAL_SHARD), await exchange.body())
             )
 
         for routes in (
@@ -147,10 +148,10 @@ class SlimeRouter:
             await asyncio.shield(self._starting)
 
     async def _is_current(self, key: SessionKey) -> bool:
-        return await self._services.sessions.is_current(key)
+        return await self._services.sessions.has_key(key.session, key.digest)
 
     async def _knows_owner(self, digest: bytes) -> bool:
-        return await self._services.sessions.knows_owner(digest)
+        return any((await self._services.sessions.knows_owner(digest)).values())
 
     @asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
@@ -180,7 +181,7 @@ class SlimeRouter:
 
 
 def _release(rollouts: Rollouts, folder: Path) -> None:
-    rollouts.queries.abandon()
+    rollouts.reader.close()
     rollouts.store.abandon()
     default_folder.drop_delivered(folder)
 

@@ -14,11 +14,11 @@ from slime_router.rollouts.groups import views
 from slime_router.rollouts.groups.table import FeedTables
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.database import Database
-from slime_router.shards.groups import ShardGroups
+from slime_router.shards.groups import Groups
 
 OLDEST_SHOWN = 10
 PATIENCE_SECONDS = 1
-GAUGES = {
+BACKLOG_GAUGES = {
     "undelivered_rollouts": "Rewarded rollouts that the slowest reader has not passed.",
     "open_episodes": "Sessions that a trainer has opened, and that have not ended.",
     "oldest_episode_seconds": "The age of the oldest of those.",
@@ -39,14 +39,14 @@ class Backlog(Struct):
     readers: list[dict[str, Any]] = []
 
 
-async def backlog_of(rollouts: Rollouts, fleet: Fleet, groups: ShardGroups, *, has_feed: bool) -> Backlog:
+async def backlog_of(rollouts: Rollouts, fleet: Fleet, groups: Groups) -> Backlog:
     """It must not wait for the store's writer, whose being stuck is one of the things that it tells."""
-    backlog = Backlog(dict.fromkeys(GAUGES, 0.0))
-    if has_feed:
+    backlog = Backlog(dict.fromkeys(BACKLOG_GAUGES, 0.0))
+    if groups.shards.index == 0:
         with suppress(RouterError, TimeoutError):  # The feed is then a little behind, and other figures say why.
             await asyncio.wait_for(groups.until_current(), PATIENCE_SECONDS)
         await _add_feed(backlog, groups)
-    episodes, oldest = await rollouts.queries.run(Database.backlog)
+    episodes, oldest = await rollouts.reader.run(Database.backlog)
     backlog.gauges |= {
         "open_episodes": episodes,
         "oldest_episode_seconds": time.time() - seconds(oldest) if oldest else 0.0,
@@ -57,7 +57,7 @@ async def backlog_of(rollouts: Rollouts, fleet: Fleet, groups: ShardGroups, *, h
     return backlog
 
 
-async def _add_feed(backlog: Backlog, groups: ShardGroups) -> None:
+async def _add_feed(backlog: Backlog, groups: Groups) -> None:
     trainer, readers = groups.delivery.trainer(), await groups.delivery.described()
     size, lags = trainer.cursor.size if trainer else 0, [reader["lag"] for reader in readers if reader["train"]]
 

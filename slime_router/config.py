@@ -10,6 +10,7 @@ import msgspec
 
 from radix.clock import MAX_SHARDS
 from slime_router.errors import RouterError
+from slime_router.keys import clean_key
 
 OnAbort = Literal["auto", "resume", "update", "restart", "return"]
 ON_ABORT: tuple[OnAbort, ...] = get_args(OnAbort)
@@ -17,6 +18,7 @@ Policy = Literal["cache_aware", "rollout_aware", "least_loaded", "round_robin", 
 ReplyFormat = Literal["auto", "none", "hermes", "qwen_xml", "glm", "deepseek", "deepseek_v31", "deepseek_v4", "gemma4",
                       "gpt_oss", "kimi", "lfm2", "llama3", "mistral", "mistral_list", "olmo3"]  # fmt: skip
 History = Literal["template", "append"]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # For the demo, the embedded worker and the benchmarks.
 MB = 2**20
 LEAST_DISK_MB = 2  # An empty store's tables take a third of that.
 LISTS = ("worker_urls", "trusted_networks", "image_hosts")
@@ -38,21 +40,6 @@ def flag(setting: str) -> str:
 def state_folder() -> Path:
     state = Path(os.environ.get("XDG_STATE_HOME", "").strip() or "~/.local/state").expanduser()
     return state.resolve() / "slime-router"
-
-
-def clean_key(key: str, name: str = "the key") -> str:
-    """A key that was read from a file or pasted often ends in a newline."""
-    key = key.strip()
-    if not key.isprintable():
-        raise RouterError(f"{name} holds a line break or another control character")
-    return key
-
-
-def key_header(key: str | None) -> dict[str, str]:
-    key = clean_key(key or "")
-    if not key:
-        return {}
-    return {"Authorization": f"Bearer {key}"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,7 @@
 """Routers and workers as child processes on loopback, for the demo and the benchmarks."""
 
-import os
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections import deque
@@ -12,6 +10,7 @@ from typing import Any, Self
 
 import httpx
 
+from slime_router.children import Child, python_command
 from slime_router.errors import RouterError
 
 PORTS = range(10_000, 30_000)  # Below those that the kernel hands to outgoing connections.
@@ -43,20 +42,15 @@ def free_port(run: int = 1) -> int:
     raise RouterError("found no free port on 127.0.0.1")
 
 
-class Process:
+class Process(Child):
     """Runs `command --port N`, and ends it by its process id."""
 
     def __init__(self, command: Sequence[str], port: int | None = None, probe: str = "/health", **options: Any) -> None:
-        self.port, self._probe, self._options = port or free_port(), probe, options
+        self.port, self._probe = port or free_port(), probe
         self.url = f"http://127.0.0.1:{self.port}"
-        self.command = [*command, "--port", str(self.port)]
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self.start()
-
-    def start(self) -> None:
-        self.child = subprocess.Popen(
-            self.command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, **self._options
-        )
+        options |= {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+        super().__init__([*command, "--port", str(self.port)], **options)
 
     def log(self) -> str:
         self._log.seek(0)
@@ -75,16 +69,9 @@ class Process:
         last = (self.log().strip().splitlines() or ["it printed nothing"])[-1]
         raise RouterError(f"`{' '.join(self.command[1:])}` did not start: {last.removeprefix('error: ')}")
 
-    def kill(self) -> None:
-        self.child.kill()
-        self.child.wait()
-
     def stop(self) -> None:
         self.child.terminate()
-        try:
-            self.child.wait(20)
-        except subprocess.TimeoutExpired:
-            self.kill()
+        self.join(20)
 
     def __enter__(self) -> Self:
         return self
@@ -94,14 +81,5 @@ class Process:
         self._log.close()
 
 
-def python(module: str, *arguments: object) -> list[str]:
-    """The command that runs a module. It imports from the current folder only if this process does.
-
-    Otherwise a clone in that folder would hide the installed package.
-    """
-    flags = [] if os.getcwd() in map(os.path.abspath, sys.path) else ["-P"]
-    return [sys.executable, *flags, "-m", module, *map(str, arguments)]
-
-
 def slime_router(*arguments: object, port: int | None = None, **options: Any) -> Process:
-    return Process(python("slime_router", *arguments), port, **options)
+    return Process(python_command("slime_router", *arguments), port, **options)

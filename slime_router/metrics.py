@@ -1,94 +1,57 @@
 """The router's figures and its workers' own, as Prometheus pages."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from slime_router.backlog import GAUGES, Backlog
+from slime_router.backlog import BACKLOG_GAUGES, Backlog
 from slime_router.fleet.worker import State
-from slime_router.generate.frozen import COUNTED, Models
-from slime_router.generation import Json
-from slime_router.stats import COUNTERS
+from slime_router.generate.frozen import Models
+from slime_router.generate.served_model import ServedModel
+from slime_router.sampling import Json
 
-LAG_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+# Each gauge's help text, and then its labels.
+GAUGES: dict[str, tuple[str, ...]] = {name: (description,) for name, description in BACKLOG_GAUGES.items()} | {
+    "in_flight": ("Generations in flight.",),
+    "waiting": ("Generations that wait for room in a KV cache.",),
+    "disk_bytes": ("Size of the store.",),
+    "max_disk_bytes": ("The store's bound.",),
+    "disk_room_bytes": ("Room left on the store's disk.",),
+    **{f"cache_{name}": (f"The cache's {name}.",) for name in ("bytes", "max_bytes", "tokens", "turns", "rollouts")},
+    "reader_lag": ("Rewarded rollouts that a reader has not passed.", "reader", "reads", "train"),
+    "workers": ("Workers by state.", "state"),
+    "frozen_workers": ("Workers by frozen model and state.", "model", "state"),
+    "unscored_rollouts": ("Rollouts that wait for a teacher.", "model"),
+}
 
 
-class RouterMetrics(Collector):
-    """`report` gives one shard's `/stats`."""
+def gauges_page(report: Json, backlog: Backlog, models: Models) -> bytes:
+    """How one shard stands now. `report` is its part of `/stats`."""
+    registry = CollectorRegistry()
+    gauges = {
+        name: Gauge(name, description, labels, namespace="slime_router", registry=registry)
+        for name, (description, *labels) in GAUGES.items()
+    }
+    values = report | backlog.gauges | {f"cache_{name}": value for name, value in report["memory"].items()}
+    for name in gauges.keys() & values.keys():
+        gauges[name].set(values[name])
+    for reader in backlog.readers:
+        gauges["reader_lag"].labels(reader["name"], reader["reads"], str(reader["train"]).lower()).set(reader["lag"])
+    _count_workers(gauges["workers"], models.policy)
+    for name, frozen in models.frozen.items():
+        gauges["unscored_rollouts"].labels(name).set(report["frozen_models"][name]["unscored_rollouts"])
+        _count_workers(gauges["frozen_workers"], frozen.served, name)
+    return generate_latest(registry)
 
-    def __init__(self, report: Callable[[], Json], models: Models) -> None:
-        self._report = report
-        self._models = models
-        self._backlog = Backlog({})
-        self._registry = CollectorRegistry()
-        self.lag = Histogram(
-            "slime_router_event_loop_lag_seconds", "How late a timer ran.", buckets=LAG_BUCKETS, registry=self._registry
-        )
-        ProcessCollector(registry=self._registry)
-        self._registry.register(self)
 
-    def page(self, backlog: Backlog) -> str:
-        self._backlog = backlog
-        return generate_latest(self._registry).decode()
-
-    def collect(self) -> Iterator[Metric]:
-        report = self._report()
-        for name, (description, causes) in COUNTERS.items():
-            if not causes:
-                yield CounterMetricFamily(f"slime_router_{name}", description, report[name])
-                continue
-            counter = CounterMetricFamily(f"slime_router_{name}", description, labels=["cause"])
-            for cause in causes:
-                counter.add_metric([cause], report[name][cause])
-            yield counter
-        yield GaugeMetricFamily("slime_router_in_flight", "Generations in flight.", report["in_flight"])
-        yield GaugeMetricFamily("slime_router_waiting", "Those that wait for room in a KV cache.", report["waiting"])
-        yield GaugeMetricFamily("slime_router_disk_bytes", "Size of the store.", report["disk_bytes"])
-        yield GaugeMetricFamily("slime_router_max_disk_bytes", "Its bound.", report["max_disk_bytes"])
-        yield GaugeMetricFamily("slime_router_disk_room_bytes", "Room left on its disk.", report["disk_room_bytes"])
-        for name, value in self._backlog.gauges.items():
-            yield GaugeMetricFamily(f"slime_router_{name}", GAUGES[name], value)
-        lags = GaugeMetricFamily(
-            "slime_router_reader_lag",
-            "Rewarded rollouts that a reader has not passed.",
-            labels=["reader", "reads", "train"],
-        )
-        for reader in self._backlog.readers:
-            lags.add_metric([reader["name"], reader["reads"], str(reader["train"]).lower()], reader["lag"])
-        yield lags
-        rewards = SummaryMetricFamily("slime_router_reward", "Rewards that train, and their parts.", labels=["part"])
-        for part, totals in report["rewards"].items():
-            rewards.add_metric([part], totals["count"], totals["sum"])
-        yield rewards
-        for name, value in report["memory"].items():
-            yield GaugeMetricFamily(f"slime_router_cache_{name}", f"The cache's {name.replace('_', ' ')}.", value)
-        states = [worker.state for worker in self._models.policy.fleet.workers.values()]
-        workers = GaugeMetricFamily("slime_router_workers", "Workers by state.", labels=["state"])
-        for state in get_args(State):
-            workers.add_metric([state], states.count(state))
-        yield workers
-        yield from self._of_frozen_models(report["frozen_models"])
-
-    def _of_frozen_models(self, reports: Json) -> Iterator[Metric]:
-        for name in COUNTED:
-            counter = CounterMetricFamily(f"slime_router_frozen_{name}", "By frozen model.", labels=["model"])
-            for model, report in reports.items():
-                counter.add_metric([model], report[name])
-            yield counter
-        unscored = GaugeMetricFamily(
-            "slime_router_unscored_rollouts", "Those that wait for a teacher.", labels=["model"]
-        )
-        workers = GaugeMetricFamily("slime_router_frozen_workers", "Workers by state.", labels=["model", "state"])
-        for name, frozen in self._models.frozen.items():
-            unscored.add_metric([name], reports[name]["unscored_rollouts"])
-            states = [worker.state for worker in frozen.served.fleet.workers.values()]
-            for state in get_args(State):
-                workers.add_metric([name, state], states.count(state))
-        yield from (unscored, workers)
+def _count_workers(gauge: Gauge, served: ServedModel, *labels: str) -> None:
+    states = [worker.state for worker in served.fleet.workers.values()]
+    for state in get_args(State):
+        gauge.labels(*labels, state).set(states.count(state))
 
 
 class _Families(Collector):

@@ -5,21 +5,25 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
+from prometheus_client import Histogram, ProcessCollector, generate_latest
+
 from slime_router.backlog import Backlog, backlog_of
 from slime_router.errors import RouterError
 from slime_router.generate.pipeline import Pipeline
-from slime_router.generation import Json
-from slime_router.metrics import RouterMetrics, merge_pages
+from slime_router.metrics import gauges_page, merge_pages
 from slime_router.rollouts.rollouts import Rollouts
-from slime_router.shards.groups import ShardGroups
+from slime_router.sampling import Json
+from slime_router.shards.groups import Groups
+from slime_router.shards.operations import Sharded, on_live
 from slime_router.shards.peers import QUICK_SECONDS, Shards
-from slime_router.stats import COUNTERS, with_ratios
+from slime_router.stats import with_ratios
 
 TICK_SECONDS = 0.05
 SAMPLE_SECONDS = 5
 SAMPLES = 720
 SAMPLED = ("turns", "sampled_tokens", "prompt_tokens", "reused_tokens", "resumes")
 SCRAPE_SECONDS = 10
+LAG_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
 def add_up(reports: Iterable[Json]) -> Json:
@@ -33,21 +37,20 @@ def add_up(reports: Iterable[Json]) -> Json:
     return total
 
 
-class Monitor:
-    def __init__(self, pipeline: Pipeline, rollouts: Rollouts, groups: ShardGroups, shards: Shards) -> None:
+class Monitor(Sharded):
+    def __init__(self, pipeline: Pipeline, rollouts: Rollouts, groups: Groups, shards: Shards) -> None:
+        super().__init__(shards)
         self._groups = groups
         self._pipeline = pipeline
         self._rollouts = rollouts
         self._fleet = pipeline.served.fleet
-        self._shards = shards
-        self._started = self._shards.operation(self._started_here)
-        self._stats = self._shards.operation(self._stats_here)
-        self._metrics = self._shards.operation(self._metrics_here)
-        self._history = self._shards.operation(self._history_here)
-        self._backlog = self._shards.operation(self._backlog_here)
         self._all_started = False
         self._samples: deque[tuple[int, Json]] = deque(maxlen=SAMPLES)
-        self._prometheus = RouterMetrics(self._report, pipeline.models)
+        registry = rollouts.stats.registry
+        self._lag = Histogram(
+            "slime_router_event_loop_lag_seconds", "How late a timer ran.", buckets=LAG_BUCKETS, registry=registry
+        )
+        ProcessCollector(registry=registry)
 
     def start(self) -> None:
         self._fleet.network.background.spawn(self._measure_lag())
@@ -57,47 +60,52 @@ class Monitor:
         while True:
             due = time.monotonic() + TICK_SECONDS
             await asyncio.sleep(TICK_SECONDS)
-            self._prometheus.lag.observe(max(time.monotonic() - due, 0))
+            self._lag.observe(max(time.monotonic() - due, 0))
 
     async def _take_samples(self) -> None:
         """Keep an hour of rates for the viewer. All shards take theirs at the same moments."""
-        counts, before = self._pipeline.stats, dict.fromkeys(SAMPLED, 0)
+        before = dict.fromkeys(SAMPLED, 0)
         moment = int(time.time() // SAMPLE_SECONDS) * SAMPLE_SECONDS
         while True:
             moment += SAMPLE_SECONDS
             await asyncio.sleep(min(moment - time.time(), SAMPLE_SECONDS))
+            counts = {name: self._rollouts.stats.value(name) for name in SAMPLED}
             rates = {name: (counts[name] - before[name]) / SAMPLE_SECONDS for name in SAMPLED}
             self._samples.append((moment, rates | {"bytes": self._rollouts.cache.bytes_used}))
-            before = {name: counts[name] for name in SAMPLED}
+            before = counts
             self._rollouts.store.save_versions()
 
     async def require_all_started(self) -> None:
         if self._all_started:
             return
-        answers = await self._started.where_possible(None, QUICK_SECONDS)
-        self._all_started = len(answers) == self._shards.count or any(answers.values())
+        answers = await self._has_seen_all_start()
+        self._all_started = len(answers) == self.shards.count or any(answers.values())
         if not self._all_started:
-            raise RouterError(f"only {len(answers)} of {self._shards.count} shards have started", 503)
+            raise RouterError(f"only {len(answers)} of {self.shards.count} shards have started", 503)
 
-    async def _started_here(self, _: None) -> bool:
+    @on_live(QUICK_SECONDS)
+    async def _has_seen_all_start(self) -> bool:
         return self._all_started
 
     async def summary(self) -> Json:
-        reports = await self._stats.where_possible(None, SCRAPE_SECONDS)
+        reports = await self._reports()
         return with_ratios(add_up(reports.values())) | {
             "weight_version": self._fleet.versions.current,
             "epoch": self._fleet.versions.epoch,
             "data_dir": str(self._rollouts.store.database.path.parent.absolute()),
-            "shards": {"up": len(reports), "total": self._shards.count},
+            "shards": {"up": len(reports), "total": self.shards.count},
         }
 
-    async def _stats_here(self, _: None) -> Json:
+    @on_live(SCRAPE_SECONDS)
+    async def _reports(self) -> Json:
         return self._report()
 
     def _report(self) -> Json:
         cache, store = self._rollouts.cache, self._rollouts.store
-        return self._pipeline.stats.report() | {
-            "evicted": {cause: cache.evicted[cause] for cause in COUNTERS["evicted"][1]},
+        stats = self._rollouts.stats
+        for cause, count in cache.evicted.items():  # The cache counts for itself, since `radix` stands alone.
+            stats["evicted"].labels(cause).inc(count - stats.value("evicted", cause))
+        return stats.report() | {
             "in_flight": len(self._pipeline.in_flight),
             "waiting": len(self._pipeline.served.scheduler.waiting),
             "memory": {
@@ -117,25 +125,27 @@ class Monitor:
         }
 
     async def history(self) -> list[Json]:
-        shards = (await self._history.where_possible(None, SCRAPE_SECONDS)).values()
+        shards = (await self._shards_samples()).values()
         moments = sorted({moment for samples in shards for moment in samples})
         return [add_up(samples.get(moment, {}) for samples in shards) | {"time": moment} for moment in moments]
 
-    async def _history_here(self, _: None) -> dict[int, Json]:
+    @on_live(SCRAPE_SECONDS)
+    async def _shards_samples(self) -> dict[int, Json]:
         return dict(self._samples)
 
-    async def backlogs(self) -> list[Backlog]:
-        return list((await self._backlog.where_possible(None, SCRAPE_SECONDS)).values())
-
-    async def _backlog_here(self, _: None) -> Backlog:
-        return await backlog_of(self._rollouts, self._fleet, self._groups, has_feed=not self._shards.index)
+    @on_live(SCRAPE_SECONDS)
+    async def backlog(self) -> Backlog:
+        return await backlog_of(self._rollouts, self._fleet, self._groups)
 
     async def metrics(self) -> bytes:
-        found = await self._metrics.where_possible(None, SCRAPE_SECONDS)
-        if self._shards.count == 1:
+        found = await self._pages()
+        if self.shards.count == 1:
             return found[0].encode()
-        pages = {str(shard): found.get(shard, "") for shard in range(self._shards.count)}
+        pages = {str(shard): found.get(shard, "") for shard in range(self.shards.count)}
         return await asyncio.to_thread(merge_pages, pages, "shard")
 
-    async def _metrics_here(self, _: None) -> str:
-        return self._prometheus.page(await self._backlog_here(None))
+    @on_live(SCRAPE_SECONDS)
+    async def _pages(self) -> str:
+        backlog = await backlog_of(self._rollouts, self._fleet, self._groups)
+        gauges = gauges_page(self._report(), backlog, self._pipeline.models)
+        return (generate_latest(self._rollouts.stats.registry) + gauges).decode()

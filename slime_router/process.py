@@ -10,17 +10,13 @@ import logging
 import math
 import os
 import platform
-import resource
 import sys
 import time
 
-from slime_router.web import files
+from slime_router.web.files import raise_file_limit
 
 logger = logging.getLogger(__name__)
 
-# Each request in flight takes two descriptors: the client's connection and the worker's.
-WANTED_FILES = 2**18
-ENOUGH_FILES = 16_384
 # While a thread reads the store or draws a rollout, the loop waits this long for the GIL after every system call.
 SWITCH_SECONDS = 0.0002
 MALLOC_OPTIONS = {
@@ -40,7 +36,7 @@ MAX_GARBAGE = 100_000
 def set_up_logging() -> None:
     """Does nothing to a program that has set up its own."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    ours = logging.getLogger(__package__)
+    ours = logging.getLogger("slime_router")
     if ours.level == logging.NOTSET:
         ours.setLevel(logging.INFO)
     # We import transformers only for templates and parsers, so its advice to install torch does not apply.
@@ -55,28 +51,6 @@ def tune() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)
-
-
-def raise_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY:
-        return
-    wanted = WANTED_FILES
-    if hard != resource.RLIM_INFINITY:
-        wanted = min(hard, wanted)
-    try:
-        if soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            soft = wanted
-    except (ValueError, OSError) as error:
-        logger.warning("could not raise the limit on open files: %s", error)
-    if soft < ENOUGH_FILES:
-        logger.warning(
-            "only %d files may be open, enough for about %d requests in flight: raise the hard limit "
-            "(`ulimit -Hn`, LimitNOFILE= under systemd, or --ulimit nofile= with Docker)",
-            soft,
-            files.most_generations(),
-        )
 
 
 def freeze_start_up() -> None:

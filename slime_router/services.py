@@ -1,24 +1,49 @@
-"""Everything that a router holds. Protocols and routes work with it, and hold nothing themselves."""
+"""Everything that a router holds. Routes work with it, and hold nothing themselves."""
 
 from pathlib import Path
 
+from radix.spelling import Vocabulary
 from slime_router.config import Config
 from slime_router.errors import RouterError
-from slime_router.fleet.events import Event
+from slime_router.fleet.events import FleetEvent
+from slime_router.fleet.fleet import Fleet
 from slime_router.generate.pipeline import Pipeline
 from slime_router.generate.served_model import ModelFiles, ServedModel
 from slime_router.generate.timeouts import enforce_timeouts
 from slime_router.monitor import Monitor
 from slime_router.pacing import Pacer
+from slime_router.protocols import PROTOCOLS
+from slime_router.rollouts.queries import Queries
 from slime_router.rollouts.rewards import Rewards
 from slime_router.rollouts.rollouts import Rollouts
-from slime_router.shards.groups import ShardGroups
-from slime_router.shards.homes import Homes
+from slime_router.shards.groups import Groups
+from slime_router.shards.homes import ShardChooser
 from slime_router.shards.peers import Shards
-from slime_router.shards.reading import ShardQueries
-from slime_router.shards.sessions import ShardSessions
+from slime_router.shards.sessions import Sessions
 from slime_router.shards.workers import WorkerRegistry
 from slime_router.stats import Stats
+from slime_router.versions import Age, Versions
+
+
+class LiveQueries(Queries):
+    def __init__(self, shards: Shards, rollouts: Rollouts, fleet: Fleet) -> None:
+        super().__init__(shards, rollouts.reader)
+        self._rollouts = rollouts
+        self._fleet = fleet
+
+    async def vocabulary(self) -> Vocabulary:
+        return self._rollouts.forest.vocabulary
+
+    async def versions(self, age: Age | None = None) -> Versions:
+        """A trainer may just have updated the workers behind our back."""
+        if age and age.is_bounded:
+            await self._fleet.check(self._fleet.live())
+        elif age:
+            await self._fleet.refresh()
+        return self._rollouts.versions
+
+    def settled(self) -> int:
+        return self._rollouts.settled()
 
 
 class Services:
@@ -34,18 +59,19 @@ class Services:
             rollouts.store.abandon()
             raise
         fleet = self.served.fleet
-        fleet.events.latest.extend(rollouts.store.database.get("events", list[Event]) or ())
+        fleet.events.latest.extend(rollouts.store.database.get("events", list[FleetEvent]) or ())
         fleet.events.on_change = self._store_events
         self.pipeline = Pipeline(config, self.served, rollouts, pacer)
-        self.homes = Homes(self.pipeline, rollouts, shards)
-        self.sessions = ShardSessions(self.pipeline, rollouts, shards)
+        chooser = ShardChooser(self.pipeline, rollouts, shards)
+        self.protocols = {kind.path: kind(config, self.pipeline, chooser) for kind in PROTOCOLS}
+        self.sessions = Sessions(self.pipeline, rollouts, shards)
         self.workers = WorkerRegistry(self.pipeline.models, rollouts.store, shards)
-        self.queries = ShardQueries(rollouts, fleet, shards)
-        self.groups = ShardGroups(rollouts, self.queries, shards, fleet.network.background)
+        self.queries = LiveQueries(shards, rollouts, fleet)
+        self.groups = Groups(rollouts, self.queries, fleet.network.background)
         self.rewards = Rewards(rollouts, self.groups.in_feed)
         self.monitor = Monitor(self.pipeline, rollouts, self.groups, shards)
 
-    def _store_events(self, latest: list[Event]) -> None:
+    def _store_events(self, latest: list[FleetEvent]) -> None:
         self.rollouts.store.write_behind(lambda database: database.put("events", latest))
 
     async def start(self) -> None:

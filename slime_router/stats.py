@@ -1,9 +1,10 @@
 """What the router counts."""
 
-from collections import Counter
 from typing import Any
 
-FATES = ("taken", "uninformative", "stale", "failed", "incomplete", "late", "lost", "filtered")
+from prometheus_client import CollectorRegistry, Counter, Summary
+
+GROUP_RESULTS = ("taken", "uninformative", "stale", "failed", "incomplete", "late", "lost", "filtered")
 
 # Every counter, with its help text and, where it is split by cause, the causes.
 COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -87,39 +88,55 @@ COUNTERS: dict[str, tuple[str, tuple[str, ...]]] = {
     ),
     "refused_for_load": ("Requests that got a 429, since too many were in flight.", ()),
     "outcomes": ("Episodes that have ended, in whatever way.", ("rewarded", "timeout", "overflow", "failed")),
-    "groups_read": ("Groups that a trainer has taken, or has skipped.", FATES),
-    "group_rollouts": ("Their rewarded rollouts.", FATES),
-    "group_tokens": ("The tokens that those sampled.", FATES),
+    "groups_read": ("Groups that a trainer has taken, or has skipped.", GROUP_RESULTS),
+    "group_rollouts": ("Their rewarded rollouts.", GROUP_RESULTS),
+    "group_tokens": ("The tokens that those sampled.", GROUP_RESULTS),
     "identical_groups": ("Those of the groups in which every rollout sampled the same tokens.", ()),
     "episodes_ended": ("Rollouts that the router ended.", ("timeout", "cancelled")),
 }
 
 
 MAX_PARTS = 64
+FROZEN_COUNTERS = ("requests", "prompt_tokens", "cached_tokens", "sampled_tokens")
 
 
-class Stats(Counter[str]):
-    """Keys are a counter's name, or `name.cause`."""
+class Stats(dict[str, Counter]):
+    """One shard's counters, by name: `stats["turns"].inc()`, or `stats["forks"].labels("edited").inc()`."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.rewards: dict[str, dict[str, float]] = {}  # A `sum` and a `count` for each part, and under "" the whole.
+        self.registry = CollectorRegistry()
+        common: dict[str, Any] = {"namespace": "slime_router", "registry": self.registry}
+        for name, (description, causes) in COUNTERS.items():
+            self[name] = Counter(name, description, ["cause"] if causes else [], **common)
+            for cause in causes:
+                self[name].labels(cause)  # So that it is listed while it is 0.
+        for name in FROZEN_COUNTERS:
+            self[f"frozen_{name}"] = Counter(f"frozen_{name}", "By frozen model.", ["model"], **common)
+        self._rewards = Summary("reward", "Rewards that train, and their parts.", ["part"], **common)
+        self._parts = {""}  # The whole reward has no name.
 
     def note_reward(self, value: float, parts: dict[str, float]) -> None:
         for name, part in (parts | {"": value}).items():
-            if not name or name in self.rewards or len(self.rewards) <= MAX_PARTS:
-                totals = self.rewards.setdefault(name, {"sum": 0.0, "count": 0})
-                totals["sum"] += part
-                totals["count"] += 1
+            if name in self._parts or len(self._parts) <= MAX_PARTS:
+                self._parts.add(name)
+                self._rewards.labels(name).observe(part)
+
+    def value(self, name: str, label: str = "") -> int:
+        return int(_values(self[name], "_total").get(label, 0))
 
     def report(self) -> dict[str, Any]:
-        report: dict[str, Any] = {"rewards": {name: dict(totals) for name, totals in self.rewards.items()}}
+        sums, counts = _values(self._rewards, "_sum"), _values(self._rewards, "_count")
+        report: dict[str, Any] = {"rewards": {part: {"sum": sums[part], "count": int(counts[part])} for part in sums}}
         for name, (_, causes) in COUNTERS.items():
-            if causes:
-                report[name] = {cause: self[f"{name}.{cause}"] for cause in causes}
-            else:
-                report[name] = self[name]
+            by_cause = {cause: int(value) for cause, value in _values(self[name], "_total").items()}
+            report[name] = by_cause if causes else by_cause[""]
         return report
+
+
+def _values(metric: Counter | Summary, suffix: str) -> dict[str, float]:
+    """The samples of a metric that has at most one label, by that label's value."""
+    samples = (sample for family in metric.collect() for sample in family.samples if sample.name.endswith(suffix))
+    return {"".join(sample.labels.values()): sample.value for sample in samples}
 
 
 def with_ratios(report: dict[str, Any]) -> dict[str, Any]:

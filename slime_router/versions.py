@@ -53,6 +53,10 @@ class Age(Struct, frozen=True):
     max_staleness: int | None = None
     allows_rolled_back: bool = True
 
+    @property
+    def is_bounded(self) -> bool:
+        return self.min_version is not None or self.max_staleness is not None
+
 
 class Weights(NamedTuple):
     """All that the age of a span depends on."""

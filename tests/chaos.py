@@ -21,7 +21,7 @@ import aiohttp
 import psutil
 
 from slime_router import launch
-from slime_router.rollouts.trajectories import Status
+from slime_router.client.types import Status
 from tests.chaos_groups import GroupChaos, GroupResult
 from tests.harness import models
 from tests.harness.oracle import extend, trained

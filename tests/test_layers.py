@@ -77,7 +77,7 @@ def test_no_route_holds_state():
 
 def fields_assigned(*packages):
     """Of anything that is called a rollout, and of the fields that only a rollout has."""
-    only_a_rollouts = {"rewards", "last_reward", "setback", "replaced", "suspended_at", "deadline", "setup"}
+    only_a_rollouts = {"rewards", "last_reward", "last_error", "replaced", "suspended_at", "deadline", "setup"}
     for path, node in nodes_in(*packages):
         if not isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
             continue

@@ -15,9 +15,10 @@ from slime_router.errors import RouterError
 from slime_router.fleet import transfer
 from slime_router.fleet.control import fan_out, require_all
 from slime_router.generate import aborts
-from slime_router.generation import Json
 from slime_router.protocols.passthrough import to_worker
+from slime_router.sampling import Json
 from slime_router.services import Services
+from slime_router.shards.operations import on_live
 from slime_router.web.exchange import JSON, Exchange, ExchangeResponse, json_response
 from slime_router.web.relay import forwarded_headers
 
@@ -82,25 +83,11 @@ class Abort(Struct):
     abort_all: bool | None = False
 
 
-class AbortOrder(Struct):
-    rid: str | None  # None for all.
-    receiver: int  # The shard that was asked. It alone tells workers that have no request of ours.
-
-
-class Done(Struct):
-    control: Control
-    addresses: list[str]  # Of the workers that took it.
-    began: float
-
-
 class ControlRoutes(Routes):
     """It takes every path that is left, so it comes last."""
 
     def __init__(self, services: Services) -> None:
         super().__init__(services, "fleet control")
-        self._abort = self.shards.operation(self._abort_here)
-        self._follow = self.shards.operation(self._follow_here)
-
         router = self.router
         router.post("/abort_request", openapi_extra=documented(Abort))(self.abort_request)
         methods = [*READING_METHODS, "POST", "PUT", "PATCH", "DELETE"]
@@ -112,14 +99,15 @@ class ControlRoutes(Routes):
         if not abort.rid and not abort.abort_all:
             raise RouterError("give a `rid`, or `abort_all: true`")
         rid = None if abort.abort_all else abort.rid
-        await self._abort.where_possible(AbortOrder(rid, self.shards.index))
+        await self._abort(rid, self.shards.index)
         return Response()
 
-    async def _abort_here(self, order: AbortOrder) -> None:
-        is_receiver = order.receiver == self.shards.index
+    @on_live()
+    async def _abort(self, rid: str | None, receiver: int) -> None:
+        """Only the shard that received the request tells the workers on which we have nothing running."""
         frozen = self.pipeline.models.frozen
-        meant = [one for one in self.pipeline.in_flight if order.rid or one.request.caller.model not in frozen]
-        await aborts.abort(self.fleet, meant, order.rid, tell_all_workers=is_receiver)
+        meant = [one for one in self.pipeline.in_flight if rid or one.request.caller.model not in frozen]
+        await aborts.abort(self.fleet, meant, rid, tell_all_workers=receiver == self.shards.index)
 
     async def _for_all(self, request: Request) -> Response:
         exchange, path = self.exchange(request), request.scope["path"]
@@ -138,14 +126,14 @@ class ControlRoutes(Routes):
         began, workers = time.time(), fleet.live()
         orders = zip(workers, await transfer.for_each(control, workers, fleet.versions.current), strict=True)
         answers = await fan_out((worker, worker.engine.control(order)) for worker, order in orders)
-        done = Done(control, [answer.worker.address for answer in answers if answer.succeeded], began)
-        await self._follow.where_possible(done)
+        await self._follow(control, [answer.worker.address for answer in answers if answer.succeeded], began)
         require_all(control.path, answers)
         first = answers[0].body
         return Response(first, media_type=JSON.decode() if first.startswith(b"{") else "text/plain")
 
-    async def _follow_here(self, done: Done) -> None:
-        await self.fleet.follow(done.control, done.addresses, done.began)
+    @on_live()
+    async def _follow(self, control: Control, taken_by: list[str], began: float) -> None:
+        await self.fleet.follow(control, taken_by, began)
         await self.services.workers.store_registrations()
 
     async def any_other(self, request: Request) -> Response:
@@ -160,7 +148,7 @@ class ControlRoutes(Routes):
     async def _to_one(self, exchange: Exchange) -> None:
         method, path, count = exchange.scope["method"], exchange.scope["path"], len(self.fleet.workers)
         if path in GENERATING:
-            self.pipeline.stats["unrecorded.passed_through"] += 1
+            self.pipeline.stats["unrecorded"].labels("passed_through").inc()
         elif count > 1 and method not in READING_METHODS and not path.startswith(READ_ONLY):
             if any(word in path for word in ONE_WORKERS_STATE):
                 advice = "send it to each of those that GET /workers lists"

@@ -6,10 +6,9 @@ from functools import partial
 from fastapi import Response
 
 from slime_router.api.routes import Routes, documented
-from slime_router.generation import Json
-from slime_router.protocols import PROTOCOLS
 from slime_router.protocols.base import Protocol
 from slime_router.protocols.driver import drive
+from slime_router.sampling import Json
 from slime_router.services import Services
 from slime_router.web.exchange import ExchangeResponse, json_response
 
@@ -17,12 +16,12 @@ from slime_router.web.exchange import ExchangeResponse, json_response
 class GenerationRoutes(Routes):
     def __init__(self, services: Services) -> None:
         super().__init__(services, "generation")
-        for kind in PROTOCOLS:
-            route = _route(kind(services), services)
-            summary = f"{kind.api}: {kind.path.removeprefix('/v1')}"
-            self.router.post(kind.path, summary=summary, description=kind.__doc__, openapi_extra=documented(dict))(
-                route
-            )
+        for protocol in services.protocols.values():
+            route = _route(protocol)
+            summary = f"{protocol.api}: {protocol.path.removeprefix('/v1')}"
+            self.router.post(
+                protocol.path, summary=summary, description=protocol.__doc__, openapi_extra=documented(dict)
+            )(route)
         self.router.get("/v1/models")(self.models)
         self.router.get("/chat_template")(self.chat_template)
 
@@ -44,8 +43,8 @@ class GenerationRoutes(Routes):
         return json_response({"object": "list", "data": [model, *adapters, *frozen]})
 
 
-def _route(protocol: Protocol, services: Services) -> Callable[[], Awaitable[Response]]:
+def _route(protocol: Protocol) -> Callable[[], Awaitable[Response]]:
     async def generate() -> Response:
-        return ExchangeResponse(services.config, partial(drive, protocol, services))
+        return ExchangeResponse(protocol.config, partial(drive, protocol))
 
     return generate

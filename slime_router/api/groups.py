@@ -8,31 +8,24 @@ from typing import Annotated
 
 import msgspec
 from fastapi import Query, Request, Response
-from msgspec import Meta
 from msgspec.structs import replace
 
 from slime_router.api.access import authority_of
 from slime_router.api.query import MAX_LIMIT, Limit, first_id
 from slime_router.api.routes import Routes, documented
-from slime_router.api.setups import OwnerBody, SessionBody, described
+from slime_router.api.setups import OwnerBody, described, read_setup, stored_setup
 from slime_router.errors import BadParameter, RouterError
-from slime_router.generation import Sampling
 from slime_router.rollouts.keys import Authority
 from slime_router.rollouts.model import Declaration, Setup, name_of
+from slime_router.sampling import Sampling
 from slime_router.services import Services
-from slime_router.shards.groups import Closing, OpenGroups
+from slime_router.session_settings import GroupSetup
 from slime_router.shards.sessions import Opened
 from slime_router.web.exchange import json_response
-from slime_router.web.json_body import convert
 
 logger = logging.getLogger(__name__)
 
 OPENED_AT_ONCE = 256
-
-
-class GroupBody(SessionBody, forbid_unknown_fields=True, kw_only=True):
-    size: Annotated[int, Meta(ge=1, le=MAX_LIMIT)]
-    spare: Annotated[int, Meta(ge=0, le=MAX_LIMIT)] = 0
 
 
 class GroupRoutes(Routes):
@@ -42,19 +35,19 @@ class GroupRoutes(Routes):
         self._sessions = services.sessions
         self.router.get("/groups/open")(self.open_groups)
         self.router.post("/groups/{group:path}/close")(self.close_group)
-        self.router.put("/groups/{group:path}", openapi_extra=documented(GroupBody))(self.open_group)
+        self.router.put("/groups/{group:path}", openapi_extra=documented(GroupSetup))(self.open_group)
 
     async def open_group(self, group: str, request: Request) -> Response:
         """Begin a group, and open its sessions. An unfinished group of this name is closed."""
         exchange = self.exchange(request)
-        given = convert(exchange.parse_trainers(await exchange.body()), GroupBody)
-        if name_of(given.group_id) not in (None, group):
+        given = await read_setup(exchange, GroupSetup)
+        group_id = given.setdefault("group_id", group)
+        if name_of(group_id) != group:
             raise BadParameter("group_id", "must be the name in the path")
-        group_id = group if given.group_id is None else given.group_id
-        setup, count = given.setup(self.pipeline.teaching), given.size + given.spare
-        authority = authority_of(exchange, given.owner_key)
-        declared = Declaration(await self._groups.declare(Closing(group, authority)), given.size, count)
-        opened = await self._open_all(replace(setup, group_id=group_id, declared=declared), count, authority)
+        setup, count = stored_setup(given, self.pipeline.teaching), given["size"] + given.get("spare", 0)
+        authority = authority_of(exchange, given.get("owner_key"))
+        declared = Declaration(await self._groups.declare(group, authority), given["size"], count)
+        opened = await self._open_all(replace(setup, declared=declared), count, authority)
         return json_response({"group_id": group_id, "sessions": [described(request, *one) for one in opened]})
 
     async def _open_all(self, setup: Setup, count: int, authority: Authority) -> list[Opened]:
@@ -70,22 +63,22 @@ class GroupRoutes(Routes):
             openings = map(open_one, range(count)[first : first + OPENED_AT_ONCE])
             for result in await asyncio.gather(*openings, return_exceptions=True):
                 if isinstance(result, BaseException):
-                    await self._close_unopened(Closing(str(setup.group_id), authority))
+                    await self._close_unopened(str(setup.group_id), authority)
                     raise result
                 opened.append(result)
         return opened
 
-    async def _close_unopened(self, closing: Closing) -> None:
+    async def _close_unopened(self, name: str, authority: Authority) -> None:
         try:
-            await self._groups.declare(closing)
+            await self._groups.declare(name, authority)
         except RouterError as error:
-            logger.warning("group %r could not be opened whole, nor closed: %s", closing.name, error)
+            logger.warning("group %r could not be opened whole, nor closed: %s", name, error)
 
     async def close_group(self, group: str, request: Request) -> Response:
         """Complete a group now, with the rollouts that have finished. The others are cancelled."""
         exchange = self.exchange(request)
         authority = authority_of(exchange, (await exchange.read(OwnerBody)).owner_key)
-        if not await self._groups.close(Closing(group, authority)):
+        if not await self._groups.close(group, authority):
             raise RouterError(f"there is no group {group!r:.80}", 404)
         return json_response({"status": "success"})
 
@@ -96,6 +89,6 @@ class GroupRoutes(Routes):
         cursor: str | None = None,
     ) -> Response:
         """The groups that are not complete, oldest first, and whom each waits for."""
-        groups = await self._groups.open_groups(OpenGroups(size, first_id(cursor), limit + 1))
+        groups = await self._groups.open_groups(size, first_id(cursor), limit + 1)
         next_cursor = f"{list(groups)[limit]:x}" if len(groups) > limit else None
         return json_response({"groups": list(groups.values())[:limit], "next_cursor": next_cursor})

@@ -14,7 +14,7 @@ from slime_router.services import Services
 from slime_router.web.exchange import Disconnected
 
 
-class Router(GuardedRouter, Protocol):
+class ServingRouter(GuardedRouter, Protocol):
     _services: Services
 
 
@@ -24,13 +24,14 @@ class RadixTreeMiddleware:
     A `SlimeRouter`'s own app already has it, and there it answers all `protocols`, which spares them FastAPI's routing.
     """
 
-    def __init__(self, app: ASGIApp, *, router: Router, protocols: Sequence[type[base.Protocol]] = (Generate,)) -> None:
+    def __init__(
+        self, app: ASGIApp, *, router: ServingRouter, protocols: Sequence[type[base.Protocol]] = (Generate,)
+    ) -> None:
         self.app = app
-        self._services = router._services
-        self._protocols = {kind.path: kind(self._services) for kind in protocols}
+        self._protocols = {kind.path: router._services.protocols[kind.path] for kind in protocols}
         self._paths = tuple(self._protocols)
         self._methods = {method for kind in protocols for method in kind.methods}
-        self._access = AccessControl(app, self._services.config, router)
+        self._access = AccessControl(app, router._services.config, router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] not in self._methods or not scope["path"].endswith(self._paths):
@@ -42,6 +43,6 @@ class RadixTreeMiddleware:
         protocol = self._protocols.get(exchange.scope["path"])
         with suppress(Disconnected):
             if protocol and scope["method"] in protocol.methods:
-                await drive(protocol, self._services, exchange)
+                await drive(protocol, exchange)
             else:
                 await self.app(exchange.scope, receive, send)

@@ -6,6 +6,7 @@ from collections import Counter
 from fastapi import Response
 
 from slime_router.api.routes import Routes
+from slime_router.demand import RouterStatus
 from slime_router.errors import RouterError
 from slime_router.fleet.control import fan_out
 from slime_router.metrics import merge_pages
@@ -49,20 +50,17 @@ class MonitorRoutes(Routes):
         usable = [worker for worker in workers if worker.usable and worker.role != "prefill"]
         if stats["shards"]["up"] < stats["shards"]["total"]:
             raise RouterError(f"only {stats['shards']['up']} of {stats['shards']['total']} shards are up", 503)
-        return json_response(
-            {name: stats[name] for name in ("data_dir", "weight_version", "epoch", "requests", "in_flight")}
-            | {
-                "queued": stats["waiting"] + sum(one.reported_load.waiting for one in usable if one.reported_load),
-                "capacity": min(
-                    sum(worker.config.capacity or USUAL_CAPACITY for worker in usable),
-                    self.pipeline.max_in_flight * self.shards.count // 2,
-                ),
-                "workers": Counter(worker.state for worker in workers),
-                "frozen_models": list(stats["frozen_models"]),
-                "trainer": await self.services.groups.demand(reader),
-                "store": await self.services.groups.store_name(None),
-            }
+        capacity = sum(worker.config.capacity or USUAL_CAPACITY for worker in usable)
+        status = RouterStatus(
+            **{name: stats[name] for name in ("data_dir", "weight_version", "epoch", "requests", "in_flight")},
+            store=await self.services.groups.store_name(),
+            queued=stats["waiting"] + sum(one.reported_load.waiting for one in usable if one.reported_load),
+            capacity=min(capacity, self.pipeline.max_in_flight * self.shards.count // 2),
+            workers=Counter(worker.state for worker in workers),
+            frozen_models=list(stats["frozen_models"]),
+            trainer=await self.services.groups.delivery.demand(reader),
         )
+        return json_response(status)
 
     async def metrics(self) -> Response:
         """The router's own metrics."""

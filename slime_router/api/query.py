@@ -2,83 +2,51 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from inspect import Parameter, Signature
 from typing import Annotated, Any, get_args
 
 from fastapi import Query, Request
+from msgspec.structs import fields
 
+from slime_router.client.types import Status
 from slime_router.errors import RouterError
-from slime_router.rollouts.filters import METADATA, Filter, Layout
-from slime_router.rollouts.groups.grouper import MAX_SIZE
-from slime_router.rollouts.trajectories import Flag, Status
+from slime_router.rollouts.filters import METADATA, Filter
+from slime_router.rollouts.trajectories import Flag
 
 Names = Annotated[list[str] | None, Query(description="Repeated, or separated by commas.")]
-MAX_LIMIT = MAX_SIZE
+MAX_LIMIT = 10_000
 MAX_READER_NAME = 128
 Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
 
 
-async def row_filter(
-    request: Request,
-    session_id: str | None = None,
-    group_id: str | None = None,
-    train: bool | None = None,
-    status: Names = None,
-    rewarded: bool = False,
-    model: str | None = None,
-    agent: str | None = None,
-    flag: Names = None,
-    without_flag: Names = None,
-    min_reward: float | None = None,
-    max_reward: float | None = None,
-    min_length: int | None = None,
-    max_length: int | None = None,
-    since: float | None = None,
-    until: float | None = None,
-    version: str | None = None,
-    rolled_back: bool | None = None,
-    min_version: str | None = None,
-    max_staleness: Annotated[int | None, Query(ge=0, le=2**31)] = None,
-    mask_stale: bool = False,
-    per_turn: bool = False,
-    routed_experts: bool = False,
-    text: bool = False,
-    top_p: bool = False,
-    top_logprobs: bool = False,
-    layout: Layout = "flat",
-) -> Filter:
-    given = request.query_params
-    return Filter(
-        session_id=session_id or None,
-        group_id=group_id or None,
-        metadata={name.removeprefix(METADATA): given[name] for name in given if name.startswith(METADATA)},
-        train=train,
-        status=_among("status", status, get_args(Status)),
-        rewarded=rewarded,
-        model=model,
-        agent=agent,
-        flag=_among("flag", flag, get_args(Flag)),
-        without_flag=_among("without_flag", without_flag, get_args(Flag)),
-        min_reward=min_reward,
-        max_reward=max_reward,
-        min_length=min_length,
-        max_length=max_length,
-        since=since,
-        until=until,
-        version=version or None,
-        rolled_back=rolled_back,
-        min_version=min_version or None,
-        max_staleness=max_staleness,
-        mask_stale=mask_stale,
-        per_turn=per_turn,
-        routed_experts=routed_experts,
-        text=text,
-        top_p=top_p,
-        top_logprobs=top_logprobs,
-        layout=layout,
-    )
+# The query has a parameter for each of a filter's fields. These have another type there.
+IN_QUERY = {
+    **dict.fromkeys(("status", "flag", "without_flag"), Names),
+    "max_staleness": Annotated[int | None, Query(ge=0, le=2**31)],
+}
 
 
-def _among(parameter: str, given: list[str] | None, known: tuple[str, ...]) -> Any:
+async def row_filter(request: Request, **given: Any) -> Filter:
+    query = request.query_params
+    given["metadata"] = {name.removeprefix(METADATA): query[name] for name in query if name.startswith(METADATA)}
+    for name in ("session_id", "group_id", "version", "min_version"):
+        given[name] = given[name] or None
+    for name, known in (("status", Status), ("flag", Flag), ("without_flag", Flag)):
+        given[name] = _among(name, given[name], get_args(known))
+    return Filter(**given)
+
+
+def _parameter(name: str, kind: Any, default: Any = Parameter.empty) -> Parameter:
+    return Parameter(name, Parameter.KEYWORD_ONLY, annotation=IN_QUERY.get(name, kind), default=default)
+
+
+row_filter.__signature__ = Signature(  # type: ignore[attr-defined]
+    [_parameter("request", Request)]
+    + [_parameter(one.name, one.type, one.default) for one in fields(Filter) if one.name != "metadata"]
+)
+
+
+def _among(parameter: str, given: list[str] | None, known: tuple[str, ...]) -> tuple[str, ...]:
     chosen = tuple(name for names in given or () for name in names.split(",") if name)
     for name in chosen:
         if name not in known:

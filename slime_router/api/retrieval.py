@@ -16,6 +16,7 @@ from slime_router.rollouts.model import rollout_of
 from slime_router.rollouts.training import masked_turns
 from slime_router.rollouts.trajectories import describe_versions, has_raw_logprobs
 from slime_router.services import Services
+from slime_router.shards.operations import on_owner_or_every
 from slime_router.versions import with_doubts
 from slime_router.web.exchange import json_response
 
@@ -43,15 +44,14 @@ class Retrieved(Struct):
 class RetrievalRoutes(Routes):
     def __init__(self, services: Services) -> None:
         super().__init__(services, "trajectories")
-        self._retrieve = self.shards.operation(self._retrieve_here)
         self.router.post("/retrieve_from_text", openapi_extra=documented(Lookup))(self.retrieve_from_text)
 
     async def retrieve_from_text(self, request: Request) -> Response:
         """The tokens, logprobs and loss mask behind a text."""
         exchange = self.exchange(request)
         lookup = await exchange.read(Lookup)
-        session = lookup.session_id = exchange.session(lookup.session_id)
-        results = await self._retrieve.at_owner_or_everywhere(session, lookup)
+        session = exchange.session(lookup.session_id)
+        results = await self._retrieve(session, lookup.text)
         best = max(results, key=lambda result: (result.matched_chars, result.turn))
         if lookup.strict and best.matched_chars < len(lookup.text):
             covered = f"{best.matched_chars} of the text's {len(lookup.text)} characters"
@@ -70,11 +70,12 @@ class RetrievalRoutes(Routes):
             }
         )
 
-    async def _retrieve_here(self, lookup: Lookup) -> Retrieved:
-        await self.pipeline.pacer.step(len(lookup.text))
+    @on_owner_or_every
+    async def _retrieve(self, session: str, text: str) -> Retrieved:
+        await self.pipeline.pacer.step(len(text))
         vocabulary = self.rollouts.forest.vocabulary
-        key = vocabulary.key(lookup.text.encode())
-        search = Search(str(lookup.session_id or "") or None, finished=True)
+        key = vocabulary.key(text.encode())
+        search = Search(session or None, finished=True)
         with Pins(self.rollouts.cache) as pins:
             if search.session:
                 await self.rollouts.loader.pin(search.session, pins)
@@ -85,14 +86,14 @@ class RetrievalRoutes(Routes):
             raise RawLogprobs("this text is not handed out, since its", 409)
         rest = b""
         if not matches:
-            rest, _ = await self.pipeline.served.tokenizer.prompt(lookup.text)
+            rest, _ = await self.pipeline.served.tokenizer.prompt(text)
         elif found.rest:
             rest = await self.pipeline.served.tokenizer.after(found.rest)
         tokens = flatten(found.path, {turn.id: kept for turn, kept in found.path if turn.id in masked}, rest)
         path = [(with_doubts(turn, self.rollouts.versions.told_late), kept) for turn, kept in found.path]
         result = Retrieved(len(tokens.ids), raw_columns(tokens), describe_versions(path))
         if matches:
-            result.matched_chars = len(lookup.text) - len(found.rest.decode(errors="ignore"))
+            result.matched_chars = len(text) - len(found.rest.decode(errors="ignore"))
             result.turn = matches[0].cached.turn.id
             result.ambiguous = found.ambiguous
         return result

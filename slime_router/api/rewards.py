@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from radix.spelling import spell_ids
 from slime_router.api.access import authority_of
 from slime_router.api.routes import Routes, documented
-from slime_router.api.setups import GroupName, OwnerKey, RewardValue
 from slime_router.errors import RouterError
-from slime_router.generation import Count, Json
 from slime_router.rollouts.model import WHOLE_ROLLOUT
 from slime_router.rollouts.rewards import Rewarded, RewardUpdate
-from slime_router.rollouts.targets import Spelling, target_of
+from slime_router.rollouts.targets import TextOrTokens, target_of
+from slime_router.sampling import Count, Json
 from slime_router.services import Services
+from slime_router.session_settings import GroupName, OwnerKey, RewardValue
+from slime_router.shards.operations import on_chosen, on_every
 from slime_router.web.exchange import Exchange, json_response
 from slime_router.web.json_body import convert
 
@@ -52,12 +53,12 @@ class Order(Struct):
     update: RewardUpdate
     session: str
     trajectory_id: str | None
-    spelling: Spelling | None
+    trajectory: TextOrTokens | None
 
     @property
     def target(self) -> tuple[object, ...]:
         rollout = self.trajectory_id and self.trajectory_id.partition("-")[0]
-        return self.session, rollout, self.spelling and self.spelling.key
+        return self.session, rollout, self.trajectory and self.trajectory.key
 
     def as_not_the_last(self) -> "Order":
         """Equal texts are rewards for as many rollouts, so each of those still finishes its own."""
@@ -69,8 +70,6 @@ class Order(Struct):
 class RewardRoutes(Routes):
     def __init__(self, services: Services) -> None:
         super().__init__(services, "trajectories")
-        self._locate = self.shards.operation(self._locate_here)
-        self._reward = self.shards.operation(self._reward_here)
         self.router.post("/rewards", openapi_extra=documented(RewardBody))(self.rewards)
 
     async def rewards(self, request: Request) -> Response:
@@ -122,7 +121,7 @@ class RewardRoutes(Routes):
     async def _give(self, order: Order) -> Json:
         if not order.trajectory_id or TRAJECTORY_ID.fullmatch(order.trajectory_id):
             for shard in await self._likely_shards(order):
-                rewarded = await self._reward.at(shard, order)
+                rewarded = await self._reward(shard, order)
                 if rewarded is not None:
                     return _reply(rewarded)
         raise _not_found(order)
@@ -132,25 +131,27 @@ class RewardRoutes(Routes):
         if order.session or self.shards.count == 1:
             return [self.shards.owner(order.session)]
         shards = list(range(self.shards.count))
-        if order.trajectory_id or order.spelling is None:
+        if order.trajectory_id or order.trajectory is None:
             return shards
-        found = await self._locate.everywhere(order.spelling)
+        found = await self._locate(order.trajectory)
         furthest = max(reach for reach, _ in found)
         return sorted((shard for shard in shards if found[shard][0] == furthest), key=found.__getitem__, reverse=True)
 
-    async def _locate_here(self, spelling: Spelling) -> tuple[int, int]:
-        await self.pipeline.pacer.step(len(spelling.key))
-        async with target_of(self.rollouts, spelling, None) as target:
+    @on_every
+    async def _locate(self, trajectory: TextOrTokens) -> tuple[int, int]:
+        await self.pipeline.pacer.step(len(trajectory.key))
+        async with target_of(self.rollouts, trajectory, None) as target:
             return target.reach, target.turn.turn.id if target.turn else 0
 
-    async def _reward_here(self, order: Order) -> Rewarded | None:
+    @on_chosen
+    async def _reward(self, order: Order) -> Rewarded | None:
         rewards = self.services.rewards
         if order.trajectory_id:
             rollout, turn = (int(part, 16) for part in order.trajectory_id.split("-"))
             return await rewards.give_to_named(rollout, turn, order.update)
-        if order.spelling:
-            await self.pipeline.pacer.step(len(order.spelling.key))
-            return await rewards.give_to_spelled(order.spelling, order.session or None, order.update)
+        if order.trajectory:
+            await self.pipeline.pacer.step(len(order.trajectory.key))
+            return await rewards.give_by_content(order.trajectory, order.session or None, order.update)
         if order.update.value is None:
             return await rewards.fail(order.session, order.update)
         return await rewards.give_to_named(order.session, WHOLE_ROLLOUT, order.update)
@@ -174,13 +175,13 @@ def _order(exchange: Exchange, body: RewardBody) -> Order:
         raise RouterError("finish: false cannot go with failed, timed_out or delivered, which end the rollout")
     if body.policy_reward not in (None, UNSET) and not body.failed:
         raise RouterError("policy_reward is for an episode that failed: send failed: true with it")
-    spelling = None
+    trajectory = None
     if body.tokens:
-        spelling = Spelling(spell_ids(body.tokens).decode(), is_text=False)
+        trajectory = TextOrTokens(spell_ids(body.tokens).decode(), is_text=False)
     elif body.text:
-        spelling = Spelling(body.text, is_text=True)
+        trajectory = TextOrTokens(body.text, is_text=True)
     session = exchange.session(body.session_id)
-    if not (session or body.trajectory_id or spelling):
+    if not (session or body.trajectory_id or trajectory):
         raise RouterError("name what is rewarded: session_id, trajectory_id, text or tokens")
     update = RewardUpdate(
         authority=authority_of(exchange, body.owner_key),
@@ -197,7 +198,7 @@ def _order(exchange: Exchange, body: RewardBody) -> Order:
         timed_out=body.timed_out,
         delivered=body.delivered,
     )
-    return Order(update, session, body.trajectory_id, spelling)
+    return Order(update, session, body.trajectory_id, trajectory)
 
 
 def _summary(results: list[Json | RouterError]) -> Response:
@@ -214,7 +215,7 @@ def _summary(results: list[Json | RouterError]) -> Response:
 def _not_found(order: Order) -> RouterError:
     if order.trajectory_id:
         return RouterError(f"there is no trajectory {order.trajectory_id!r:.80}", 404)
-    if order.spelling:
+    if order.trajectory:
         return RouterError(
             "no recorded reply that is still without a reward ends this text: it was never sampled, goes on past the "
             "last reply, or has been dropped for want of room. A session_id or trajectory_id leaves no doubt",

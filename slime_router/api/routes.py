@@ -6,20 +6,21 @@ import msgspec
 from fastapi import APIRouter, Request
 
 from slime_router.services import Services
+from slime_router.shards.operations import Sharded
 from slime_router.web.exchange import Exchange
 
 
-class Routes:
+class Routes(Sharded):
     """A group of routes, which `SlimeRouter` includes in its app. It holds no state: `Services` does."""
 
     def __init__(self, services: Services, tag: str) -> None:
+        super().__init__(services.shards)
         self.router = APIRouter(tags=[tag])
         self.config = services.config
         self.pipeline = services.pipeline
         self.services = services
         self.fleet = services.served.fleet
         self.rollouts = services.rollouts
-        self.shards = services.shards
 
     def exchange(self, request: Request) -> Exchange:
         """For reading a request whose route returns a `Response`."""

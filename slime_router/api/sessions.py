@@ -7,12 +7,11 @@ from fastapi import Request, Response
 from slime_router.api.access import authority_of
 from slime_router.api.query import Limit, first_id
 from slime_router.api.routes import Routes, documented
-from slime_router.api.setups import OwnerBody, SessionBody, described
+from slime_router.api.setups import OwnerBody, described, read_setup, stored_setup
 from slime_router.errors import BadParameter, RouterError
-from slime_router.rollouts.queries import OpenSessions
 from slime_router.services import Services
+from slime_router.session_settings import SessionSetup
 from slime_router.web.exchange import json_response
-from slime_router.web.json_body import convert
 
 
 class SuspendBody(OwnerBody, forbid_unknown_fields=True, kw_only=True):
@@ -26,7 +25,7 @@ class SessionRoutes(Routes):
         self._sessions = services.sessions
         self.router.get("/sessions")(self.sessions)
         self.router.post("/suspend", openapi_extra=documented(SuspendBody))(self.suspend)
-        self.router.put("/sessions/{session:path}", openapi_extra=documented(SessionBody))(self.open_session)
+        self.router.put("/sessions/{session:path}", openapi_extra=documented(SessionSetup))(self.open_session)
         self.router.get("/sessions/{session:path}")(self.session)
         self.router.delete("/sessions/{session:path}")(self.delete_session)
 
@@ -34,13 +33,13 @@ class SessionRoutes(Routes):
         """Begin a rollout, and get a key that opens generation in it and nothing else."""
         exchange = self.exchange(request)
         exchange.check_session(session)
-        given = convert(exchange.parse_trainers(await exchange.body()), SessionBody)
-        setup, authority = given.setup(self.pipeline.teaching), authority_of(exchange, given.owner_key)
+        given = await read_setup(exchange, SessionSetup)
+        setup, authority = stored_setup(given, self.pipeline.teaching), authority_of(exchange, given.get("owner_key"))
         return json_response(described(request, *await self._sessions.open(session, setup, authority)))
 
     async def sessions(self, limit: Limit = 10_000, cursor: str | None = None) -> Response:
         """The sessions whose episode has not ended, oldest first."""
-        running = await self._sessions.running(OpenSessions(first_id(cursor), limit + 1))
+        running = await self._sessions.running(first_id(cursor), limit + 1)
         next_cursor = f"{running[limit].stored.rollout:x}" if len(running) > limit else None
         now = time.time()
         return json_response({"sessions": [one.described(now) for one in running[:limit]], "next_cursor": next_cursor})

@@ -1,5 +1,6 @@
 """`GET /trajectories` and `GET /groups`."""
 
+import asyncio
 import time
 from functools import partial
 from typing import Annotated, NamedTuple
@@ -11,23 +12,23 @@ from slime_router.api.page_json import groups_json, send_parts, trajectories_jso
 from slime_router.api.query import MAX_LIMIT, MAX_READER_NAME, Limit, refuse_unknown, row_filter
 from slime_router.api.routes import Routes
 from slime_router.errors import RouterError
-from slime_router.export.pages import Page, Planner, Stores
+from slime_router.export.pages import Page, Planner
 from slime_router.export.taking import GroupOptions, Taker
-from slime_router.rollouts import queries
 from slime_router.rollouts.cursors import NOW, START, Cursor, ListCursor
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.groups.advantages import Baseline
-from slime_router.rollouts.groups.delivery import Begin
-from slime_router.rollouts.groups.demand import Reading
-from slime_router.rollouts.groups.feed import DEFAULT_SIZE, Next, Stretch
-from slime_router.rollouts.groups.readers import TRAINER, Choice
+from slime_router.rollouts.groups.demand import PageReport
+from slime_router.rollouts.groups.feed import DEFAULT_SIZE
+from slime_router.rollouts.groups.readers import TRAINER, AdvantageOptions
 from slime_router.rollouts.trajectories import TRAINABLE
 from slime_router.services import Services
+from slime_router.shards.operations import on_owner_or_every
 from slime_router.web.exchange import ExchangeResponse
 
 MAX_WAIT_SECONDS = 3600
 # Entries are held back while another shard's clock is behind, and then come out though no log has grown.
 LOOK_AGAIN_SECONDS = 1
+POLL_SECONDS = 0.05
 
 
 class Taking(NamedTuple):
@@ -58,14 +59,14 @@ class TrajectoryRoutes(Routes):
     def __init__(self, services: Services) -> None:
         super().__init__(services, "trajectories")
         self._queries = services.queries
-        self._groups = services.groups
+        self._delivery = services.groups.delivery
         self.router.get("/trajectories")(self.trajectories)
         self.router.get("/groups")(self.groups)
         self.router.get("/images/{digest}")(self.image)
 
     async def image(self, digest: str) -> Response:
         """The file of an image that a row's turns name."""
-        content = await queries.image(self._queries.ask, digest)
+        content = await self._queries.image(digest)
         return Response(content, headers={"x-content-type-options": "nosniff"}, media_type="application/octet-stream")
 
     async def trajectories(
@@ -86,7 +87,6 @@ class TrajectoryRoutes(Routes):
             )
         else:
             page = Page(ListCursor.parse(how.cursor))
-            await self._learn_versions(wanted)
             await self._planner(wanted).list_rows(page, how.limit)
         return ExchangeResponse(self.config, partial(send_parts, trajectories_json(page), self.pipeline.pacer))
 
@@ -108,37 +108,29 @@ class TrajectoryRoutes(Routes):
         page = await self._take(request, wanted, how, GroupOptions(size, informative, normalize, baseline))
         return ExchangeResponse(self.config, partial(send_parts, groups_json(page), self.pipeline.pacer))
 
-    async def _learn_versions(self, wanted: Filter) -> None:
-        if wanted.age:
-            await self._queries.learn_versions(wanted.session_id, ask_every_worker=wanted.bounds_age)
-
     def _planner(self, wanted: Filter) -> Planner:
-        async def next_stretch(asked: Next) -> Stretch:
-            stretch = await self._groups.next(asked)
-            if stretch.handouts:
-                await self._learn_versions(wanted)
-            return stretch
+        vocabulary = self.rollouts.forest.vocabulary
+        return Planner(self._queries, self.services.groups.feed, wanted, vocabulary, self.pipeline.pacer)
 
-        stores = Stores(
-            partial(self._queries.ask, session=wanted.session_id), next_stretch, self._groups.lowest_rewards
-        )
-        return Planner(stores, wanted, self.rollouts.forest.vocabulary, self.pipeline.pacer)
+    @on_owner_or_every
+    async def _last_logged(self, session: str | None) -> int:
+        return self.rollouts.last_logged
 
     async def _take(self, request: Request, wanted: Filter, how: Taking, options: GroupOptions | None) -> Page:
         """A reader's page. Whoever asks for one session passes over nothing else, and so is no reader."""
         reader = how.reader if how.confirm and not wanted.session_id else None
         size, train = options.size if options else 0, wanted.train is not False
-        cursor = await self._groups.begin(Begin(how.cursor, size, train, reader, confirms=not how.ahead))
+        cursor = await self._delivery.begin(how.cursor, size, train, reader, confirms=not how.ahead)
         page, deadline = Page(cursor), time.monotonic() + how.wait
         taker = Taker(page, self._planner(wanted), options, how.limit)
         asked = how.limit if "limit" in request.query_params else 1
-        choice = Choice(wanted, options.normalize, options.baseline) if options else Choice()
+        choice = AdvantageOptions(wanted, options.normalize, options.baseline) if options else AdvantageOptions()
 
         async def is_over() -> bool:
             return time.monotonic() >= deadline or self.services.is_stopping or await request.is_disconnected()
 
         while True:
-            positions = await self._queries.log_positions(wanted.session_id) if how.wait else []
+            positions = await self._last_logged(wanted.session_id) if how.wait else []
             await taker.fill()
             if not self.config.accept_raw_logprobs:
                 page.refuse_raw_logprobs()
@@ -147,10 +139,13 @@ class TrajectoryRoutes(Routes):
                 assert isinstance(page.cursor, Cursor)
                 # What it passes over while it waits must not fill the store.
                 confirms = not is_last and bool(how.cursor) and not how.ahead
-                fates, page.fates = page.fates, []
+                results, page.results = page.results, []
                 wants = max(asked - len(page.groups), 0)
-                await self._groups.note_reading(Reading(reader, page.cursor, wants, fates, choice, confirms))
+                await self._delivery.note_page(PageReport(reader, page.cursor, wants, results, choice, confirms))
             if is_last:
                 return page
-            soon = min(deadline, time.monotonic() + LOOK_AGAIN_SECONDS)
-            await self._queries.until_logged(wanted.session_id, positions, soon, is_over)
+            look_again = time.monotonic() + LOOK_AGAIN_SECONDS
+            while time.monotonic() < look_again and not await is_over():
+                await asyncio.sleep(POLL_SECONDS)
+                if await self._last_logged(wanted.session_id) != positions:
+                    break

@@ -53,14 +53,15 @@ class WorkerRoutes(Routes):
         return json_response({"urls": [worker.url for worker in self.fleet.workers.values()]})
 
     async def add_worker(self, request: Request) -> Response:
-        return self._summary(worker_id=await self._registry.register(await self._read(request)))
+        ids = await self._registry.register(await self._read(request))
+        return self._summary(worker_id=ids[self.shards.index])
 
     async def remove_worker(self, request: Request) -> Response:
         return await self.delete_worker((await self._read(request)).url)
 
     async def delete_worker(self, name: str) -> Response:
         """Succeeds for a worker that is already gone, since any other status stops a trainer's shutdown."""
-        return self._summary(removed=await self._registry.remove(name))
+        return self._summary(removed=any((await self._registry.remove(name)).values()))
 
     async def _read(self, request: Request) -> Registration:
         given, query = await self.exchange(request).read(WorkerBody), request.query_params

@@ -3,17 +3,11 @@
 import os
 import sys
 from importlib.metadata import version
+from typing import Any
 
 from cyclopts import App, Parameter
 from cyclopts.config import Env
 
-from slime_router.cli.bench import bench
-from slime_router.cli.demo import demo
-from slime_router.cli.export import export
-from slime_router.cli.run import run
-from slime_router.cli.serve import serve, worker
-from slime_router.cli.verify import verify
-from slime_router.cli.view import view
 from slime_router.errors import RouterError
 
 app = App(
@@ -23,9 +17,22 @@ app = App(
     default_parameter=Parameter(negative=(), consume_multiple=True),
     result_action="return_value",
 )
-app.command(serve, config=Env("SLIME_ROUTER_", command=False))
-for command in (run, demo, worker, export, view, verify, bench):
-    app.command(command, version_flags=())
+# A command's module is imported only when that command runs.
+COMMANDS = {
+    "serve": "Run the router.",
+    "run": "Run an agent on tasks, in groups, and give the rewards. The same command goes on where it stopped.",
+    "demo": "Run multi-turn rollouts through a weight update, and show what a trainer gets.",
+    "worker": "Run a small worker that speaks SGLang's protocol.",
+    "export": "Write trajectories to a file.",
+    "view": "Open a data folder in the viewer, read-only. It needs no worker and no model.",
+    "verify": "Score an export again. Exits with 1 unless every recorded logprob is judged and agrees.",
+    "bench": "Measure hit rates, overhead and scaling on this machine.",
+}
+for name, summary in COMMANDS.items():
+    options: dict[str, Any] = (
+        {"config": Env("SLIME_ROUTER_", command=False)} if name == "serve" else {"version_flags": ()}
+    )
+    app.command(f"slime_router.cli.{name}:{name}", name=name, help=summary, **options)
 
 
 def _tidy_environment() -> None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, get_args
 
-from slime_router.cli.serve import SMALL_MODEL
+from slime_router.config import SMALL_MODEL
 from slime_router.errors import RouterError
 from slime_router.extras import require
 from slime_router.web.urls import base_url
@@ -45,15 +45,14 @@ def bench(
 ) -> None:
     """Measure hit rates, overhead and scaling on this machine.
 
-    Parameters
-    ----------
-    suites: Which to run. Default: all, which takes about an hour and a half on two cores.
-    model: Model name or folder. Only its tokenizer and chat template are read.
-    out: Folder for the tables, JSON and plots.
-    replay: An export to play in `hit-rate` and `routing`, instead of their own workloads.
-    mocker: The URL of a Dynamo mocker, on which `step` then runs. Give it once for each worker.
-    sglang: A command that starts SGLang, on which `with-sglang` then runs. The model's flags are added to it.
-    quick: Tiny workloads, which show that everything runs and measure nothing.
+    Args:
+        suites: Which to run. Default: all, which takes about an hour and a half on two cores.
+        model: Model name or folder. Only its tokenizer and chat template are read.
+        out: Folder for the tables, JSON and plots.
+        replay: An export to play in `hit-rate` and `routing`, instead of their own workloads.
+        mocker: The URL of a Dynamo mocker, on which `step` then runs. Give it once for each worker.
+        sglang: A command that starts SGLang, on which `with-sglang` then runs. The model's flags are added to it.
+        quick: Tiny workloads, which show that everything runs and measure nothing.
     """
     for module in ("matplotlib", "pygtrie", "sglang_router", "smg", "vllm_router"):
         require(module, "bench", "the benchmark")

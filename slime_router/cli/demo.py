@@ -18,13 +18,13 @@ from rich.text import Text
 from radix.turn import pack_ids
 from slime_router import launch
 from slime_router.cli.export import export
-from slime_router.cli.serve import SMALL_MODEL
 from slime_router.client import AsyncClient
+from slime_router.config import SMALL_MODEL
 from slime_router.errors import RouterError
 from slime_router.export.formats import read_rows
-from slime_router.export.rows import Row
 from slime_router.extras import require
 from slime_router.generation import Message
+from slime_router.sampling import Json
 from slime_router.text.model import Model, load_model
 from slime_router.text.template import ChatTemplate
 
@@ -85,7 +85,7 @@ async def _run(url: str, model: Model, console: Console) -> dict[str, Any]:
         return stats
 
 
-def _coloured(row: Row, model: Model, plain: bool) -> Text:
+def _coloured(row: Json, model: Model, plain: bool) -> Text:
     """Without colours, a sampled span is written `[version: text]`."""
     text, position, decode = Text(), 0, model.encoder.vocabulary.decode
     versions = list(dict.fromkeys(span["version"] for span in row["weight_versions"]))
@@ -101,7 +101,7 @@ def _coloured(row: Row, model: Model, plain: bool) -> Text:
     return text
 
 
-def _survives_retokenizing(row: Row, model: Model) -> bool:
+def _survives_retokenizing(row: Json, model: Model) -> bool:
     return model.encoder.encode_prompt(model.encoder.vocabulary.decode(row["tokens"])) == pack_ids(row["tokens"])
 
 
@@ -110,11 +110,10 @@ def demo(
 ) -> None:
     """Run multi-turn rollouts through a weight update, and show what a trainer gets.
 
-    Parameters
-    ----------
-    model: Model name or folder. Default: the workers' own, or else SmolLM2-135M-Instruct.
-    worker_urls: Use these workers, not an embedded one. The demo pauses them and raises their weight version.
-    out: Where to export the trajectories.
+    Args:
+        model: Model name or folder. Default: the workers' own, or else SmolLM2-135M-Instruct.
+        worker_urls: Use these workers, not an embedded one. The demo pauses them and raises their weight version.
+        out: Where to export the trajectories.
     """
     began, console = time.monotonic(), Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     out, store = out.expanduser(), tempfile.mkdtemp(prefix="slime-router-demo-")

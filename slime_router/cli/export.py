@@ -58,38 +58,43 @@ def export(
 ) -> None:
     """Write trajectories to a file.
 
-    Parameters
-    ----------
-    out: The file to write.
-    url: A running router to read from.
-    data_dir: A router's data folder to read from, whether or not the router runs.
-    metadata: Only rollouts whose metadata has each KEY=VALUE.
-    evaluation: Only the rollouts with `train: false`, which are otherwise left out.
-    rewarded: Only trajectories with a reward.
-    model: Train only the turns that asked for this model.
-    agent: Train only this agent's turns. An empty name is the main agent.
-    flag: Only trajectories with these flags.
-    without_flag: Only trajectories with none of these flags.
-    min_version: Leave out trajectories with a token from before this weight version.
-    max_staleness: Leave out trajectories with a token more than this many versions behind the fleet.
-    mask_stale: Keep such trajectories, and mask only their old tokens.
-    include: Statuses to export beside `completed` and `truncated`.
-    per_turn: One row for each turn, not for each trajectory.
-    layout: `tree` writes each shared prefix once. It is for the jsonl format.
-    group_size: Only complete groups, with an advantage in each row. A group that is only named has this many rollouts.
-    informative: Skip groups whose rewards are all equal.
-    no_normalize: Do not divide advantages by the standard deviation.
-    leave_one_out: Take each rollout's baseline over the others of its group.
-    rolled_back: Keep the groups that were sampled by weights which were later rolled back.
-    routed_experts: Add the routed experts.
-    experts_top_k: Experts per layer and token, to shape them for slime and verl.
-    top_logprobs: Add the sampler's likeliest tokens.
-    groups_by_id: The reader of a slime or trl file takes each baseline over a group's id, and not by position.
-    allow_missing_masks: Write rows with a top_p below 1 and no sampling masks, for a slime whose --rollout-top-p is 1.
-    processor: The model whose processor reads the images, for slime and tinker.
-    trust_remote_code: Let that processor run its own code.
-    cursor_file: Take only the rollouts finished since the last export with this file, and update it.
-    step: The `rollout_id` of a slime file.
+    Args:
+        out: The file to write.
+        url: A running router to read from.
+        data_dir: A router's data folder to read from, whether or not the router runs.
+        metadata: Only rollouts whose metadata has each KEY=VALUE.
+        evaluation: Only the rollouts with `train: false`, which are otherwise left out.
+        rewarded: Only trajectories with a reward.
+        model: Train only the turns that asked for this model.
+        agent: Train only this agent's turns. An empty name is the main agent.
+        flag: Only trajectories with these flags.
+        without_flag: Only trajectories with none of these flags.
+        min_version: Leave out trajectories with a token from before this weight version.
+        max_staleness: Leave out trajectories with a token more than this many versions behind the fleet.
+        mask_stale: Keep such trajectories, and mask only their old tokens.
+        include: Statuses to export beside `completed` and `truncated`.
+        per_turn: One row for each turn, not for each trajectory.
+        layout: `tree` writes each shared prefix once. It is for the jsonl format.
+        group_size: Only complete groups, with an advantage in each row. A group that is only named has this many
+            rollouts.
+        informative: Skip groups whose rewards are all equal.
+        no_normalize: Do not divide advantages by the standard deviation.
+        leave_one_out: Take each rollout's baseline over the others of its group.
+        rolled_back: Keep the groups that were sampled by weights which were later rolled back.
+        routed_experts: Add the routed experts.
+        experts_top_k: Experts per layer and token, to shape them for slime and verl.
+        top_logprobs: Add the sampler's likeliest tokens.
+        groups_by_id: The reader of a slime or trl file takes each baseline over a group's id, and not by position.
+        allow_missing_masks: Write rows with a top_p below 1 and no sampling masks, for a slime whose --rollout-top-p is
+            1.
+        processor: The model whose processor reads the images, for slime and tinker.
+        trust_remote_code: Let that processor run its own code.
+        cursor_file: Take only the rollouts finished since the last export with this file, and update it.
+        step: The `rollout_id` of a slime file.
+        format: The trainer or file type to write for.
+        session_id: Only this session's rollouts.
+        group_id: Only this group's rollouts.
+        admin_key: The router's --admin-key.
     """
     if (url is None) == (data_dir is None):
         raise RouterError("give either --url or --data-dir")
@@ -137,7 +142,7 @@ def export(
         reader = _reader_of(cursor_file) if cursor_file else None
         opened = sources.from_router(base_url(url or ""), admin_key, wanted, grouping, reader)
     out = out.expanduser()
-    target = files.Target(
+    target = files.ExportFile(
         out,
         format,
         cursor_file and cursor_file.expanduser(),

@@ -43,29 +43,31 @@ def run(
     restart: bool = False,
     admin_key: Annotated[str | None, Parameter(env_var="SLIME_ROUTER_ADMIN_KEY")] = None,
 ) -> int:
-    """Run an agent on a file of tasks, in groups, and give the rewards. The same command goes on where it stopped.
+    """Run an agent on tasks, in groups, and give the rewards. The same command goes on where it stopped.
 
-    Parameters
-    ----------
-    tasks: A JSONL, JSON, CSV or Parquet file.
-    agent: A shell command. It gets OPENAI_BASE_URL and the like, and the prompt in TASK_PROMPT and on standard input.
-    grader: A shell command. It gets TASK_FILE, AGENT_OUTPUT and AGENT_STATUS, and prints the reward as its last line.
-    url: The router.
-    group_size: Episodes for each task, in each pass.
-    passes: How many times to go through the tasks.
-    timeout: Seconds for an agent, not counting pauses of the fleet. Then it is ended, and the grader runs.
-    grader_timeout: Seconds for a grader. Then the episode fails.
-    concurrency: Episodes at once. Default: as many as keep the workers full, if this machine has room for them.
-    max_staleness: Start only groups that a trainer with this bound will still be able to use.
-    reader: That trainer's name as a reader. Default: `trainer`, or else the only reader of groups.
-    evaluate: Report the mean reward, its standard error and pass@k, and train nothing.
-    temperature: Forced on every call. Default: 1 for training, and the agent's own for an evaluation.
-    favour_informative: Let a task sit out some passes while the rewards within its groups are all equal.
-    prompt_field: The field of a task that has its prompt, as text or as messages.
-    require: Other fields that every task must have.
-    session: Fields for each session, as JSON, such as sampling_params or max_length.
-    folder: For the run's progress, its report and the output of failed episodes. Default: under XDG_STATE_HOME.
-    restart: Begin again from the first task.
+    Args:
+        tasks: A JSONL, JSON, CSV or Parquet file.
+        agent: A shell command. It gets OPENAI_BASE_URL and the like, and the prompt in TASK_PROMPT and on standard
+            input.
+        grader: A shell command. It gets TASK_FILE, AGENT_OUTPUT and AGENT_STATUS, and prints the reward as its last
+            line.
+        url: The router.
+        group_size: Episodes for each task, in each pass.
+        passes: How many times to go through the tasks.
+        timeout: Seconds for an agent, not counting pauses of the fleet. Then it is ended, and the grader runs.
+        grader_timeout: Seconds for a grader. Then the episode fails.
+        concurrency: Episodes at once. Default: as many as keep the workers full, if this machine has room for them.
+        max_staleness: Start only groups that a trainer with this bound will still be able to use.
+        reader: That trainer's name as a reader. Default: `trainer`, or else the only reader of groups.
+        evaluate: Report the mean reward, its standard error and pass@k, and train nothing.
+        temperature: Forced on every call. Default: 1 for training, and the agent's own for an evaluation.
+        favour_informative: Let a task sit out some passes while the rewards within its groups are all equal.
+        prompt_field: The field of a task that has its prompt, as text or as messages.
+        require: Other fields that every task must have.
+        session: Fields for each session, as JSON, such as sampling_params or max_length.
+        folder: For the run's progress, its report and the output of failed episodes. Default: under XDG_STATE_HOME.
+        restart: Begin again from the first task.
+        admin_key: The router's --admin-key. The agent and the grader never get it.
     """
     url, tasks = base_url(url), tasks.expanduser().absolute()
     try:

@@ -30,16 +30,18 @@ def verify(
     trust_remote_code: bool = False,
     worker_api_key: Annotated[str | None, Parameter(env_var="SLIME_ROUTER_WORKER_API_KEY")] = None,
 ) -> int:
-    """Score an export again and compare with its recorded logprobs. Exits with 1 unless all is judged and agrees.
+    """Score an export again. Exits with 1 unless every recorded logprob is judged and agrees.
 
-    Parameters
-    ----------
-    file: A JSONL or Parquet export.
-    model: Score here, with this model name or folder.
-    worker_url: Score on this worker.
-    adapter: Judge only the turns of this LoRA adapter: its name on the worker, or with --model, NAME=FOLDER.
-    tolerance: The largest gap allowed for any token.
-    weight_version: Judge only the tokens of this version.
+    Args:
+        file: A JSONL or Parquet export.
+        model: Score here, with this model name or folder.
+        worker_url: Score on this worker.
+        adapter: Judge only the turns of this LoRA adapter: its name on the worker, or with --model, NAME=FOLDER.
+        tolerance: The largest gap allowed for any token.
+        weight_version: Judge only the tokens of this version.
+        device: Torch device for --model. Default: a GPU if there is one.
+        trust_remote_code: Let the model run its own code.
+        worker_api_key: Key to send to the worker.
     """
     if (model is None) == (worker_url is None):
         raise RouterError("give either --model or --worker-url")

@@ -36,10 +36,11 @@ def view(
 ) -> None:
     """Open a data folder in the viewer, read-only. It needs no worker and no model.
 
-    Parameters
-    ----------
-    data_dir: A router's data folder, whether or not the router runs.
-    admin_key: The password that the browser must give.
+    Args:
+        data_dir: A router's data folder, whether or not the router runs.
+        admin_key: The password that the browser must give.
+        host: Address to listen on.
+        port: Port to listen on.
     """
     config = Config(host=host, port=port, admin_key=admin_key)
     process.set_up_logging()

@@ -15,8 +15,9 @@ from slime_router.client.calls import (
     READY_POLL_SECONDS,
     WORKERS,
     Api,
-    Call,
+    HttpCall,
     Session,
+    image_call,
     require_success,
     result_of,
     shards_in,
@@ -24,8 +25,10 @@ from slime_router.client.calls import (
     unless_unknown,
 )
 from slime_router.client.paging import RETRY_SECONDS, Gathering, next_cursor
-from slime_router.client.types import GroupPage, Json, PolicyReward, Row, RowPage, Setup
+from slime_router.client.types import GroupPage, Row, RowPage
 from slime_router.errors import RouterError
+from slime_router.sampling import Json
+from slime_router.session_settings import PolicyReward, SessionSetup
 
 
 class AsyncClient(Api[Awaitable[Json]]):
@@ -42,18 +45,18 @@ class AsyncClient(Api[Awaitable[Json]]):
         super().__init__(url, api_key, timeout, owner_key)
         self._http = httpx.AsyncClient(**self._options)
 
-    async def _send(self, call: Call) -> Any:
+    async def send(self, call: HttpCall) -> Any:
         if call.session and self._shards is None:
             self._shards = shards_in(await self._http.get(self.url + "/health"))
         try:
-            return result_of(await self._http.request(**self._request(call)))
+            return result_of(await self._http.request(**self._request(call)), call.raw)
         except (httpx.ConnectError, httpx.ConnectTimeout):
             self._shards = None
-            return result_of(await self._http.request(**self._request(call._replace(session=None))))
+            return result_of(await self._http.request(**self._request(call._replace(session=None))), call.raw)
 
     async def page(self, **query: Any) -> RowPage:
         """One reply of `GET /trajectories`. With `finished=True`, keep its `next_cursor` to take each rollout once."""
-        page: RowPage = await self._send(self._page_call(query))
+        page: RowPage = await self.send(self._page_call(query))
         if "more" in page:
             self._note_page(query, page["next_cursor"])
         return page
@@ -61,15 +64,15 @@ class AsyncClient(Api[Awaitable[Json]]):
     async def done(self) -> None:
         """Say that the trainer has used every page that this client has read, so that the store may drop them."""
         for call in self._confirmations():
-            await self._send(call)
+            await self.send(call)
 
     async def publish(self, path: str | os.PathLike[str], version: str | int) -> None:
         """Have every worker load these weights. What was running goes on afterwards, even if that fails."""
         try:
-            await self._send(PAUSE)
-            require_success(await self._send(self._update_call(path, version)))
+            await self.send(PAUSE)
+            require_success(await self.send(self._update_call(path, version)))
         finally:
-            await self._send(CONTINUE)
+            await self.send(CONTINUE)
 
     async def wait_until_ready(self, timeout: float = 900, *, frozen_model: str | None = None) -> None:
         """Until the router answers, and has a healthy worker: for the policy, and for any `frozen_model`."""
@@ -77,14 +80,14 @@ class AsyncClient(Api[Awaitable[Json]]):
         while True:
             workers = None
             with suppress(httpx.TransportError):
-                workers = await self._send(WORKERS)
+                workers = await self.send(WORKERS)
             if self._has_worker(workers, frozen_model, deadline):
                 return
             await asyncio.sleep(READY_POLL_SECONDS)
 
     async def image(self, digest: str) -> bytes:
         """The file of one of the `images` of a row's turns."""
-        return bytes(await self._send(self._image_call(digest)))
+        return bytes(await self.send(image_call(digest)))
 
     async def trajectories(self, **query: Any) -> AsyncIterator[Row]:
         """Every row that passes the filters of `GET /trajectories`."""
@@ -103,7 +106,7 @@ class AsyncClient(Api[Awaitable[Json]]):
         gathering = Gathering(count, cursor, timeout, self._timeout, query)
         while True:
             try:
-                if not gathering.add(await self._send(gathering.call)):
+                if not gathering.add(await self.send(gathering.call)):
                     break
             except (RouterError, httpx.TransportError) as error:
                 if not gathering.retries(error):
@@ -120,7 +123,7 @@ class AsyncClient(Api[Awaitable[Json]]):
         delete: bool = False,
         open: bool | None = None,
         policy_reward: PolicyReward = "lowest",
-        **setup: Unpack[Setup],
+        **setup: Unpack[SessionSetup],
     ) -> AsyncIterator[Session[Awaitable[Json]]]:
         """Open a session that only this client can reward. It has a `key` for its agent.
 

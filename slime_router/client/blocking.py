@@ -14,8 +14,9 @@ from slime_router.client.calls import (
     READY_POLL_SECONDS,
     WORKERS,
     Api,
-    Call,
+    HttpCall,
     Session,
+    image_call,
     require_success,
     result_of,
     shards_in,
@@ -23,8 +24,10 @@ from slime_router.client.calls import (
     unless_unknown,
 )
 from slime_router.client.paging import RETRY_SECONDS, Gathering, next_cursor
-from slime_router.client.types import GroupPage, Json, PolicyReward, Row, RowPage, Setup
+from slime_router.client.types import GroupPage, Row, RowPage
 from slime_router.errors import RouterError
+from slime_router.sampling import Json
+from slime_router.session_settings import PolicyReward, SessionSetup
 
 
 class Client(Api[Json]):
@@ -41,19 +44,19 @@ class Client(Api[Json]):
         super().__init__(url, api_key, timeout, owner_key)
         self._http = httpx.Client(**self._options)
 
-    def _send(self, call: Call) -> Any:
+    def send(self, call: HttpCall) -> Any:
         if call.session and self._shards is None:
             self._shards = shards_in(self._http.get(self.url + "/health"))
         try:
-            return result_of(self._http.request(**self._request(call)))
+            return result_of(self._http.request(**self._request(call)), call.raw)
         except (httpx.ConnectError, httpx.ConnectTimeout):
             # The shard may have moved, or only the first address be open to us. Any shard forwards.
             self._shards = None
-            return result_of(self._http.request(**self._request(call._replace(session=None))))
+            return result_of(self._http.request(**self._request(call._replace(session=None))), call.raw)
 
     def page(self, **query: Any) -> RowPage:
         """One reply of `GET /trajectories`. With `finished=True`, keep its `next_cursor` to take each rollout once."""
-        page: RowPage = self._send(self._page_call(query))
+        page: RowPage = self.send(self._page_call(query))
         if "more" in page:
             self._note_page(query, page["next_cursor"])
         return page
@@ -61,15 +64,15 @@ class Client(Api[Json]):
     def done(self) -> None:
         """Say that the trainer has used every page that this client has read, so that the store may drop them."""
         for call in self._confirmations():
-            self._send(call)
+            self.send(call)
 
     def publish(self, path: str | os.PathLike[str], version: str | int) -> None:
         """Have every worker load these weights. What was running goes on afterwards, even if that fails."""
         try:
-            self._send(PAUSE)
-            require_success(self._send(self._update_call(path, version)))
+            self.send(PAUSE)
+            require_success(self.send(self._update_call(path, version)))
         finally:
-            self._send(CONTINUE)
+            self.send(CONTINUE)
 
     def wait_until_ready(self, timeout: float = 900, *, frozen_model: str | None = None) -> None:
         """Until the router answers, and has a healthy worker: for the policy, and for any `frozen_model`."""
@@ -77,14 +80,14 @@ class Client(Api[Json]):
         while True:
             workers = None
             with suppress(httpx.TransportError):
-                workers = self._send(WORKERS)
+                workers = self.send(WORKERS)
             if self._has_worker(workers, frozen_model, deadline):
                 return
             time.sleep(READY_POLL_SECONDS)
 
     def image(self, digest: str) -> bytes:
         """The file of one of the `images` of a row's turns."""
-        return bytes(self._send(self._image_call(digest)))
+        return bytes(self.send(image_call(digest)))
 
     def trajectories(self, **query: Any) -> Iterator[Row]:
         """Every row that passes the filters of `GET /trajectories`."""
@@ -100,7 +103,7 @@ class Client(Api[Json]):
         gathering = Gathering(count, cursor, timeout, self._timeout, query)
         while True:
             try:
-                if not gathering.add(self._send(gathering.call)):
+                if not gathering.add(self.send(gathering.call)):
                     break
             except (RouterError, httpx.TransportError) as error:
                 if not gathering.retries(error):
@@ -117,7 +120,7 @@ class Client(Api[Json]):
         delete: bool = False,
         open: bool | None = None,
         policy_reward: PolicyReward = "lowest",
-        **setup: Unpack[Setup],
+        **setup: Unpack[SessionSetup],
     ) -> Iterator[Session[Json]]:
         """Open a session that only this client can reward. It has a `key` for its agent.
 

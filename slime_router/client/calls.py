@@ -14,9 +14,10 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from slime_router.client.types import Json, PolicyReward, Settings, Setup
-from slime_router.config import key_header
 from slime_router.errors import RouterError, message_in
+from slime_router.keys import key_header
+from slime_router.sampling import Json
+from slime_router.session_settings import PolicyReward, SessionSettings, SessionSetup
 from slime_router.shards.owners import shard_of
 from slime_router.web.urls import base_url
 
@@ -24,18 +25,27 @@ logger = logging.getLogger(__name__)
 R = TypeVar("R")  # A reply, or something to await for one.
 
 
-class Call(NamedTuple):
+class HttpCall(NamedTuple):
     method: str
     path: str
     session: str | None
     body: Any = None
     query: Json | None = None
+    raw: bool = False  # The reply is wanted as bytes, and not decoded.
 
 
-PAUSE = Call("POST", "/pause_generation", None, {"mode": "abort"})
-CONTINUE = Call("POST", "/continue_generation", None, {})
-WORKERS = Call("GET", "/workers", None)
+PAUSE = HttpCall("POST", "/pause_generation", None, {"mode": "abort"})
+CONTINUE = HttpCall("POST", "/continue_generation", None, {})
+WORKERS = HttpCall("GET", "/workers", None)
 READY_POLL_SECONDS = 0.25
+
+
+def confirmation(reader: str, cursor: str) -> HttpCall:
+    return HttpCall("POST", f"/readers/{quote(reader, safe='')}", None, {"cursor": cursor})
+
+
+def image_call(digest: str) -> HttpCall:
+    return HttpCall("GET", f"/images/{quote(digest, safe='')}", None, raw=True)
 
 
 def given(**values: Any) -> Json:
@@ -62,10 +72,10 @@ def query_of(query: Json) -> Json:
     return given(**query, **metadata)
 
 
-def result_of(response: httpx.Response) -> Any:
+def result_of(response: httpx.Response, raw: bool = False) -> Any:
     if response.is_error:
         raise RouterError(message_in(response.content), response.status_code)
-    return response.content if response.headers.get("content-type") == "application/octet-stream" else response.json()
+    return response.content if raw else msgspec.json.decode(response.content)
 
 
 def require_success(reply: Json) -> None:
@@ -97,10 +107,10 @@ class Api(Generic[R]):
             "trust_env": False,
         }
 
-    def _send(self, call: Call) -> R:
+    def send(self, call: HttpCall) -> R:
         raise NotImplementedError
 
-    def _request(self, call: Call) -> Json:
+    def _request(self, call: HttpCall) -> Json:
         url, shards = self.url, self._shards
         if shards and call.session:
             url = shards[shard_of(call.session, len(shards))]
@@ -116,7 +126,7 @@ class Api(Generic[R]):
         return other
 
     def _owners_call(self, method: str, path: str, session: str | None, body: Json) -> R:
-        return self._send(Call(method, path, session, {"owner_key": self.owner_key} | body))
+        return self.send(HttpCall(method, path, session, {"owner_key": self.owner_key} | body))
 
     def _note_page(self, query: Json, cursor: str | None) -> None:
         """For `done`. Only looking at pages makes nobody a reader."""
@@ -124,20 +134,19 @@ class Api(Generic[R]):
         if cursor and is_readers:
             self._last_cursors[query.get("reader") or "trainer", cursor[0]] = cursor
 
-    def _confirmations(self) -> list[Call]:
-        return [
-            Call("POST", f"/readers/{quote(reader, safe='')}", None, {"cursor": cursor})
-            for (reader, _), cursor in self._last_cursors.items()
-        ]
+    def _confirmations(self) -> list[HttpCall]:
+        return [confirmation(reader, cursor) for (reader, _), cursor in self._last_cursors.items()]
 
     @staticmethod
-    def _page_call(query: Json) -> Call:
-        return Call("GET", "/trajectories", query.get("session_id"), query=query_of(query))
+    def _page_call(query: Json) -> HttpCall:
+        return HttpCall("GET", "/trajectories", query.get("session_id"), query=query_of(query))
 
     @staticmethod
-    def _update_call(path: str | os.PathLike[str], version: str | int) -> Call:
+    def _update_call(path: str | os.PathLike[str], version: str | int) -> HttpCall:
         folder = os.path.abspath(path) if os.path.isdir(path) else os.fspath(path)  # Workers run in other folders.
-        return Call("POST", "/update_weights_from_disk", None, {"model_path": folder, "weight_version": str(version)})
+        return HttpCall(
+            "POST", "/update_weights_from_disk", None, {"model_path": folder, "weight_version": str(version)}
+        )
 
     def _has_worker(self, workers: Json | None, frozen_model: str | None, deadline: float) -> bool:
         """`workers` is what the router lists, or None if it did not answer. Raises at the deadline."""
@@ -150,13 +159,9 @@ class Api(Generic[R]):
         why = states or ("it has no worker" if workers else "it does not answer")
         raise RouterError(f"the router at {self.url} is not ready: {why}", 503)
 
-    @staticmethod
-    def _image_call(digest: str) -> Call:
-        return Call("GET", f"/images/{quote(digest, safe='')}", None)
-
     def request(self, method: str, path: str, body: Any = None) -> R:
         """Any other route that answers JSON."""
-        return self._send(Call(method, path, None, body))
+        return self.send(HttpCall(method, path, None, body))
 
     def generate(
         self,
@@ -169,12 +174,12 @@ class Api(Generic[R]):
     ) -> R:
         """SGLang's `/generate`, not streamed. `fields` go into its body."""
         body = given(text=text, input_ids=input_ids, sampling_params=sampling_params, session_id=session_id) | fields
-        return self._send(Call("POST", "/generate", session_id, body))
+        return self.send(HttpCall("POST", "/generate", session_id, body))
 
     def retrieve(self, text: str, *, session_id: str | None = None, strict: bool = False) -> R:
         """The tokens, logprobs and loss mask behind a text."""
-        return self._send(
-            Call("POST", "/retrieve_from_text", session_id, given(text=text, session_id=session_id, strict=strict))
+        return self.send(
+            HttpCall("POST", "/retrieve_from_text", session_id, given(text=text, session_id=session_id, strict=strict))
         )
 
     def reward(
@@ -203,7 +208,7 @@ class Api(Generic[R]):
 
     def rewards(self, rewards: Iterable[Mapping[str, Any]]) -> R:
         """Many at once, each a body of `POST /rewards`."""
-        return self._send(Call("POST", "/rewards", None, [{"owner_key": self.owner_key, **one} for one in rewards]))
+        return self.send(HttpCall("POST", "/rewards", None, [{"owner_key": self.owner_key, **one} for one in rewards]))
 
     def fail(
         self,
@@ -223,13 +228,13 @@ class Api(Generic[R]):
             body["policy_reward"] = policy_reward
         return self._owners_call("POST", "/rewards", session_id, body)
 
-    def open_session(self, session_id: str, **setup: Unpack[Setup]) -> R:
+    def open_session(self, session_id: str, **setup: Unpack[SessionSetup]) -> R:
         """Begin a rollout. The reply has a `base_url` and a `key` for its agent."""
-        return self._send(Call("PUT", f"/sessions/{quote(session_id, safe='')}", session_id, self._owns_all | setup))
+        return self.send(HttpCall("PUT", f"/sessions/{quote(session_id, safe='')}", session_id, self._owns_all | setup))
 
     def standing(self, session_id: str) -> R:
         """How a session's latest episode stands: its `outcome`, `fault`, `turns` and `sampled_tokens`."""
-        return self._send(Call("GET", f"/sessions/{quote(session_id, safe='')}", session_id))
+        return self.send(HttpCall("GET", f"/sessions/{quote(session_id, safe='')}", session_id))
 
     def suspend(self, session_id: str, *, suspended: bool = True) -> R:
         """Keep a session's generations off the workers, or let them go on."""
@@ -238,10 +243,10 @@ class Api(Generic[R]):
     def delete_session(self, session_id: str) -> R:
         return self._owners_call("DELETE", f"/sessions/{quote(session_id, safe='')}", session_id, {})
 
-    def open_group(self, group_id: str | int, size: int, *, spare: int = 0, **setup: Unpack[Settings]) -> R:
+    def open_group(self, group_id: str | int, size: int, *, spare: int = 0, **setup: Unpack[SessionSettings]) -> R:
         """Begin a group. The reply's `sessions` has a `session_id`, a `base_url` and a `key` for each agent."""
         body = {"group_id": group_id, "size": size, "spare": spare, **self._owns_all, **setup}
-        return self._send(Call("PUT", f"/groups/{quote(str(group_id), safe='')}", None, body))
+        return self.send(HttpCall("PUT", f"/groups/{quote(str(group_id), safe='')}", None, body))
 
     def close_group(self, group_id: str | int) -> R:
         """Complete a group now, with the rollouts that have finished."""
@@ -249,11 +254,11 @@ class Api(Generic[R]):
 
     def open_groups(self, **query: Any) -> R:
         """The groups that are not complete, and whom each waits for."""
-        return self._send(Call("GET", "/groups/open", None, query=query_of(query)))
+        return self.send(HttpCall("GET", "/groups/open", None, query=query_of(query)))
 
     def open_sessions(self, **query: Any) -> R:
         """The sessions whose episode has not ended."""
-        return self._send(Call("GET", "/sessions", None, query=query_of(query)))
+        return self.send(HttpCall("GET", "/sessions", None, query=query_of(query)))
 
 
 class Session(Generic[R]):
@@ -292,8 +297,8 @@ class Session(Generic[R]):
             replace=replace,
         )
 
-    def _open(self, setup: Setup) -> R:
-        return self._client.open_session(self.id, **(setup | Setup(owner_key=self._client.owner_key)))
+    def _open(self, setup: SessionSetup) -> R:
+        return self._client.open_session(self.id, **(setup | SessionSetup(owner_key=self._client.owner_key)))
 
     def _delete(self) -> R:
         return self._client.delete_session(self.id)

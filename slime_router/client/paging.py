@@ -5,9 +5,10 @@ import time
 
 import httpx
 
-from slime_router.client.calls import Call, given, query_of
-from slime_router.client.types import GroupPage, Json, RowPage
+from slime_router.client.calls import HttpCall, given, query_of
+from slime_router.client.types import GroupPage, RowPage
 from slime_router.errors import RouterError
+from slime_router.sampling import Json
 
 RETRY_SECONDS = 0.1
 LONGEST_WAIT_SECONDS = 20  # Of one request. Proxies drop connections that are silent for long.
@@ -33,7 +34,7 @@ class Gathering:
         self.result: GroupPage = {"groups": [], "next_cursor": cursor, "more": True, "skipped": {}}
 
     @property
-    def call(self) -> Call:
+    def call(self) -> HttpCall:
         limit = min(self._count - len(self.result["groups"]), MAX_GROUPS_A_PAGE)
         wait = max(min(self._deadline - time.monotonic(), self._longest_wait), 0)
         if not self.result["next_cursor"]:
@@ -41,7 +42,7 @@ class Gathering:
         own = given(limit=limit, cursor=self.result["next_cursor"], wait=round(wait, 3))
         if self.result["groups"]:
             own["ahead"] = True  # The caller does not have those yet.
-        return Call("GET", "/groups", None, query=self._query | own)
+        return HttpCall("GET", "/groups", None, query=self._query | own)
 
     def add(self, page: GroupPage) -> bool:
         """Returns whether to ask for another."""

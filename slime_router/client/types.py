@@ -1,51 +1,35 @@
-"""What the clients take and give. All are plain dicts."""
+"""The rows and pages that the router hands out. All are plain dicts. Parquet's columns are made from these types."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
-Json = dict[str, Any]
-# For a failure that is the policy's. `"lowest"` is 0 or its group's lowest reward, whichever is lower. None is no row.
-PolicyReward = float | Literal["lowest"] | None
+from slime_router.sampling import Json
 
-
-class Settings(TypedDict, total=False):
-    """The fields that `PUT /sessions/{id}` and `PUT /groups/{id}` share."""
-
-    owner_key: str
-    metadata: Any
-    sampling_params: Mapping[str, Any]
-    history: Literal["template", "append"]
-    train: bool
-    timeout: float
-    timeout_reward: float
-    max_length: int
-    max_response_length: int
-    templated_prompt: bool
-    adapter: str
-    chat_template_kwargs: Mapping[str, Any]
-    return_routed_experts: bool
-    return_sampling_mask: bool
-    top_logprobs_num: int
-    train_model: str
-    train_constrained: bool
-    teacher: str
-    teacher_top_k: int
+# In Parquet an int has 32 bits and a float 64, unless its type says otherwise.
+Int8 = Annotated[int, "int8"]
+Int64 = Annotated[int, "int64"]
+Float32 = Annotated[float, "float32"]
+Status = Literal["completed", "truncated", "aborted", "trimmed", "abandoned"]
+Outcome = Literal["rewarded", "timeout", "overflow", "failed"]
+TREE_LISTS = ("turns", "weight_versions")  # With `layout=tree`, a row shares the start of these, as of its tokens.
 
 
-class Setup(Settings, total=False):
-    group_id: str | int | None
+class ModelLayers(TypedDict):
+    types: list[str]
+    window: Int64 | None
 
 
-class VersionSpan(TypedDict):
+class RowSpan(TypedDict):
+    """A field that JSON leaves out is null in Parquet."""
+
     version: str
     start: int
     end: int
-    through: NotRequired[str]
-    kv_version: NotRequired[str]
-    epoch: NotRequired[int]
+    through: NotRequired[str | None]
+    kv_version: NotRequired[str | None]
+    epoch: NotRequired[int | None]
 
 
-class Turn(TypedDict):
+class RowTurn(TypedDict):
     start: int
     end: int
     finish_reason: str
@@ -66,27 +50,27 @@ class Row(TypedDict):
     session_id: str | None
     group_id: str | int | None
     tokens: list[int]
-    loss_mask: list[int]
+    loss_mask: list[Int8]
     rollout_logp: list[float]
-    weight_versions: list[VersionSpan]
-    turns: list[Turn]
-    status: Literal["completed", "truncated", "aborted", "trimmed", "abandoned"]
-    outcome: Literal["rewarded", "timeout", "overflow", "failed"] | None
+    weight_versions: list[RowSpan]
+    turns: list[RowTurn]
+    status: Status
+    outcome: Outcome | None
     reward: float | None
     parts: dict[str, float] | None
     metadata: Any
     advantage: NotRequired[float]  # In a group.
-    model_layers: NotRequired[Json]  # If a tree batch needs more than its plain mask.
+    model_layers: NotRequired[ModelLayers]  # If a tree batch needs more than its plain mask.
     # With a teacher. They are empty while it has not scored all of the row.
-    teacher_logp: NotRequired[list[float]]
+    teacher_logp: NotRequired[list[Float32]]
     teacher_top_ids: NotRequired[list[list[int]]]
-    teacher_top_logp: NotRequired[list[list[float]]]
+    teacher_top_logp: NotRequired[list[list[Float32]]]
     # Each of these is there if the query asks for it.
     routed_experts: NotRequired[str | None]
     top_p_token_ids: NotRequired[list[int]]
-    top_p_token_offsets: NotRequired[list[int]]
+    top_p_token_offsets: NotRequired[list[Int64]]
     top_ids: NotRequired[list[list[int]] | None]
-    top_logp: NotRequired[list[list[float]] | None]
+    top_logp: NotRequired[list[list[Float32]] | None]
     prompt: NotRequired[str]
     response: NotRequired[str]
     shared: NotRequired[Json | None]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from radix.turn import pack_ids
-from slime_router.embedded.generation import Generation, Sample, Sampling
+from slime_router.embedded.generation import RunningRequest, Sample, SamplingParams
 
 
 def made_up_logprob(checksum: int) -> float:
@@ -19,18 +19,18 @@ class EchoEngine:
 
     def __init__(self, delay: float = 0.0) -> None:
         self.delay = delay
-        self._checksums: WeakKeyDictionary[Generation, int] = WeakKeyDictionary()
+        self._checksums: WeakKeyDictionary[RunningRequest, int] = WeakKeyDictionary()
 
-    def check(self, sampling: Sampling) -> None:
+    def check(self, sampling: SamplingParams) -> None:
         """Every parameter is accepted."""
 
-    def next_token(self, generation: Generation) -> int:
+    def next_token(self, generation: RunningRequest) -> int:
         return generation.prompt[len(generation.output) % len(generation.prompt)]
 
     def logprob(self, checksum: int, version: str) -> float:
         return made_up_logprob(checksum)
 
-    async def step(self, generations: Sequence[Generation], version: str) -> list[Sample]:
+    async def step(self, generations: Sequence[RunningRequest], version: str) -> list[Sample]:
         await asyncio.sleep(self.delay)
         samples = []
         for generation in generations:

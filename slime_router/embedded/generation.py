@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from slime_router.sampling import Json
 from slime_router.text.model import Model
 
-Json = dict[str, Any]
 
-
-class Sampling(Struct, forbid_unknown_fields=True):
+class SamplingParams(Struct, forbid_unknown_fields=True):
     max_new_tokens: int | None = 128
     min_new_tokens: int = 0
     n: int = 1
@@ -51,10 +50,10 @@ class Sample(NamedTuple):
 
 
 @dataclass(eq=False)
-class Generation:
+class RunningRequest:
     rid: str
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     body: Json
     model: Model
     budget: int

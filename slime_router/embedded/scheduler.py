@@ -5,33 +5,33 @@ import logging
 from collections.abc import Sequence
 from typing import Protocol
 
-from slime_router.embedded.generation import Generation, Sample, Sampling
+from slime_router.embedded.generation import RunningRequest, Sample, SamplingParams
 from slime_router.versions import DEFAULT
 
 logger = logging.getLogger(__name__)
 
 
 class Sampler(Protocol):
-    def check(self, sampling: Sampling) -> None: ...
-    async def step(self, generations: Sequence[Generation], version: str) -> list[Sample]: ...
+    def check(self, sampling: SamplingParams) -> None: ...
+    async def step(self, generations: Sequence[RunningRequest], version: str) -> list[Sample]: ...
     async def score(self, ids: Sequence[int], version: str) -> list[float]: ...
     async def load(self, path: str) -> None: ...
 
 
-class Scheduler:
+class Batcher:
     def __init__(
         self, engine: Sampler, max_running: int = 256, max_queued: int = 65_536, version: str = DEFAULT
     ) -> None:
         self.engine, self.max_running, self.max_queued, self.version = engine, max_running, max_queued, version
-        self.running: list[Generation] = []
-        self.waiting: list[Generation] = []
-        self.held: list[Generation] = []  # They came during a pause or an update, and aborts miss them.
+        self.running: list[RunningRequest] = []
+        self.waiting: list[RunningRequest] = []
+        self.held: list[RunningRequest] = []  # They came during a pause or an update, and aborts miss them.
         self.paused = False
         self._updating = asyncio.Lock()
         self._engine_in_use = asyncio.Lock()
         self._wake = asyncio.Event()
 
-    def submit(self, generation: Generation) -> None:
+    def submit(self, generation: RunningRequest) -> None:
         if len(self.waiting) + len(self.held) + len(self.running) >= self.max_running + self.max_queued:
             generation.end({"type": "abort", "status_code": 503, "message": "The request queue is full."})
             return
@@ -101,7 +101,7 @@ class Scheduler:
                 await self._wake.wait()
                 self._wake.clear()
 
-    async def _admit(self, generation: Generation) -> None:
+    async def _admit(self, generation: RunningRequest) -> None:
         if not generation.queued:
             return
         generation.queued = False
@@ -114,7 +114,7 @@ class Scheduler:
         if not generation.budget:
             generation.end({"type": "length", "length": 0})
 
-    async def _step(self, batch: list[Generation]) -> None:
+    async def _step(self, batch: list[RunningRequest]) -> None:
         version = self.version
         for generation in batch:
             await self._admit(generation)

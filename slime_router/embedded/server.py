@@ -16,20 +16,21 @@ from starlette.routing import Route
 from radix.spelling import spell_ids
 from radix.turn import unpack_ids
 from slime_router.config import Config
-from slime_router.embedded.generation import Generation, Json, Sampling
-from slime_router.embedded.scheduler import Scheduler
+from slime_router.embedded.generation import RunningRequest, SamplingParams
+from slime_router.embedded.scheduler import Batcher
 from slime_router.errors import RouterError
 from slime_router.protocols.sglang_body import read_body, split_batch
+from slime_router.sampling import Json
 from slime_router.text.ids import parse_ids
 from slime_router.text.model import Model
-from slime_router.web.exchange import DONE, Event, Exchange, ExchangeResponse, json_response
+from slime_router.web.exchange import DONE, Exchange, ExchangeResponse, ServerEvent, json_response
 from slime_router.web.json_body import convert
 
 LIMITS = Config()
 BUDGET = "max_new_tokens"
 
 
-class Body(Struct):
+class WorkerGenerateBody(Struct):
     text: str | None = None
     input_ids: list[int] | None = None
     sampling_params: Json = {}
@@ -38,7 +39,7 @@ class Body(Struct):
     top_logprobs_num: int | None = None
 
 
-class Control(Struct):
+class ControlBody(Struct):
     rid: str | None = None
     abort_all: bool = False
     mode: Literal["abort", "retract", "in_place"] = "abort"
@@ -53,7 +54,7 @@ class Control(Struct):
 
 class WorkerServer:
     def __init__(
-        self, model: Model, scheduler: Scheduler, context_length: int = 32_768, incremental: bool = False
+        self, model: Model, scheduler: Batcher, context_length: int = 32_768, incremental: bool = False
     ) -> None:
         self.model = model
         self.scheduler = scheduler
@@ -92,19 +93,19 @@ class WorkerServer:
         yield
         running.cancel()
 
-    def prompt_ids(self, given: Body, content: Json) -> list[int]:
+    def prompt_ids(self, given: WorkerGenerateBody, content: Json) -> list[int]:
         if given.input_ids is not None:
             return list(unpack_ids(parse_ids(spell_ids(given.input_ids), self.model.vocab_size)))
         return list(unpack_ids(self.model.encoder.encode_prompt(given.text or "")))
 
-    def reply(self, generation: Generation, incremental: bool) -> Json:
+    def reply(self, generation: RunningRequest, incremental: bool) -> Json:
         return generation.reply(self.scheduler.version, incremental)
 
-    def _generations(self, content: Json) -> list[Generation]:
-        given = convert(content, Body)
+    def _generations(self, content: Json) -> list[RunningRequest]:
+        given = convert(content, WorkerGenerateBody)
         # A null is a parameter left out, except that a null budget is the whole context.
         params = {key: value for key, value in given.sampling_params.items() if value is not None or key == BUDGET}
-        sampling = convert(params, Sampling, "sampling_params")
+        sampling = convert(params, SamplingParams, "sampling_params")
         self.scheduler.engine.check(sampling)
         prompt = self.prompt_ids(given, content)
         if not prompt:
@@ -115,9 +116,9 @@ class WorkerServer:
         rids = [uuid.uuid4().hex for _ in range(sampling.n)]
         if given.rid and sampling.n == 1:
             rids = [given.rid]
-        return [Generation(rid, prompt, sampling, content, self.model, budget) for rid in rids]
+        return [RunningRequest(rid, prompt, sampling, content, self.model, budget) for rid in rids]
 
-    def _budget(self, sampling: Sampling, prompt_length: int) -> int:
+    def _budget(self, sampling: SamplingParams, prompt_length: int) -> int:
         """Also refuses sampling parameters that are out of range."""
         room = self.context_length - prompt_length
         budget = room if sampling.max_new_tokens is None else sampling.max_new_tokens
@@ -159,12 +160,12 @@ class WorkerServer:
         else:
             await self._answer(exchange, generations, as_list)
 
-    async def _run(self, exchange: Exchange, generations: list[Generation], stream: bool, as_list: bool) -> None:
+    async def _run(self, exchange: Exchange, generations: list[RunningRequest], stream: bool, as_list: bool) -> None:
         def leave() -> None:
             for generation in generations:
                 generation.end(generation.finish or {"type": "abort", "message": "Aborted"})
 
-        async def follow(index: int, generation: Generation) -> None:
+        async def follow(index: int, generation: RunningRequest) -> None:
             finished = False
             while not finished:
                 await generation.changed.wait()
@@ -174,7 +175,7 @@ class WorkerServer:
                     event = self.reply(generation, self.incremental)
                     if as_list:
                         event["index"] = index
-                    await exchange.events([Event(msgspec.json.encode(event))])
+                    await exchange.events([ServerEvent(msgspec.json.encode(event))])
 
         self._rids.update(generation.rid for generation in generations)
         try:
@@ -185,7 +186,7 @@ class WorkerServer:
         finally:
             self._rids.difference_update(generation.rid for generation in generations)
 
-    async def _answer(self, exchange: Exchange, generations: list[Generation], as_list: bool) -> None:
+    async def _answer(self, exchange: Exchange, generations: list[RunningRequest], as_list: bool) -> None:
         for generation in generations:
             finish = generation.finish or {}
             if finish.get("status_code"):
@@ -202,7 +203,7 @@ class WorkerServer:
         replies = [self.reply(generation, False) for generation in generations]
         await exchange.reply(msgspec.json.encode(replies if as_list else replies[0]))
 
-    async def abort_request(self, given: Control) -> Response:
+    async def abort_request(self, given: ControlBody) -> Response:
         # As in SGLang, only the exact rid of a live request counts, and then ends every rid that starts with it.
         if given.abort_all:
             self.scheduler.abort()
@@ -210,20 +211,20 @@ class WorkerServer:
             self.scheduler.abort(given.rid)
         return Response()
 
-    async def pause_generation(self, given: Control) -> Response:
+    async def pause_generation(self, given: ControlBody) -> Response:
         await self.scheduler.pause(given.mode)
         return json_response({"message": "Generation paused successfully.", "status": "ok"})
 
-    async def continue_generation(self, given: Control) -> Response:
+    async def continue_generation(self, given: ControlBody) -> Response:
         self.scheduler.carry_on()
         return json_response({"message": "Generation continued successfully.", "status": "ok"})
 
-    async def flush_cache(self, given: Control) -> Response:
+    async def flush_cache(self, given: ControlBody) -> Response:
         if self.scheduler.running and not self.scheduler.paused:
             return PlainTextResponse("Flush cache failed.\n", 400)
         return PlainTextResponse("Cache flushed.\n")
 
-    async def update_weight_version(self, given: Control) -> Response:
+    async def update_weight_version(self, given: ControlBody) -> Response:
         version = given.new_version
         if version is None:
             raise RouterError("new_version is required")
@@ -234,7 +235,7 @@ class WorkerServer:
             {"success": True, "message": f"Weight version updated to {version}", "new_version": version}
         )
 
-    async def update_weights_from_disk(self, given: Control) -> Response:
+    async def update_weights_from_disk(self, given: ControlBody) -> Response:
         if given.model_path is None:
             raise RouterError("model_path is required")
         if given.abort_all_requests:
@@ -247,11 +248,11 @@ class WorkerServer:
             {"success": True, "message": "Succeeded to update model weights.", "num_paused_requests": 0}
         )
 
-    async def tokenize(self, given: Control) -> Response:
+    async def tokenize(self, given: ControlBody) -> Response:
         tokens = unpack_ids(self.model.encoder.encode_prompt(given.prompt))
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": self.context_length})
 
-    async def detokenize(self, given: Control) -> Response:
+    async def detokenize(self, given: ControlBody) -> Response:
         return json_response({"text": self.model.encoder.vocabulary.decode(given.tokens, given.skip_special_tokens)})
 
     async def ready(self, request: Request) -> Response:
@@ -293,7 +294,7 @@ class WorkerServer:
 async def _refuse(exchange: Exchange, error: RouterError, stream: bool) -> None:
     if stream:
         detail = {"message": str(error), "type": error.type, "code": 400, "retryable": False}
-        await exchange.events([Event(msgspec.json.encode({"error": detail})), DONE], more=False)
+        await exchange.events([ServerEvent(msgspec.json.encode({"error": detail})), DONE], more=False)
     else:
         await exchange.reply(msgspec.json.encode({"error": {"message": str(error)}}), 400)
 
@@ -305,10 +306,10 @@ def _info(report: Callable[[], Any]) -> Callable[[Request], Awaitable[Response]]
     return route
 
 
-def _control(handle: Callable[[Control], Awaitable[Response]]) -> Callable[[Request], Awaitable[Response]]:
+def _control(handle: Callable[[ControlBody], Awaitable[Response]]) -> Callable[[Request], Awaitable[Response]]:
     async def route(request: Request) -> Response:
         try:
-            return await handle(msgspec.json.decode(await request.body() or b"{}", type=Control))
+            return await handle(msgspec.json.decode(await request.body() or b"{}", type=ControlBody))
         except (RouterError, msgspec.DecodeError) as error:
             return json_response(
                 {"object": "error", "message": str(error), "type": "Bad Request", "param": None, "code": 400}, 400

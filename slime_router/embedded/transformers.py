@@ -8,8 +8,9 @@ import torch
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
-from slime_router.embedded.generation import Generation, Sample, Sampling
+from slime_router.embedded.generation import RunningRequest, Sample, SamplingParams
 from slime_router.errors import RouterError
+from slime_router.sampling import GREEDY_BELOW
 from slime_router.text.weights import forward, load_weights, score
 
 UNSUPPORTED = (
@@ -22,7 +23,6 @@ UNSUPPORTED = (
     "ebnf",
     "structural_tag",
 )
-GREEDY_BELOW = 1e-6
 
 # For each layer, keys and values of shape [batch, heads, positions, size].
 Layers = list[tuple[Any, Any]]
@@ -32,7 +32,7 @@ def _layers(cache: Any) -> Layers:
     return [(layer.keys, layer.values) for layer in cache.layers]
 
 
-def _sample(logits: Any, generation: Generation) -> Sample:
+def _sample(logits: Any, generation: RunningRequest) -> Sample:
     """As in SGLang, the logprob includes the temperature but not top-k or top-p, and greedy counts as temperature 1."""
     sampling = generation.sampling
     if len(generation.output) < sampling.min_new_tokens:
@@ -57,17 +57,17 @@ class TransformersEngine:
     def __init__(self, name: str, device: str | None = None, trust_remote_code: bool = False) -> None:
         self._device, self._trust = device, trust_remote_code
         self._model = load_weights(name, device, trust_remote_code)
-        self._batch: list[Generation] = []
+        self._batch: list[RunningRequest] = []
         self._cache: Layers = []
 
-    def check(self, sampling: Sampling) -> None:
+    def check(self, sampling: SamplingParams) -> None:
         refused = [name for name in UNSUPPORTED if getattr(sampling, name)] + ["repetition_penalty"] * (
             sampling.repetition_penalty != 1
         )
         if refused:
             raise RouterError(f"the transformers engine does not support {refused[0]}")
 
-    async def step(self, generations: Sequence[Generation], version: str) -> list[Sample]:
+    async def step(self, generations: Sequence[RunningRequest], version: str) -> list[Sample]:
         return await asyncio.to_thread(self._step, generations)
 
     async def score(self, ids: Sequence[int], version: str) -> list[float]:
@@ -77,7 +77,7 @@ class TransformersEngine:
         self._model = await asyncio.to_thread(load_weights, path, self._device, self._trust)
         self._batch, self._cache = [], []
 
-    def _step(self, generations: Sequence[Generation]) -> list[Sample]:
+    def _step(self, generations: Sequence[RunningRequest]) -> list[Sample]:
         with torch.inference_mode():
             rows = [row for row, generation in enumerate(self._batch) if generation in generations]
             batch, parts, logits = [self._batch[row] for row in rows], [], []
@@ -97,7 +97,7 @@ class TransformersEngine:
             self._batch, self._cache = batch, self._join(parts)
             return [_sample(logits[batch.index(generation)], generation) for generation in generations]
 
-    def _decode(self, batch: list[Generation], rows: list[int]) -> tuple[Layers, Any]:
+    def _decode(self, batch: list[RunningRequest], rows: list[int]) -> tuple[Layers, Any]:
         device, cache = self._model.device, DynamicCache()
         lengths = torch.tensor([len(generation.prompt) + len(generation.output) for generation in batch], device=device)
         width, index = int(lengths.max()), slice(None) if len(rows) == len(self._batch) else rows

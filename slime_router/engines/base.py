@@ -10,10 +10,12 @@ from msgspec import Struct
 
 from slime_router.config import Config
 from slime_router.errors import RouterError, WorkerError
-from slime_router.generation import Chunk, Json, LogprobsMode, Parsed, Tool, WorkerRequest
+from slime_router.generation import Tool, WorkerRequest
 from slime_router.pacing import Pacer
+from slime_router.reply import Chunk, Parsed
+from slime_router.sampling import Json, LogprobsMode
 from slime_router.tasks import Background
-from slime_router.web.client import Answer, HttpClient, json_headers
+from slime_router.web.client import HttpAnswer, HttpClient, json_headers
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import decode_reply
 from slime_router.web.relay import forwarded_headers, relay
@@ -88,7 +90,7 @@ class RuntimeConfig(Struct, kw_only=True):
         return "regular"
 
 
-class Status(NamedTuple):
+class WorkerStatus(NamedTuple):
     version: str | None  # None if it does not say.
     paused: bool | None  # None if only `Engine.wait_until_running` can tell.
     adapters: dict[str, str] | None = None  # Their paths by name, the oldest first. None if it does not say.
@@ -102,7 +104,7 @@ class Load(Struct):
     kv_usage: float | None  # From 0 to 1, on its fullest rank.
 
 
-class Kept(Struct):
+class ProxiedState(Struct):
     """What the router keeps for a worker that cannot keep it itself."""
 
     version: str | None
@@ -170,7 +172,7 @@ class Engine(ABC):
         self.declared_bootstrap_port: int | None = None
 
     @abstractmethod
-    async def status(self) -> Status:
+    async def status(self) -> WorkerStatus:
         """Raises `NotAWorker` unless the server proves that it runs this engine. It must answer while paused."""
 
     @abstractmethod
@@ -184,11 +186,11 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    async def abort(self, rid: str | None) -> Answer:
+    async def abort(self, rid: str | None) -> HttpAnswer:
         """End one request, or all, so that each answers with what it has sampled."""
 
     @abstractmethod
-    async def control(self, control: Control) -> Answer:
+    async def control(self, control: Control) -> HttpAnswer:
         """Carry out fleet control, which comes in SGLang's words. Raises a `RouterError` for what it cannot do."""
 
     @abstractmethod
@@ -208,11 +210,11 @@ class Engine(ABC):
     def follow(self, control: Control) -> None:  # noqa: B027
         """Do the part of `control` that the router does in the worker's place. Every shard calls it afterwards."""
 
-    def kept(self) -> Kept | None:
+    def proxied_state(self) -> ProxiedState | None:
         """What `follow` has noted, for a shard that starts later."""
         return None
 
-    def take_over(self, kept: Kept) -> None:  # noqa: B027
+    def take_over(self, state: ProxiedState) -> None:  # noqa: B027
         """Begin with what another shard has kept."""
 
     async def wait_until_running(self) -> None:  # noqa: B027
@@ -255,7 +257,7 @@ class Engine(ABC):
             headers["Authorization"] = ours["Authorization"]
         return headers
 
-    async def pass_on(self, control: Control) -> Answer:
+    async def pass_on(self, control: Control) -> HttpAnswer:
         """Send fleet control just as it came."""
         url = f"{self.address}{control.path}?{control.query}".removesuffix("?")
         headers = control.headers | self.network.admin_headers
@@ -265,16 +267,16 @@ class Engine(ABC):
         """Where a decode worker finds this one's KV cache, if it must be told."""
         return {}
 
-    async def metrics(self) -> Answer:
+    async def metrics(self) -> HttpAnswer:
         return await self.get("/metrics", METRICS_SECONDS)
 
-    async def get(self, path: str, seconds: float | None = None) -> Answer:
+    async def get(self, path: str, seconds: float | None = None) -> HttpAnswer:
         network = self.network
         return await network.http.call(
             "GET", self.address + path, network.headers, None, seconds or network.check_seconds
         )
 
-    async def post(self, path: str, body: Any, seconds: float | None, *, admin: bool = False) -> Answer:
+    async def post(self, path: str, body: Any, seconds: float | None, *, admin: bool = False) -> HttpAnswer:
         headers = self.network.admin_headers if admin else self.network.headers
         return await self.network.http.call("POST", self.address + path, headers, body, seconds)
 

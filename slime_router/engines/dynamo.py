@@ -11,16 +11,18 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from slime_router.engines.base import Control, Engine, Load, Network, RuntimeConfig, Status, with_ids
+from slime_router.engines.base import Control, Engine, Load, Network, RuntimeConfig, WorkerStatus, with_ids
 from slime_router.engines.gate import Ticket
 from slime_router.engines.gated import Gated
 from slime_router.engines.openai_style import expect_ok, failure, read_stream, served_model
 from slime_router.engines.sampling import Count, FullSampling
 from slime_router.engines.sglang_replies import Meta, add_logprobs, finish_of
 from slime_router.errors import NotAWorker, Unreachable
-from slime_router.generation import SALTS, Chunk, Json, WorkerRequest
+from slime_router.generation import SALTS, WorkerRequest
+from slime_router.reply import Chunk
+from slime_router.sampling import Json
 from slime_router.versions import DEFAULT
-from slime_router.web.connection import Endpoint
+from slime_router.web.connection import ConnectionPool
 from slime_router.web.json_body import decode_reply
 
 OWNER = "nvidia"
@@ -36,7 +38,7 @@ class Instance(Struct):
     endpoint: str = ""
 
 
-class Health(Struct):
+class DynamoHealth(Struct):
     instances: list[Instance] = []
 
 
@@ -59,7 +61,7 @@ class Dynamo(Gated):
 
     def __init__(self, address: str, network: Network) -> None:
         super().__init__(address, network)
-        self._endpoint = Endpoint(f"{address}/generate", network.headers)
+        self._endpoint = ConnectionPool(f"{address}/generate", network.headers)
         self._replies_name_versions = False
 
     async def close(self) -> None:
@@ -87,10 +89,10 @@ class Dynamo(Gated):
     def is_told_its_version(self) -> bool:
         return not self._replies_name_versions
 
-    async def status(self) -> Status:
+    async def status(self) -> WorkerStatus:
         await served_model(self, OWNER)  # Its `/health` says "healthy" with no worker at all.
         if self._replies_name_versions:
-            return Status(None, self.gate.paused)
+            return WorkerStatus(None, self.gate.paused)
         return self.kept_status()
 
     def follow(self, control: Control) -> None:
@@ -116,7 +118,7 @@ class Dynamo(Gated):
         blocks, size = CACHE_BLOCKS.search(page), BLOCK_TOKENS.search(page)
         if not (blocks and size):
             return None
-        instances = decode_reply((await self.get("/health")).body, Health).instances
+        instances = decode_reply((await self.get("/health")).body, DynamoHealth).instances
         workers = sum(one.endpoint == "generate" and one.component != "prefill" for one in instances)
         return workers * int(blocks[1]) * int(size[1]) or None
 

@@ -6,13 +6,14 @@ from contextlib import aclosing
 from typing import ClassVar
 
 from slime_router.engines import orders
-from slime_router.engines.base import Control, Engine, Kept, Network, Status
+from slime_router.engines.base import Control, Engine, Network, ProxiedState, WorkerStatus
 from slime_router.engines.gate import Gate, Ticket
 from slime_router.engines.sampling import FullSampling, full_sampling
 from slime_router.errors import PrefillFailed, RouterError, Unreachable, WorkerError
-from slime_router.generation import SALTS, Chunk, Finish, WorkerRequest, new_rid
+from slime_router.generation import SALTS, WorkerRequest, new_rid
+from slime_router.reply import Chunk, Finish
 from slime_router.versions import DEFAULT
-from slime_router.web.client import Answer
+from slime_router.web.client import HttpAnswer
 
 REPLAY_FIELDS = ("return_sampling_mask", "return_routed_experts")
 
@@ -53,19 +54,19 @@ class Gated(Engine):
     def is_told_its_version(self) -> bool:
         return True
 
-    def kept_status(self) -> Status:
-        return Status(self.gate.version or DEFAULT, self.gate.paused)
+    def kept_status(self) -> WorkerStatus:
+        return WorkerStatus(self.gate.version or DEFAULT, self.gate.paused)
 
     async def wait_until_running(self) -> None:
         while self.gate.paused:
             with self.gate.ticket(new_rid()) as ticket:
                 await ticket.may_run()
 
-    async def abort(self, rid: str | None) -> Answer:
+    async def abort(self, rid: str | None) -> HttpAnswer:
         self.gate.abort(rid)
         return orders.DONE
 
-    async def control(self, control: Control) -> Answer:
+    async def control(self, control: Control) -> HttpAnswer:
         match control.path:
             case "/pause_generation":
                 if orders.read(control, orders.Pause).mode != "abort":
@@ -92,12 +93,12 @@ class Gated(Engine):
             case "/continue_generation":
                 self.gate.resume()
 
-    def kept(self) -> Kept:
-        return Kept(self.gate.version, self.gate.paused)
+    def proxied_state(self) -> ProxiedState:
+        return ProxiedState(self.gate.version, self.gate.paused)
 
-    def take_over(self, kept: Kept) -> None:
-        self.gate.version = kept.version
-        self.gate.paused = kept.paused
+    def take_over(self, state: ProxiedState) -> None:
+        self.gate.version = state.version
+        self.gate.paused = state.paused
 
     async def close(self) -> None:
         self.gate.abort(None)

@@ -11,7 +11,9 @@ from msgspec import Struct
 from slime_router.engines.base import Engine
 from slime_router.engines.sampling import Count, FullSampling
 from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, WorkerError, message_in
-from slime_router.generation import MINUS_INFINITY, Chunk, Finish, Json, WorkerRequest
+from slime_router.generation import WorkerRequest
+from slime_router.reply import MINUS_INFINITY, Chunk, Finish
+from slime_router.sampling import Json
 from slime_router.web.connection import Connection
 from slime_router.web.json_body import decode_reply
 from slime_router.web.reading import read_events
@@ -39,19 +41,19 @@ class UsageDetails(Struct, gc=False):
     cached_tokens: Count | None = None
 
 
-class Usage(Struct, gc=False):
+class WorkerUsage(Struct, gc=False):
     prompt_tokens: Count
     prompt_tokens_details: UsageDetails | None = None
 
 
-class Event(Protocol):
+class AnyEvent(Protocol):
     error: Any
 
     @property
     def finishes(self) -> bool: ...
 
 
-E = TypeVar("E", bound=Event)
+E = TypeVar("E", bound=AnyEvent)
 
 
 async def model_cards(engine: Engine) -> list[ModelCard]:
@@ -180,7 +182,7 @@ def finish_of(reason: str, matched: str | int | None, aborts: tuple[str, ...]) -
     raise Unreachable(f"it ended the generation with {reason!r:.100}")
 
 
-def add_usage(chunk: Chunk, usage: Usage | None) -> None:
+def add_usage(chunk: Chunk, usage: WorkerUsage | None) -> None:
     if usage is None:
         return
     chunk.prompt_tokens = usage.prompt_tokens

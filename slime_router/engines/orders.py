@@ -6,13 +6,13 @@ from msgspec import Meta, Struct
 
 from slime_router.engines.base import Control
 from slime_router.errors import RouterError
-from slime_router.web.client import Answer
+from slime_router.web.client import HttpAnswer
 from slime_router.web.json_body import decode_json
 
 T = TypeVar("T")
 Name = Annotated[str, Meta(min_length=1, max_length=4096)]
 
-DONE = Answer(200, b'{"success":true,"message":"Success"}')
+DONE = HttpAnswer(200, b'{"success":true,"message":"Success"}')
 
 
 class Pause(Struct):

@@ -19,7 +19,7 @@ from slime_router.engines.base import (
     Load,
     Network,
     RuntimeConfig,
-    Status,
+    WorkerStatus,
     spliced_experts,
     with_ids,
 )
@@ -27,9 +27,11 @@ from slime_router.engines.openai_style import adapters_in, model_cards
 from slime_router.engines.sglang_batches import Stream
 from slime_router.engines.sglang_replies import read_reply, with_prompt_scores
 from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, Unsupported, WorkerError
-from slime_router.generation import FEATURES, PROBE_PREFIX, Chunk, Json, Parsed, Tool, WorkerRequest, new_rid
-from slime_router.web.client import Answer, quick_get
-from slime_router.web.connection import Connection, Endpoint
+from slime_router.generation import FEATURES, PROBE_PREFIX, Tool, WorkerRequest, new_rid
+from slime_router.reply import Chunk, Parsed
+from slime_router.sampling import Json
+from slime_router.web.client import HttpAnswer, quick_get
+from slime_router.web.connection import Connection, ConnectionPool
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import decode_json, decode_reply
 from slime_router.web.reading import read_body, read_events
@@ -73,8 +75,8 @@ class Pairing(NamedTuple):
             return chunk
         reply = await asyncio.shield(self.prefilling)
         chunk.experts = spliced_experts(read_reply(reply, request).experts if reply else b"", chunk.experts)
-        if chunk.original:
-            chunk.original.forwardable = False
+        if chunk.raw_reply:
+            chunk.raw_reply.forwardable = False
         return chunk
 
 
@@ -90,7 +92,7 @@ class SGLang(Engine):
 
     def __init__(self, address: str, network: Network) -> None:
         super().__init__(address, network)
-        self._endpoint = Endpoint(f"{address}/generate", network.headers)
+        self._endpoint = ConnectionPool(f"{address}/generate", network.headers)
 
     @property
     def kv_tokens(self) -> int:
@@ -161,11 +163,11 @@ class SGLang(Engine):
     def prefill_endpoint(self) -> Json:
         return bootstrap_endpoint(self)
 
-    async def _ask_quickly(self, path: str) -> Answer:
+    async def _ask_quickly(self, path: str) -> HttpAnswer:
         """A request to an idle worker waits for these answers."""
         return await quick_get(self._endpoint, self.address + path, self.network.check_seconds)
 
-    async def status(self) -> Status:
+    async def status(self) -> WorkerStatus:
         # Never `/health`: on a paused worker it hangs for 20 s, and then leaves `/ready` failing.
         # In this order, so that a version which was set during a pause is known by the time the pause has ended.
         ready = await self._ask_quickly("/ready")
@@ -177,7 +179,7 @@ class SGLang(Engine):
             version = str(version)
         paused = None if ready.status == 404 else ready.status == 503  # There is no such route before 0.5.23.
         adapters = adapters_in(await model_cards(self)) if self.config.extras.get("enable_lora") else None
-        return Status(version, paused, adapters)
+        return WorkerStatus(version, paused, adapters)
 
     async def read_config(self) -> RuntimeConfig:
         return runtime_config(await self._info("server_info") | await self._info("model_info"))
@@ -199,11 +201,11 @@ class SGLang(Engine):
     async def wait_until_running(self) -> None:
         await self.post("/generate", PAUSE_PROBE | {"rid": new_rid(PROBE_PREFIX)}, LONGEST_PAUSE_SECONDS)
 
-    async def abort(self, rid: str | None) -> Answer:
+    async def abort(self, rid: str | None) -> HttpAnswer:
         body = {"abort_all": True} if rid is None else {"rid": rid}
         return await self.post("/abort_request", body, ABORT_SECONDS, admin=True)
 
-    async def control(self, control: Control) -> Answer:
+    async def control(self, control: Control) -> HttpAnswer:
         return await self.pass_on(control)
 
     async def load(self) -> Load | None:

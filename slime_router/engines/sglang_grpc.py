@@ -20,7 +20,7 @@ from slime_router.engines.base import (
     Network,
     Requirement,
     RuntimeConfig,
-    Status,
+    WorkerStatus,
 )
 from slime_router.engines.gate import Ticket
 from slime_router.engines.gated import Gated
@@ -28,8 +28,10 @@ from slime_router.engines.openai_style import BUSY, as_prefill, failure
 from slime_router.engines.sampling import FullSampling
 from slime_router.engines.sglang import bootstrap_endpoint, runtime_config
 from slime_router.errors import NotAWorker, PrefillFailed, Refused, RouterError, Unreachable
-from slime_router.generation import TOP_LOGPROBS, Chunk, Column, Finish, Json, WorkerRequest
-from slime_router.web.client import Answer
+from slime_router.generation import WorkerRequest
+from slime_router.reply import TOP_LOGPROBS, Chunk, Column, Finish
+from slime_router.sampling import Json
+from slime_router.web.client import HttpAnswer
 from slime_router.web.reading import MAX_REPLY_BYTES
 
 STUBS = "smg_grpc_proto"
@@ -197,7 +199,7 @@ class SGLangGrpc(Gated):
         await self._open()
         return await self._call("GetModelInfo", self._stubs.messages.GetModelInfoRequest())
 
-    async def status(self) -> Status:
+    async def status(self) -> WorkerStatus:
         # Not `HealthCheck`, which samples a token. The version is the one that it was launched with.
         info = await self._model_info()
         self.gate.version = self.gate.version or info.weight_version or None
@@ -219,7 +221,7 @@ class SGLangGrpc(Gated):
         running = sum(load.num_running_reqs for load in loads)
         return Load(running, sum(load.num_waiting_reqs for load in loads), max(load.token_usage for load in loads))
 
-    async def control(self, control: Control) -> Answer:
+    async def control(self, control: Control) -> HttpAnswer:
         if control.path != "/flush_cache":
             return await super().control(control)
         answer = await self._call("FlushCache", self._stubs.common.FlushCacheRequest(), control.seconds)
@@ -227,8 +229,8 @@ class SGLangGrpc(Gated):
             raise RouterError(f"the cache was not flushed: {answer.message}")
         return orders.DONE
 
-    async def metrics(self) -> Answer:
-        return Answer(404, b"")  # They are on another port, which it does not name.
+    async def metrics(self) -> HttpAnswer:
+        return HttpAnswer(404, b"")  # They are on another port, which it does not name.
 
 
 def _whole(value: Any) -> Any:

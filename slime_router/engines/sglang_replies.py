@@ -11,19 +11,9 @@ from msgspec import Raw, Struct
 
 from slime_router.engines.sampling import Count
 from slime_router.errors import ErrorInStream, Unreachable
-from slime_router.generation import (
-    TOP_LOGPROBS,
-    TOP_P,
-    TOP_P_LOGPROBS,
-    Chunk,
-    Column,
-    Finish,
-    Json,
-    Original,
-    Score,
-    VersionSpan,
-    WorkerRequest,
-)
+from slime_router.generation import WorkerRequest
+from slime_router.reply import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, Chunk, Column, Finish, RawReply, Score, VersionSpan
+from slime_router.sampling import Json
 from slime_router.web.json_body import decode_reply
 
 DIALECT = "sglang"
@@ -50,18 +40,18 @@ class FinishReason(Struct, gc=False):
     message: str | None = None
 
 
-class Span(Struct, gc=False):
+class ReportedSpan(Struct, gc=False):
     version: str | int
     start: Count
     end: Count
 
 
-class Progress(Struct):
+class MetaSummary(Struct):
     """The fields of `meta_info` that do not grow with the output."""
 
     finish_reason: FinishReason | None = None
     weight_version: str | int | None = None
-    weight_versions: list[Span] | None = None
+    weight_versions: list[ReportedSpan] | None = None
     prompt_tokens: Count | None = None
     cached_tokens: Count | None = None
     completion_tokens: Count | None = None
@@ -83,7 +73,7 @@ Logprobs = list[Logprob | None]
 TopLogprobs = list[list[Logprob] | None]
 
 
-class Meta(Progress):
+class Meta(MetaSummary):
     output_token_logprobs: Logprobs | None = None
     output_top_logprobs: TopLogprobs | None = None
 
@@ -112,7 +102,7 @@ class AllFields(Struct):
     meta_info: dict[str, Raw]
 
 
-class EventMeta(Progress):
+class EventMeta(MetaSummary):
     output_token_logprobs: Raw = NULL
     output_top_logprobs: Raw = NULL
 
@@ -142,7 +132,7 @@ def read_reply(body: bytes, request: WorkerRequest) -> Chunk:
     chunk.prompt_ids = reply.prompt_token_ids
     if request.generation.prompt_logprobs is not None and ids and not request.resumed:
         chunk.prompt_scores = _prompt_scores(decode_reply(body, ScoredReply).meta_info)
-    chunk.original = _original(body, request, has_text=reply.text is not None)
+    chunk.raw_reply = _raw_reply(body, request, has_text=reply.text is not None)
     may_be_joined = request.resumed or meta.finish_reason.type == "abort"
     if may_be_joined or request.generation.sampling_mask:
         for key, raw in _possible_columns(body):
@@ -194,8 +184,8 @@ class EventReader:
         if self._incremental or not had:
             chunk.text = decode_reply(bytes(event.text), Text)
         chunk.prompt_ids = event.prompt_token_ids
-        chunk.original = _original(body, self._request, has_text=event.text != NULL)
-        chunk.original.incremental = self._incremental
+        chunk.raw_reply = _raw_reply(body, self._request, has_text=event.text != NULL)
+        chunk.raw_reply.incremental = self._incremental
         if new >= 0 and (self._has_columns or not had or chunk.finish):
             for key, raw in _possible_columns(body):
                 _add_column(chunk, key, self._entries(key, raw, object, new), (new, had + new))
@@ -204,10 +194,10 @@ class EventReader:
         self.version = meta.weight_version
         self.finished = chunk.finish is not None
         if self._incremental and chunk.finish and chunk.finish.type == "abort":
-            chunk.original.forwardable = False  # After a retraction, it repeats what was sent.
+            chunk.raw_reply.forwardable = False  # After a retraction, it repeats what was sent.
         return chunk
 
-    def _count(self, event: Event, meta: Progress) -> int:
+    def _count(self, event: Event, meta: MetaSummary) -> int:
         """How many tokens the attempt has by now."""
         is_whole_reply = meta.finish_reason is not None and not self._ids
         if meta.completion_tokens is not None and not is_whole_reply:
@@ -242,7 +232,7 @@ class EventReader:
         return decode_reply(text, kind)
 
 
-def _chunk(meta: Progress, body: bytes, ids: list[int], total: int) -> Chunk:
+def _chunk(meta: MetaSummary, body: bytes, ids: list[int], total: int) -> Chunk:
     _raise_if_error(meta.finish_reason, body)
     chunk = Chunk(
         ids=ids,
@@ -329,9 +319,9 @@ def _int32s(value: Int32s) -> list[int]:
     return list(struct.unpack(f"<{len(packed) // 4}I", packed))
 
 
-def _original(body: bytes, request: WorkerRequest, has_text: bool) -> Original:
+def _raw_reply(body: bytes, request: WorkerRequest, has_text: bool) -> RawReply:
     """A worker without a tokenizer sends no text, which a client that sent text cannot do without."""
-    return Original(DIALECT, with_clients_rid(body, request), forwardable=has_text or not request.generation.as_text)
+    return RawReply(DIALECT, with_clients_rid(body, request), forwardable=has_text or not request.generation.as_text)
 
 
 def with_clients_rid(body: bytes, request: WorkerRequest) -> bytes:

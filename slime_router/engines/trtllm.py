@@ -13,11 +13,20 @@ import msgspec
 from msgspec import Raw, Struct
 
 from slime_router.engines import orders
-from slime_router.engines.base import METRICS_SECONDS, Control, Engine, Kept, Network, RuntimeConfig, Status, with_ids
+from slime_router.engines.base import (
+    METRICS_SECONDS,
+    Control,
+    Engine,
+    Network,
+    ProxiedState,
+    RuntimeConfig,
+    WorkerStatus,
+    with_ids,
+)
 from slime_router.engines.gate import Ticket
 from slime_router.engines.gated import Gated
 from slime_router.engines.openai_style import (
-    Usage,
+    WorkerUsage,
     add_usage,
     as_prefill,
     expect_ok,
@@ -29,9 +38,11 @@ from slime_router.engines.openai_style import (
 )
 from slime_router.engines.sampling import Count, FullSampling
 from slime_router.errors import RouterError, Unreachable, Unsupported
-from slime_router.generation import Chunk, Json, WorkerRequest
-from slime_router.web.client import Answer
-from slime_router.web.connection import Endpoint
+from slime_router.generation import WorkerRequest
+from slime_router.reply import Chunk
+from slime_router.sampling import Json
+from slime_router.web.client import HttpAnswer
+from slime_router.web.connection import ConnectionPool
 from slime_router.web.json_body import decode_json, decode_reply
 from slime_router.web.reading import read_body
 
@@ -62,7 +73,7 @@ class Choice(Struct, gc=False):
 
 class Reply(Struct, gc=False):
     choices: list[Choice] = []
-    usage: Usage | None = None
+    usage: WorkerUsage | None = None
     error: Any = None
 
     @property
@@ -77,7 +88,7 @@ class TensorRTLLM(Gated):
 
     def __init__(self, address: str, network: Network) -> None:
         super().__init__(address, network)
-        self._endpoint = Endpoint(f"{address}/v1/completions", network.headers)
+        self._endpoint = ConnectionPool(f"{address}/v1/completions", network.headers)
         self._adapters: dict[str, Json] = {}  # It has no route that loads one: each request says where its files are.
 
     async def close(self) -> None:
@@ -157,7 +168,7 @@ class TensorRTLLM(Gated):
             fields["lora_request"] = self._adapters[adapter]
         return fields
 
-    async def control(self, control: Control) -> Answer:
+    async def control(self, control: Control) -> HttpAnswer:
         match control.path:
             case path if path in MEMORY_ROUTES:
                 return await self.pass_on(control._replace(path=MEMORY_ROUTES[path]))
@@ -182,14 +193,14 @@ class TensorRTLLM(Gated):
             case _:
                 super().follow(control)
 
-    def kept(self) -> Kept:
-        return Kept(self.gate.version, self.gate.paused, dict(self._adapters))
+    def proxied_state(self) -> ProxiedState:
+        return ProxiedState(self.gate.version, self.gate.paused, dict(self._adapters))
 
-    def take_over(self, kept: Kept) -> None:
-        super().take_over(kept)
-        self._adapters = dict(kept.adapters)
+    def take_over(self, state: ProxiedState) -> None:
+        super().take_over(state)
+        self._adapters = dict(state.adapters)
 
-    async def status(self) -> Status:
+    async def status(self) -> WorkerStatus:
         await served_model(self, "tensorrt_llm")
         health = await self.get("/health")
         if health.status != 200:
@@ -200,7 +211,7 @@ class TensorRTLLM(Gated):
         card = await served_model(self, "tensorrt_llm")
         return RuntimeConfig(served_model_name=card.id, logprobs_mode="raw")
 
-    async def metrics(self) -> Answer:
+    async def metrics(self) -> HttpAnswer:
         """Its `/metrics` is JSON, and forgets what it has handed out."""
         return await self.get("/prometheus/metrics", METRICS_SECONDS)
 

@@ -20,7 +20,7 @@ from slime_router.engines.base import (
     Load,
     Network,
     RuntimeConfig,
-    Status,
+    WorkerStatus,
     spliced_experts,
     with_ids,
 )
@@ -38,19 +38,11 @@ from slime_router.engines.sampling import FullSampling, full_sampling
 from slime_router.engines.vllm_info import ROUTE
 from slime_router.engines.vllm_replies import ABORTED, Reply, chunk_of, reply_kind
 from slime_router.errors import Paused, Refused, Unreachable, Unsupported, WorkerError
-from slime_router.generation import (
-    FEATURES,
-    MEDIA,
-    PROBE_PREFIX,
-    SALTS,
-    Chunk,
-    GenerationRequest,
-    Json,
-    WorkerRequest,
-    new_rid,
-)
-from slime_router.web.client import Answer
-from slime_router.web.connection import Endpoint
+from slime_router.generation import FEATURES, MEDIA, PROBE_PREFIX, SALTS, GenerationRequest, WorkerRequest, new_rid
+from slime_router.reply import Chunk
+from slime_router.sampling import Json
+from slime_router.web.client import HttpAnswer
+from slime_router.web.connection import ConnectionPool
 from slime_router.web.json_body import decode_reply
 from slime_router.web.reading import read_body
 
@@ -72,7 +64,7 @@ class VLLM(Engine):
 
     def __init__(self, address: str, network: Network) -> None:
         super().__init__(address, network)
-        self._endpoint = Endpoint(address + ROUTE, network.headers)
+        self._endpoint = ConnectionPool(address + ROUTE, network.headers)
         self._rids: set[str] = set()
         self._was_paused = False
         self._paused_for_transfer = False
@@ -169,7 +161,7 @@ class VLLM(Engine):
                 raise
             return True  # It does not answer that while it loads weights.
 
-    async def abort(self, rid: str | None) -> Answer:
+    async def abort(self, rid: str | None) -> HttpAnswer:
         rids = list(self._rids) if rid is None else [rid]
         if rid is None:
             answer = await self.post("/abort_requests", {}, ABORT_SECONDS, admin=True)
@@ -178,7 +170,7 @@ class VLLM(Engine):
         ids = [ID_PREFIX + one for one in rids]
         return await self.post("/inference/v1/abort_requests", {"request_ids": ids}, ABORT_SECONDS, admin=True)
 
-    async def control(self, control: Control) -> Answer:
+    async def control(self, control: Control) -> HttpAnswer:
         self._was_paused |= control.path in ("/update_weights_from_disk", "/start_weight_update")  # They pause it.
         if control.path == "/start_weight_update" and not await vllm_control.is_paused(self):
             return await self._start_transfer(control)
@@ -196,7 +188,7 @@ class VLLM(Engine):
             return orders.DONE
         return await vllm_control.translate(self, control)
 
-    async def _start_transfer(self, control: Control) -> Answer:
+    async def _start_transfer(self, control: Control) -> HttpAnswer:
         """vLLM would go on sampling from weights that are half replaced."""
         await vllm_control.call(self, "/pause?mode=abort&clear_cache=false", None, control.seconds)
         self._paused_for_transfer = True
@@ -210,7 +202,7 @@ class VLLM(Engine):
             await vllm_control.call(self, "/resume", None, seconds)
             self._paused_for_transfer = False
 
-    async def status(self) -> Status:
+    async def status(self) -> WorkerStatus:
         cards = await model_cards(self)
         card_of("vllm", cards)
         health = await self.get("/health")
@@ -219,11 +211,11 @@ class VLLM(Engine):
         try:
             # In this order, so that a version which was set during a pause is known by the time the pause has ended.
             self._was_paused = await vllm_control.is_paused(self)
-            return Status(await vllm_control.version(self), self._was_paused, adapters_in(cards))
+            return WorkerStatus(await vllm_control.version(self), self._was_paused, adapters_in(cards))
         except Unreachable:
             if not self._was_paused:
                 raise
-            return Status(None, paused=True)  # These two routes wait for as long as it is loading weights.
+            return WorkerStatus(None, paused=True)  # These two routes wait for as long as it is loading weights.
 
     async def read_config(self) -> RuntimeConfig:
         self._finds_stops = await vllm_info.finds_stops(self)

@@ -5,8 +5,8 @@ from urllib.parse import urlencode
 from slime_router.engines import orders
 from slime_router.engines.base import Control, Engine
 from slime_router.errors import RouterError, Unreachable, WorkerError
-from slime_router.generation import Json
-from slime_router.web.client import Answer
+from slime_router.sampling import Json
+from slime_router.web.client import HttpAnswer
 from slime_router.web.json_body import decode_reply
 
 NO_SUCH_ROUTE = (403, 404)
@@ -40,7 +40,7 @@ async def version(engine: Engine) -> str | None:
     return None if found is None else str(found)
 
 
-async def call(engine: Engine, path: str, body: object, seconds: float) -> Answer:
+async def call(engine: Engine, path: str, body: object, seconds: float) -> HttpAnswer:
     answer = await engine.post(path, body, seconds, admin=True)
     if answer.status in NO_SUCH_ROUTE and "lora" not in path:
         raise RouterError(f"{path} answered {answer.status}: start vLLM with VLLM_SERVER_DEV_MODE=1")
@@ -53,7 +53,7 @@ async def set_version(engine: Engine, new_version: str, seconds: float) -> None:
     await call(engine, "/update_weight_version", {"new_version": new_version}, seconds)
 
 
-async def translate(engine: Engine, control: Control) -> Answer:
+async def translate(engine: Engine, control: Control) -> HttpAnswer:
     seconds = control.seconds
     match control.path:
         case "/pause_generation":

@@ -8,7 +8,8 @@ from slime_router.engines.base import Engine, Load, RuntimeConfig
 from slime_router.engines.openai_style import served_model
 from slime_router.engines.vllm_control import NO_SUCH_ROUTE
 from slime_router.errors import NotAWorker, message_in
-from slime_router.generation import PROBE_PREFIX, LogprobsMode, new_rid
+from slime_router.generation import PROBE_PREFIX, new_rid
+from slime_router.sampling import LogprobsMode
 from slime_router.web.json_body import decode_reply
 
 ROUTE = "/inference/v1/generate"
@@ -39,7 +40,7 @@ class ParallelSettings(Struct):
     data_parallel_hybrid_lb: bool = False
 
 
-class Settings(Struct):
+class VllmConfig(Struct):
     model_config: ModelSettings
     scheduler_config: SchedulerSettings
     parallel_config: ParallelSettings
@@ -47,7 +48,7 @@ class Settings(Struct):
 
 
 class ServerInfo(Struct):
-    vllm_config: Settings
+    vllm_config: VllmConfig
 
 
 async def read_config(engine: Engine) -> RuntimeConfig:
@@ -63,7 +64,7 @@ async def read_config(engine: Engine) -> RuntimeConfig:
     return config
 
 
-def _add_settings(config: RuntimeConfig, settings: Settings) -> None:
+def _add_settings(config: RuntimeConfig, settings: VllmConfig) -> None:
     model, scheduler = settings.model_config, settings.scheduler_config
     if model.logprobs_mode not in MODES:
         raise NotAWorker(f"with --logprobs-mode {model.logprobs_mode} it gives no logprobs: use {' or '.join(MODES)}")

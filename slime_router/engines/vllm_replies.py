@@ -7,20 +7,12 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from slime_router.engines.openai_style import Usage, add_usage, finish_of, unfloored
+from slime_router.engines.openai_style import WorkerUsage, add_usage, finish_of, unfloored
 from slime_router.engines.sampling import Count
 from slime_router.errors import Unreachable
-from slime_router.generation import (
-    TOP_LOGPROBS,
-    TOP_P,
-    Alternatives,
-    Chunk,
-    Column,
-    Json,
-    Score,
-    VersionSpan,
-    WorkerRequest,
-)
+from slime_router.generation import WorkerRequest
+from slime_router.reply import TOP_LOGPROBS, TOP_P, Alternatives, Chunk, Column, Score, VersionSpan
+from slime_router.sampling import Json
 
 
 class Candidate(Struct, gc=False):
@@ -56,7 +48,7 @@ class Ranked(Struct, gc=False):
 
 class Reply(Struct, Generic[C], gc=False):
     choices: list[Choice[C]] = []
-    usage: Usage | None = None
+    usage: WorkerUsage | None = None
     kv_transfer_params: Raw = Raw(b"null")
     error: Any = None
     prompt_token_ids: list[Count] | None = None

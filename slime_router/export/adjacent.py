@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from slime_router.errors import RouterError
-from slime_router.export.rows import Row
+from slime_router.sampling import Json
 
 GroupId = str | int | None
 
@@ -27,7 +27,7 @@ class _Membership(Struct):
 
 
 @dataclass
-class _Group:
+class _StoredGroup:
     places: list[tuple[int, int]] = field(default_factory=list)  # Each row's offset and size in the scratch file.
     rollouts: set[str] = field(default_factory=set)
 
@@ -37,15 +37,15 @@ class GroupedRows:
 
     def __init__(self, rows: Iterable[Raw], scratch: IO[bytes]) -> None:
         self._scratch = scratch
-        self._groups: dict[GroupId, _Group] = {}
+        self._groups: dict[GroupId, _StoredGroup] = {}
         for row in rows:
             member = msgspec.json.decode(row, type=_Membership)
-            group = self._groups.setdefault(member.group_id, _Group())
+            group = self._groups.setdefault(member.group_id, _StoredGroup())
             group.places.append((scratch.tell(), len(row)))
             group.rollouts.add(member.rollout_id)
             scratch.write(row)
 
-    def __iter__(self) -> Iterator[tuple[Row, int | None]]:
+    def __iter__(self) -> Iterator[tuple[Json, int | None]]:
         """Each row with a number for its group: the id if that is an integer, else one that no other group has."""
         unused = max((name for name in self._groups if isinstance(name, int)), default=-1) + 1
         for name, group in self._groups.items():
@@ -56,7 +56,7 @@ class GroupedRows:
                 number = name
             for offset, size in group.places:
                 self._scratch.seek(offset)
-                yield msgspec.json.decode(self._scratch.read(size), type=Row), number
+                yield msgspec.json.decode(self._scratch.read(size), type=Json), number
 
     def check_positions(self, trainer: str) -> None:
         """Raises if this trainer would get its advantages wrong by position."""

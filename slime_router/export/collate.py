@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from slime_router.errors import RouterError
 from slime_router.export.masks import can_mask, tree_mask
-from slime_router.export.rows import require_trainable
-from slime_router.export.trees import whole_rows
+from slime_router.export.whole_rows import require_trainable, whole_rows
 from slime_router.extras import require
-from slime_router.generation import Sampling
 from slime_router.rollouts.filters import Layout
+from slime_router.sampling import Sampling
 from slime_router.text.layers import Layers, layers_of
 
 Rows = Sequence[Mapping[str, Any]]
@@ -172,7 +171,7 @@ def _teachers_values(row: Mapping[str, Any], name: str, trained: NDArray[Any], b
     return np.array(values, blank.dtype).reshape(len(trained), *blank.shape)
 
 
-class _Branch:
+class _PackedRow:
     """One row, on its way into the tree."""
 
     def __init__(self, index: int, row: Mapping[str, Any]) -> None:
@@ -186,7 +185,7 @@ class _Branch:
         self.setting = last_turn.get("adapter") or "", tuple(last_turn.get("images") or ())
         self.sources = self.trained  # Until its nodes are known.
 
-    def shared_with(self, other: "_Branch | None") -> int:
+    def shared_with(self, other: "_PackedRow | None") -> int:
         if other is None or other.setting != self.setting:
             return 0
         length = min(len(self.tokens), len(other.tokens))
@@ -196,7 +195,7 @@ class _Branch:
 
 def _packed(rows: Rows) -> Arrays:
     """In sorted order, each row shares the most with the one before it, and what it adds is the next subtree."""
-    branches = [_Branch(index, row) for index, row in enumerate(_trainable(rows))]
+    branches = [_PackedRow(index, row) for index, row in enumerate(_trainable(rows))]
     ids, positions, parents = [], [], []
     closings = []  # Nodes, with the count of all nodes at the time when their subtrees ended.
     path = np.empty(0, np.int64)  # The nodes of the row before.

@@ -14,17 +14,17 @@ from msgspec import Raw
 from slime_router.errors import RouterError
 from slime_router.export import formats, images, tinker
 from slime_router.export.adjacent import GroupedRows, grouped
-from slime_router.export.rows import Row
 from slime_router.export.shapes import TRL_COLUMNS, Shaper
-from slime_router.export.sources import AllRows, Source
+from slime_router.export.sources import AllRows, RowSource
 from slime_router.extras import require
 from slime_router.rollouts.filters import Filter
+from slime_router.sampling import Json
 
 IMAGES_AT_HAND = 16
 
 
 @dataclass(frozen=True)
-class Target:
+class ExportFile:
     path: Path
     format: formats.Format = "jsonl"
     cursor_file: Path | None = None
@@ -41,7 +41,7 @@ class Exported(NamedTuple):
     warnings: list[str]
 
 
-def export(source: Source, wanted: Filter, target: Target, advance: Callable[[int], object]) -> Exported:
+def export(source: RowSource, wanted: Filter, target: ExportFile, advance: Callable[[int], object]) -> Exported:
     cursor = None
     if target.cursor_file and target.cursor_file.is_file():
         cursor = target.cursor_file.read_text("utf-8-sig", errors="replace").strip()
@@ -51,7 +51,7 @@ def export(source: Source, wanted: Filter, target: Target, advance: Callable[[in
         # Opened first, so that a cursor that cannot be written fails the export before it has replaced anything.
         cursor_file = stack.enter_context(atomically(target.cursor_file)) if target.cursor_file else None
         with atomically(target.path) as file:
-            _Writer(source, wanted, target).write(rows, file)
+            _FileWriter(source, wanted, target).write(rows, file)
         if cursor_file:
             cursor_file.write(f"{rows.cursor}\n".encode())
     if target.cursor_file and rows.cursor:
@@ -66,21 +66,24 @@ def export(source: Source, wanted: Filter, target: Target, advance: Callable[[in
     return Exported(rows.count, warnings)
 
 
-class _Writer:
-    def __init__(self, source: Source, wanted: Filter, target: Target) -> None:
+class _FileWriter:
+    def __init__(self, source: RowSource, wanted: Filter, target: ExportFile) -> None:
         self._image = lru_cache(maxsize=IMAGES_AT_HAND)(source.image)
         self._wanted = wanted
         self._target = target
         self._shaper = Shaper(wanted.per_turn, target.experts_top_k, needs_masks=target.needs_masks)
 
     def write(self, raw_rows: Iterable[Raw], file: IO[bytes]) -> None:
-        target, rows = self._target, (msgspec.json.decode(raw, type=Row) for raw in raw_rows)
+        target, rows = self._target, (msgspec.json.decode(raw, type=Json) for raw in raw_rows)
         match target.format:
             case "jsonl":
                 formats.write_lines(map(self._line, raw_rows), file)
             case "parquet":
+                require("pyarrow", "parquet", "Parquet")
+                from slime_router.export.parquet import write_parquet
+
                 with_images = (row | {"images": self._stored_images(row)} for row in rows)
-                formats.write_parquet(with_images, file, self._wanted, with_advantages=target.in_groups)
+                write_parquet(with_images, file, self._wanted, with_advantages=target.in_groups)
             case "verl" if target.path.suffix == ".pt":
                 formats.write_torch(map(self._verl, rows), file, target.step)
             case "verl":
@@ -103,10 +106,10 @@ class _Writer:
         columns += ("top_ids", "top_logp") if self._wanted.top_logprobs else ()
         formats.write_trl((self._trl(row) for row, _ in groups), file, target.path.parent, columns)
 
-    def _images(self, row: Row) -> list[bytes]:
+    def _images(self, row: Json) -> list[bytes]:
         return list(map(self._image, images.digests_of(row)))
 
-    def _stored_images(self, row: Row) -> list[bytes | None] | None:
+    def _stored_images(self, row: Json) -> list[bytes | None] | None:
         """For our own formats, whose turns still name what the store lacks."""
 
         def stored(digest: str) -> bytes | None:
@@ -123,23 +126,23 @@ class _Writer:
     def _line(self, raw: Raw) -> Raw:
         if b'"images":' not in bytes(raw):
             return raw
-        files = self._stored_images(msgspec.json.decode(raw, type=Row))
+        files = self._stored_images(msgspec.json.decode(raw, type=Json))
         return Raw(bytes(raw)[:-1] + b',"images":%b}' % msgspec.json.encode(files)) if files else raw
 
-    def _processor(self, row: Row) -> Any:
+    def _processor(self, row: Json) -> Any:
         if self._target.processor is None:
             raise RouterError(
                 f"trajectory {row['id']} has images: name the model whose processor reads them, as --processor"
             )
         return self._target.processor
 
-    def _slime(self, row: Row, group_index: int | None) -> Row:
+    def _slime(self, row: Json, group_index: int | None) -> Json:
         sample, files = self._shaper.slime(row, group_index), self._images(row)
         if files:
             sample["multimodal_train_inputs"] = images.train_inputs(self._processor(row), row, files)
         return sample
 
-    def _verl(self, row: Row) -> Row:
+    def _verl(self, row: Json) -> Json:
         output, files = self._shaper.verl(row), self._images(row)
         extra = output["extra_fields"]
         if "teacher_ids" in extra:
@@ -150,13 +153,13 @@ class _Writer:
             extra["teacher_logprobs"] = torch.tensor(extra["teacher_logprobs"], dtype=torch.float32)
         return output | ({"multi_modal_data": {"images": images.opened(files)}} if files else {})
 
-    def _trl(self, row: Row) -> Row:
+    def _trl(self, row: Json) -> Json:
         if row.get("routed_experts"):
             raise RouterError("TRL has no place for routed experts: leave out --routed-experts")
         files = self._images(row)
         return self._shaper.trl(row) | ({"images": files} if files else {})
 
-    def _tinker(self, row: Row) -> Row:
+    def _tinker(self, row: Json) -> Json:
         files = self._images(row)
         return tinker.datum(row, files, self._processor(row) if files else None)
 

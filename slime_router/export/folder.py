@@ -1,8 +1,10 @@
-"""A data folder, open for reading and asked as a router's shards would be. Every call blocks."""
+"""A data folder, open for reading. Pages and the viewer ask it what they would ask a running router."""
 
+import asyncio
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
@@ -11,13 +13,17 @@ from typing import TypeVar
 from radix.clock import stamp_at
 from radix.spelling import Vocabulary
 from slime_router.errors import RouterError
+from slime_router.rollouts.groups.feed import FeedQueries
 from slime_router.rollouts.groups.table import FeedState, FeedTables
 from slime_router.rollouts.groups.upgrade import take_in_logs
-from slime_router.rollouts.queries import NEVER, ForRollouts, Found, Query, answer
+from slime_router.rollouts.queries import NEVER, Queries
 from slime_router.rollouts.store.database import Database, store_path
 from slime_router.rollouts.store.encoding import SavedModel
-from slime_router.rollouts.store.folder import MOVING, ReadOnlyStore, stores
-from slime_router.versions import SavedVersions, Versions
+from slime_router.rollouts.store.folder import MOVING, stores
+from slime_router.rollouts.store.reader import StoreReader
+from slime_router.shards.operations import on_first
+from slime_router.shards.peers import Shards
+from slime_router.versions import Age, SavedVersions, Versions
 
 T = TypeVar("T")
 
@@ -27,48 +33,53 @@ COPIED_AT_ONCE = 10_000
 
 
 class Folder:
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self.stores = [stack.enter_context(closing(ReadOnlyStore(path))) for path in stores(folder)]
-        self._stack = stack
-        self._vocabulary: Vocabulary | None = None
-        self._versions: dict[int, Versions] = {}  # By shard.
-        self._feed: FeedTables | None = None
-        self._copied: object = None
-        if self.stores[0].current().get("shards", int) == MOVING:
-            raise RouterError(f"{folder} is being moved to another shard count: start the router on it to finish that")
-        self.look_for_vocabulary()
+    def __init__(self, path: Path, stack: ExitStack, *, follows_router: bool = False) -> None:
+        """Unless it `follows_router`, its feed stays as it was at the first question."""
+        thread = ThreadPoolExecutor(1, "folder")
+        readers = [stack.enter_context(closing(StoreReader(file, thread))) for file in stores(path)]
+        if readers[0].current().get("shards", int) == MOVING:
+            raise RouterError(f"{path} is being moved to another shard count: start the router on it to finish that")
+        all_shards = Shards.in_one_process(len(readers))
+        self.queries = [FolderQueries(shards, reader) for shards, reader in zip(all_shards, readers, strict=True)]
+        self.feed = FeedCopy(all_shards[0], readers, stack, follows_router)
 
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self._vocabulary or Vocabulary()
 
-    def look_for_vocabulary(self) -> None:
+class FolderQueries(Queries):
+    _vocabulary: Vocabulary | None = None
+
+    @on_first
+    async def vocabulary(self) -> Vocabulary:
         """A router that is writing the folder may not have met its model yet."""
         if self._vocabulary is None:
-            model = self.stores[0].current().get("model", SavedModel)
-            self._vocabulary = model.vocabulary() if model else None
+            model = await self.reader.run(lambda database: database.get("model", SavedModel))
+            self._vocabulary = await asyncio.to_thread(model.vocabulary) if model else None
+        return self._vocabulary or Vocabulary()
 
-    def answer(self, store: ReadOnlyStore, query: Query) -> Found:
-        database = store.current()
-        found = answer(database, query)
-        if isinstance(query, ForRollouts) and query.age:
-            if found.shard not in self._versions:
-                self._versions[found.shard] = Versions(database.get("versions", SavedVersions))
-            found.judge_age(query.age, self._versions[found.shard])
-        return found
+    async def versions(self, age: Age | None = None) -> Versions:
+        return Versions(await self.reader.run(lambda database: database.get("versions", SavedVersions)))
 
-    def in_feed(self, work: Callable[[FeedTables], T], *, as_of_now: bool = False) -> T:
-        """Work on a copy of the router's feed, which has taken in the rest of the logs."""
-        if self._feed is None:
-            scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="slime-router-feed-")))
-            self._feed = FeedTables(self._stack.enter_context(closing(Database(store_path(scratch, 0), write=True))))
-            as_of_now = True
-        if as_of_now:
-            self._bring_up_to_date(self._feed.database)
-        return work(self._feed)
+
+class FeedCopy(FeedQueries):
+    """A scratch copy of the router's feed, which has taken in the rest of the logs."""
+
+    def __init__(self, shards: Shards, readers: list[StoreReader], stack: ExitStack, follows_router: bool) -> None:
+        super().__init__(shards)
+        self._readers = readers
+        self._follows_router = follows_router
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slime-router-feed-")))
+        self._copy = stack.enter_context(closing(Database(store_path(scratch, 0), write=True)))
+        self._copied: object = None
+
+    async def current(self, work: Callable[[FeedTables], T]) -> T:
+        def on_copy(_: Database) -> T:
+            if self._follows_router or self._copied is None:
+                self._bring_up_to_date(self._copy)
+            return work(FeedTables(self._copy))
+
+        return await self._readers[0].run(on_copy)
 
     def _bring_up_to_date(self, copy: Database) -> None:
-        files = [store.current() for store in self.stores]
+        files = [reader.current() for reader in self._readers]
         # A shard that runs may be about to commit an entry that comes before another shard's last.
         has_running_shards = len(files) > 1 and not all(file.file.is_snapshot for file in files)
         if has_running_shards:
@@ -92,7 +103,7 @@ def _wait_for_feed(files: list[Database]) -> None:
     logged, deadline = {file.shard: file.log.last_stamp() for file in files}, time.monotonic() + FEED_SECONDS
     while time.monotonic() < deadline:
         state = files[0].get("feed", FeedState)
-        if state is None or all(state.marks.get(shard, 0) >= stamp for shard, stamp in logged.items()):
+        if state is None or all(state.offsets.get(shard, 0) >= stamp for shard, stamp in logged.items()):
             return
         time.sleep(0.05)
 

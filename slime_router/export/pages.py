@@ -1,7 +1,7 @@
 """A page of rows, from one shard or many. It is only planned here: its rows are made one by one, as they are sent."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
@@ -11,15 +11,15 @@ from radix.turn import ID_BYTES
 from slime_router.errors import RawLogprobs
 from slime_router.export.rows import Plan, PlannedRow, RowMaker
 from slime_router.export.trees import TreeWriter
-from slime_router.generation import Json
 from slime_router.pacing import Pacer
 from slime_router.rollouts.cursors import Cursor, ListCursor
 from slime_router.rollouts.filters import Filter
-from slime_router.rollouts.groups.demand import Fate
-from slime_router.rollouts.groups.feed import Next, Stretch
+from slime_router.rollouts.groups.demand import GroupResult
+from slime_router.rollouts.groups.feed import FeedQueries
 from slime_router.rollouts.model import GroupId, Rollout
-from slime_router.rollouts.queries import NEVER, Ask, Found, Listing, Named, OfSession
+from slime_router.rollouts.queries import NEVER, Batch, Queries
 from slime_router.rollouts.trajectories import has_raw_logprobs
+from slime_router.sampling import Json
 
 # A page ends early at either bound, so it can be short, or empty, with more to come.
 MAX_ROLLOUTS = 1000
@@ -61,7 +61,7 @@ class Page:
     planned: list[Planned] = field(default_factory=list)
     groups: list[PlannedGroup] = field(default_factory=list)  # On a page of groups, instead.
     skipped: Counter[str] = field(default_factory=Counter)
-    fates: list[Fate] = field(default_factory=list)
+    results: list[GroupResult] = field(default_factory=list)
     rows: int = 0
     tokens: int = 0
 
@@ -96,35 +96,28 @@ def encoded_rows(planned: Iterable[Planned]) -> Iterator[bytes]:
                 yield maker.encoded(rollout, row, tree)
 
 
-class Stores(NamedTuple):
-    """What pages are made from: a router's shards, or a folder's files."""
-
-    ask: Ask
-    next: Callable[[Next], Awaitable[Stretch]]
-    lowest_rewards: Callable[[list[int]], Awaitable[dict[int, float]]]
-
-
 class Planner:
-    def __init__(self, stores: Stores, wanted: Filter, vocabulary: Vocabulary, pacer: Pacer) -> None:
-        self.stores = stores
+    def __init__(
+        self, queries: Queries, feed: FeedQueries, wanted: Filter, vocabulary: Vocabulary, pacer: Pacer
+    ) -> None:
+        self.queries = queries
+        self.feed = feed
         self.wanted = wanted
         self.vocabulary = vocabulary
         self.pacer = pacer
 
-    async def load(self, query: Listing | OfSession | Named) -> tuple[list[Found], dict[int, Planned]]:
-        """Each shard's answer, and by id the rollouts in them, with no row planned yet."""
-        query.with_experts, query.age = self.wanted.routed_experts, self.wanted.age
-        answers = await self.stores.ask(query)
+    def unplanned(self, batches: list[Batch]) -> dict[int, Planned]:
+        """The rollouts in the shards' batches, by id, with no row planned yet."""
         loaded: dict[int, Planned] = {}
-        for found in answers:
-            maker = RowMaker(self.wanted, self.vocabulary, found.too_old)
-            loaded |= {rollout.id: Planned(maker, rollout, []) for rollout in found.rollouts}
-        return answers, loaded
+        for batch in batches:
+            maker = RowMaker(self.wanted, self.vocabulary, batch.too_old)
+            loaded |= {rollout.id: Planned(maker, rollout, []) for rollout in batch.rollouts()}
+        return loaded
 
     async def with_lowest_rewards(self, loaded: dict[int, Planned]) -> dict[int, Planned]:
         """For rows that are read outside their groups."""
         ids = [one.rollout.id for one in loaded.values() if one.rollout.takes_lowest]
-        for rollout, lowest in (await self.stores.lowest_rewards(ids) if ids else {}).items():
+        for rollout, lowest in (await self.feed.lowest_rewards(ids) if ids else {}).items():
             loaded[rollout] = loaded[rollout]._replace(rollout=loaded[rollout].rollout.with_lowest(lowest))
         return loaded
 
@@ -133,16 +126,15 @@ class Planner:
         cursor, session = page.cursor, self.wanted.session_id
         assert isinstance(cursor, ListCursor)
         count = min(2 * limit + 1, MAX_ROLLOUTS)  # More than its rows, since some rollouts give none.
-        answers, loaded = await self.load(
-            OfSession(session, cursor.rollout) if session else Listing(cursor.rollout, count)
-        )
-        await self.pacer.run(self._list(page, cursor, answers, await self.with_lowest_rewards(loaded), limit))
+        batches = await self.queries.listing(session, cursor.rollout, count, self.wanted)
+        loaded = await self.with_lowest_rewards(self.unplanned(batches))
+        await self.pacer.run(self._list(page, cursor, batches, loaded, limit))
 
     def _list(
-        self, page: Page, cursor: ListCursor, answers: list[Found], loaded: dict[int, Planned], limit: int
+        self, page: Page, cursor: ListCursor, batches: list[Batch], loaded: dict[int, Planned], limit: int
     ) -> Iterator[None]:
-        unfinished = [found for found in answers if not found.is_last]
-        horizon = min((max((one.id for one in found.rollouts), default=0) for found in unfinished), default=NEVER)
+        unfinished = [batch for batch in batches if not batch.is_last]
+        horizon = min((max((one.id for one in batch.unlinked), default=0) for batch in unfinished), default=NEVER)
         page.more = bool(unfinished)
         for rollout_id, (maker, rollout, _) in sorted(loaded.items()):
             if rollout_id > horizon:

@@ -1,8 +1,7 @@
 """Which rows a rollout gives under a filter, and what they hold."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -12,23 +11,16 @@ from radix.columns import along
 from radix.spelling import Vocabulary, array_json
 from radix.trajectory import Tokens, flatten, spans_of
 from radix.turn import Path, Span
-from slime_router.errors import RawLogprobs, RouterError
+from slime_router.client.types import Status
 from slime_router.export.teacher import mask_unscored, teacher_fields
 from slime_router.export.trees import TreeWriter
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.model import Reward, Rollout
 from slime_router.rollouts.training import constraint_on
-from slime_router.rollouts.trajectories import (
-    TRAINABLE,
-    Status,
-    describe_turn,
-    describe_versions,
-    leaves,
-    trajectory_id,
-)
+from slime_router.rollouts.trajectories import TRAINABLE, describe_turn, describe_versions, leaves, trajectory_id
+from slime_router.sampling import Json
 from slime_router.versions import Weights
 
-Row = dict[str, Any]
 COLUMNS = ("tokens", "loss_mask", "rollout_logp")
 
 
@@ -130,7 +122,7 @@ class RowMaker:
         """As JSON. `tree` has the rows before it."""
         path = planned.path(rollout)
         tokens, labels = self.tokens(rollout, path, planned), planned.reward or rollout.labels
-        row: Row = {
+        row: Json = {
             "id": trajectory_id(rollout.id, planned.turn),
             "rollout_id": f"{rollout.id:x}",
             "session_id": rollout.session or None,
@@ -154,9 +146,9 @@ class RowMaker:
             tree.shorten(row, lambda: _lists(planned.path(rollout)))
         return msgspec.json.encode(row | {name: Raw(array_json(row[name])) for name in COLUMNS})
 
-    def _optional_fields(self, path: Path, tokens: Tokens) -> Row:
+    def _optional_fields(self, path: Path, tokens: Tokens) -> Json:
         first, last = path[0][0], path[-1][0]
-        fields: Row = {}
+        fields: Json = {}
         if self.filter.routed_experts:
             fields["routed_experts"] = None
             if last.experts:
@@ -177,14 +169,5 @@ class RowMaker:
         return fields
 
 
-def _lists(path: Path) -> Row:
+def _lists(path: Path) -> Json:
     return {"weight_versions": describe_versions(path), "turns": [describe_turn(turn, kept) for turn, kept in path]}
-
-
-def require_trainable(row: Mapping[str, Any]) -> None:
-    """For a row that is about to lose its `turns`, which are all that says what its logprobs mean."""
-    if row.get("teacher_logp") is not None and not len(row["teacher_logp"]):
-        raise RouterError(f"trajectory {row['id']} is still open, and its teacher has not scored all of it")
-    for turn in row.get("turns") or ():
-        if "raw_logprobs" in (turn.get("flags") or ()) and any(row["loss_mask"][turn["start"] : turn["end"]]):
-            raise RawLogprobs(f"trajectory {row['id']} cannot train, since its")

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from slime_router.errors import RouterError
-from slime_router.export.rows import Row, require_trainable
-from slime_router.generation import MINUS_INFINITY
+from slime_router.export.whole_rows import require_trainable
+from slime_router.reply import MINUS_INFINITY
+from slime_router.sampling import Json
 
 # slime has no names for these two. They are exported only when asked for.
 SLIME_STATUS = {"trimmed": "truncated", "abandoned": "aborted"}
@@ -26,10 +27,10 @@ class Shaper:
         self._rollout_numbers: dict[str, int] = {}
         self._sample_numbers = itertools.count()
 
-    def _first(self, row: Row) -> int:
+    def _first(self, row: Json) -> int:
         return int(row["turns"][-1 if self._per_turn else 0]["start"])
 
-    def _experts(self, row: Row) -> Any:
+    def _experts(self, row: Json) -> Any:
         if not row.get("routed_experts"):
             return None
         flat = np.frombuffer(base64.b64decode(row["routed_experts"]), np.int32)
@@ -40,18 +41,18 @@ class Shaper:
             )
         return flat.reshape(rows, -1, self._top_k).copy()
 
-    def _versions(self, row: Row) -> list[str]:
+    def _versions(self, row: Json) -> list[str]:
         """Those of the response, with both ends of a range."""
         spans = [span for span in row["weight_versions"] if span["end"] > self._first(row)]
         return [version for span in spans for version in (span["version"], span.get("through")) if version]
 
-    def _metadata(self, row: Row) -> Row:
+    def _metadata(self, row: Json) -> Json:
         metadata = row["metadata"]
         if metadata is None or isinstance(metadata, dict):
             return metadata or {}
         return {"value": metadata}  # slime needs an object.
 
-    def _top_p(self, row: Row) -> Row:
+    def _top_p(self, row: Json) -> Json:
         if row.get("top_p_token_ids"):
             ids, offsets = row["top_p_token_ids"], row["top_p_token_offsets"][self._first(row) :]
             return {"rollout_top_p_token_ids": ids, "rollout_top_p_token_offsets": offsets}
@@ -67,7 +68,7 @@ class Shaper:
             )
         return {}
 
-    def _slime_top_k(self, row: Row) -> Row:
+    def _slime_top_k(self, row: Json) -> Json:
         """slime wants equally many for each token. Where nothing trains, the token itself is certain."""
         first, width = self._first(row), max(map(len, row.get("top_ids") or ()), default=0)
         if not width:
@@ -80,7 +81,7 @@ class Shaper:
             logprobs.append((row["top_logp"][at] or [0.0]) + [MINUS_INFINITY] * len(padding))
         return {"rollout_topk_token_ids": ids, "rollout_topk_log_probs": logprobs}
 
-    def _replay(self, row: Row) -> Row:
+    def _replay(self, row: Json) -> Json:
         """Over the response, for trainers that have no names of their own for these."""
         first = self._first(row)
         fields = {name: row[name] and row[name][first:] for name in BY_POSITION if name in row}
@@ -88,11 +89,11 @@ class Shaper:
             fields["top_p_token_ids"] = row["top_p_token_ids"]
         return fields
 
-    def _teachers(self, row: Row, names: dict[str, str]) -> Row:
+    def _teachers(self, row: Json, names: dict[str, str]) -> Json:
         """Over the response, under the trainer's names for them."""
         return {theirs: row[ours][self._first(row) :] for ours, theirs in names.items() if row.get(ours)}
 
-    def slime(self, row: Row, group_index: int | None) -> Row:
+    def slime(self, row: Json, group_index: int | None) -> Json:
         if row["reward"] is None:
             raise RouterError(
                 f"trajectory {row['id']} has no reward, which slime cannot load: reward it, or pass --rewarded"
@@ -120,13 +121,13 @@ class Shaper:
             **self._teachers(row, {"teacher_logp": "teacher_log_probs"}),
         }
 
-    def verl_as_json(self, row: Row) -> Row:
+    def verl_as_json(self, row: Json) -> Json:
         output = self.verl(row)
         if output["routed_experts"] is not None or row["turns"][-1].get("images"):
             raise RouterError("JSON cannot hold routed experts or images as verl needs them: end --out in .pt")
         return output
 
-    def verl(self, row: Row) -> Row:
+    def verl(self, row: Json) -> Json:
         require_trainable(row)
         first = self._first(row)
         steps = list(map(_step_in, self._versions(row)))
@@ -150,7 +151,7 @@ class Shaper:
             | _verl_teacher(row),
         }
 
-    def trl(self, row: Row) -> Row:
+    def trl(self, row: Json) -> Json:
         require_trainable(row)
         first = self._first(row)
         return {
@@ -163,7 +164,7 @@ class Shaper:
         } | {name: row[name] for name in (*TRL_EXTRAS, "advantage") if name in row}
 
 
-def _verl_teacher(row: Row) -> Row:
+def _verl_teacher(row: Json) -> Json:
     """Over the whole sequence, and entry `i` is about token `i + 1`. Without a top-k it is that token's own."""
     if not row.get("teacher_logp"):
         return {}

@@ -5,50 +5,48 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
-from urllib.parse import quote
 
 import httpx
 import msgspec
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from msgspec import Raw, Struct
 
-from slime_router.config import key_header
-from slime_router.errors import RouterError, message_in
-from slime_router.export import pages
+from slime_router.client.blocking import Client
+from slime_router.client.calls import HttpCall, confirmation, image_call
+from slime_router.errors import RouterError
 from slime_router.export.folder import Folder
-from slime_router.export.pages import Planner, Stores, encoded_rows
+from slime_router.export.pages import Page, Planner, encoded_rows
 from slime_router.export.taking import GroupOptions, Taker
 from slime_router.pacing import Pacer
 from slime_router.rollouts.cursors import ListCursor
 from slime_router.rollouts.filters import Filter
-from slime_router.rollouts.groups.feed import Next, Stretch, lowest_rewards, place_cursor, stretch_after
+from slime_router.rollouts.groups.feed import place_cursor
 from slime_router.rollouts.groups.table import FeedTables
-from slime_router.rollouts.queries import Found, Query, image
 
 PAGE_ROWS = 100
 
 
-class Page(NamedTuple):
+class RawPage(NamedTuple):
     rows: Iterable[Raw]
     next_cursor: str | None
     more: bool
     skipped: dict[str, int]
 
 
-class _Group(Struct):
+class _GroupBody(Struct):
     trajectories: list[Raw]
 
 
-class _Reply(Struct):
+class _PageBody(Struct):
     next_cursor: str | None
     trajectories: list[Raw] = []
-    groups: list[_Group] = []
+    groups: list[_GroupBody] = []
     more: bool = True
     skipped: dict[str, int] = {}
 
 
-class Source(Protocol):
-    def read(self, cursor: str | None, finished: bool) -> Page:
+class RowSource(Protocol):
+    def read(self, cursor: str | None, finished: bool) -> RawPage:
         """`finished` says that the cursor is a trainer's."""
 
     def confirm(self, cursor: str) -> None:
@@ -57,89 +55,81 @@ class Source(Protocol):
     def image(self, digest: str) -> bytes: ...
 
 
-class _Router(NamedTuple):
-    http: httpx.Client
-    url: str
+class _RouterSource(NamedTuple):
+    client: Client
     wanted: Filter
     options: GroupOptions | None
     reader: str | None  # Without one it only looks.
 
     def confirm(self, cursor: str) -> None:
         if self.reader and not self.wanted.session_id:
-            self._send("POST", f"/readers/{quote(self.reader, safe='')}", json={"cursor": cursor})
+            self._send(confirmation(self.reader, cursor))
 
     def image(self, digest: str) -> bytes:
-        return self._send("GET", f"/images/{digest}")
+        return self._send(image_call(digest))
 
-    def read(self, cursor: str | None, finished: bool) -> Page:
+    def read(self, cursor: str | None, finished: bool) -> RawPage:
         query: dict[str, Any] = self.wanted.as_query() | {"cursor": cursor or "", "limit": PAGE_ROWS}
         query |= self.options._asdict() if self.options else {"finished": finished}
         query |= {"reader": self.reader, "ahead": True} if self.reader else {"confirm": False}
-        content = self._send("GET", "/groups" if self.options else "/trajectories", params=query)
+        content = self._send(HttpCall("GET", "/groups" if self.options else "/trajectories", None, query=query))
         try:
-            reply = msgspec.json.decode(content, type=_Reply)
+            page = msgspec.json.decode(content, type=_PageBody)
         except msgspec.DecodeError as error:
-            raise RouterError(f"cannot read trajectories from {self.url}: {error}") from None
-        rows = reply.trajectories + [row for group in reply.groups for row in group.trajectories]
-        return Page(rows, reply.next_cursor, reply.more, reply.skipped)
+            raise RouterError(f"cannot read trajectories from {self.client.url}: {error}") from None
+        rows = page.trajectories + [row for group in page.groups for row in group.trajectories]
+        return RawPage(rows, page.next_cursor, page.more, page.skipped)
 
-    def _send(self, method: str, path: str, **request: Any) -> bytes:
+    def _send(self, call: HttpCall) -> bytes:
         try:
-            response = self.http.request(method, self.url + path, **request)
+            return bytes(self.client.send(call._replace(raw=True)))
         except httpx.HTTPError as error:
-            raise RouterError(f"cannot read from {self.url}: {error}") from None
-        if response.is_error:
-            status = response.status_code
-            raise RouterError(f"{self.url} answered {status}: {message_in(response.content)}", status)
-        return response.content
+            raise RouterError(f"cannot read from {self.client.url}: {error}") from None
+        except RouterError as error:
+            raise RouterError(f"{self.client.url} answered {error.status}: {error}", error.status) from None
 
 
 @contextmanager
 def from_router(
     url: str, key: str | None, wanted: Filter, options: GroupOptions | None = None, reader: str | None = None
-) -> Iterator[Source]:
-    with httpx.Client(headers=key_header(key), timeout=600, trust_env=False) as http:
-        yield _Router(http, url, wanted, options, reader)
+) -> Iterator[RowSource]:
+    with Client(url, api_key=key, timeout=600) as client:
+        yield _RouterSource(client, wanted, options, reader)
 
 
 class _FolderSource:
     def __init__(self, folder: Folder, portal: BlockingPortal, wanted: Filter, options: GroupOptions | None) -> None:
-        self._folder = folder
         self._portal = portal
         self._options = options
-        self._planner = Planner(Stores(self._ask, self._next, self._lowest), wanted, folder.vocabulary, Pacer())
+        queries = folder.queries[0]
+        self._planner = Planner(queries, folder.feed, wanted, portal.call(queries.vocabulary), Pacer())
 
-    async def _ask(self, query: Query) -> list[Found]:
-        return [self._folder.answer(store, query) for store in self._folder.stores]
+    def read(self, cursor: str | None, finished: bool) -> RawPage:
+        page = self._portal.call(self._page, cursor, finished)
+        parts = [page.planned, *(group.members for group in page.groups)]
+        rows = (Raw(row) for planned in parts for row in encoded_rows(planned))
+        return RawPage(rows, str(page.cursor), page.more, page.end()["skipped"])
 
-    async def _next(self, asked: Next) -> Stretch:
-        return self._folder.in_feed(lambda tables: stretch_after(tables, asked))
-
-    async def _lowest(self, rollouts: list[int]) -> dict[int, float]:
-        return self._folder.in_feed(lambda tables: lowest_rewards(tables, rollouts))
-
-    def read(self, cursor: str | None, finished: bool) -> Page:
+    async def _page(self, cursor: str | None, finished: bool) -> Page:
         planner, options = self._planner, self._options
         if finished or options:
             size, train = options.size if options else 0, planner.wanted.train is not False
-            page = pages.Page(place_cursor(self._folder.in_feed(FeedTables.state), cursor, size, train))
-            self._portal.call(Taker(page, planner, options, PAGE_ROWS).fill)
+            page = Page(place_cursor(await planner.feed.current(FeedTables.state), cursor, size, train))
+            await Taker(page, planner, options, PAGE_ROWS).fill()
         else:
-            page = pages.Page(ListCursor.parse(cursor))
-            self._portal.call(planner.list_rows, page, PAGE_ROWS)
-        parts = [page.planned, *(group.members for group in page.groups)]
-        rows = (Raw(row) for planned in parts for row in encoded_rows(planned))
-        return Page(rows, str(page.cursor), page.more, page.end()["skipped"])
+            page = Page(ListCursor.parse(cursor))
+            await planner.list_rows(page, PAGE_ROWS)
+        return page
 
     def confirm(self, cursor: str) -> None:
         """Only a router writes to a folder, so nothing counts as delivered."""
 
     def image(self, digest: str) -> bytes:
-        return self._portal.call(image, self._ask, digest)
+        return self._portal.call(self._planner.queries.image, digest)
 
 
 @contextmanager
-def from_folder(path: Path, wanted: Filter, options: GroupOptions | None = None) -> Iterator[Source]:
+def from_folder(path: Path, wanted: Filter, options: GroupOptions | None = None) -> Iterator[RowSource]:
     # Its loop has a thread of its own, since the caller's thread may be running one, as a notebook's is.
     with ExitStack() as stack, start_blocking_portal() as portal:
         yield _FolderSource(Folder(path, stack), portal, wanted, options)
@@ -148,7 +138,7 @@ def from_folder(path: Path, wanted: Filter, options: GroupOptions | None = None)
 class AllRows:
     """Every row of a source after a cursor. Once they have been read, `cursor` is the one to go on from."""
 
-    def __init__(self, source: Source, cursor: str | None, finished: bool, advance: Callable[[int], object]) -> None:
+    def __init__(self, source: RowSource, cursor: str | None, finished: bool, advance: Callable[[int], object]) -> None:
         self.cursor = cursor
         self.count = 0
         self.skipped: Counter[str] = Counter()

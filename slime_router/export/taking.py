@@ -8,11 +8,9 @@ from slime_router.export.rows import RowMaker
 from slime_router.rollouts.cursors import Cursor
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.groups.advantages import Baseline, advantages
-from slime_router.rollouts.groups.demand import Fate
-from slime_router.rollouts.groups.feed import Next
-from slime_router.rollouts.groups.group import Group, Handout
+from slime_router.rollouts.groups.demand import GroupResult
+from slime_router.rollouts.groups.group import FeedGroup, Handout
 from slime_router.rollouts.model import Rollout, name_of
-from slime_router.rollouts.queries import IdsOfSession, Named
 from slime_router.rollouts.trajectories import TRAINABLE, replies_digest
 
 LEAST_LOOKED_AT = 64  # Rollouts, at a time.
@@ -27,7 +25,7 @@ class GroupOptions(NamedTuple):
 
 
 class Overfull(RouterError):
-    def __init__(self, group: Group, size: int) -> None:
+    def __init__(self, group: FeedGroup, size: int) -> None:
         super().__init__(
             f"the group {group.name!r:.80} has more than its {size} members, so they may be from different steps. "
             "Use each name once, or declare groups with PUT /groups/{id}. If `size` is wrong, give the right one; "
@@ -60,14 +58,14 @@ class Taker:
 
     async def fill(self) -> None:
         """Add all that there is for now, or that fits."""
-        page, stores = self._page, self._planner.stores
+        page, planner = self._page, self._planner
         while True:
             cursor, among = page.cursor, None
             assert isinstance(cursor, Cursor)
             if self._wanted.session_id:
-                among = [one for found in await stores.ask(IdsOfSession(self._wanted.session_id)) for one in found.ids]
+                among = await planner.queries.ids_of(self._wanted.session_id)
             count = min(max(2 * self._limit * max(cursor.size, 1), LEAST_LOOKED_AT), MAX_ROLLOUTS)
-            stretch = await stores.next(Next(cursor, count, among))
+            stretch = await planner.feed.after(cursor, count, among)
             for place, handout in enumerate(stretch.handouts):
                 # A cursor cannot stand among those at one position.
                 is_next_position = not place or handout.position != stretch.handouts[place - 1].position
@@ -114,9 +112,10 @@ class Taker:
         """A batch of the rollouts that come next."""
         wanted = (one for handout in upcoming if not self._passes_over(handout) for one in _rewarded(handout))
         ids = [rollout for rollout in wanted if rollout not in self._asked_for]
-        answers, loaded = await self._planner.load(Named(ids, some=True))
+        batches = await self._planner.queries.named(self._wanted.session_id, ids, self._wanted)
+        loaded = self._planner.unplanned(batches)
         self._loaded |= loaded if self._options else await self._planner.with_lowest_rewards(loaded)
-        self._asked_for.update(ids[: min(found.taken for found in answers)])
+        self._asked_for.update(ids[: min(batch.taken for batch in batches)])
 
     def _take_rollout(self, handout: Handout, loaded: list[Planned]) -> None:
         page = self._page
@@ -151,7 +150,7 @@ class Taker:
         sampled = sum(turn.length for rollout in played for turn in rollout.turns.values())
         is_identical = len(played) > 1 and len(set(map(replies_digest, played))) == 1
         key = 0 if handout.verdict == "late" else group.id
-        self._page.fates.append(Fate(key, handout.position, cause, len(played), sampled, is_identical))
+        self._page.results.append(GroupResult(key, handout.position, cause, len(played), sampled, is_identical))
 
     def _add_group(self, members: list[Planned], size: int, options: GroupOptions) -> str:
         """Returns `taken`, or the cause of skipping it."""
@@ -185,7 +184,7 @@ def _rewarded(handout: Handout) -> list[int]:
     return [member.rollout for member in handout.members if member.result == "rewarded"]
 
 
-def _is_in(group: Group, rollout: Rollout) -> bool:
+def _is_in(group: FeedGroup, rollout: Rollout) -> bool:
     """It can have been moved just as the group became complete."""
     return (name_of(rollout.labels.group_id), rollout.labels.train) == (group.name, group.train)
 

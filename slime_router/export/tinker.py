@@ -7,7 +7,8 @@ from typing import Any
 
 from slime_router.errors import RouterError
 from slime_router.export.images import places_of
-from slime_router.export.rows import Row, require_trainable
+from slime_router.export.whole_rows import require_trainable
+from slime_router.sampling import Json
 
 NO_PLACE_FOR = {
     "top_p_token_ids": "sampling masks",
@@ -17,7 +18,7 @@ NO_PLACE_FOR = {
 IMAGE_FORMATS = {b"\x89PNG": "png", b"\xff\xd8": "jpeg"}
 
 
-def datum(row: Row, images: Sequence[bytes], processor: Any) -> Row:
+def datum(row: Json, images: Sequence[bytes], processor: Any) -> Json:
     """Position `i` of its input predicts `target_tokens[i]`."""
     require_trainable(row)
     for name, what in NO_PLACE_FOR.items():
@@ -36,7 +37,7 @@ def datum(row: Row, images: Sequence[bytes], processor: Any) -> Row:
     }
 
 
-def _chunks(row: Row, images: Sequence[bytes], processor: Any) -> list[Row]:
+def _chunks(row: Json, images: Sequence[bytes], processor: Any) -> list[Json]:
     places = set(places_of(getattr(processor, "image_token_id", None), row) if images else ())
     runs = groupby(enumerate(row["tokens"][:-1]), lambda placed: placed[0] in places)
     pieces = [(is_image, [token for _, token in run]) for is_image, run in runs]
@@ -49,7 +50,7 @@ def _chunks(row: Row, images: Sequence[bytes], processor: Any) -> list[Row]:
     ]
 
 
-def _image_chunk(file: bytes, length: int) -> Row:
+def _image_chunk(file: bytes, length: int) -> Json:
     name = next((name for start, name in IMAGE_FORMATS.items() if file.startswith(start)), None)
     if name is None:
         raise RouterError("a Datum can hold only PNG and JPEG images")

@@ -10,15 +10,17 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 from msgspec import Struct
 
+from slime_router.client.types import RowSpan
 from slime_router.errors import RouterError
-from slime_router.export.rows import Row
-from slime_router.generation import GRAMMARS, LogprobsMode, Sampling
+from slime_router.sampling import GRAMMARS, Json, LogprobsMode, Sampling
 
 WORST = 5
 CONTEXT_TOKENS = 12
 
 
-class _Turn(Struct):
+class _ScoredTurn(Struct):
+    """The fields of a turn that scoring needs. Exports of earlier releases lack some."""
+
     start: int
     end: int
     sampling_params: dict[str, Any]
@@ -27,17 +29,9 @@ class _Turn(Struct):
     images: list[str] | None = None
 
 
-class _Span(Struct):
-    version: str
-    start: int
-    end: int
-    through: str | None = None
-    kv_version: str | None = None
-
-    @property
-    def label(self) -> str:
-        versions = f"{self.version} to {self.through}" if self.through else self.version
-        return f"{versions} on the KV of {self.kv_version}" if self.kv_version else versions
+def _label(span: RowSpan) -> str:
+    versions = f"{span['version']} to {span['through']}" if span.get("through") else span["version"]
+    return f"{versions} on the KV of {span['kv_version']}" if span.get("kv_version") else versions
 
 
 class _Trajectory(Struct):
@@ -45,8 +39,8 @@ class _Trajectory(Struct):
     tokens: list[int]
     loss_mask: list[int]
     rollout_logp: list[float]
-    weight_versions: list[_Span]
-    turns: list[_Turn]
+    weight_versions: list[RowSpan]
+    turns: list[_ScoredTurn]
     top_p_token_ids: list[int] | None = None
     top_p_token_offsets: list[int] | None = None
 
@@ -89,7 +83,7 @@ class Gaps:
 
 
 @dataclass
-class Report:
+class Verification:
     by_version: dict[str, Gaps] = field(default_factory=lambda: defaultdict(Gaps))
     worst: list[Gap] = field(default_factory=list)
     unjudged: Counter[str] = field(default_factory=Counter)  # Turns, by reason.
@@ -112,11 +106,11 @@ class Report:
             self.examples[reason].append(example)
 
 
-def _temperature(turn: _Turn) -> float:
+def _temperature(turn: _ScoredTurn) -> float:
     return Sampling(turn.sampling_params).temperature_in(turn.logprobs_mode)
 
 
-def _reshaping(turn: _Turn, has_masks: bool) -> str | None:
+def _reshaping(turn: _ScoredTurn, has_masks: bool) -> str | None:
     """A parameter that has changed its logprobs in a way that plain scoring does not repeat."""
     sampling = Sampling(turn.sampling_params)
     grammar = next((name for name in GRAMMARS if sampling.values.get(name)), None)
@@ -129,7 +123,7 @@ def _reshaping(turn: _Turn, has_masks: bool) -> str | None:
             return sampling.bias or grammar or (None if has_masks else sampling.truncation)
 
 
-def _obstacle(turn: _Turn, has_masks: bool, scorer: Scorer) -> str | None:
+def _obstacle(turn: _ScoredTurn, has_masks: bool, scorer: Scorer) -> str | None:
     """Why a turn cannot be judged, if it cannot."""
     if turn.images:
         return "it had images"
@@ -142,7 +136,7 @@ def _obstacle(turn: _Turn, has_masks: bool, scorer: Scorer) -> str | None:
     return None
 
 
-def _checked(row: Row, number: int) -> _Trajectory:
+def _checked(row: Json, number: int) -> _Trajectory:
     try:
         found = msgspec.convert(row, _Trajectory)
     except msgspec.ValidationError as error:
@@ -154,18 +148,19 @@ def _checked(row: Row, number: int) -> _Trajectory:
         )
     if found.top_p_token_ids and len(found.top_p_token_offsets or ()) != size + 1:
         raise RouterError(f"row {number} needs one more of top_p_token_offsets than it has tokens")
-    for parts in (found.turns, found.weight_versions):
-        if sum(sum(found.loss_mask[max(part.start, 1) : part.end]) for part in parts) != sum(found.loss_mask):
+    turns = [(turn.start, turn.end) for turn in found.turns]
+    for parts in (turns, [(span["start"], span["end"]) for span in found.weight_versions]):
+        if sum(sum(found.loss_mask[max(start, 1) : end]) for start, end in parts) != sum(found.loss_mask):
             raise RouterError(f"row {number} has a token with mask 1 outside its turns or its version spans")
     return found
 
 
-def verify(rows: Iterable[Row], scorer: Scorer, only_version: str | None = None) -> Report:
-    report = Report()
+def verify(rows: Iterable[Json], scorer: Scorer, only_version: str | None = None) -> Verification:
+    report = Verification()
     for number, row in enumerate(rows, 1):
         trajectory = _checked(row, number)
-        spans = [span for span in trajectory.weight_versions if only_version in (None, span.label)]
-        versions = {at: span.label for span in spans for at in range(span.start, span.end)}
+        spans = [span for span in trajectory.weight_versions if only_version in (None, _label(span))]
+        versions = {at: _label(span) for span in spans for at in range(span["start"], span["end"])}
         judged = _judged_positions(trajectory, versions, scorer, report)
         wanted = [(versions[at], at) for at in judged]
         if not wanted:
@@ -183,7 +178,7 @@ def verify(rows: Iterable[Row], scorer: Scorer, only_version: str | None = None)
 
 
 def _judged_positions(
-    trajectory: _Trajectory, chosen: Container[int], scorer: Scorer, report: Report
+    trajectory: _Trajectory, chosen: Container[int], scorer: Scorer, report: Verification
 ) -> dict[int, Distribution]:
     """The trained positions among those `chosen` that can be judged. The other turns go into the report."""
     judged: dict[int, Distribution] = {}

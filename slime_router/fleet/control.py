@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from slime_router.errors import RouterError, Unreachable
 from slime_router.fleet.worker import Worker
-from slime_router.web.client import Answer
+from slime_router.web.client import HttpAnswer
 
 MAX_NAMED = 32
 MAX_QUOTED = 200
@@ -26,8 +26,8 @@ class WorkerAnswer(NamedTuple):
         return f"{self.worker.url}: {self.status or 'unreachable'} {quoted}"
 
 
-async def fan_out(calls: Iterable[tuple[Worker, Awaitable[Answer]]]) -> list[WorkerAnswer]:
-    async def ask(worker: Worker, call: Awaitable[Answer]) -> WorkerAnswer:
+async def fan_out(calls: Iterable[tuple[Worker, Awaitable[HttpAnswer]]]) -> list[WorkerAnswer]:
+    async def ask(worker: Worker, call: Awaitable[HttpAnswer]) -> WorkerAnswer:
         try:
             return WorkerAnswer(worker, *await call)
         except Unreachable as error:

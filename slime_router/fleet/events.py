@@ -12,7 +12,7 @@ MAX_EVENTS = 500
 Kind = Literal["up", "down", "removed", "stale", "version", "epoch"]
 
 
-class Event(Struct):
+class FleetEvent(Struct):
     time: float
     kind: Kind
     text: str
@@ -21,11 +21,11 @@ class Event(Struct):
 
 class Events:
     def __init__(self) -> None:
-        self.latest: deque[Event] = deque(maxlen=MAX_EVENTS)
-        self.on_change: Callable[[list[Event]], None] | None = None
+        self.latest: deque[FleetEvent] = deque(maxlen=MAX_EVENTS)
+        self.on_change: Callable[[list[FleetEvent]], None] | None = None
 
     def add(self, kind: Kind, text: str) -> None:
         earlier = self.latest[0].earlier + len(self.latest) if self.latest else 0
-        self.latest.append(Event(time.time(), kind, text, earlier))
+        self.latest.append(FleetEvent(time.time(), kind, text, earlier))
         if self.on_change:
             self.on_change(list(self.latest))

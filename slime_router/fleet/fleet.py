@@ -157,7 +157,7 @@ class Fleet:
 
     async def lost(self, worker: Worker) -> None:
         """A generation broke off. Had the worker restarted, the newest attempts could have reached its new process."""
-        _recall(worker, since=time.monotonic() - NOTICE_SECONDS)
+        _resend_attempts(worker, since=time.monotonic() - NOTICE_SECONDS)
         await self.suspect(worker)
 
     async def _watch(self) -> None:
@@ -176,7 +176,7 @@ class Fleet:
         await self.check(self.live())
         kept_its_weights = version == worker.version
         if version and self.versions.rank(version) < self.versions.rank(worker.version):
-            _recall(worker)
+            _resend_attempts(worker)
         worker.version = version or worker.version
         worker.version_at = time.monotonic()
         behind = [one for one in self.live() if self.versions.rank(one.version) < self.versions.rank(worker.version)]
@@ -211,7 +211,7 @@ class Fleet:
         worker.version_at = time.monotonic()
         if went_back:
             worker.caught_up = False
-            _recall(worker)
+            _resend_attempts(worker)
         self._settle_version()
         if worker in self._checks and version != worker.reported_version:
             # A check counts only if its answer changes, so it must see this version to see the worker go back from it.
@@ -237,9 +237,9 @@ class Fleet:
         """Note what fleet control has done at these workers. `began` is the Unix time at which it was sent."""
         workers = [worker for address, worker in self.workers.items() if address in addresses]
         for worker in workers:
-            before = worker.engine.kept()
+            before = worker.engine.proxied_state()
             worker.engine.follow(control)
-            after = worker.engine.kept()
+            after = worker.engine.proxied_state()
             if before and after and after.version and not before.paused:
                 self.versions.note_told_late(before.version or DEFAULT, after.version)
             if orders.empties_cache(control):
@@ -290,9 +290,9 @@ class Fleet:
             self.events.add("stale", f"Worker {worker.url} {why}.")
 
 
-def _recall(worker: Worker, since: float = -math.inf) -> None:
+def _resend_attempts(worker: Worker, since: float = -math.inf) -> None:
     """These attempts may have begun on older weights than we thought, which a reply without spans would hide."""
     if not worker.gives_spans:
         for attempt in list(worker.attempts.values()):
             if attempt.began > since:
-                attempt.recall()
+                attempt.resend()

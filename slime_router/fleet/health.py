@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 PAUSE_PROBE_SECONDS = 1.0
 
 
-class Listener(Protocol):
+class HealthObserver(Protocol):
     admit: Callable[[Worker], Awaitable[None]]
 
     async def joined(self, worker: Worker, version: str | None) -> None: ...
@@ -32,7 +32,7 @@ class Listener(Protocol):
 
 
 class HealthCheck:
-    def __init__(self, worker: Worker, config: Config, network: Network, fleet: Listener) -> None:
+    def __init__(self, worker: Worker, config: Config, network: Network, fleet: HealthObserver) -> None:
         self._worker = worker
         self._config = config
         self._network = network
@@ -76,7 +76,7 @@ class HealthCheck:
             logger.warning("worker %s is not checked this time: %s", worker.url, error)
             return
         finally:
-            worker.registration.kept = None  # A worker that was out of sight may have restarted.
+            worker.registration.proxied_state = None  # A worker that was out of sight may have restarted.
         if not worker.alive:
             await self._fleet.joined(worker, status.version)
         elif status.version is not None and (status.version != worker.reported_version or worker.failures):
@@ -109,8 +109,8 @@ class HealthCheck:
         worker, registration = self._worker, self._worker.registration
         engine = await engines.detect(worker.address, self._network, registration.engine)
         engine.declared_bootstrap_port = registration.bootstrap_port
-        if registration.kept:
-            engine.take_over(registration.kept)
+        if registration.proxied_state:
+            engine.take_over(registration.proxied_state)
         previous, worker.engine = worker.engine, engine
         engine.config = previous.config
         await previous.close()

@@ -9,13 +9,13 @@ from cachetools import FIFOCache
 
 from slime_router.generation import PROBE_PREFIX, RID_LENGTH, RID_PREFIX
 
-MAX_SPOILED = 8192
+MAX_RETIRED = 8192
 
 
 class Rids:
     def __init__(self) -> None:
         self._in_flight: list[str] = []  # Sorted.
-        self._spoiled: FIFOCache[str, None] = FIFOCache(MAX_SPOILED)
+        self._retired: FIFOCache[str, None] = FIFOCache(MAX_RETIRED)
 
     def add(self, rid: str) -> None:
         insort(self._in_flight, rid)
@@ -23,13 +23,13 @@ class Rids:
     def remove(self, rid: str) -> None:
         del self._in_flight[bisect_left(self._in_flight, rid)]
 
-    def spoil(self, rid: str) -> None:
+    def retire(self, rid: str) -> None:
         """The worker may still hold state under this rid, so no later request may have it."""
-        self._spoiled[rid] = None
+        self._retired[rid] = None
 
     def allow(self, rid: str) -> bool:
         could_begin_ours = rid.startswith(RID_PREFIX) and len(rid) < RID_LENGTH
-        if could_begin_ours or rid in self._spoiled or _overlap(rid, PROBE_PREFIX):
+        if could_begin_ours or rid in self._retired or _overlap(rid, PROBE_PREFIX):
             return False
         place = bisect_left(self._in_flight, rid)
         return not any(_overlap(rid, other) for other in self._in_flight[max(place - 1, 0) : place + 1])

@@ -194,8 +194,8 @@ class Scheduler:
         del self._line[bisect_left(self._line, lease.order, key=_order)]
         waited = time.monotonic() - lease.waiting_since
         if waited > TICK_SECONDS / 10:
-            self._stats["admission_waits"] += 1
-            self._stats["admission_wait_ms"] += round(1000 * waited)
+            self._stats["admission_waits"].inc()
+            self._stats["admission_wait_ms"].inc(round(1000 * waited))
         assert lease.news is not None
         lease.news.set_result(None)
 

@@ -13,7 +13,7 @@ from slime_router.engines.base import Control
 from slime_router.errors import RouterError
 from slime_router.fleet.control import fan_out, require_all
 from slime_router.fleet.worker import Worker
-from slime_router.generation import Json
+from slime_router.sampling import Json
 from slime_router.versions import DEFAULT
 from slime_router.web.json_body import convert, decode_json, decode_reply
 

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+import msgspec
 from msgspec import Struct
 
-from slime_router.engines.base import Engine, Kept, Load, Role, RuntimeConfig
+from slime_router.engines.base import Engine, Load, ProxiedState, Role, RuntimeConfig
 from slime_router.fleet.rids import Rids
 from slime_router.versions import DEFAULT
 
@@ -28,7 +29,8 @@ class Registration(Struct):
     bootstrap_port: int | None = None
     remembered: bool = False  # It came through a route, and so is kept in the store.
     engine: str | None = None  # None to detect it.
-    kept: Kept | None = None  # From another shard or from the store, until the worker has joined.
+    # From another shard or from the store, until the worker has joined.
+    proxied_state: ProxiedState | None = msgspec.field(default=None, name="kept")
     frozen_model: str | None = None
     hf_checkpoint: str | None = None  # That model's tokenizer, if its workers do not name one that the router can load.
 
@@ -39,7 +41,7 @@ def registration_of(flag: str) -> Registration:
     return Registration(url.strip(), frozen_model=name.strip() or None)
 
 
-class Running(Protocol):
+class RunningAttempt(Protocol):
     """An attempt on a worker."""
 
     began: float
@@ -50,7 +52,7 @@ class Running(Protocol):
     def end(self, why: str) -> None:
         """Stop waiting for it."""
 
-    def recall(self) -> None:
+    def resend(self) -> None:
         """Have it sent again, which is no failure of its own."""
 
 
@@ -111,7 +113,7 @@ class Worker:
     wants_media_as_text: bool = False
     gives_spans: bool = False  # Its last reply said which tokens had which version.
 
-    attempts: dict[str, Running] = field(default_factory=dict)  # By rid.
+    attempts: dict[str, RunningAttempt] = field(default_factory=dict)  # By rid.
     by_rank: Counter[int | None] = field(default_factory=Counter)
     elsewhere: int = 0  # In flight from other shards.
     reported_load: Load | None = None
@@ -162,7 +164,7 @@ class Worker:
     def load(self) -> int:
         return len(self.attempts) + self._other_requests + self.elsewhere
 
-    def begin(self, rid: str, attempt: Running, rank: int | None) -> None:
+    def begin(self, rid: str, attempt: RunningAttempt, rank: int | None) -> None:
         self.attempts[rid] = attempt
         self.rids.add(rid)
         self.by_rank[rank] += 1

@@ -16,7 +16,8 @@ from slime_router.generate.gather import Gatherer
 from slime_router.generate.output import Output
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import Chunk, Finish, GenerationRequest, Relay, WorkerRequest, new_rid
+from slime_router.generation import GenerationRequest, WorkerRequest, new_rid
+from slime_router.reply import Chunk, Finish, Relay
 from slime_router.versions import DEFAULT
 
 # Reading a prompt token takes about this share of the time that sampling one does.
@@ -25,7 +26,7 @@ PREFILL_COST = 0.02
 ABORT_AS_ERROR = "Aborted by AbortReq"
 
 
-class Client(NamedTuple):
+class StreamTarget(NamedTuple):
     """Where a stream goes."""
 
     send: Callable[[Output], Awaitable[None]]  # Gets the output whenever that has grown. The last has a `finish`.
@@ -64,8 +65,8 @@ class Attempt:
         self.version = worker.version
         may_end_unlabelled = request.stream and not worker.engine.streams_versions
         self.watches_version = request.on_abort in ("auto", "update") or may_end_unlabelled
-        self.is_running = self.was_aborted = self.recalled = False
-        self.may_be_recalled = True
+        self.is_running = self.was_aborted = self.must_resend = False
+        self.may_be_resent = True
         self.blamed = worker  # If it fails.
         self._adapter_load = versions.adapters.load_of(request.adapter)
         self._salt = ""
@@ -78,7 +79,7 @@ class Attempt:
         self._deadline: asyncio.Timeout | None = None
         self._why_ended = ""
 
-    async def run(self, prompt: Prompt, output: Output, media: MediaFindings, client: Client | None) -> None:
+    async def run(self, prompt: Prompt, output: Output, media: MediaFindings, client: StreamTarget | None) -> None:
         """Add what the worker samples to `output`, which keeps it even if this raises.
 
         Any failure comes out as `Unreachable` or a `RouterError`.
@@ -110,7 +111,9 @@ class Attempt:
             raise Unreachable("its stream ended early")
         self._learn(output, media, gatherer.count)
 
-    def _request(self, prompt: Prompt, output: Output, media: MediaFindings, client: Client | None) -> WorkerRequest:
+    def _request(
+        self, prompt: Prompt, output: Output, media: MediaFindings, client: StreamTarget | None
+    ) -> WorkerRequest:
         request, worker = output.request, self.route.worker
         length = output.prompt_length + len(output.ids)
         sampling = request.sampling.after(len(output.ids)) if output.ids else request.sampling
@@ -144,7 +147,7 @@ class Attempt:
             relay=Relay(client.relay) if client and client.relay and not must_be_read else None,
         )
 
-    async def _read(self, request: WorkerRequest, gatherer: Gatherer, client: Client | None) -> None:
+    async def _read(self, request: WorkerRequest, gatherer: Gatherer, client: StreamTarget | None) -> None:
         route, output = self.route, gatherer.output
         chunks = route.worker.engine.generate(request, route.prefill.engine if route.prefill else None)
         try:
@@ -167,7 +170,7 @@ class Attempt:
         self._finished, self.was_aborted = True, output.finish_type == "abort"
         worker.gives_spans = chunk.spans is not None
         if chunk.finish and chunk.finish.keeps_state:
-            worker.rids.spoil(self.rid)
+            worker.rids.retire(self.rid)
 
     def _handle(self, error: Exception, gatherer: Gatherer) -> None:
         """Raises it as `run` promises, unless the attempt has its finish all the same."""
@@ -198,7 +201,7 @@ class Attempt:
         for worker in self.route.workers:
             worker.end(self.rid, self.route.rank)
             if not self._finished:
-                worker.rids.spoil(self.rid)
+                worker.rids.retire(self.rid)
         if not self._finished:
             self.abort_soon()
 
@@ -230,9 +233,9 @@ class Attempt:
             self._why_ended = why
             self._deadline.reschedule(0)
 
-    def recall(self) -> None:
-        if self.may_be_recalled:
-            self.recalled = True
+    def resend(self) -> None:
+        if self.may_be_resent:
+            self.must_resend = True
             self.end("the worker may have restarted")
 
     def abort_soon(self) -> None:

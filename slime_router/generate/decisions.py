@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from slime_router.generation import AbortMode
+from slime_router.config import OnAbort
 
 BACK_OFF_SECONDS = 0.05
 MAX_BACK_OFF_SECONDS = 1.0
@@ -34,7 +34,7 @@ class Cause(Enum):
 class Progress(NamedTuple):
     """A generation, when one of its attempts has ended early."""
 
-    mode: AbortMode
+    mode: OnAbort
     has_tokens: bool = True
     is_complete: bool = False
     has_one_version: bool = True
@@ -99,7 +99,7 @@ def explains_abort(news: WorkerNews, aborted_at: float, *, began_paused: bool) -
     return news.version_at > aborted_at - UPDATE_EXPLAINS_SECONDS
 
 
-class Tally(NamedTuple):
+class AbortCount(NamedTuple):
     """What became of the requests that one worker was running when the first of them was aborted."""
 
     aborted: int
@@ -111,7 +111,7 @@ class Tally(NamedTuple):
         return not self.going_on and self.unclear < self.aborted
 
 
-def cause_among(own: Tally, others: Iterable[Tally]) -> Cause:
+def cause_among(own: AbortCount, others: Iterable[AbortCount]) -> Cause:
     """For an abort that no update explains, given the tally of its own worker and those of the others."""
     if not own.all_aborted:
         return Cause.ALONE

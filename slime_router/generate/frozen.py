@@ -12,7 +12,7 @@ from radix.pending import PendingTurn
 from radix.spelling import spell_packed
 from slime_router.config import Config
 from slime_router.errors import RouterError
-from slime_router.fleet.events import Event
+from slime_router.fleet.events import FleetEvent
 from slime_router.fleet.policy import Place
 from slime_router.fleet.worker import Registration
 from slime_router.generate.loop import Generation
@@ -20,17 +20,18 @@ from slime_router.generate.matching import EMPTY_PROMPT
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ModelFiles, ServedModel
 from slime_router.generate.workers_parser import parse_on_worker
-from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, Json, TextPrompt
+from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, TextPrompt
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.turns import Turns
+from slime_router.sampling import Json
+from slime_router.stats import FROZEN_COUNTERS
 from slime_router.text.conversation import Conversation
 from slime_router.text.ids import parse_many_ids
 
 MAX_MODELS = 64
 MAX_REMEMBERED_SESSIONS = 65_536
-COUNTED = ("requests", "prompt_tokens", "cached_tokens", "sampled_tokens")
 
 
 class FrozenModel:
@@ -63,18 +64,19 @@ class FrozenModel:
         if output.parser and output.parser.needs_worker:
             await parse_on_worker(self.served.fleet, output)
         counts = 1, output.prompt_tokens or output.prompt_length, output.cached_tokens or 0, len(output.ids)
-        self.served.stats.update(dict(zip(COUNTED, counts, strict=True)))
+        for name, count in zip(FROZEN_COUNTERS, counts, strict=True):
+            self._rollouts.stats[f"frozen_{name}"].labels(self.name).inc(count)
         output.rollout = episode.id if episode else 0
-        if episode and episode.setback != "overflow":
+        if episode and episode.last_error != "overflow":
             was_let_down = output.finish_type == "abort" and not generation.client_left
-            await self._turns.note_setback(episode, "infrastructure" if was_let_down else "")
+            await self._turns.note_error(episode, "infrastructure" if was_let_down else "")
 
     async def note_error(self, prompt: Prompt, error: RouterError) -> None:
         await self._note(prompt.episode, error)
 
     async def _note(self, episode: Rollout | None, error: RouterError) -> None:
         if episode and error.status >= 500:
-            await self._turns.note_setback(episode, "infrastructure")
+            await self._turns.note_error(episode, "infrastructure")
 
     async def conversation(self, request: GenerationRequest) -> Conversation:
         assert isinstance(request.prompt, ChatPrompt)
@@ -117,7 +119,7 @@ class FrozenModel:
         )
 
     def report(self) -> Json:
-        return {name: self.served.stats[name] for name in COUNTED}
+        return {name: self._rollouts.stats.value(f"frozen_{name}", self.name) for name in FROZEN_COUNTERS}
 
 
 class Models:
@@ -145,7 +147,7 @@ class Models:
     def named(self, model: str) -> ServedModel:
         return self.frozen[model].served if model in self.frozen else self.policy
 
-    def _pass_on(self, events: list[Event]) -> None:
+    def _pass_on(self, events: list[FleetEvent]) -> None:
         """What happens to a frozen model's workers is among the run's events."""
         if events[-1].kind not in ("version", "epoch"):
             self.policy.fleet.events.add(events[-1].kind, events[-1].text)

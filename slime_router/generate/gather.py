@@ -5,7 +5,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from slime_router.generate.output import MaskedSpan, Output, Sent
-from slime_router.generation import Chunk, Column, Finish, Original, VersionSpan, WorkerRequest
+from slime_router.generation import WorkerRequest
+from slime_router.reply import Chunk, Column, Finish, RawReply, VersionSpan
 from slime_router.versions import Versions
 
 
@@ -30,7 +31,7 @@ class Gatherer:
         self.count = 0
         self._sightings: list[VersionSpan] = []  # What the chunks' own versions prove.
         self._last: Chunk | None = None
-        self._original: Original | None = None
+        self._raw_reply: RawReply | None = None
         self._text_before = len(output.decoded) if self._base else 0
 
     def add(self, chunk: Chunk) -> None:
@@ -63,7 +64,7 @@ class Gatherer:
     def _finish(self, chunk: Chunk) -> Finish | None:
         """Not every engine names the end token that it stopped at."""
         output = self.output
-        is_unnamed = chunk.original is None and chunk.finish == Finish("stop")
+        is_unnamed = chunk.raw_reply is None and chunk.finish == Finish("stop")
         if is_unnamed and self.count and output.request.sampling.stops_at(output.ids[-1], output.model.stop_ids):
             return Finish("stop", output.ids[-1])
         return chunk.finish
@@ -119,19 +120,19 @@ class Gatherer:
 
     def _note_original(self, chunk: Chunk) -> None:
         """The one rule for passing bytes straight through: both edges speak one dialect, and it is a single attempt."""
-        output, original = self.output, chunk.original
+        output, raw_reply = self.output, chunk.raw_reply
         output.verbatim = None
         output.workers_text = None
         if not self._base and not self._request.stream:
             output.workers_text = chunk.text
-        if original is None:
+        if raw_reply is None:
             return
-        if self._original is not None:
-            output.originals.pop()
-        output.originals.append(original)
-        self._original = original
-        if not self._base and original.forwardable and original.dialect == output.request.dialect:
-            output.verbatim = original.body
+        if self._raw_reply is not None:
+            output.raw_replies.pop()
+        output.raw_replies.append(raw_reply)
+        self._raw_reply = raw_reply
+        if not self._base and raw_reply.forwardable and raw_reply.dialect == output.request.dialect:
+            output.verbatim = raw_reply.body
             output.verbatim_chars += len(chunk.text or "")
 
     def close(self) -> None:

@@ -12,12 +12,13 @@ from slime_router.fleet.routes import Route
 from slime_router.fleet.scheduler import Lease
 from slime_router.fleet.worker import Worker
 from slime_router.generate import decisions
-from slime_router.generate.attempt import Attempt, Client, MediaFindings
+from slime_router.generate.attempt import Attempt, MediaFindings, StreamTarget
 from slime_router.generate.decisions import Cause, Next, Progress
 from slime_router.generate.output import Output
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import Finish, GenerationRequest
+from slime_router.generation import GenerationRequest
+from slime_router.reply import Finish
 from slime_router.rollouts.cache import Pins
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ NOT_A_WORKERS_STATUSES = (401, 403, 404, 405)
 LAST_TOKENS_SECONDS = 2
 
 
-class Model(Protocol):
+class TurnHandler(Protocol):
     """The policy, or a frozen model."""
 
     served: ServedModel
@@ -44,7 +45,7 @@ class Generation:
     output: Output  # as is this.
 
     def __init__(
-        self, request: GenerationRequest, model: Model, in_flight: "InFlight", client: Client | None = None
+        self, request: GenerationRequest, model: TurnHandler, in_flight: "InFlight", client: StreamTarget | None = None
     ) -> None:
         """`client` gets the output as it grows."""
         self.request = request  # Once it is matched, with all that its session and its chat imply.
@@ -71,7 +72,7 @@ class Generation:
         self._aborted_under: str | None = None
         self._was_aborted_alone = False
         self._was_interrupted = False  # Its last attempt met an abort or a pause, so an update may be under way.
-        self._recalls = 0
+        self._resends = 0
         self._fruitless = 0  # Attempts in a row that made no progress.
 
     async def run(self, pins: Pins) -> None:
@@ -101,7 +102,7 @@ class Generation:
                 step = await self._attempt_on(route, lease) if route else Next.RETURN
             except RouterError as error:
                 if not (self.output.ids and self.request.takes_aborts):
-                    self._served.stats["tokens_left_out.gave_up"] += len(self.output.ids)
+                    self._served.stats["tokens_left_out"].labels("gave_up").inc(len(self.output.ids))
                     raise
                 logger.warning("rid=%s: returning a partial reply as an abort: %s", self.request.rid, error)
                 step = Next.RETURN
@@ -203,7 +204,7 @@ class Generation:
             # The worker would add its own defaults, and the turn must say how it was sampled.
             self.output = self.prompt.new_output(worker.config.preferred_sampling_params)
         attempt = self.attempt = Attempt(served, route, lease, self.output.request, self._used)
-        attempt.may_be_recalled = self._recalls < served.fleet.config.max_attempts
+        attempt.may_be_resent = self._resends < served.fleet.config.max_attempts
         self.route = route
         self._used.update(route.workers)
         try:
@@ -227,7 +228,7 @@ class Generation:
 
     async def _require_current_weights(self, attempt: Attempt) -> None:
         """A worker that restarted with old weights between two checks is caught by the version in its reply."""
-        if attempt.recalled and not self.streams:  # Its reply was quicker.
+        if attempt.must_resend and not self.streams:  # Its reply was quicker.
             problem = "the worker may have restarted"
         elif await attempt.has_gone_back(self.output.version) and not self.streams:
             problem = f"it has gone back to version {self.output.version}"
@@ -238,7 +239,7 @@ class Generation:
 
     async def _after_abort(self, attempt: Attempt, had: int) -> Next:
         served, progress = self._served, self._progress()
-        served.stats["aborts"] += 1
+        served.stats["aborts"].inc()
         self._was_interrupted = True
         if progress.is_stopped or progress.is_suspended:  # The router asked for it.
             return decisions.after_abort(progress, aborts_left=0)
@@ -280,8 +281,8 @@ class Generation:
                 raise error  # It is the request's own, and its answer.
         if self.stopped:
             return Next.RETURN
-        if attempt.recalled:
-            self._recalls += 1
+        if attempt.must_resend:
+            self._resends += 1
         else:
             await self._blame(worker, error, had)
         step = self._counted(decisions.after_failure(self._progress())) if len(self.output.ids) > had else Next.RESUME
@@ -293,7 +294,7 @@ class Generation:
     async def _blame(self, worker: Worker, error: Unreachable | WorkerError, had: int) -> None:
         request, fleet = self.request, self._served.fleet
         logger.warning("rid=%s session=%r: worker %s failed: %s", request.rid, request.session, worker.url, error)
-        self._served.stats["worker_failures"] += 1
+        self._served.stats["worker_failures"].inc()
         self._note_progress(worker not in self._failed_on)
         self._failed_on.append(worker)
         if isinstance(error, Unreachable):
@@ -323,7 +324,7 @@ class Generation:
 
     def _counted(self, step: Next) -> Next:
         """For a step that follows an attempt which had sampled, or was aborted."""
-        self._served.stats["resumes"] += step is Next.RESUME
+        self._served.stats["resumes"].inc(step is Next.RESUME)
         return step
 
     def _take_step(self, step: Next) -> None:
@@ -337,7 +338,8 @@ class Generation:
                 self._restart()
 
     def _restart(self) -> None:
-        self._served.stats.update({"restarts": 1, "tokens_left_out.restarted": len(self.output.ids)})
+        self._served.stats["restarts"].inc()
+        self._served.stats["tokens_left_out"].labels("restarted").inc(len(self.output.ids))
         self.output = self.prompt.new_output()
 
     # What the rest of the router does to it.

@@ -160,7 +160,7 @@ class Matching:
     async def _from_chat(self) -> Prompt:
         conversation = await conversation_of(self._request, self._served, self._rollouts, self.rollout)
         if not self._request.session:
-            await self._rollouts.finder.recall(conversation.possible_tags, self._pins)
+            await self._rollouts.finder.pin_tagged(conversation.possible_tags, self._pins)
         composed = conversation.compose()
         self._request = conversation.resolved(self._request)
         if composed.expected_tree:

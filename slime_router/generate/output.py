@@ -5,18 +5,9 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from slime_router.generation import (
-    TOP_P,
-    Column,
-    Finish,
-    GenerationRequest,
-    Json,
-    LogprobsMode,
-    Original,
-    Parsed,
-    Score,
-    VersionSpan,
-)
+from slime_router.generation import GenerationRequest
+from slime_router.reply import TOP_P, Column, Finish, Parsed, RawReply, Score, VersionSpan
+from slime_router.sampling import Json, LogprobsMode
 from slime_router.text.model import Model
 from slime_router.text.parser import ReplyParser
 from slime_router.text.reply_text import FoundStop, ReplyText
@@ -78,7 +69,7 @@ class Output:
         self.experts_top_k = model.experts_top_k
         self.experts_end = 0  # The position up to which `experts` has rows.
 
-        self.originals: list[Original] = []  # The last of each attempt.
+        self.raw_replies: list[RawReply] = []  # The last of each attempt.
         self.verbatim: bytes | None = None  # The worker's latest bytes, while they can go to the client as they are.
         self.verbatim_chars = 0  # How much text those have held, if they are increments.
         self.relayed = Sent()  # What the client got straight from the worker.

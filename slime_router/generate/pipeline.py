@@ -7,9 +7,9 @@ from msgspec import structs
 
 from slime_router.config import Config
 from slime_router.errors import RouterError
-from slime_router.generate.attempt import Client
+from slime_router.generate.attempt import StreamTarget
 from slime_router.generate.frozen import Models
-from slime_router.generate.loop import Generation, InFlight, Model
+from slime_router.generate.loop import Generation, InFlight, TurnHandler
 from slime_router.generate.policy import Policy
 from slime_router.generate.served_model import ServedModel
 from slime_router.generate.teaching import Teaching
@@ -51,7 +51,7 @@ class Pipeline:
         return min(self.config.max_in_flight, files.most_generations())
 
     async def admit(
-        self, requests: Sequence[GenerationRequest], n: int, client_for: Callable[[int], Client] | None
+        self, requests: Sequence[GenerationRequest], n: int, client_for: Callable[[int], StreamTarget] | None
     ) -> list[Generation]:
         """A generation for each of `n` choices of each request. They count as in flight until `run` has ended."""
         if len(self.in_flight) + len(requests) * n > self.max_in_flight:
@@ -68,16 +68,16 @@ class Pipeline:
 
     async def _refuse(self, session: str) -> None:
         """An agent that gives up after this refusal is not at fault, so its episode is told."""
-        self.stats["refused_for_load"] += 1
+        self.stats["refused_for_load"].inc()
         if session:
             async with self._rollouts.hold(session) as rollout:
                 if rollout:
-                    await self.turns.note_setback(rollout, "infrastructure")
+                    await self.turns.note_error(rollout, "infrastructure")
         limit = self.max_in_flight
         bound = "--max-in-flight" if limit == self.config.max_in_flight else "the limit on open files, `ulimit -Hn`"
         raise RouterError(f"over {limit} generations would be in flight ({bound})", 429)
 
-    def _model_for(self, request: GenerationRequest) -> Model:
+    def _model_for(self, request: GenerationRequest) -> TurnHandler:
         return self.models.frozen.get(request.caller.model) or self.policy
 
     async def run(self, generations: list[Generation], n: int) -> None:

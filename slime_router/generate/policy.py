@@ -55,24 +55,24 @@ class Policy:
         return replace(prompt, request=request, rollout=rollout, episode=rollout, pending=pending)
 
     def _count_prompt(self, prompt: Prompt, reused: int) -> None:
-        self._stats["requests"] += 1
-        self._stats["request_hits"] += bool(reused)
-        self._stats["prompt_tokens"] += prompt.pending.length
-        self._stats["reused_tokens"] += reused
+        self._stats["requests"].inc()
+        self._stats["request_hits"].inc(bool(reused))
+        self._stats["prompt_tokens"].inc(prompt.pending.length)
+        self._stats["reused_tokens"].inc(reused)
         self.served.scheduler.turn_stats.note_turn(prompt.gap)
 
     async def record(self, generation: Generation) -> None:
         output, prompt = generation.output, generation.prompt
         self._count_reply(generation)
         if generation.client_left:
-            self._stats["disconnects"] += 1
+            self._stats["disconnects"].inc()
             # A streaming trainer aborts by leaving, and sends what it has received as its next prompt.
             if not generation.streams:
                 return
         elif output.finish_type == "abort":
-            self._stats["aborts_returned"] += 1
+            self._stats["aborts_returned"].inc()
             if not output.ids:
-                await self._turns.note_setback(prompt.rollout, "infrastructure")
+                await self._turns.note_error(prompt.rollout, "infrastructure")
         if output.parser and output.parser.needs_worker:
             await parse_on_worker(self.served.fleet, output)
         await self.served.fleet.network.pacer.go_on(len(prompt.pending.context))
@@ -96,13 +96,13 @@ class Policy:
         if output.finish_type == "abort":
             scheduler.note_cut_short()
         if output.left_out:
-            self._stats["tokens_left_out.placeholder"] += output.left_out
+            self._stats["tokens_left_out"].labels("placeholder").inc(output.left_out)
         if route is not None and output.cached_tokens is not None and output.prompt_tokens:
             worker = route.prefill or route.worker
             worker.prompt_tokens += output.prompt_tokens
             worker.cached_tokens += output.cached_tokens
-            self._stats["worker_prompt_tokens"] += output.prompt_tokens
-            self._stats["worker_cached_tokens"] += output.cached_tokens
+            self._stats["worker_prompt_tokens"].inc(output.prompt_tokens)
+            self._stats["worker_cached_tokens"].inc(output.cached_tokens)
 
     async def note_error(self, prompt: Prompt, error: RouterError) -> None:
         if not prompt.request.is_scoring:
@@ -113,6 +113,6 @@ class Policy:
             if continued and isinstance(error, PromptTooLong | WorkerError) and error.status == 400:
                 await self._turns.flag(continued, "continuation_refused")
             if rollout and is_overflow(error):
-                await self._turns.note_setback(rollout, "overflow")
+                await self._turns.note_error(rollout, "overflow")
             elif rollout and error.status >= 500:
-                await self._turns.note_setback(rollout, "infrastructure")
+                await self._turns.note_error(rollout, "infrastructure")

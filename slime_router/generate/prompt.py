@@ -15,8 +15,9 @@ from slime_router.fleet.routes import Affinity, Route
 from slime_router.fleet.scheduler import Lease
 from slime_router.fleet.worker import Worker
 from slime_router.generate.output import Output
-from slime_router.generation import GenerationRequest, Json
+from slime_router.generation import GenerationRequest
 from slime_router.rollouts.model import Rollout
+from slime_router.sampling import Json
 from slime_router.text.conversation import Conversation
 from slime_router.text.ids import parse_ids
 from slime_router.text.model import Model

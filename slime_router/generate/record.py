@@ -12,18 +12,20 @@ from radix.forest import NewTurn
 from radix.pending import PendingTurn
 from radix.spelling import Alignment, spell_ids
 from radix.trajectory import flatten, unexpanded_ids
-from radix.turn import Column, Span, Turn, pack_ids, pack_logprobs, unpack_ids
+from radix.turn import PackedColumn, Span, Turn, pack_ids, pack_logprobs, unpack_ids
 from slime_router.generate.loop import Generation
 from slime_router.generate.matching import search_for
 from slime_router.generate.output import MaskedSpan, Output
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, GenerationRequest, LogprobsMode
+from slime_router.generation import GenerationRequest
+from slime_router.reply import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout, State
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.training import constraint_on
 from slime_router.rollouts.turns import Begun, Turns
+from slime_router.sampling import LogprobsMode
 from slime_router.text.ids import parse_ids
 
 logger = logging.getLogger(__name__)
@@ -47,15 +49,15 @@ class Recorder:
         """The rollout that is to get a generation's turn, and where in it. None if there is no turn to record."""
         output, request, prompt = generation.output, generation.request, generation.prompt
         if request.is_scoring:
-            self._stats["unrecorded.scoring"] += 1
+            self._stats["unrecorded"].labels("scoring").inc()
         elif not output.ids:
-            self._stats["unrecorded.no_tokens"] += 1
+            self._stats["unrecorded"].labels("no_tokens").inc()
         elif not request.media:
             return prompt.rollout, prompt.pending
         elif output.prompt_ids:
             return self._as_processed(prompt, output.prompt_ids, pins)
         else:
-            self._stats["unrecorded.no_prompt_ids"] += 1
+            self._stats["unrecorded"].labels("no_prompt_ids").inc()
             logger.warning("rid=%s: not recorded: the worker did not return the prompt's ids", request.rid)
         return None
 
@@ -136,7 +138,7 @@ class Recorder:
         for cause, start, end in spans:
             for index in range(start, min(end, len(logprobs))):
                 if not math.isnan(logprobs[index]):
-                    self._stats[f"tokens_masked.{cause}"] += 1
+                    self._stats["tokens_masked"].labels(cause).inc()
                     logprobs[index] = math.nan
         causes = ", ".join(sorted({span.cause for span in spans}))
         logger.warning("rid=%s session=%r: sampled tokens are masked: %s", request.rid, request.session, causes)
@@ -151,9 +153,9 @@ class Recorder:
                 Span(span.version, epoch, span.start, span.end, span.through, span.kv_version, output.adapter_load)
             )
             if span.kv_version:
-                self._stats["tokens_on_old_kv"] += span.end - span.start
+                self._stats["tokens_on_old_kv"].inc(span.end - span.start)
             if span.through:
-                self._stats["tokens_in_version_ranges"] += span.end - span.start
+                self._stats["tokens_in_version_ranges"].inc(span.end - span.start)
         return tuple(spans)
 
     def _align(self, output: Output, sound: int) -> Alignment:
@@ -163,7 +165,7 @@ class Recorder:
         hides_specials = output.request.sampling.hides_specials
         alignment = vocabulary.align(ids, text, hides_specials) or vocabulary.align(ids, text, not hides_specials)
         if alignment is None:
-            self._stats["text_mismatches"] += 1
+            self._stats["text_mismatches"].inc()
             ends_in_stop_token = isinstance(output.finish.matched, int)
             count = min(len(ids) - int(ends_in_stop_token), sound)
             return vocabulary.align_first(ids, count, hides_specials, strips_space=False)
@@ -207,19 +209,19 @@ class Recorder:
     def count(self, turn: Turn, pending: PendingTurn, rollout: Rollout) -> None:
         """For a turn that has been stored."""
         stats = self._stats
-        stats["turns"] += 1
-        stats["sampled_tokens"] += turn.length
+        stats["turns"].inc()
+        stats["sampled_tokens"].inc(turn.length)
         if turn.flags and (constraint := constraint_on(turn, rollout)):
-            stats[f"tokens_masked.{constraint}"] += turn.length
+            stats["tokens_masked"].labels(constraint).inc(turn.length)
         if pending.fork:
-            stats[f"forks.{pending.fork}"] += 1
+            stats["forks"].labels(pending.fork).inc()
         if pending.parent is None:
             return
         left_out = pending.parent.turn.length - pending.kept
         if pending.link == "whole":
-            stats["tokens_left_out.hidden_tail"] += left_out
+            stats["tokens_left_out"].labels("hidden_tail").inc(left_out)
         elif pending.link == "cut":
-            stats["tokens_left_out.trimmed"] += left_out
+            stats["tokens_left_out"].labels("trimmed").inc(left_out)
 
 
 def images_of(request: GenerationRequest) -> dict[str, str] | None:
@@ -238,7 +240,7 @@ def _sampled_with(output: Output) -> tuple[list[Any], LogprobsMode]:
     return output.logprobs, output.logprobs_mode
 
 
-def _columns(output: Output) -> dict[str, Column] | None:
+def _columns(output: Output) -> dict[str, PackedColumn] | None:
     """The per-token fields that are recorded, under the names that a row gives them."""
     columns = {}
     top_p, top = output.whole_column(TOP_P), output.whole_column(TOP_LOGPROBS)

@@ -17,11 +17,13 @@ from radix.turn import Turn, pack_ids
 from slime_router.errors import BadParameter, RouterError
 from slime_router.generate.frozen import FrozenModel, Models
 from slime_router.generate.loop import Generation, InFlight
-from slime_router.generation import MINUS_INFINITY, PROBE_PREFIX, GenerationRequest, IdsPrompt, Sampling, Score, new_rid
+from slime_router.generation import PROBE_PREFIX, GenerationRequest, IdsPrompt, new_rid
+from slime_router.reply import MINUS_INFINITY, Score
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout, State, TurnScores
 from slime_router.rollouts.records import ScoresRecord
 from slime_router.rollouts.rollouts import Rollouts
+from slime_router.sampling import Sampling
 from slime_router.text.model import Model
 
 logger = logging.getLogger(__name__)
@@ -151,7 +153,7 @@ class Teaching:
 
     async def _give_up_on(self, rollout: Rollout, turn: Turn, error: RouterError) -> None:
         logger.warning("session=%r: a turn will not train, since the teacher refused it: %s", rollout.session, error)
-        self._rollouts.stats["tokens_masked.refused_by_teacher"] += turn.length
+        self._rollouts.stats["tokens_masked"].labels("refused_by_teacher").inc(turn.length)
         await self._commit(rollout, turn, TurnScores())
 
     async def _commit(self, rollout: Rollout, turn: Turn, scores: TurnScores) -> None:

@@ -12,15 +12,15 @@ from typing import Protocol
 
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.routes import Route
-from slime_router.fleet.worker import Running, Worker
-from slime_router.generate.decisions import Cause, Tally, WorkerNews, cause_among, explains_abort
+from slime_router.fleet.worker import RunningAttempt, Worker
+from slime_router.generate.decisions import AbortCount, Cause, WorkerNews, cause_among, explains_abort
 
 # How far apart the replies to one `abort_all` can be. Queued requests end at once, and running ones a pass later.
 TOGETHER_SECONDS = 2
 LOOK_SECONDS = 0.01
 
 
-class Aborted(Running, Protocol):
+class Aborted(RunningAttempt, Protocol):
     route: Route
     version: str
     began_paused: bool
@@ -39,11 +39,11 @@ class Wave:
         is_recent = time.monotonic() - self.began < TOGETHER_SECONDS
         return is_recent and attempt in self.attempts.get(attempt.route.worker, ())
 
-    def tally(self, worker: Worker) -> Tally:
+    def tally(self, worker: Worker) -> AbortCount:
         attempts = self.attempts[worker]
         aborted = sum(one.was_aborted for one in attempts)
         going_on = sum(one.is_running and one.began < self.began - TOGETHER_SECONDS for one in attempts)
-        return Tally(aborted, going_on, len(attempts) - aborted - going_on)
+        return AbortCount(aborted, going_on, len(attempts) - aborted - going_on)
 
     def runs_on(self, workers: Collection[Worker]) -> bool:
         return any(attempt.is_running for worker in workers for attempt in self.attempts[worker])

@@ -12,7 +12,7 @@ import httpx
 from slime_router.client import AsyncClient, Row
 from slime_router.errors import RouterError
 from slime_router.export.images import digests_of
-from slime_router.generation import Json
+from slime_router.sampling import Json
 from slime_router.web.urls import base_url
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ NO_ROW: Json = {"failed": True, "policy_reward": None}  # Ends an episode that m
 ListWorkers = Callable[[], Awaitable[Iterable[str]]]
 
 
-class Connection:
+class RouterConnection:
     def __init__(self, url: str, key: str | None) -> None:
         self.client = AsyncClient(url, api_key=key, owner_key=OWNER_KEY)
         self._registered: set[str] = set()
@@ -96,9 +96,9 @@ def failure(policy_reward: float | None) -> Json:
 
 
 @functools.lru_cache(maxsize=4)
-def _connection(url: str, key: str | None, loop: asyncio.AbstractEventLoop) -> Connection:
-    return Connection(url, key)
+def _connection(url: str, key: str | None, loop: asyncio.AbstractEventLoop) -> RouterConnection:
+    return RouterConnection(url, key)
 
 
-def connection(url: str, key: str | None) -> Connection:
+def connection(url: str, key: str | None) -> RouterConnection:
     return _connection(url, key, asyncio.get_running_loop())

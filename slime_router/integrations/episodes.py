@@ -16,18 +16,18 @@ import httpx
 from slime_router.client import Row
 from slime_router.errors import RouterError
 from slime_router.export.images import train_inputs
-from slime_router.generation import Json
 from slime_router.integrations import samples, settings
 from slime_router.integrations.connection import NO_ROW, connection, failure
 from slime_router.integrations.samples import REPORTED, SESSION, TAKES_LOWEST, Branches, Peers
 from slime_router.integrations.settings import setting
+from slime_router.sampling import Json
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
 
 
-class Call(NamedTuple):
+class TrainerCall(NamedTuple):
     """What the trainer called its generate function with."""
 
     args: Any
@@ -37,14 +37,14 @@ class Call(NamedTuple):
 
 
 # By session. Each ends when the trainer takes up its sample again, or lets go of it.
-_suspended: dict[str, tuple["Episode", Callable[[], object]]] = {}
+_suspended: dict[str, tuple["SampleEpisode", Callable[[], object]]] = {}
 
 
-async def play(call: Call, sample: Any) -> Any:
+async def play(call: TrainerCall, sample: Any) -> Any:
     if isinstance(sample, list):
         sample = sample[0]  # One that failed, in a group that was kept for the next step.
     peers = Peers.of(sample)
-    episode = await _take_up(sample) or await Episode(call, sample).begin()
+    episode = await _take_up(sample) or await SampleEpisode(call, sample).begin()
     try:
         while not episode.agent.done() and not getattr(call.state(), "aborted", False):
             await asyncio.wait([episode.agent], timeout=POLL_SECONDS)
@@ -62,7 +62,7 @@ async def play(call: Call, sample: Any) -> Any:
     return sample
 
 
-async def _set_aside(episode: "Episode", sample: Any) -> None:
+async def _set_aside(episode: "SampleEpisode", sample: Any) -> None:
     """The agent lives on. To it, the training step is one slow reply."""
     await episode.router.client.suspend(episode.session)
     episode.was_suspended = True
@@ -78,7 +78,7 @@ def _let_go(loop: asyncio.AbstractEventLoop, session: str) -> None:
             loop.call_soon_threadsafe(episode.give_up)
 
 
-async def _take_up(sample: Any) -> "Episode | None":
+async def _take_up(sample: Any) -> "SampleEpisode | None":
     if sample.metadata.get(SESSION) not in _suspended:
         return None
     episode, hold_on = _suspended.pop(sample.metadata[SESSION])
@@ -88,11 +88,11 @@ async def _take_up(sample: Any) -> "Episode | None":
     return episode
 
 
-class Episode:
+class SampleEpisode:
     agent: asyncio.Future[Any]
     _ending: ClassVar[set[asyncio.Future[None]]] = set()
 
-    def __init__(self, call: Call, sample: Any) -> None:
+    def __init__(self, call: TrainerCall, sample: Any) -> None:
         self._is_second_try = SESSION in sample.metadata
         self.session = sample.metadata[SESSION] = uuid.uuid4().hex
         self.router = connection(settings.router_url(call.args), setting(call.args, "admin_key"))
@@ -107,7 +107,7 @@ class Episode:
         self._has_teacher = not call.evaluation and bool(setting(call.args, "teacher"))
         self._with_masks = not call.evaluation and settings.replays_masks(sample, call.sampling)
 
-    async def begin(self) -> "Episode":
+    async def begin(self) -> "SampleEpisode":
         args, client = self._args, self.router.client
         if not self._call.evaluation:
             settings.check(args, self.sample)

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any, cast
 
-from slime_router.client.types import Setup
-from slime_router.generation import Json, Sampling
+from slime_router.sampling import Json, Sampling
+from slime_router.session_settings import SessionSetup
 from slime_router.web.urls import url_of
 
 logger = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ def group_name(sample: Any) -> str | None:
     return None if sample.group_index is None else f"{LAUNCH}-{sample.group_index}"
 
 
-def setup_for(args: Any, sample: Any, sampling: Json, evaluation: bool, *, is_second_try: bool) -> Setup:
+def setup_for(args: Any, sample: Any, sampling: Json, evaluation: bool, *, is_second_try: bool) -> SessionSetup:
     """A second try has no group at the router, where the first has its place."""
 
     def for_training(name: str) -> Any:
@@ -135,7 +135,7 @@ def setup_for(args: Any, sample: Any, sampling: Json, evaluation: bool, *, is_se
         "return_sampling_mask": not evaluation and replays_masks(sample, sampling),
         "top_logprobs_num": args.score_centering_top_k if for_training("use_score_centering") else None,
     }
-    return cast(Setup, {name: value for name, value in setup.items() if value is not None})
+    return cast(SessionSetup, {name: value for name, value in setup.items() if value is not None})
 
 
 def _adapter(args: Any, sample: Any) -> str | None:

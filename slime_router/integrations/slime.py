@@ -9,12 +9,12 @@ from typing import Any
 
 from slime_router.client import Client
 from slime_router.errors import RouterError
-from slime_router.generation import Json
 from slime_router.integrations.connection import OWNER_KEY
-from slime_router.integrations.episodes import Call, play
+from slime_router.integrations.episodes import TrainerCall, play
 from slime_router.integrations.samples import REPORTED, SESSION, has_failed, reward_fields, with_lowest_rewards
 from slime_router.integrations.settings import SCALED, group_name, router_url, setting, takes_baselines, trainer_of
 from slime_router.rollouts.groups.advantages import advantages
+from slime_router.sampling import Json
 
 __all__ = ["generate", "group_baseline", "report", "report_evaluation"]
 
@@ -32,7 +32,7 @@ async def generate(args: Any, sample: Any, sampling_params: Json, evaluation: bo
         return module and module.GenerateState(args)
 
     trainer = trainer_of(sample[0] if isinstance(sample, list) else sample)
-    return await play(Call(args, sampling_params, evaluation, state), sample)
+    return await play(TrainerCall(args, sampling_params, evaluation, state), sample)
 
 
 def group_baseline(args: Any, samples: list[Any]) -> tuple[list[float], list[float]]:

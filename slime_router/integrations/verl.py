@@ -14,12 +14,12 @@ from weakref import WeakValueDictionary
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
 from slime_router.client import Row
-from slime_router.client.types import Setup
 from slime_router.errors import RouterError
 from slime_router.export.images import opened
 from slime_router.export.shapes import Shaper
-from slime_router.generation import Json
 from slime_router.integrations.connection import NO_ROW, connection, failure
+from slime_router.sampling import Json
+from slime_router.session_settings import SessionSetup
 from slime_router.text.layers import experts_top_k
 from slime_router.text.model import model_folder
 
@@ -127,9 +127,9 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         await self._router.name_version(step)
         return step
 
-    def _setup(self, sampling_params: Json, sample: Json) -> Setup:
+    def _setup(self, sampling_params: Json, sample: Json) -> SessionSetup:
         rollout = self.rollout_config
-        setup = Setup(
+        setup = SessionSetup(
             sampling_params={name: value for name, value in sampling_params.items() if name != "logprobs"},
             max_response_length=rollout.response_length,
             chat_template_kwargs=dict(self.apply_chat_template_kwargs),

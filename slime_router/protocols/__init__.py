@@ -8,7 +8,7 @@ from slime_router.protocols.openai_chat import ChatCompletions
 from slime_router.protocols.openai_completions import Completions
 from slime_router.protocols.responses import Responses
 from slime_router.protocols.sglang import Generate
-from slime_router.protocols.vllm_tokens import Tokens
+from slime_router.protocols.vllm_tokens import VllmGenerate
 
 PROTOCOLS: tuple[type[Protocol], ...] = (
     Generate,
@@ -17,7 +17,7 @@ PROTOCOLS: tuple[type[Protocol], ...] = (
     Responses,
     Messages,
     CountTokens,
-    Tokens,
+    VllmGenerate,
 )
 
 

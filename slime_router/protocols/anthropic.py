@@ -9,10 +9,10 @@ from msgspec import Meta, Struct
 
 from radix.turn import ID_BYTES
 from slime_router.errors import BadParameter, RouterError
-from slime_router.generation import ChatPrompt, GenerationRequest, Json, Message, Sampling, new_rid
+from slime_router.generation import ChatPrompt, GenerationRequest, Message, new_rid
 from slime_router.protocols.anthropic_reply import MessageWriter
-from slime_router.protocols.attachments import Image, attached_file, image, titled
-from slime_router.protocols.base import Call, Protocol, Reply, checked_sampling
+from slime_router.protocols.attachments import ImagePart, attached_file, image, titled
+from slime_router.protocols.base import Call, DirectReply, Protocol, checked_sampling
 from slime_router.protocols.chat import (
     Replay,
     ToolOptions,
@@ -23,8 +23,9 @@ from slime_router.protocols.chat import (
     read_json,
     written_call,
 )
+from slime_router.sampling import Json, Sampling
 from slime_router.text.messages import NO_ATTACHMENT
-from slime_router.web.exchange import Event, Exchange
+from slime_router.web.exchange import Exchange, ServerEvent
 from slime_router.web.json_body import convert
 
 # They tell a provider how to bill, cache or compact a call.
@@ -52,15 +53,15 @@ CLIENT_TOOLS: dict[str, Json] = {
 }
 
 
-class Source(Struct):
+class MediaSource(Struct):
     type: str
     media_type: str = ""
     data: object = ""
     url: str = ""
-    content: "str | list[Block] | None" = None
+    content: "str | list[ContentBlock] | None" = None
 
 
-class Block(Struct):
+class ContentBlock(Struct):
     type: str
     text: str = ""
     thinking: str = ""
@@ -70,16 +71,16 @@ class Block(Struct):
     title: str | None = None
     tool_use_id: str = ""
     tool_name: str = ""
-    source: Source | str | None = None
-    content: "str | list[Block] | Block | None" = None
+    source: MediaSource | str | None = None
+    content: "str | list[ContentBlock] | ContentBlock | None" = None
 
 
-class Turn(Struct):
+class AnthropicMessage(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block] = ""
+    content: str | list[ContentBlock] = ""
 
 
-class ToolSpec(Struct):
+class AnthropicTool(Struct):
     name: str = ""
     type: str | None = None
     description: str = ""
@@ -97,17 +98,17 @@ class OutputConfig(Struct):
     effort: str | None = None
 
 
-class Body(Struct):
-    messages: list[Turn]
+class MessagesBody(Struct):
+    messages: list[AnthropicMessage]
     model: str = ""
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    system: str | list[Block] | None = None
+    system: str | list[ContentBlock] | None = None
     stream: bool | None = False
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     stop_sequences: list[str] | None = None
-    tools: list[ToolSpec] | None = None
+    tools: list[AnthropicTool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Json | None = None
     output_config: OutputConfig | None = None
@@ -127,13 +128,13 @@ class AnthropicProtocol(Protocol):
             kind = "api_error"
         return msgspec.json.encode({"type": "error", "error": {"message": str(error), "type": kind}})
 
-    def error_events(self, body: bytes) -> list[Event]:
-        return [Event(body, "error")]
+    def error_events(self, body: bytes) -> list[ServerEvent]:
+        return [ServerEvent(body, "error")]
 
     async def request(self, exchange: Exchange, body: bytes) -> GenerationRequest:
         content = read_json(exchange, body)
-        self.unknown_fields.check(content, (*Body.__struct_fields__, *IGNORED))
-        given, replay = convert(content, Body, strict=False), Replay.of(content)
+        self.unknown_fields.check(content, (*MessagesBody.__struct_fields__, *IGNORED))
+        given, replay = convert(content, MessagesBody, strict=False), Replay.of(content)
         sampling = _sampling(given)
         messages = [message for turn in given.messages for message in _messages(turn)]
         if given.system:
@@ -179,16 +180,16 @@ class CountTokens(AnthropicProtocol):
 
     path = "/v1/messages/count_tokens"
 
-    async def read(self, exchange: Exchange, body: bytes) -> Reply:
+    async def read(self, exchange: Exchange, body: bytes) -> DirectReply:
         request, models = await self.request(exchange, body), self.pipeline.models
         served, frozen = models.named(request.caller.model), models.frozen.get(request.caller.model)
         assert isinstance(request.prompt, ChatPrompt)
         conversation = await (frozen or self.pipeline.policy).conversation(request)
         ids, _ = await served.tokenizer.prompt(conversation.rendered + request.prompt.prefill)
-        return Reply(msgspec.json.encode({"input_tokens": len(ids) // ID_BYTES}))
+        return DirectReply(msgspec.json.encode({"input_tokens": len(ids) // ID_BYTES}))
 
 
-def _sampling(given: Body) -> Sampling:
+def _sampling(given: MessagesBody) -> Sampling:
     named = {"temperature": given.temperature, "top_p": given.top_p, "top_k": given.top_k, "stop": given.stop_sequences}
     values: Json = {name: value for name, value in named.items() if value is not None}
     values["max_new_tokens"] = given.max_tokens
@@ -200,33 +201,38 @@ def _sampling(given: Body) -> Sampling:
     return checked_sampling(values, "a sampling parameter")
 
 
-def _message(role: str, content: str | list[Block] | Block | None, joint: str = "\n") -> Message:
+def _message(role: str, content: str | list[ContentBlock] | ContentBlock | None, joint: str = "\n") -> Message:
     return message_of(role, _parts(content), joint)
 
 
-def _parts(content: str | list[Block] | Block | None) -> list[str | Image]:
+def _parts(content: str | list[ContentBlock] | ContentBlock | None) -> list[str | ImagePart]:
     match content:
         case list():
             return [part for block in content for part in _parts(block)]
         case str() | None:
             return [content or ""]
-        case Block(type="text"):
+        case ContentBlock(type="text"):
             return [content.text]
-        case Block(type="tool_reference"):  # What a search among tools has found.
+        case ContentBlock(type="tool_reference"):  # What a search among tools has found.
             return [content.tool_name]
-        case Block(type="image" | "document", source=Source(type="base64", media_type=kind, data=str(data))):
+        case ContentBlock(
+            type="image" | "document", source=MediaSource(type="base64", media_type=kind, data=str(data))
+        ):
             return [attached_file(f"data:{kind or 'image/png'};base64,{data}", content.title)]
-        case Block(type="image", source=Source(url=url)):
+        case ContentBlock(type="image", source=MediaSource(url=url)):
             return [image(url)]
-        case Block(type="document", source=Source(type="text", data=str(text))):
+        case ContentBlock(type="document", source=MediaSource(type="text", data=str(text))):
             return [titled(content.title, text)]
-        case Block(source=Source(type="content", content=inner)) | Block(content=str() | list() | Block() as inner):
+        case (
+            ContentBlock(source=MediaSource(type="content", content=inner))
+            | ContentBlock(content=str() | list() | ContentBlock() as inner)
+        ):
             source = content.source if isinstance(content.source, str) else None
             return [*filter(None, (content.title, source)), *_parts(inner)]
     return [titled(content.title, NO_ATTACHMENT)]
 
 
-def _messages(turn: Turn) -> list[Message]:
+def _messages(turn: AnthropicMessage) -> list[Message]:
     if isinstance(turn.content, str):
         return [_message(turn.role, turn.content)]
     if turn.role == "assistant":
@@ -239,7 +245,7 @@ def _messages(turn: Turn) -> list[Message]:
     return messages
 
 
-def _assistant_message(blocks: list[Block]) -> Message:
+def _assistant_message(blocks: list[ContentBlock]) -> Message:
     said = [block for block in blocks if block.type not in ("thinking", "redacted_thinking", "tool_use")]
     message = _message("assistant", said, joint="")
     reasoning = "".join(block.thinking for block in blocks if block.type == "thinking")
@@ -252,7 +258,7 @@ def _assistant_message(blocks: list[Block]) -> Message:
     return message
 
 
-def _tool_options(given: Body, leave_out: Callable[[str], None]) -> ToolOptions:
+def _tool_options(given: MessagesBody, leave_out: Callable[[str], None]) -> ToolOptions:
     choice = given.tool_choice or ToolChoice()
     options = ToolOptions(one_call=choice.disable_parallel_tool_use)
     match choice.type:
@@ -276,7 +282,7 @@ def _tool_options(given: Body, leave_out: Callable[[str], None]) -> ToolOptions:
     return options
 
 
-def _template_arguments(given: Body) -> Json:
+def _template_arguments(given: MessagesBody) -> Json:
     arguments: Json = {}
     if given.thinking:
         arguments["enable_thinking"] = given.thinking.get("type") != "disabled"

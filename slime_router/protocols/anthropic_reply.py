@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from slime_router.generate.output import Output
-from slime_router.generation import Json
 from slime_router.protocols.base import Writer, new_id
 from slime_router.protocols.chat import LiveChoices, Usage, call_id
-from slime_router.web.exchange import Event
+from slime_router.sampling import Json
+from slime_router.web.exchange import ServerEvent
 
 # Clients expect a signature on every thinking block, and send it back. Nothing checks it.
 SIGNATURE = "slime-router"
@@ -35,7 +35,7 @@ class MessageWriter(Writer):
         blocks += [_tool_use(call["name"], call["arguments"], output) for call in parsed.calls]
         return msgspec.json.encode(self._head | {"content": blocks, **_stop(output), "usage": _usage(output)})
 
-    def events(self, index: int, output: Output) -> list[Event]:
+    def events(self, index: int, output: Output) -> list[ServerEvent]:
         events = []
         if index not in self._live:
             usage = _usage(output) | {"output_tokens": 0}
@@ -55,13 +55,13 @@ class MessageWriter(Writer):
             events += [_event("message_delta", delta=_stop(output), usage=_usage(output)), _event("message_stop")]
         return events
 
-    def keep_alive(self) -> list[Event]:
+    def keep_alive(self) -> list[ServerEvent]:
         return [_event("ping")]
 
-    def last_events(self, outputs: list[Output]) -> list[Event]:
+    def last_events(self, outputs: list[Output]) -> list[ServerEvent]:
         return []
 
-    def _add(self, block: Json, delta: Json) -> list[Event]:
+    def _add(self, block: Json, delta: Json) -> list[ServerEvent]:
         """Add to the open block if it is of this type, and else open a new one."""
         events = []
         if block["type"] != self._open_type:
@@ -71,7 +71,7 @@ class MessageWriter(Writer):
             events.append(_event("content_block_start", index=self._block_index, content_block=block))
         return [*events, _event("content_block_delta", index=self._block_index, delta=delta)]
 
-    def _close(self) -> list[Event]:
+    def _close(self) -> list[ServerEvent]:
         events = []
         if self._open_type == "thinking":
             signature = {"type": "signature_delta", "signature": SIGNATURE}
@@ -82,8 +82,8 @@ class MessageWriter(Writer):
         return events
 
 
-def _event(kind: str, **content: Any) -> Event:
-    return Event(msgspec.json.encode({"type": kind, **content}), kind)
+def _event(kind: str, **content: Any) -> ServerEvent:
+    return ServerEvent(msgspec.json.encode({"type": kind, **content}), kind)
 
 
 def _tool_use(name: str, arguments: Json, output: Output) -> Json:

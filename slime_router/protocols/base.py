@@ -10,10 +10,12 @@ import msgspec
 from slime_router.config import Config
 from slime_router.errors import RouterError
 from slime_router.generate.output import Output
-from slime_router.generation import GenerationRequest, IdsPrompt, Json, Sampling, SamplingSchema, TextPrompt
+from slime_router.generate.pipeline import Pipeline
+from slime_router.generation import GenerationRequest, IdsPrompt, TextPrompt
 from slime_router.protocols.unknown_fields import UnknownFields
-from slime_router.services import Services
-from slime_router.web.exchange import DONE, JSON, Event, Exchange
+from slime_router.sampling import Json, Sampling, SamplingSchema
+from slime_router.shards.homes import ShardChooser
+from slime_router.web.exchange import DONE, JSON, Exchange, ServerEvent
 from slime_router.web.json_body import convert
 
 COUNT_FIELDS = {"max_tokens", "max_completion_tokens", "max_new_tokens", "min_tokens", "min_new_tokens", "n", "top_k",
@@ -36,16 +38,16 @@ class Writer(ABC):
     def reply(self, outputs: list[Output]) -> bytes: ...
 
     @abstractmethod
-    def events(self, index: int, output: Output) -> list[Event]:
+    def events(self, index: int, output: Output) -> list[ServerEvent]:
         """What is new in one output since this was last asked of it. The last time, it has a `finish`."""
 
     async def commit(self) -> None:  # noqa: B027
         """Store whatever else the reply or the events that were just written promise, before they are sent."""
 
-    def last_events(self, outputs: list[Output]) -> list[Event]:
+    def last_events(self, outputs: list[Output]) -> list[ServerEvent]:
         return [DONE]
 
-    def keep_alive(self) -> list[Event]:
+    def keep_alive(self) -> list[ServerEvent]:
         """What to send while a stream has nothing to say, so that its client does not hang up."""
         return []
 
@@ -68,7 +70,7 @@ class PassThrough(NamedTuple):
     model: str = ""
 
 
-class Reply(NamedTuple):
+class DirectReply(NamedTuple):
     body: bytes
     status: int = 200
     content_type: bytes = JSON
@@ -81,28 +83,30 @@ class Protocol(ABC):
     methods: ClassVar[tuple[str, ...]] = ("POST",)
     api: ClassVar[str]
 
-    def __init__(self, services: Services) -> None:
-        self.config = services.config
-        self.pipeline = services.pipeline
-        self.unknown_fields = UnknownFields(self.path, services.pipeline.stats)
+    def __init__(self, config: Config, pipeline: Pipeline, shard_chooser: ShardChooser) -> None:
+        self.config = config
+        self.pipeline = pipeline
+        self.shard_chooser = shard_chooser
+        self.shards = shard_chooser.shards
+        self.unknown_fields = UnknownFields(self.path, pipeline.stats)
 
     @abstractmethod
-    async def read(self, exchange: Exchange, body: bytes) -> Call | PassThrough | Reply: ...
+    async def read(self, exchange: Exchange, body: bytes) -> Call | PassThrough | DirectReply: ...
 
     @staticmethod
     def error_body(error: RouterError) -> bytes:
         return msgspec.json.encode({"error": {"message": str(error), "type": error.type}})
 
-    def error_reply(self, error: RouterError) -> Reply:
-        return Reply(self.error_body(error), error.status)
+    def error_reply(self, error: RouterError) -> DirectReply:
+        return DirectReply(self.error_body(error), error.status)
 
     def tells_in_stream(self, error: RouterError) -> bool:
         """Whether a client that asked for a stream must get this error as an event, though nothing was sent yet."""
         return False
 
-    def error_events(self, body: bytes) -> list[Event]:
+    def error_events(self, body: bytes) -> list[ServerEvent]:
         """The end of a stream that has failed."""
-        return [Event(body), DONE]
+        return [ServerEvent(body), DONE]
 
 
 def new_id(prefix: str = "") -> str:

@@ -11,12 +11,14 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from slime_router.config import OnAbort
 from slime_router.errors import BadParameter
 from slime_router.generate.output import Output
-from slime_router.generation import IMAGE, ONLY_RECORDED, AbortMode, ChatPrompt, Json, Message, Sampling, Tool
-from slime_router.protocols.attachments import Image
+from slime_router.generation import IMAGE, ONLY_RECORDED, ChatPrompt, Message, Tool
+from slime_router.protocols.attachments import ImagePart
 from slime_router.protocols.base import with_numbers
 from slime_router.protocols.tidying import tidy
+from slime_router.sampling import Json, Sampling
 from slime_router.text.live import LiveReply
 from slime_router.text.messages import NO_ATTACHMENT
 from slime_router.text.parser import MAX_ARGUMENT_NESTING, Texts
@@ -71,14 +73,14 @@ def _decoded_arguments(text: str) -> Json:
     return {"malformed_arguments": text}
 
 
-def message_of(role: str, parts: Iterable[str | Image], joint: str = "") -> Message:
+def message_of(role: str, parts: Iterable[str | ImagePart], joint: str = "") -> Message:
     """`joint` goes between two texts."""
     pieces: list[str] = []
     images = []
     for part in parts:
-        if isinstance(part, Image) and role not in ("user", "tool"):  # Templates have no place for it.
+        if isinstance(part, ImagePart) and role not in ("user", "tool"):  # Templates have no place for it.
             part = NO_ATTACHMENT
-        if isinstance(part, Image):
+        if isinstance(part, ImagePart):
             images.append(part.url)
             pieces.append(IMAGE)
             continue
@@ -99,7 +101,7 @@ def call_id(prefix: str, output: Output) -> str:
     return prefix + output.name + os.urandom(3).hex()
 
 
-def abort_mode(exchange: Exchange, *, takes_aborts: bool = False) -> AbortMode:
+def abort_mode(exchange: Exchange, *, takes_aborts: bool = False) -> OnAbort:
     """These clients have no way to take an abort, unless they ask for ids: a trainer runs its own partial rollouts."""
     mode = exchange.on_abort()
     if mode == "auto":

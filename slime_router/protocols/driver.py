@@ -8,33 +8,32 @@ from collections.abc import Sequence
 from functools import partial
 
 from slime_router.errors import RouterError
-from slime_router.generate.attempt import Client
+from slime_router.generate.attempt import StreamTarget
 from slime_router.generate.loop import Generation
 from slime_router.generate.output import Output
 from slime_router.protocols.agents import check_agents_request
-from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, Writer, check_batch
+from slime_router.protocols.base import Call, DirectReply, PassThrough, Protocol, Writer, check_batch
 from slime_router.protocols.media import MediaReader, has_media
 from slime_router.protocols.passthrough import pass_through
-from slime_router.services import Services
 from slime_router.shards.peers import FINAL_SHARD
 from slime_router.web.exchange import Exchange
 
 KEEP_ALIVE_SECONDS = 10
 
 
-async def drive(protocol: Protocol, services: Services, exchange: Exchange) -> None:
+async def drive(protocol: Protocol, exchange: Exchange) -> None:
     stream = False
     try:
-        call = await _read(protocol, services, exchange)
+        call = await _read(protocol, exchange)
         if call is None:
             return
         stream, writer = call.requests[0].stream, call.writer
         client_for = partial(_client, writer, exchange) if stream else None
-        generations = await services.pipeline.admit(call.requests, call.n, client_for)
+        generations = await protocol.pipeline.admit(call.requests, call.n, client_for)
         call.requests.clear()  # The generations have them now, and let go of their prompts.
         beside = _tasks_beside(generations, writer, exchange)
         try:
-            await services.pipeline.run(generations, call.n)
+            await protocol.pipeline.run(generations, call.n)
         finally:
             for task in beside:
                 task.cancel()
@@ -53,55 +52,55 @@ async def drive(protocol: Protocol, services: Services, exchange: Exchange) -> N
             await exchange.reply(*reply)
 
 
-async def _read(protocol: Protocol, services: Services, exchange: Exchange) -> Call | None:
+async def _read(protocol: Protocol, exchange: Exchange) -> Call | None:
     """None if the request has been answered some other way. Its body is not kept beyond this."""
     body = await exchange.body()
-    await services.pipeline.pacer.step(len(body))
+    await protocol.pipeline.pacer.step(len(body))
     asked = await protocol.read(exchange, body)
-    if isinstance(asked, Reply):
+    if isinstance(asked, DirectReply):
         await exchange.reply(*asked)
         return None
     if isinstance(asked, PassThrough):
-        await pass_through(services.pipeline, exchange, body, asked)
+        await pass_through(protocol.pipeline, exchange, body, asked)
         return None
 
-    check_batch(len(asked.requests) * asked.n, services.config)
-    await _admit_fields(asked, services)
-    is_frozen = asked.requests[0].caller.model in services.pipeline.models.frozen
+    check_batch(len(asked.requests) * asked.n, protocol.config)
+    await _admit_fields(asked, protocol)
+    is_frozen = asked.requests[0].caller.model in protocol.pipeline.models.frozen
     may_be_elsewhere = bool(asked.requests[0].session) or not is_frozen
-    if services.shards.count > 1 and may_be_elsewhere and exchange.header(FINAL_SHARD) != services.shards.name:
-        shard, is_final = services.shards.owner(asked.requests[0].session), True
+    if protocol.shards.count > 1 and may_be_elsewhere and exchange.header(FINAL_SHARD) != protocol.shards.name:
+        shard, is_final = protocol.shards.owner(asked.requests[0].session), True
         if asked.has_home:
-            shard, is_final = await services.homes.next_shard(asked.requests, asked.is_batch)
-        if shard != services.shards.index:
+            shard, is_final = await protocol.shard_chooser.next_shard(asked.requests, asked.is_batch)
+        if shard != protocol.shards.index:
             waiting = asyncio.create_task(_keep_waiting(exchange))  # That shard's own interim replies end here.
             try:
-                await services.shards.forward(shard, exchange, body, is_final=is_final)
+                await protocol.shards.forward(shard, exchange, body, is_final=is_final)
             finally:
                 waiting.cancel()
             return None
     return asked
 
 
-async def _admit_fields(call: Call, services: Services) -> None:
+async def _admit_fields(call: Call, protocol: Protocol) -> None:
     is_agent = call.requests[0].caller.is_agent
     if is_agent:
         for request in call.requests:
             check_agents_request(request)
     if any(map(has_media, call.requests)):
-        reader = MediaReader(services.config, services.served.fleet.network.http, is_agent=is_agent)
-        served = services.pipeline.models.named(call.requests[0].caller.model)
+        reader = MediaReader(protocol.config, protocol.pipeline.served.fleet.network.http, is_agent=is_agent)
+        served = protocol.pipeline.models.named(call.requests[0].caller.model)
         call.requests[:] = [await reader.inlined(request, served) for request in call.requests]
 
 
-def _client(writer: Writer, exchange: Exchange, index: int) -> Client:
+def _client(writer: Writer, exchange: Exchange, index: int) -> StreamTarget:
     async def send(output: Output) -> None:
         events = writer.events(index, output)
         if output.finish:
             await writer.commit()
         await exchange.events(events)
 
-    return Client(send, exchange.write_now if writer.relays else None)
+    return StreamTarget(send, exchange.write_now if writer.relays else None)
 
 
 def _tasks_beside(generations: list[Generation], writer: Writer, exchange: Exchange) -> list[asyncio.Task[None]]:

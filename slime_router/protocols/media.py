@@ -21,7 +21,8 @@ from yarl import URL
 from slime_router.config import MB, Config
 from slime_router.errors import RouterError, Unreachable
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import MEDIA, ChatPrompt, GenerationRequest, Json, new_rid
+from slime_router.generation import MEDIA, ChatPrompt, GenerationRequest, new_rid
+from slime_router.sampling import Json
 from slime_router.web.client import NETWORK_ERRORS, HttpClient
 from slime_router.web.json_body import decode_json
 

@@ -10,11 +10,13 @@ from msgspec import Meta, Struct
 
 from slime_router.errors import BadParameter, RouterError, is_overflow
 from slime_router.generate.output import Output
-from slime_router.generation import TOP_LOGPROBS, Count, GenerationRequest, Json, Prompt, Sampling, new_rid
+from slime_router.generation import GenerationRequest, Prompt, new_rid
 from slime_router.protocols.base import Protocol, Writer, checked_sampling, new_id
 from slime_router.protocols.chat import Replay, Usage, abort_mode
 from slime_router.protocols.token_fields import StructuredOutputs, prompt_ids, prompt_logprobs
-from slime_router.web.exchange import DONE, Event, Exchange
+from slime_router.reply import TOP_LOGPROBS
+from slime_router.sampling import Count, Json, Sampling
+from slime_router.web.exchange import DONE, Exchange, ServerEvent
 
 # These have the same names among our sampling parameters.
 SAMPLING = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "stop", "logit_bias", "top_k", "min_p",
@@ -32,7 +34,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = False
 
 
-class Body(Struct, kw_only=True):
+class OpenAIBody(Struct, kw_only=True):
     model: str | None = None
     stream: bool | None = False
     stream_options: StreamOptions | None = None
@@ -66,7 +68,7 @@ class OpenAIProtocol(Protocol):
         self,
         exchange: Exchange,
         content: Json,
-        body: Body,
+        body: OpenAIBody,
         prompt: Prompt,
         sampling: Sampling,
         top_logprobs: int | None,
@@ -104,13 +106,13 @@ class OpenAIProtocol(Protocol):
             caller=caller,
         )
 
-    def head(self, body: Body, id_prefix: str, kind: str) -> Json:
+    def head(self, body: OpenAIBody, id_prefix: str, kind: str) -> Json:
         """The fields that a reply and each of its events begin with."""
         model = body.model or self.pipeline.served.names[0]
         return {"id": new_id(id_prefix), "object": kind, "created": int(time.time()), "model": model}
 
 
-def read_sampling(content: Json, body: Body, max_tokens: int | None) -> Sampling:
+def read_sampling(content: Json, body: OpenAIBody, max_tokens: int | None) -> Sampling:
     values = {RENAMED.get(name, name): content[name] for name in (*SAMPLING, *RENAMED) if content.get(name) is not None}
     values["max_new_tokens"] = max_tokens
     if values.get("top_k") == 0:  # vLLM's way to turn it off.
@@ -132,7 +134,7 @@ def _schema(response_format: Json) -> str:
 
 
 class OpenAIWriter(Writer):
-    def __init__(self, head: Json, body: Body, top_logprobs: int | None) -> None:
+    def __init__(self, head: Json, body: OpenAIBody, top_logprobs: int | None) -> None:
         self._top_logprobs = top_logprobs  # A session may have had more recorded.
         self._head = head
         self._n = body.n or 1
@@ -176,20 +178,20 @@ class OpenAIWriter(Writer):
     def has_begun(self, index: int) -> bool:
         return index in self._ids_sent
 
-    def events(self, index: int, output: Output) -> list[Event]:
+    def events(self, index: int, output: Output) -> list[ServerEvent]:
         head = self._head if self.has_begun(index) else self._head | self.of_call(output)
         choice = self.streamed_choice(index, output)
         if choice is None:
             return []
-        return [Event(msgspec.json.encode(head | {"choices": [choice]}))]
+        return [ServerEvent(msgspec.json.encode(head | {"choices": [choice]}))]
 
-    def keep_alive(self) -> list[Event]:
-        return [Event(b"")]
+    def keep_alive(self) -> list[ServerEvent]:
+        return [ServerEvent(b"")]
 
-    def last_events(self, outputs: list[Output]) -> list[Event]:
+    def last_events(self, outputs: list[Output]) -> list[ServerEvent]:
         if not self._streams_usage:
             return [DONE]
-        return [Event(msgspec.json.encode(self._head | {"choices": [], "usage": self._usage(outputs)})), DONE]
+        return [ServerEvent(msgspec.json.encode(self._head | {"choices": [], "usage": self._usage(outputs)})), DONE]
 
     def _usage(self, outputs: list[Output]) -> Json:
         usage = Usage.of(outputs, self._n)

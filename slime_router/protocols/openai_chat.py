@@ -9,8 +9,8 @@ from msgspec import Struct
 from radix.spelling import spell_ids
 from slime_router.errors import BadParameter
 from slime_router.generate.output import Output
-from slime_router.generation import Count, IdsPrompt, Json, Message, Tool
-from slime_router.protocols.attachments import Image, attached_file, image
+from slime_router.generation import IdsPrompt, Message, Tool
+from slime_router.protocols.attachments import ImagePart, attached_file, image
 from slime_router.protocols.base import Call, PassThrough
 from slime_router.protocols.chat import (
     FREE_TEXT,
@@ -25,7 +25,8 @@ from slime_router.protocols.chat import (
     read_json,
     written_call,
 )
-from slime_router.protocols.openai import Body, OpenAIProtocol, OpenAIWriter, read_sampling
+from slime_router.protocols.openai import OpenAIBody, OpenAIProtocol, OpenAIWriter, read_sampling
+from slime_router.sampling import Count, Json
 from slime_router.text.messages import NO_ATTACHMENT
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import convert
@@ -40,7 +41,7 @@ class File(Struct, frozen=True):
     filename: str | None = None
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: str
     text: str = ""
     refusal: str = ""
@@ -71,7 +72,7 @@ class ToolCall(Struct):
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -79,7 +80,7 @@ class ChatMessage(Struct):
     tool_call_id: str | None = None
 
 
-class ChatBody(Body, kw_only=True):
+class ChatBody(OpenAIBody, kw_only=True):
     messages: list[ChatMessage]
     max_completion_tokens: Count | None = None
     tools: list[Json] | None = None
@@ -143,13 +144,13 @@ def _message(given: ChatMessage) -> Message:
     return message
 
 
-def _part(part: Part) -> str | Image:
+def _part(part: ContentPart) -> str | ImagePart:
     match part:
-        case Part(type="text" | "input_text" | "output_text" | "refusal" | "thinking"):
+        case ContentPart(type="text" | "input_text" | "output_text" | "refusal" | "thinking"):
             return part.text or part.refusal
-        case Part(type="image_url" | "input_image" | "image", image_url=ImageUrl(url) | str(url)):
+        case ContentPart(type="image_url" | "input_image" | "image", image_url=ImageUrl(url) | str(url)):
             return image(url or part.url)
-        case Part(type="file"):
+        case ContentPart(type="file"):
             return attached_file(part.file.file_data, part.file.filename)
     return NO_ATTACHMENT
 

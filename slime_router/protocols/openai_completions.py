@@ -6,17 +6,18 @@ from typing import Any
 from radix.spelling import spell_ids
 from slime_router.errors import BadParameter
 from slime_router.generate.output import Output
-from slime_router.generation import Count, IdsPrompt, Json, TextPrompt
+from slime_router.generation import IdsPrompt, TextPrompt
 from slime_router.protocols.base import Call, check_batch
 from slime_router.protocols.chat import read_json
-from slime_router.protocols.openai import Body, OpenAIProtocol, OpenAIWriter, read_sampling
+from slime_router.protocols.openai import OpenAIBody, OpenAIProtocol, OpenAIWriter, read_sampling
+from slime_router.sampling import Count, Json
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import convert
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 
 
-class CompletionBody(Body, kw_only=True):
+class CompletionBody(OpenAIBody, kw_only=True):
     prompt: str | list[Any]
     logprobs: Count | None = None
     echo: bool | None = None

@@ -30,7 +30,7 @@ async def pass_through(pipeline: Pipeline, exchange: Exchange, body: bytes, aske
     _require(served, _takes_anything, f"{FIELDS[asked.cause]} can be honoured only by SGLang over HTTP")
     for prompt in asked.prompts:
         await _check(prompt, served)
-    pipeline.stats[f"unrecorded.{asked.cause}"] += max(len(asked.prompts), 1)
+    pipeline.stats["unrecorded"].labels(asked.cause).inc(max(len(asked.prompts), 1))
     as_text = any(isinstance(prompt, TextPrompt) for prompt in asked.prompts)
     affinity = Affinity(exchange.session(), as_text=as_text, suits=_takes_anything)
     await _forward(served, exchange, body, affinity, repeatable=True)

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from slime_router.errors import BadParameter, RouterError, is_overflow
-from slime_router.generation import GenerationRequest, Json, Message, Sampling, new_rid
+from slime_router.generation import GenerationRequest, Message, new_rid
 from slime_router.protocols.base import Call, checked_sampling, new_id
 from slime_router.protocols.chat import (
     Replay,
@@ -21,8 +21,8 @@ from slime_router.protocols.chat import (
 from slime_router.protocols.openai import OpenAIProtocol
 from slime_router.protocols.responses_items import Item, Toolbox, ToolSpec, flat_name, messages_of
 from slime_router.protocols.responses_reply import ResponseWriter
-from slime_router.services import Services
-from slime_router.web.exchange import Event, Exchange
+from slime_router.sampling import Json, Sampling
+from slime_router.web.exchange import Exchange, ServerEvent
 from slime_router.web.json_body import convert, decode_json
 
 # They tell a provider how to bill, store or cache a call. Reasoning always comes in both of its forms.
@@ -34,7 +34,7 @@ ECHOED = ("instructions", "max_output_tokens", "previous_response_id", "temperat
 _decode_item = msgspec.json.Decoder(Item).decode
 
 
-class Reasoning(Struct):
+class ReasoningOptions(Struct):
     effort: str | None = None
 
 
@@ -50,7 +50,7 @@ class NamedTool(Struct):
     tools: list["NamedTool"] = []
 
 
-class Body(Struct):
+class ResponsesBody(Struct):
     input: str | list[Item] = []
     model: str | None = None
     instructions: str | None = None
@@ -63,7 +63,7 @@ class Body(Struct):
     tools: list[ToolSpec] | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
     parallel_tool_calls: bool | None = None
-    reasoning: Reasoning | None = None
+    reasoning: ReasoningOptions | None = None
     text: Text | None = None
     chat_template_kwargs: Json | None = None
     session_id: str | int | None = None
@@ -74,22 +74,18 @@ class Responses(OpenAIProtocol):
 
     path = "/v1/responses"
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
-        self._shards = services.shards
-
-    def error_events(self, body: bytes) -> list[Event]:
+    def error_events(self, body: bytes) -> list[ServerEvent]:
         error = decode_json(body, Json)["error"]
         response = {"status": "failed", "output": [], "error": error | {"code": error["code"] or "server_error"}}
-        return [Event(msgspec.json.encode({"type": "response.failed", "response": response}), "response.failed")]
+        return [ServerEvent(msgspec.json.encode({"type": "response.failed", "response": response}), "response.failed")]
 
     def tells_in_stream(self, error: RouterError) -> bool:
         return is_overflow(error)  # Only then does Codex compact its history.
 
     async def read(self, exchange: Exchange, body: bytes) -> Call:
         content = read_json(exchange, body)
-        self.unknown_fields.check(content, (*Body.__struct_fields__, *IGNORED))
-        given, replay = convert(content, Body, strict=False), Replay.of(content)
+        self.unknown_fields.check(content, (*ResponsesBody.__struct_fields__, *IGNORED))
+        given, replay = convert(content, ResponsesBody, strict=False), Replay.of(content)
         session, response_id = exchange.session(given.session_id), new_id("resp_")
         items = await self._items(given, session)
         specs = [
@@ -131,12 +127,12 @@ class Responses(OpenAIProtocol):
         # Without a session, what a `previous_response_id` refers to must be on a shard that needs no prompt to find.
         return Call([request], 1, writer, has_home=not is_stored and not _refers_back(given))
 
-    async def _items(self, given: Body, session: str) -> list[Item]:
+    async def _items(self, given: ResponsesBody, session: str) -> list[Item]:
         items = [Item(role="user", content=given.input)] if isinstance(given.input, str) else given.input
         # Another shard's session is passed on once it has been read, and that shard has its responses.
         if not _refers_back(given):
             return items
-        if self._shards.owner(session) != self._shards.index:
+        if self.shards.owner(session) != self.shards.index:
             return [Item(role="user")]
         items = await self._resolved(items, session)
         if given.previous_response_id is None:
@@ -166,7 +162,7 @@ class Responses(OpenAIProtocol):
         await self.pipeline.pacer.go_on(sum(map(len, stored)))
         return list(map(_decode_item, stored))
 
-    def _head(self, response_id: str, given: Body, content: Json) -> Json:
+    def _head(self, response_id: str, given: ResponsesBody, content: Json) -> Json:
         return {
             "id": response_id,
             "object": "response",
@@ -181,12 +177,12 @@ class Responses(OpenAIProtocol):
         }
 
 
-def _refers_back(given: Body) -> bool:
+def _refers_back(given: ResponsesBody) -> bool:
     has_references = isinstance(given.input, list) and any(item.is_reference for item in given.input)
     return has_references or given.previous_response_id is not None
 
 
-def _messages(given: Body, items: list[Item]) -> list[Message]:
+def _messages(given: ResponsesBody, items: list[Item]) -> list[Message]:
     """Many templates take only one system message, so those at the start become one."""
     messages = messages_of(items)
     if not messages:
@@ -199,7 +195,7 @@ def _messages(given: Body, items: list[Item]) -> list[Message]:
     return messages
 
 
-def _sampling(given: Body) -> Sampling:
+def _sampling(given: ResponsesBody) -> Sampling:
     named = {"temperature": given.temperature, "top_p": given.top_p}
     values: Json = {name: value for name, value in named.items() if value is not None}
     values["max_new_tokens"] = given.max_output_tokens
@@ -215,7 +211,7 @@ def _sampling(given: Body) -> Sampling:
     return checked_sampling(values, "a sampling parameter")
 
 
-def _tool_options(given: Body, toolbox: Toolbox) -> ToolOptions:
+def _tool_options(given: ResponsesBody, toolbox: Toolbox) -> ToolOptions:
     options = ToolOptions(toolbox.functions, one_call=given.parallel_tool_calls is False)
     if isinstance(given.tool_choice, NamedTool):
         named = given.tool_choice.tools if given.tool_choice.mode == "required" else [given.tool_choice]

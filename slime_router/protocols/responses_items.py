@@ -9,9 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from slime_router.errors import BadParameter
-from slime_router.generation import Json, Message, Tool
-from slime_router.protocols.attachments import Image, attached_file, image
+from slime_router.generation import Message, Tool
+from slime_router.protocols.attachments import ImagePart, attached_file, image
 from slime_router.protocols.chat import FREE_TEXT, free_text_function, message_of, written_call
+from slime_router.sampling import Json
 from slime_router.text.messages import NO_ATTACHMENT
 
 # Clients send `encrypted_content` back as they got it. Ours is only the reasoning, marked and encoded.
@@ -20,7 +21,7 @@ TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_te
 ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})[0-9a-f]{8}")  # One of ours, with its response's id.
 
 
-class Part(Struct):
+class ItemPart(Struct):
     type: str
     text: str = ""
     refusal: str = ""
@@ -33,8 +34,8 @@ class Item(Struct):
     type: str = "message"
     id: str | None = None
     role: str = ""
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
+    content: str | list[ItemPart] | None = None
+    summary: list[ItemPart] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
     name: str = ""
@@ -67,7 +68,7 @@ class ToolSpec(Struct):
     tools: list["ToolSpec"] | None = None
 
 
-class Target(NamedTuple):
+class ClientTool(NamedTuple):
     """A tool, as the client knows it."""
 
     name: str
@@ -83,7 +84,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 class Toolbox:
     def __init__(self, specs: Iterable[ToolSpec], leave_out: Callable[[str], None]) -> None:
         self.functions: list[Tool] = []
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, ClientTool] = {}
         self._leave_out = leave_out
         for spec in specs:
             self._add(spec, None)
@@ -111,7 +112,7 @@ class Toolbox:
                 "parameters": spec.parameters or {"type": "object"},
             }
             self.functions.append({"type": "function", "function": function})
-        self.targets[name] = Target(spec.name, namespace, spec.type == "custom")
+        self.targets[name] = ClientTool(spec.name, namespace, spec.type == "custom")
 
 
 def messages_of(items: Iterable[Item]) -> list[Message]:
@@ -158,28 +159,28 @@ def messages_of(items: Iterable[Item]) -> list[Message]:
     return messages
 
 
-def _message(role: str, content: str | list[Part] | None, joint: str = "\n") -> Message:
+def _message(role: str, content: str | list[ItemPart] | None, joint: str = "\n") -> Message:
     parts = map(_part, content) if isinstance(content, list) else [content or ""]
     return message_of(role, parts, joint)
 
 
-def _result(item: Item) -> str | list[Part] | None:
+def _result(item: Item) -> str | list[ItemPart] | None:
     """Text or parts, or else as JSON."""
     if item.tools:
         return "\n".join(tool.name for tool in item.tools)
     try:
-        result: str | list[Part] | None = msgspec.convert(item.output, str | list[Part] | None)
+        result: str | list[ItemPart] | None = msgspec.convert(item.output, str | list[ItemPart] | None)
     except msgspec.ValidationError:
         return msgspec.json.encode(item.output).decode()
     return result
 
 
-def _said(content: str | list[Part] | None) -> str:
+def _said(content: str | list[ItemPart] | None) -> str:
     text: str = _message("assistant", content, joint="")["content"]
     return text
 
 
-def _part(part: Part) -> str | Image:
+def _part(part: ItemPart) -> str | ImagePart:
     if part.type in TEXT_PARTS:
         return part.text
     if part.type == "input_image":

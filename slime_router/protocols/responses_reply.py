@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from slime_router.generate.output import Output
-from slime_router.generation import Json
 from slime_router.protocols.base import Writer
 from slime_router.protocols.chat import LiveChoices, Usage, call_id, free_text_of
-from slime_router.protocols.responses_items import Target, encode_reasoning
-from slime_router.web.exchange import Event
+from slime_router.protocols.responses_items import ClientTool, encode_reasoning
+from slime_router.sampling import Json
+from slime_router.web.exchange import ServerEvent
 
 # For each item that holds text, the type of its part. Its events are named after that.
 PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
@@ -28,7 +28,7 @@ Keep = Callable[[int, list[Json]], Awaitable[None]]  # Stores a response's outpu
 class ResponseWriter(Writer):
     """A whole reply is made by the same steps as a stream, so the two cannot differ."""
 
-    def __init__(self, head: Json, targets: dict[str, Target], keep: Keep) -> None:
+    def __init__(self, head: Json, targets: dict[str, ClientTool], keep: Keep) -> None:
         self._head = head
         self._targets = targets
         self._keep = keep
@@ -44,7 +44,7 @@ class ResponseWriter(Writer):
         self.events(0, outputs[0])
         return msgspec.json.encode(self._finished(outputs[0]))
 
-    def events(self, index: int, output: Output) -> list[Event]:
+    def events(self, index: int, output: Output) -> list[ServerEvent]:
         events = [] if self._begun else self.keep_alive()
         reasoning, content = self._live.news(index, output)
         if reasoning:
@@ -66,27 +66,27 @@ class ResponseWriter(Writer):
     async def commit(self) -> None:
         await self._keep(self._rollout, self._items)
 
-    def keep_alive(self) -> list[Event]:
+    def keep_alive(self) -> list[ServerEvent]:
         """An event and not a comment, since some clients time out between events."""
         kinds = ["in_progress"] if self._begun else ["created", "in_progress"]
         self._begun = True
         return [self._event(kind, response=self._head | {"status": "in_progress", "output": []}) for kind in kinds]
 
-    def last_events(self, outputs: list[Output]) -> list[Event]:
+    def last_events(self, outputs: list[Output]) -> list[ServerEvent]:
         return []
 
     @property
     def _has_message(self) -> bool:
         return any(item and item["type"] == "message" for item in (*self._items, self._open))
 
-    def _event(self, kind: str, **content: Any) -> Event:
+    def _event(self, kind: str, **content: Any) -> ServerEvent:
         name = f"response.{kind}"
-        return Event(msgspec.json.encode({"type": name, "sequence_number": next(self._numbers), **content}), name)
+        return ServerEvent(msgspec.json.encode({"type": name, "sequence_number": next(self._numbers), **content}), name)
 
     def _place(self, item: Json) -> Json:
         return {"item_id": item["id"], "output_index": len(self._items), "content_index": 0}
 
-    def _write(self, kind: str, text: str) -> list[Event]:
+    def _write(self, kind: str, text: str) -> list[ServerEvent]:
         """Add to the open item if it is of this kind, and else open a new one."""
         events = []
         if self._open is None or self._open["type"] != kind:
@@ -97,7 +97,7 @@ class ResponseWriter(Writer):
         self._open_text.append(text)
         return [*events, self._event(f"{PARTS[kind]}.delta", **self._place(self._open), delta=text, logprobs=[])]
 
-    def _close(self) -> list[Event]:
+    def _close(self) -> list[ServerEvent]:
         if self._open is None:
             return []
         item, kind, text = self._open, self._open["type"], "".join(self._open_text)
@@ -111,12 +111,12 @@ class ResponseWriter(Writer):
             self._done(item),
         ]
 
-    def _done(self, item: Json) -> Event:
+    def _done(self, item: Json) -> ServerEvent:
         self._items.append(item)
         return self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
     def _call_item(self, call: Json, output: Output) -> Json:
-        target, arguments = self._targets.get(call["name"], Target(call["name"])), call["arguments"]
+        target, arguments = self._targets.get(call["name"], ClientTool(call["name"])), call["arguments"]
         item: Json = {"call_id": call_id("call_", output), "name": target.name, "status": "completed"}
         if target.namespace:
             item["namespace"] = target.namespace
@@ -134,7 +134,7 @@ class ResponseWriter(Writer):
             return {"id": self._item_id("rs"), "type": kind, "status": "in_progress", "summary": [], "content": []}
         return {"id": self._item_id("msg"), "type": kind, "status": "in_progress", "role": "assistant", "content": []}
 
-    def _call(self, item: Json) -> list[Event]:
+    def _call(self, item: Json) -> list[ServerEvent]:
         field, kind = CALLS[item["type"]]
         place = {"item_id": item["id"], "output_index": len(self._items)}
         empty = item | {field: "", "status": "in_progress"}

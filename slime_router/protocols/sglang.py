@@ -6,11 +6,12 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from slime_router.errors import ErrorInStream, RouterError, WorkerError
-from slime_router.generation import MEDIA, Count, GenerationRequest, IdsPrompt, Json, Sampling, TextPrompt, new_rid
-from slime_router.protocols.base import Call, PassThrough, Protocol, Reply, checked_sampling, with_numbers
+from slime_router.generation import MEDIA, GenerationRequest, IdsPrompt, TextPrompt, new_rid
+from slime_router.protocols.base import Call, DirectReply, PassThrough, Protocol, checked_sampling, with_numbers
 from slime_router.protocols.sglang_body import Fields, read_body, spelled_ids, split_batch
 from slime_router.protocols.sglang_reply import GenerateWriter
-from slime_router.web.exchange import DONE, Event, Exchange
+from slime_router.sampling import Count, Json, Sampling
+from slime_router.web.exchange import DONE, Exchange, ServerEvent
 from slime_router.web.json_body import decode_json
 
 T = TypeVar("T")
@@ -55,16 +56,16 @@ class Generate(Protocol):
         n, is_batch = counts.pop(), batch is not None
         return Call(list(map(_one_choice, requests)), n, GenerateWriter(as_list=is_batch or n > 1), is_batch=is_batch)
 
-    def error_reply(self, error: RouterError) -> Reply:
+    def error_reply(self, error: RouterError) -> DirectReply:
         """A worker's own error is returned as it came."""
         if isinstance(error, ErrorInStream):
-            return Reply(error.body)
+            return DirectReply(error.body)
         if isinstance(error, WorkerError):
-            return Reply(error.body, error.status, error.content_type.encode())
+            return DirectReply(error.body, error.status, error.content_type.encode())
         return super().error_reply(error)
 
-    def error_events(self, body: bytes) -> list[Event]:
-        return [Event(b" ".join(body.splitlines())), DONE]
+    def error_events(self, body: bytes) -> list[ServerEvent]:
+        return [ServerEvent(b" ".join(body.splitlines())), DONE]
 
 
 def _is_set(raw: Raw | None) -> bool:

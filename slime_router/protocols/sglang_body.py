@@ -38,7 +38,7 @@ PER_PROMPT = {"text", "input_ids", "sampling_params", "rid", "session_id", *MEDI
 LISTS = ("input_ids", "token_ids_logprob")
 
 
-class Body(NamedTuple):
+class GenerateBody(NamedTuple):
     fields: Fields
     text: str | None = None  # If it has been decoded already, and so is not among the fields.
 
@@ -58,7 +58,7 @@ class UsualText(Struct, forbid_unknown_fields=True):
     lora_path: Raw = ABSENT
 
 
-def read_body(data: bytes, config: Config) -> Body:
+def read_body(data: bytes, config: Config) -> GenerateBody:
     """Without its nulls, and within the limit on nesting."""
     try:
         fields, text = _split(data)
@@ -72,19 +72,19 @@ def read_body(data: bytes, config: Config) -> Body:
             check_values(bytes(raw), config.max_json_values)
         if len(raw) > config.max_nesting and name not in ("text", "input_ids") and _opening(raw)[:1] in b"[{":
             check_nesting([decode_json(raw, object, name)], config.max_nesting)
-    return Body(_without_nulls(fields), text)
+    return GenerateBody(_without_nulls(fields), text)
 
 
-def _split(data: bytes) -> Body:
+def _split(data: bytes) -> GenerateBody:
     if len(data) > LONG_BODY:
         with suppress(RouterError):
             body = _split_long(data)
             if body is not None:
                 return body
-    return Body(decode_json(data, Fields))
+    return GenerateBody(decode_json(data, Fields))
 
 
-def _split_long(data: bytes) -> Body | None:
+def _split_long(data: bytes) -> GenerateBody | None:
     """A long list of ids is cut out first, since just checking it would cost more than the rest of the request.
 
     `spelled_ids` and `parse_ids` check it instead, as far as it is not known already.
@@ -93,7 +93,7 @@ def _split_long(data: bytes) -> Body | None:
     if ids is None:
         usual = asdict(decode_json(data, UsualText))
         text = usual.pop("text")
-        return Body({name: raw for name, raw in usual.items() if raw is not ABSENT}, text)
+        return GenerateBody({name: raw for name, raw in usual.items() if raw is not ABSENT}, text)
     start = ids.end() - 1
     end = data.find(b"]", start) + 1
     if not end:
@@ -101,7 +101,7 @@ def _split_long(data: bytes) -> Body | None:
     fields = decode_json(b"".join((data[:start], PLACEHOLDER, data[end:])), Fields)
     if bytes(fields.get("input_ids", b"")) != PLACEHOLDER:
         return None  # That was some inner key.
-    return Body(fields | {"input_ids": Raw(memoryview(data)[start:end])})
+    return GenerateBody(fields | {"input_ids": Raw(memoryview(data)[start:end])})
 
 
 def spelled_ids(raw: Raw) -> bytes:

@@ -15,9 +15,10 @@ from msgspec.structs import replace
 
 from radix.turn import pack_ids
 from slime_router.generate.output import Output, Sent
-from slime_router.generation import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, Json, Original
 from slime_router.protocols.base import Writer
-from slime_router.web.exchange import Event
+from slime_router.reply import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, RawReply
+from slime_router.sampling import Json
+from slime_router.web.exchange import ServerEvent
 from slime_router.web.json_body import decode_reply
 
 ABORTED: Json = {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
@@ -41,24 +42,26 @@ class GenerateWriter(Writer):
             return b"[%b]" % b",".join(replies)
         return replies[0]
 
-    def events(self, index: int, output: Output) -> list[Event]:
+    def events(self, index: int, output: Output) -> list[ServerEvent]:
         if output.verbatim:
             data, chars = output.verbatim, output.verbatim_chars
         else:
             # A stream goes on in the way that its first worker began it.
-            incremental = bool(output.originals) and output.originals[0].incremental
+            incremental = bool(output.raw_replies) and output.raw_replies[0].incremental
             text = output.text
             sent = max(self._sent[index], output.relayed) if incremental else Sent()
             data, chars = _written(output, text, sent), len(text)
         self._sent[index] = Sent(len(output.ids), chars)
         if self._as_list:
             data = b'%b,"index":%d}' % (data.rstrip()[:-1], index)
-        return [Event(data)]
+        return [ServerEvent(data)]
 
 
 def _written(output: Output, text: str, sent: Sent) -> bytes:
     """The output beyond what has been `sent`."""
-    attempts = [_fields_of(original) for original in output.originals if original.dialect == output.request.dialect]
+    attempts = [
+        _fields_of(raw_reply) for raw_reply in output.raw_replies if raw_reply.dialect == output.request.dialect
+    ]
     reply: Json = {}
     for fields, _ in reversed(attempts):
         reply |= fields
@@ -84,9 +87,9 @@ def _written(output: Output, text: str, sent: Sent) -> bytes:
     return msgspec.json.encode(reply)
 
 
-def _fields_of(original: Original) -> tuple[Json, Json]:
+def _fields_of(raw_reply: RawReply) -> tuple[Json, Json]:
     """A worker's reply, and apart from it its `meta_info`."""
-    fields = decode_reply(original.body, dict[str, Raw])
+    fields = decode_reply(raw_reply.body, dict[str, Raw])
     meta = decode_reply(bytes(fields.pop("meta_info")), dict[str, Raw])
     return fields, {key: decode_reply(bytes(raw), object) for key, raw in meta.items() if key not in REWRITTEN}
 
@@ -146,7 +149,7 @@ def _write_other_columns(meta: Json, output: Output, first: int) -> None:
             meta[key] = column.values[first:]
             if f"{key}_length" in meta:
                 meta[f"{key}_length"] = len(output.ids)
-        elif column.required and len(output.originals) > 1:  # It would not line up with the tokens.
+        elif column.required and len(output.raw_replies) > 1:  # It would not line up with the tokens.
             meta.pop(key, None)
             meta.pop(f"{key}_length", None)
 

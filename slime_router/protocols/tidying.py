@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from slime_router.errors import RouterError
-from slime_router.generation import Json
+from slime_router.sampling import Json
 
 Parse = Callable[[bytes], Any]
 

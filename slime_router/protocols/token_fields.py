@@ -10,7 +10,8 @@ from msgspec import Raw, Struct
 
 from slime_router.errors import BadParameter, RouterError
 from slime_router.generate.output import Output
-from slime_router.generation import Json, Score
+from slime_router.reply import Score
+from slime_router.sampling import Json
 
 REGEX_SYNTAX = set(r"\.^$*+?()[]{}|")
 

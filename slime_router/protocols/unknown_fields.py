@@ -53,7 +53,7 @@ class UnknownFields:
             self.ignore(f"the field {name!r:.80}")
 
     def ignore(self, what: str) -> None:
-        self._stats["fields_ignored"] += 1
+        self._stats["fields_ignored"].inc()
         if what not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(what)
             logger.warning("%s ignores %s", self._path, what)

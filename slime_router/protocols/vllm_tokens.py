@@ -11,12 +11,14 @@ from msgspec import Raw, Struct, structs
 from slime_router.errors import BadParameter
 from slime_router.fleet.worker import Worker
 from slime_router.generate.output import Output
-from slime_router.generation import FEATURES, TOP_P, Count, GenerationRequest, Json
+from slime_router.generation import FEATURES, GenerationRequest
 from slime_router.protocols import token_fields
 from slime_router.protocols.base import Call, with_numbers
 from slime_router.protocols.chat import read_json
-from slime_router.protocols.openai import Body, OpenAIProtocol, OpenAIWriter, read_sampling
+from slime_router.protocols.openai import OpenAIBody, OpenAIProtocol, OpenAIWriter, read_sampling
 from slime_router.protocols.openai_completions import read_prompt
+from slime_router.reply import TOP_P
+from slime_router.sampling import Count, Json
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import convert
 
@@ -24,7 +26,7 @@ OWN_FIELDS = ("token_ids", "sampling_params", "content_parts", FEATURES, "output
 RENAMED = {"request_id": "rid", "include_stop_str_in_output": "no_stop_trim"}
 
 
-class Part(Struct):
+class MediaPart(Struct):
     type: Literal["image_url", "audio_url", "video_url"]
     url: str
 
@@ -32,12 +34,12 @@ class Part(Struct):
 class Envelope(Struct):
     token_ids: list[Any]
     sampling_params: Json = {}
-    content_parts: list[Part] | None = None
+    content_parts: list[MediaPart] | None = None
     features: Json | None = None
     output_mode: Literal["tokens", "text"] = "tokens"
 
 
-class TokensBody(Body, kw_only=True):
+class TokensBody(OpenAIBody, kw_only=True):
     """With the sampling parameters beside the other fields, as OpenAI's routes have them."""
 
     logprobs: Count | None = None
@@ -52,7 +54,7 @@ class TokensBody(Body, kw_only=True):
         return True
 
 
-class Tokens(OpenAIProtocol):
+class VllmGenerate(OpenAIProtocol):
     """vLLM's token route, recorded, in front of any engine."""
 
     path = "/inference/v1/generate"

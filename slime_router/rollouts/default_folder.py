@@ -17,7 +17,7 @@ from slime_router.rollouts.groups.readers import passed_by_all, stored_readers
 from slime_router.rollouts.groups.table import FeedTables
 from slime_router.rollouts.groups.upgrade import take_in_logs
 from slime_router.rollouts.store.database import Database, shard_in, store_path
-from slime_router.rollouts.store.encoding import Stage
+from slime_router.rollouts.store.encoding import RetentionClass
 from slime_router.rollouts.store.folder import MARKER, FolderInUse, is_marked, lock, writing
 from slime_router.rollouts.store.log import Entry
 from slime_router.rollouts.store.sqlite import StoreError
@@ -125,10 +125,15 @@ def _drop_delivered(files: list[Database]) -> int:
     if first:
         take_in_logs(first, files)
     for file in files:
-        ids = [*file.ids_at(Stage.DELIVERED)]
+        ids = [*file.ids_at(RetentionClass.DELIVERED)]
         if first:
             ids += _passed(
-                first, [one for stage in (Stage.UNREAD, Stage.EVALUATION, Stage.FAILED) for one in file.ids_at(stage)]
+                first,
+                [
+                    one
+                    for stage in (RetentionClass.UNREAD, RetentionClass.EVALUATION, RetentionClass.FAILED)
+                    for one in file.ids_at(stage)
+                ],
             )
         clock = Clock(file.shard)
         clock.last = file.last_id()
@@ -145,7 +150,7 @@ def _drop_delivered(files: list[Database]) -> int:
         used, freed = file.sizes()
         if freed > used:
             file.file.rows("VACUUM")
-    return sum(len(file.ids_at(Stage.UNREAD)) for file in files)
+    return sum(len(file.ids_at(RetentionClass.UNREAD)) for file in files)
 
 
 def _passed(first: Database, ids: list[int]) -> list[int]:
@@ -165,6 +170,6 @@ def _remove_old(parent: Path) -> None:
             for path in _files(folder):
                 stack.enter_context(lock(folder, shard_in(path)))
             files = [stack.enter_context(closing(Database(path, write=False))) for path in _files(folder)]
-            unread = [rollout for file in files for rollout in file.ids_at(Stage.UNREAD)]
+            unread = [rollout for file in files for rollout in file.ids_at(RetentionClass.UNREAD)]
             if not unread or len(_passed(files[0], unread)) == len(unread):
                 shutil.rmtree(folder, ignore_errors=True)

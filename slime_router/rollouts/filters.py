@@ -8,9 +8,10 @@ from msgspec import Struct
 from radix.clock import seconds
 from radix.trajectory import spans_of
 from radix.turn import Path
+from slime_router.client.types import Status
 from slime_router.rollouts.model import Reward, Rollout, Setup
 from slime_router.rollouts.training import side_calls
-from slime_router.rollouts.trajectories import Status, flags_of
+from slime_router.rollouts.trajectories import flags_of
 from slime_router.versions import Age
 
 Layout = Literal["flat", "tree"]
@@ -47,14 +48,9 @@ class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
     layout: Layout = "flat"
 
     @property
-    def bounds_age(self) -> bool:
-        return self.min_version is not None or self.max_staleness is not None
-
-    @property
     def age(self) -> Age | None:
-        if not self.bounds_age and self.rolled_back is not False:
-            return None
-        return Age(self.min_version, self.max_staleness, self.rolled_back is not False)
+        age = Age(self.min_version, self.max_staleness, self.rolled_back is not False)
+        return None if age == Age() else age
 
     def as_query(self) -> dict[str, Any]:
         query: dict[str, Any] = msgspec.to_builtins(self)

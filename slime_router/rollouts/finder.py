@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from radix.fingerprints import BloomFilter, fingerprints, landmarks, tag_fingerprint
+from radix.fingerprints import BloomFilter, fingerprints, prefix_hashes, tag_fingerprint
 from radix.index import Index, Match, Search, not_continued
 from slime_router.pacing import Pacer
 from slime_router.rollouts.cache import Cache, Pins
@@ -42,7 +42,7 @@ class Finder:
         self._background = Background()
 
     def restore(self, database: Database) -> None:
-        """Give landmarks to the rollouts that stay out of memory and lack them. It blocks, so it is for start-up."""
+        """Store the prefix hashes of the rollouts that stay out of memory. This blocks, so it is for start-up."""
         lacking = [rollout for rollout in database.unfindable() if rollout not in self._cache.rollouts]
         if len(lacking) > FILED_AT_ONCE:
             logger.info("indexing %d stored rollouts, which is needed only once", len(lacking))
@@ -50,7 +50,7 @@ class Finder:
             with database.transaction():
                 for rollout_id in lacking[first : first + FILED_AT_ONCE]:
                     with self._loader.visit(database, rollout_id) as rollout:
-                        database.set_landmarks(rollout_id, landmarks(self._forest, rollout))
+                        database.set_prefix_hashes(rollout_id, prefix_hashes(self._forest, rollout))
         last = -(2**63)
         while values := database.fingerprints_after(last, READ_AT_ONCE):
             self._filter.add(values)
@@ -62,10 +62,10 @@ class Finder:
 
     def remember(self, rollout: Rollout) -> None:
         """For a rollout that is about to leave memory."""
-        found, rollout_id = landmarks(self._forest, rollout), rollout.id
+        found, rollout_id = prefix_hashes(self._forest, rollout), rollout.id
         for bloom in filter(None, (self._filter, self._next_filter)):
-            bloom.add(landmark.fingerprint for landmark in found)
-        self._store.write_behind(lambda database: database.set_landmarks(rollout_id, found))
+            bloom.add(prefix.fingerprint for prefix in found)
+        self._store.write_behind(lambda database: database.set_prefix_hashes(rollout_id, found))
         if self._filter.added > self._stale_at and self._next_filter is None:
             self._next_filter = BloomFilter()
             self._background.spawn(self._renew_filter(self._store, self._next_filter))
@@ -105,7 +105,7 @@ class Finder:
             matches = index.find(key, search)
         return matches
 
-    async def recall(self, tags: Sequence[bytes], pins: Pins) -> None:
+    async def pin_tagged(self, tags: Sequence[bytes], pins: Pins) -> None:
         """Hold the rollout without a session that has the latest of these tags."""
         if not tags or not self._filter.added:
             return
@@ -140,14 +140,14 @@ class Finder:
             yield
 
     async def _bring_back(self, hits: list[int], with_sessions: bool, tried: set[int], pins: Pins) -> bool:
-        """A few of the rollouts at the last of the `hits` that is a real landmark. Returns whether there are more."""
+        """A few of the rollouts with the last of the `hits` that the store has. Returns whether there are more."""
         if not hits:
             return False
 
         limit = len(tried) + MAX_LOADED + 1
 
         def at_last_hit(database: Database) -> list[int]:
-            listings = (database.at_landmark(hit, with_sessions, limit) for hit in reversed(hits))
+            listings = (database.with_prefix_hash(hit, with_sessions, limit) for hit in reversed(hits))
             return next(filter(None, listings), [])
 
         untried = [rollout for rollout in await self._store.read(at_last_hit) if rollout not in tried]

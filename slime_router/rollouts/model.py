@@ -12,14 +12,13 @@ from msgspec.structs import replace
 
 from radix.tree import Tree
 from radix.turn import Path, Turn
+from slime_router.client.types import Outcome
 
 GroupId = str | int | None
 # Why its latest request got no reply: the prompt was too long, or a worker or the router let it down.
-Setback = Literal["", "overflow", "infrastructure"]
-Outcome = Literal["rewarded", "timeout", "overflow", "failed"]
+LastError = Literal["", "overflow", "infrastructure"]
 Fault = Literal["policy", "infrastructure", "unknown"]
 
-LARGEST_REWARD = 1e100  # Sums of squares of larger ones would overflow.
 AS_OPENED = b""  # In place of a reward's metadata: the metadata that its session was opened with.
 
 
@@ -102,7 +101,7 @@ class Rollout(Tree, gc=False, eq=False, kw_only=True):
     scores: dict[int, TurnScores] = field(default_factory=dict)  # In the cache they are all empty.
     changed: int = 0  # The stamp of its latest record; 0 while the store does not know it.
     delivered: bool = False  # A reward has said that the trainer has its tokens.
-    setback: Setback = ""
+    last_error: LastError = ""
     # The next two are readings of `Deadlines.now`.
     deadline: float | None = None
     suspended_at: float | None = None
@@ -157,7 +156,7 @@ class Rollout(Tree, gc=False, eq=False, kw_only=True):
             return None
         if self.state is State.TIMEOUT:
             return "timeout"
-        if self.setback == "overflow":
+        if self.last_error == "overflow":
             return "overflow"
         return "failed" if self.failed else "rewarded"
 
@@ -165,11 +164,11 @@ class Rollout(Tree, gc=False, eq=False, kw_only=True):
     def fault(self) -> Fault:
         """Whose fault it would be, if its agent gave up now."""
         last = next(reversed(self.turns.values()), None)
-        if self.setback == "infrastructure":
+        if self.last_error == "infrastructure":
             return "infrastructure"
         if last is None:
             return "unknown"
-        if self.setback == "overflow" or last.finish == "length" or "malformed_call" in last.flags:
+        if self.last_error == "overflow" or last.finish == "length" or "malformed_call" in last.flags:
             return "policy"
         if last.finish == "abort" and "client_left" not in last.flags:
             return "infrastructure"

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from radix.turn import PromptText, Turn
-from slime_router.rollouts.model import AS_OPENED, Reward, Rollout, Setback, Setup, State, TurnScores
+from slime_router.rollouts.model import AS_OPENED, LastError, Reward, Rollout, Setup, State, TurnScores
 
 
 class SetupRecord(Struct, tag="setup", gc=False, omit_defaults=True):
@@ -42,8 +42,8 @@ class FlagRecord(Struct, tag="flag", gc=False):
     flag: str
 
 
-class SetbackRecord(Struct, tag="setback", gc=False):
-    setback: Setback
+class ErrorRecord(Struct, tag="setback", gc=False):
+    error: LastError = field(name="setback")
 
 
 class SuspensionRecord(Struct, tag="suspension", gc=False):
@@ -65,7 +65,7 @@ Record = (
     | RewardRecord
     | ScoresRecord
     | FlagRecord
-    | SetbackRecord
+    | ErrorRecord
     | SuspensionRecord
     | DeliveryRecord
     | ReplacementRecord
@@ -81,7 +81,7 @@ def apply(rollout: Rollout, record: Record, stamp: int) -> None:
             rollout.turns[turn.id] = turn if turn.source else turn.linked(rollout.turns)
             rollout.setup = setup or rollout.setup
             if not rollout.finished:
-                rollout.setback = ""
+                rollout.last_error = ""
         case SetupRecord(setup, deadline):
             rollout.setup, rollout.deadline = setup, deadline
         case RewardRecord():
@@ -91,8 +91,8 @@ def apply(rollout: Rollout, record: Record, stamp: int) -> None:
             rollout.turns[turn_id] = replace(turn, flags=tuple(dict.fromkeys((*turn.flags, flag))))
         case ScoresRecord(turn_id, scores):
             rollout.scores[turn_id] = scores
-        case SetbackRecord(setback):
-            rollout.setback = setback
+        case ErrorRecord(last_error):
+            rollout.last_error = last_error
         case SuspensionRecord(suspended, at):
             if rollout.suspended_at is not None and rollout.deadline is not None:
                 rollout.deadline += at - rollout.suspended_at

@@ -6,17 +6,20 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from radix.clock import stamp_at
 from slime_router.config import MB
 from slime_router.errors import RouterError
 from slime_router.rollouts.store.database import Database, Listed
-from slime_router.rollouts.store.encoding import Stage
+from slime_router.rollouts.store.encoding import RetentionClass
 from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.rollouts.store.writer import Store
 from slime_router.stats import Stats
 from slime_router.tasks import Background, Coalesced
+
+if TYPE_CHECKING:
+    from slime_router.rollouts.groups.delivery import Delivery
 
 logger = logging.getLogger(__name__)
 
@@ -31,20 +34,12 @@ RETRY_SECONDS = 1
 WARN_EVERY_SECONDS = 10
 
 HAS_DROPPED_OPEN = "has_dropped_open"  # A key of the store.
-OPEN = f"stage = '{Stage.OPEN}'"
+OPEN = f"stage = '{RetentionClass.OPEN}'"
 NEVER_OPENED = f"{OPEN} AND NOT opened"
 
 
-class Readers(NamedTuple):
-    """How to ask about the readers, who may be on another shard. `Delivery` has these methods."""
-
-    horizon: Callable[[None], Awaitable[int]]
-    passed: Callable[[list[int]], Awaitable[list[int]]]
-    why_undelivered: Callable[[None], Awaitable[str]]
-
-
 class Retention:
-    readers: Readers  # Given before the router serves.
+    readers: "Delivery"  # Given before the router serves.
 
     def __init__(
         self,
@@ -86,8 +81,8 @@ class Retention:
         store = self._store
         if not await self.is_full(1 if is_new else HARD_LIMIT):
             return
-        self._stats["refused_for_room"] += 1
-        why = await self.readers.why_undelivered(None)
+        self._stats["refused_for_room"].inc()
+        why = await self.readers.why_undelivered()
         message = (
             f"the store is at its bound of {store.max_bytes / MB:.0f} MB (--max-disk-mb), with rollouts that {why}"
         )
@@ -103,17 +98,19 @@ class Retention:
 
     async def _trim(self) -> None:
         try:
-            await self._drop(f"finished <= {await self.readers.horizon(None)}", "finished", only_passed=True)
+            await self._drop(f"finished <= {await self.readers.horizon()}", "finished", only_passed=True)
         except RouterError as error:
             self._warn(f"no room can be made by what readers have passed: {error}")
-        for stage in (Stage.DELIVERED, Stage.FAILED, Stage.EVALUATION):
+        for stage in (RetentionClass.DELIVERED, RetentionClass.FAILED, RetentionClass.EVALUATION):
             await self._drop(f"stage = '{stage}'")
         await self._drop(f"{OPEN} AND changed < {stamp_at(time.time() - LONG_IDLE_SECONDS)}")
         if not self._is_short:
             return
         # A trainer that takes its tokens from the replies neither opens nor finishes rollouts, and must not be stopped.
         # Where unread rollouts are what fills the store, the open ones will be wanted too.
-        counts = await self._store.read(lambda one: (one.count(NEVER_OPENED), one.count(f"stage = '{Stage.UNREAD}'")))
+        counts = await self._store.read(
+            lambda one: (one.count(NEVER_OPENED), one.count(f"stage = '{RetentionClass.UNREAD}'"))
+        )
         await self._drop(NEVER_OPENED, most=counts[0] - counts[1])
         if self._is_short:
             self._in_vain_at = time.monotonic()
@@ -130,8 +127,8 @@ class Retention:
             if not listed:
                 return
             if only_passed:
-                passed = await self.readers.passed([one.id for one in listed if one.stage != Stage.DELIVERED])
-                free = [one for one in listed if one.stage == Stage.DELIVERED or one.id in passed]
+                passed = await self.readers.passed([one.id for one in listed if one.stage != RetentionClass.DELIVERED])
+                free = [one for one in listed if one.stage == RetentionClass.DELIVERED or one.id in passed]
             chosen = _enough_of([one for one in free if not self._in_use(one)], self._excess())
             after = (chosen or listed)[-1].order
             if chosen:
@@ -139,18 +136,18 @@ class Retention:
             most -= len(chosen)
 
     async def _forget_for_room(self, rollouts: list[Listed], *, are_delivered: bool) -> None:
-        are_open = rollouts[0].stage == Stage.OPEN
+        are_open = rollouts[0].stage == RetentionClass.OPEN
         if are_open and not self.has_dropped_open:
             self.has_dropped_open = True
             self._store.write_behind(lambda database: database.put(HAS_DROPPED_OPEN, True))
         await self._forget([rollout.id for rollout in rollouts])
         for rollout in rollouts:
             cause = "undelivered" if are_open else rollout.stage
-            if are_delivered and rollout.stage != Stage.FAILED:
+            if are_delivered and rollout.stage != RetentionClass.FAILED:
                 cause = "delivered"
-            self._stats[f"dropped_from_disk.{cause}"] += 1
+            self._stats["dropped_from_disk"].labels(cause).inc()
         if are_open:
-            count = self._stats["dropped_from_disk.undelivered"]
+            count = self._stats.value("dropped_from_disk", "undelivered")
             self._warn(f"the store is at --max-disk-mb or its disk is full: {count} unfinished rollouts were dropped")
 
     def _warn(self, message: str) -> None:

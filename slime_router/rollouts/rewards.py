@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from slime_router.client.types import Outcome
 from slime_router.errors import RouterError
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.keys import Authority
@@ -14,7 +15,6 @@ from slime_router.rollouts.model import (
     WHOLE_ROLLOUT,
     Fault,
     GroupId,
-    Outcome,
     Reward,
     Rollout,
     State,
@@ -24,7 +24,7 @@ from slime_router.rollouts.model import (
 from slime_router.rollouts.records import DeliveryRecord, RewardRecord
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.sessions import begin_again
-from slime_router.rollouts.targets import Spelling, target_of
+from slime_router.rollouts.targets import TextOrTokens, target_of
 
 OPEN_IT_FIRST = "if this is another episode, open it with PUT /sessions/{id} first"
 
@@ -133,9 +133,11 @@ class Rewards:
         self._rollouts = rollouts
         self._in_feed = in_feed
 
-    async def give_to_spelled(self, spelling: Spelling, session: str | None, update: RewardUpdate) -> Rewarded | None:
+    async def give_by_content(
+        self, trajectory: TextOrTokens, session: str | None, update: RewardUpdate
+    ) -> Rewarded | None:
         rollouts = self._rollouts
-        async with target_of(rollouts, spelling, session) as target:
+        async with target_of(rollouts, trajectory, session) as target:
             if target.turn is None:
                 return None
             turn = target.turn.turn.id

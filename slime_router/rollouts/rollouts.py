@@ -20,12 +20,12 @@ from slime_router.rollouts.entries import entry_for
 from slime_router.rollouts.finder import Finder
 from slime_router.rollouts.loader import Loader
 from slime_router.rollouts.model import NO_SETUP, WHOLE_ROLLOUT, Rollout, State
-from slime_router.rollouts.queries import Queries
 from slime_router.rollouts.records import Record, ReplacementRecord, SetupRecord, TurnRecord, after
 from slime_router.rollouts.retention import Retention
 from slime_router.rollouts.store.database import Database, Listed
-from slime_router.rollouts.store.encoding import Columns, EncodedRecord, SavedModel, Stage, encode_record
+from slime_router.rollouts.store.encoding import Columns, EncodedRecord, RetentionClass, SavedModel, encode_record
 from slime_router.rollouts.store.log import Entry
+from slime_router.rollouts.store.reader import StoreReader
 from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.rollouts.store.writer import Change, Store
 from slime_router.rollouts.training import side_calls
@@ -45,7 +45,7 @@ class Rollouts:
         self.clock = Clock(shard)
         self.cache = Cache(config.max_cache_mb * MB)
         self.forest = self.cache.forest
-        self.queries = Queries(self.store.database.path)
+        self.reader = StoreReader(self.store.database.path)
         self.loader = Loader(self.cache, self.store, self.clock, pacer)
         self.finder = Finder(self.cache, self.store, self.loader, pacer)
         self.hold = self.loader.hold
@@ -83,7 +83,7 @@ class Rollouts:
     async def close(self) -> None:
         await self.finder.close()
         await self.retention.close()
-        await self.queries.close()
+        await asyncio.to_thread(self.reader.close)
         self.deadlines.save()
         await self.store.close()
 
@@ -119,7 +119,7 @@ class Rollouts:
     async def _set_all_aside(self) -> None:
         """The same command now serves another model."""
         if await self.store.read(lambda database: database.count()):
-            copy = await self.queries.run(default_folder.copy_aside)
+            copy = await self.reader.run(default_folder.copy_aside)
             logger.warning("the workers serve another model now; the earlier model's rollouts are in %s", copy)
         while ids := await self.store.read(lambda database: database.ids_from(0, FORGOTTEN_AT_ONCE)):
             await self.forget(ids)
@@ -208,9 +208,11 @@ class Rollouts:
             self.on_change(rollout)
 
     def _count_end(self, rollout: Rollout) -> None:
-        self.stats[f"outcomes.{rollout.outcome}"] += 1
+        self.stats["outcomes"].labels(rollout.outcome).inc()
         if rollout.labels.train:
-            self.stats["tokens_masked.other_model"] += sum(rollout.turns[turn].length for turn in side_calls(rollout))
+            self.stats["tokens_masked"].labels("other_model").inc(
+                sum(rollout.turns[turn].length for turn in side_calls(rollout))
+            )
         reward = rollout.reward_of(WHOLE_ROLLOUT)
         if reward and reward.train:
             self.stats.note_reward(reward.value, reward.parts or {})
@@ -264,6 +266,6 @@ class Rollouts:
     def _in_use(self, listed: Listed) -> bool:
         """Also if it has reached another stage since it was listed."""
         rollout = self.cache.rollouts.get(listed.id)
-        if rollout is not None and (self.cache.is_pinned(rollout.id) or Stage.of(rollout) != listed.stage):
+        if rollout is not None and (self.cache.is_pinned(rollout.id) or RetentionClass.of(rollout) != listed.stage):
             return True
         return self.loader.is_loading(listed.id) or self.loader.is_loading(listed.session)

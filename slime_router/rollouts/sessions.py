@@ -93,13 +93,13 @@ async def _end(rollouts: Rollouts, rollout_id: int, ending: State) -> None:
         if ending is State.TIMEOUT:
             if not rollouts.deadlines.is_past(rollout):  # It was suspended meanwhile.
                 return
-            if rollout.setback != "infrastructure":
+            if rollout.last_error != "infrastructure":
                 value = rollout.setup.timeout_reward
         labels = rollout.labels
         metadata = AS_OPENED if labels.metadata == rollout.setup.metadata else labels.metadata
         reward = Reward(value or 0.0, labels.group_id, metadata, labels.train, failed=value is None)
         await rollouts.commit(rollout, RewardRecord(WHOLE_ROLLOUT, reward, ending=ending))
-        rollouts.stats[f"episodes_ended.{ending}"] += 1
+        rollouts.stats["episodes_ended"].labels(ending).inc()
 
 
 async def delete(rollouts: Rollouts, session: str, authority: Authority) -> bool:

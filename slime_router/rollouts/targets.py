@@ -14,24 +14,24 @@ from slime_router.rollouts.model import WHOLE_ROLLOUT, rollout_of
 from slime_router.rollouts.rollouts import Rollouts
 
 
-class Spelling(Struct):
+class TextOrTokens(Struct):
     """A whole trajectory."""
 
     key: str  # Its text, or its ids as `spell_ids` writes them.
     is_text: bool
 
 
-class Target(NamedTuple):
+class RewardTarget(NamedTuple):
     reach: int  # How many bytes of the key the best matches cover.
     turn: CachedTurn | None  # The one to reward.
 
 
 @asynccontextmanager
-async def target_of(rollouts: Rollouts, spelling: Spelling, session: str | None) -> AsyncIterator[Target]:
+async def target_of(rollouts: Rollouts, trajectory: TextOrTokens, session: str | None) -> AsyncIterator[RewardTarget]:
     """The latest trajectory that is covered to its end and awaits a reward. Use it before the next await."""
-    forest, key = rollouts.forest, spelling.key.encode()
-    index = forest.by_text if spelling.is_text else forest.by_ids
-    if spelling.is_text:
+    forest, key = rollouts.forest, trajectory.key.encode()
+    index = forest.by_text if trajectory.is_text else forest.by_ids
+    if trajectory.is_text:
         key = forest.vocabulary.key(key)
 
     def is_free(cached: CachedTurn) -> bool:
@@ -58,9 +58,9 @@ async def target_of(rollouts: Rollouts, spelling: Spelling, session: str | None)
         # What follows the last reply could be the later turns of a rollout that is no longer here.
         may_go_on = bool(session) or not rollouts.retention.has_dropped_open
         waiting = [match for match in matches if awaits_reward(match.cached)]
-        if spelling.is_text:
+        if trajectory.is_text:
             covered = [match.cached for match in waiting if ends_with(forest.vocabulary, key, match, may_go_on)]
         else:
             covered = [match.cached for match in waiting if match.whole and match.end == len(key)]
         chosen = max(covered, key=promise, default=None)
-        yield Target(max((match.end for match in matches), default=0), chosen)
+        yield RewardTarget(max((match.end for match in matches), default=0), chosen)

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from radix.clock import seconds
 from radix.trajectory import spans_of
 from radix.turn import Path, Span, Turn
+from slime_router.client.types import Status
 from slime_router.rollouts.model import Rollout
 
-Status = Literal["completed", "truncated", "aborted", "trimmed", "abandoned"]
 TRAINABLE: tuple[Status, ...] = ("completed", "truncated")
 # What a trainer may want to know of a turn. The manual explains each.
 Flag = Literal[

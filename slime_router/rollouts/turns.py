@@ -13,8 +13,8 @@ from radix.trajectory import as_root
 from radix.tree import CachedTurn
 from radix.turn import PromptText, Turn
 from slime_router.rollouts.cache import Pins
-from slime_router.rollouts.model import Rollout, Setback, State, rollout_of
-from slime_router.rollouts.records import FlagRecord, SetbackRecord, TurnRecord
+from slime_router.rollouts.model import LastError, Rollout, State, rollout_of
+from slime_router.rollouts.records import ErrorRecord, FlagRecord, TurnRecord
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.responses import ResponseRecord
 from slime_router.rollouts.store.sqlite import DiskFull, StoreError
@@ -65,7 +65,7 @@ class Turns:
                 own = self._cache.begin(self.clock.next(), "", pins)
                 return own if await self._add(own, pending, new, images) else None
         cause = "session_deleted" if rollout.state is State.DELETED else "episode_ended"
-        self._stats[f"tokens_left_out.{cause}"] += new.turn.length
+        self._stats["tokens_left_out"].labels(cause).inc(new.turn.length)
         return None
 
     async def _add(self, rollout: Rollout, pending: PendingTurn, new: NewTurn, images: dict[str, str] | None) -> bool:
@@ -75,7 +75,7 @@ class Turns:
                 return False
             text = new.prompt_text and PromptText(after_reply=False, text=sharing.whole_text(parent, new.prompt_text))
             parent, new = None, NewTurn(as_root(turn, pending.path()), text, reply_text=reply_text)
-            self._stats["turns_after_reward"] += 1
+            self._stats["turns_after_reward"].inc()
         has_siblings = parent is None or parent.continuations > 1  # One is this turn's own request.
         may_borrow = has_siblings and sharing.could_borrow(new.turn)
         async with self._in_line_to_borrow(rollout, new.turn) if may_borrow else nullcontext():
@@ -84,8 +84,8 @@ class Turns:
             extends_a_leaf = parent is not None and parent.leaf and turn.link == "whole"
             if not await self._commit(rollout, new, images):
                 return False
-        self._stats["rollouts"] += next(iter(rollout.turns)) == turn.id
-        self._stats["trajectories"] += not extends_a_leaf
+        self._stats["rollouts"].inc(next(iter(rollout.turns)) == turn.id)
+        self._stats["trajectories"].inc(not extends_a_leaf)
         return True
 
     @asynccontextmanager
@@ -112,7 +112,7 @@ class Turns:
                 await self._rollouts.retention.make_room()
                 return await self._rollouts.commit_if_open(rollout, record, new, images)
         except StoreError:
-            self._stats["tokens_left_out.not_stored"] += new.turn.length
+            self._stats["tokens_left_out"].labels("not_stored").inc(new.turn.length)
             raise
 
     async def flag(self, cached: CachedTurn, flag: str) -> None:
@@ -121,10 +121,10 @@ class Turns:
             with Pins(self._cache) as pins:
                 await self._rollouts.commit_if_open(pins.add(rollout), FlagRecord(cached.turn.id, flag))
 
-    async def note_setback(self, rollout: Rollout, setback: Setback) -> None:
+    async def note_error(self, rollout: Rollout, last_error: LastError) -> None:
         """Why the latest request of a pinned rollout got no reply. Empty if it got one."""
-        if rollout.changed and rollout.setback != setback:
-            await self._rollouts.commit_if_open(rollout, SetbackRecord(setback))
+        if rollout.changed and rollout.last_error != last_error:
+            await self._rollouts.commit_if_open(rollout, ErrorRecord(last_error))
 
     async def keep_response(self, response_id: str, rollout: int, items: Sequence[bytes]) -> None:
         record = ResponseRecord.of(response_id, rollout, items)

@@ -12,16 +12,16 @@ RESTS_ONCE_INFORMATIVE = (0, 0, 1, 3, 7)
 RESTS_SOLVED = (0, 15)
 
 
-class History(Struct, frozen=True):
+class TaskHistory(Struct, frozen=True):
     last_pass: int = -1
     streak: int = 0  # Of uninformative groups.
     was_informative: bool = False
     reward: float = 0.0  # The means of its last group.
     tokens: float = 0.0
 
-    def after(self, pass_number: int, is_informative: bool, reward: float, tokens: float) -> "History":
+    def after(self, pass_number: int, is_informative: bool, reward: float, tokens: float) -> "TaskHistory":
         streak = 0 if is_informative else self.streak + 1
-        return History(pass_number, streak, self.was_informative or is_informative, reward, tokens)
+        return TaskHistory(pass_number, streak, self.was_informative or is_informative, reward, tokens)
 
     def rests_in(self, pass_number: int) -> bool:
         rests: tuple[int, ...] = RESTS

@@ -6,19 +6,18 @@ that the journal does not know of.
 
 import hashlib
 import secrets
-import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct, field
 
 from slime_router.errors import RouterError
 from slime_router.rollouts.groups.advantages import are_all_equal
-from slime_router.runner.choosing import History
+from slime_router.rollouts.store.sqlite import SqliteFile, StoreBusy
+from slime_router.runner.choosing import TaskHistory
 from slime_router.runner.episode import Result
 from slime_router.runner.tasks import Task
 
@@ -54,7 +53,7 @@ class Opening(Struct):
     sessions: list[str]
 
 
-class Planned(NamedTuple):
+class GroupToPlay(NamedTuple):
     """A group to play. Its `id` is its place in the run: all tasks of one pass, and then the next pass."""
 
     id: int
@@ -67,49 +66,28 @@ class Planned(NamedTuple):
 
 class Journal:
     def __init__(self, path: Path) -> None:
-        self._path = path
-        with self._explaining_errors():
-            self._file = sqlite3.connect(path, timeout=0, check_same_thread=False)
-            try:
-                self._file.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL")
-                if self._value("PRAGMA user_version") > FORMAT:
-                    raise RouterError(f"{path} was written by a later slime-router")
-                self._file.executescript(f"PRAGMA synchronous = NORMAL; PRAGMA user_version = {FORMAT}; {SCHEMA}")
-            except BaseException:
-                self._file.close()
-                raise
+        file = self._file = SqliteFile(path, write=True, wait=0)
+        self.rows = file.each_row
+        try:
+            file.script("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL")
+            if file.value("PRAGMA user_version") > FORMAT:
+                raise RouterError(f"{path} was written by a later slime-router")
+            file.script(f"PRAGMA synchronous = NORMAL; PRAGMA user_version = {FORMAT}; {SCHEMA}")
+        except RouterError as error:
+            file.close()
+            if isinstance(error, StoreBusy):
+                raise RouterError(f"this run is going on in another process, which has {path}") from None
+            raise RouterError(f"cannot keep the run's progress: {error}") from None
 
     def close(self) -> None:
         self._file.close()
 
-    @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            if getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY":
-                raise RouterError(f"this run is going on in another process, which has {self._path}") from None
-            raise RouterError(f"cannot keep the run's progress in {self._path}: {error}") from None
-
-    @contextmanager
-    def _changing(self) -> Iterator[sqlite3.Connection]:
-        with self._explaining_errors(), self._file:
-            yield self._file
-
-    def rows(self, sql: str, *values: object) -> Iterator[Any]:
-        with self._explaining_errors():
-            yield from self._file.execute(sql, values)
-
-    def _value(self, sql: str, *values: object) -> Any:
-        return next(self.rows(sql, *values), [None])[0]
-
     def run(self) -> Run | None:
-        data = self._value("SELECT data FROM run")
+        data = self._file.value("SELECT data FROM run")
         return msgspec.json.decode(data, type=Run) if data else None
 
     def save(self, run: Run) -> None:
-        with self._changing() as file:
-            file.execute("REPLACE INTO run (rowid, data) VALUES (1, ?)", [msgspec.json.encode(run)])
+        self._file.rows("REPLACE INTO run (rowid, data) VALUES (1, ?)", msgspec.json.encode(run))
 
     def load(self, tasks: Iterable[bytes]) -> Run:
         """The run so far if it has these very tasks, and else a new one. If reading them raises, nothing changes."""
@@ -120,9 +98,9 @@ class Journal:
                 digest.update(task)
                 yield number, task
 
-        with self._changing() as file:
-            file.execute("DELETE FROM tasks")
-            count = file.executemany("INSERT INTO tasks VALUES (?, ?)", noted()).rowcount
+        with self._file.transaction(), self._file.explaining_errors():
+            self._file.rows("DELETE FROM tasks")
+            count = self._file.connection.executemany("INSERT INTO tasks VALUES (?, ?)", noted()).rowcount
             if count < 1:
                 raise RouterError("there are no tasks")
             if earlier and earlier.digest == digest.hexdigest():
@@ -131,65 +109,66 @@ class Journal:
 
     def begin_anew(self, earlier: Run) -> Run:
         run = Run(secrets.token_hex(4), earlier.tasks, earlier.digest, owner_key=earlier.owner_key)
-        with self._changing() as file:
+        with self._file.transaction():
             for table in ("histories", "groups", "results"):
-                file.execute(f"DELETE FROM {table}")
+                self._file.rows(f"DELETE FROM {table}")
             self.save(run)
         return run
 
     def take_up(self, run: Run) -> None:
         """At each start. A grader may have been mended since, so groups with nothing but failures are played again."""
-        with self._changing() as file:
-            file.execute("UPDATE groups SET state = 'again' WHERE state = 'failed'")
-            for (group,) in list(self.rows("SELECT id FROM groups WHERE state = 'open'")):
+        with self._file.transaction():
+            self._file.rows("UPDATE groups SET state = 'again' WHERE state = 'failed'")
+            for (group,) in self._file.rows("SELECT id FROM groups WHERE state = 'open'"):
                 results = self._planned(group).results.values()
                 if results and not any(result.grade for result in results):
-                    file.execute("UPDATE groups SET state = 'again', opening = NULL WHERE id = ?", [group])
+                    self._file.rows("UPDATE groups SET state = 'again', opening = NULL WHERE id = ?", group)
             self.save(run)
 
     def position(self) -> int:
         """The `id` of the first group that has not been chosen or skipped."""
-        return int(self._value("SELECT coalesce(max(id) + 1, 0) FROM groups"))
+        return int(self._file.value("SELECT coalesce(max(id) + 1, 0) FROM groups"))
 
-    def unfinished(self, state: str, after: int, before: int) -> Planned | None:
+    def unfinished(self, state: str, after: int, before: int) -> GroupToPlay | None:
         """The next group that an earlier start of this run has left `open`, or that is to be played `again`."""
-        group = self._value("SELECT min(id) FROM groups WHERE state = ? AND id > ? AND id < ?", state, after, before)
+        group = self._file.value(
+            "SELECT min(id) FROM groups WHERE state = ? AND id > ? AND id < ?", state, after, before
+        )
         if group is None:
             return None
-        with self._changing() as file:
-            file.execute("UPDATE groups SET state = 'open' WHERE id = ?", [group])
+        self._file.rows("UPDATE groups SET state = 'open' WHERE id = ?", group)
         return self._planned(group)
 
-    def choose(self, run: Run, end: int, favours_informative: bool) -> Planned | None:
+    def choose(self, run: Run, end: int, favours_informative: bool) -> GroupToPlay | None:
         """The next group before `end`. None if there is none for now.
 
         To favour informative tasks, a task's last group must have ended before the next pass decides on it.
         """
-        with self._changing() as file:
+        with self._file.transaction():
             for group in range(self.position(), end)[:PASSED_OVER_AT_ONCE]:
                 pass_number, task = divmod(group, run.tasks)
-                history = self._history(task) if favours_informative else History()
+                history = self._history(task) if favours_informative else TaskHistory()
                 is_open = "SELECT 1 FROM groups WHERE id = ? AND state = 'open'"
-                if favours_informative and self._value(is_open, group - run.tasks):
+                if favours_informative and self._file.value(is_open, group - run.tasks):
                     return None
                 state = "skipped" if history.rests_in(pass_number) else "open"
                 values = group, pass_number, task, state, history.reward, history.tokens
-                file.execute(
-                    "INSERT INTO groups (id, pass, task, state, reward, tokens) VALUES (?, ?, ?, ?, ?, ?)", values
+                self._file.rows(
+                    "INSERT INTO groups (id, pass, task, state, reward, tokens) VALUES (?, ?, ?, ?, ?, ?)", *values
                 )
                 if state == "open":
                     return self._planned(group)
         return None
 
-    def _history(self, task: int) -> History:
-        data = self._value("SELECT history FROM histories WHERE task = ?", task)
-        return msgspec.json.decode(data, type=History) if data else History()
+    def _history(self, task: int) -> TaskHistory:
+        data = self._file.value("SELECT history FROM histories WHERE task = ?", task)
+        return msgspec.json.decode(data, type=TaskHistory) if data else TaskHistory()
 
-    def _planned(self, group: int) -> Planned:
+    def _planned(self, group: int) -> GroupToPlay:
         sql = "SELECT pass, number, tasks.task, opening FROM groups JOIN tasks ON number = groups.task WHERE id = ?"
         [(pass_number, number, task, opening)] = self.rows(sql, group)
         results = self.rows("SELECT session, result FROM results WHERE group_id = ?", group)
-        return Planned(
+        return GroupToPlay(
             group,
             pass_number,
             number,
@@ -199,30 +178,31 @@ class Journal:
         )
 
     def note_opening(self, group: int, opening: Opening) -> None:
-        with self._changing() as file:
-            file.execute("DELETE FROM results WHERE group_id = ?", [group])
-            file.execute("UPDATE groups SET opening = ? WHERE id = ?", [msgspec.json.encode(opening), group])
+        with self._file.transaction():
+            self._file.rows("DELETE FROM results WHERE group_id = ?", group)
+            self._file.rows("UPDATE groups SET opening = ? WHERE id = ?", msgspec.json.encode(opening), group)
 
     def note_result(self, group: int, session: str, result: Result) -> None:
-        with self._changing() as file:
-            file.execute("REPLACE INTO results VALUES (?, ?, ?)", [group, session, msgspec.json.encode(result)])
+        self._file.rows("REPLACE INTO results VALUES (?, ?, ?)", group, session, msgspec.json.encode(result))
 
-    def finish(self, planned: Planned, results: list[Result]) -> None:
+    def finish(self, planned: GroupToPlay, results: list[Result]) -> None:
         rewards = [result.grade.reward for result in results if result.grade]
-        with self._changing() as file:
-            file.execute("DELETE FROM results WHERE group_id = ?", [planned.id])
+        with self._file.transaction():
+            self._file.rows("DELETE FROM results WHERE group_id = ?", planned.id)
             state, failed = "done" if rewards else "failed", len(results) - len(rewards)
-            file.execute(
-                "UPDATE groups SET state = ?, failed = ?, opening = NULL WHERE id = ?", [state, failed, planned.id]
+            self._file.rows(
+                "UPDATE groups SET state = ?, failed = ?, opening = NULL WHERE id = ?", state, failed, planned.id
             )
             if not rewards:
                 return
             reward, tokens = fmean(rewards), fmean(result.tokens for result in results if result.grade)
             is_informative = not are_all_equal(rewards)
             values = msgspec.json.encode(rewards), reward, tokens, is_informative, planned.id
-            file.execute("UPDATE groups SET rewards = ?, reward = ?, tokens = ?, informative = ? WHERE id = ?", values)
+            self._file.rows(
+                "UPDATE groups SET rewards = ?, reward = ?, tokens = ?, informative = ? WHERE id = ?", *values
+            )
             if len(rewards) > 1:
                 history = self._history(planned.task_number).after(planned.pass_number, is_informative, reward, tokens)
-                file.execute(
-                    "REPLACE INTO histories VALUES (?, ?)", [planned.task_number, msgspec.json.encode(history)]
+                self._file.rows(
+                    "REPLACE INTO histories VALUES (?, ?)", planned.task_number, msgspec.json.encode(history)
                 )

@@ -10,12 +10,11 @@ from urllib.parse import urlencode
 
 import httpx
 import msgspec
-from msgspec import Struct
 
 from slime_router.client import AsyncClient
 from slime_router.client.calls import unless_unknown
+from slime_router.demand import RouterStatus
 from slime_router.errors import RouterError
-from slime_router.rollouts.groups.demand import Demand
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -28,31 +27,7 @@ FIRST_ANSWER_SECONDS = 60
 PATIENCE_SECONDS = 900
 
 
-class Pulse(Struct):
-    """`GET /demand`."""
-
-    data_dir: str
-    store: str  # Its name, which is another if the folder has been made anew.
-    weight_version: str
-    epoch: int
-    requests: int
-    in_flight: int
-    queued: int
-    capacity: int
-    workers: dict[str, int]  # By state.
-    frozen_models: list[str]
-    trainer: Demand
-
-    @property
-    def where(self) -> str:
-        return f"{self.data_dir} (store {self.store})"
-
-    def is_at(self, where: str) -> bool:
-        """A journal of format 3 has only the folder."""
-        return where in (self.where, self.data_dir)
-
-
-class Link:
+class RetryingClient:
     def __init__(self, url: str, api_key: str | None, owner_key: str, reader: str | None) -> None:
         self.client = AsyncClient(url, api_key=api_key, timeout=CALL_SECONDS, owner_key=owner_key)
         self._demand = f"/demand?{urlencode({'reader': reader})}" if reader else "/demand"
@@ -68,11 +43,11 @@ class Link:
         """A clock that stands still while no episode can go on, so that a weight update times nobody out."""
         return (self._looked_at if self.trouble else time.monotonic()) - self._stopped_for
 
-    async def look(self) -> Pulse | None:
+    async def look(self) -> RouterStatus | None:
         """None if the router does not answer. Raises once it, or every worker, has been away for too long."""
-        pulse, trouble = None, ""
+        status, trouble = None, ""
         try:
-            pulse = msgspec.convert(await self.client.request("GET", self._demand), Pulse)
+            status = msgspec.convert(await self.client.request("GET", self._demand), RouterStatus)
         except (httpx.TransportError, RouterError) as error:
             if not _will_pass(error):
                 raise RouterError(f"the router at {self.client.url} refuses the runner: {error}") from None
@@ -80,27 +55,27 @@ class Link:
             trouble = f"the router at {self.client.url} does not answer ({str(error) or type(error).__name__})"
         except ValueError:
             raise RouterError(f"{self.client.url} is not a slime-router of this version") from None
-        if pulse and not pulse.workers.get("healthy"):
-            trouble = "the fleet is paused" if pulse.workers.get("paused") else "the router has no healthy worker"
-        self._note(pulse, trouble)
-        return pulse
+        if status and not status.workers.get("healthy"):
+            trouble = "the fleet is paused" if status.workers.get("paused") else "the router has no healthy worker"
+        self._note(status, trouble)
+        return status
 
-    async def until_ready(self) -> Pulse:
+    async def until_ready(self) -> RouterStatus:
         while True:
-            pulse = await self.look()
-            if pulse and not self.trouble:
-                return pulse
+            status = await self.look()
+            if status and not self.trouble:
+                return status
             await asyncio.sleep(RETRY_SECONDS)
 
-    def _note(self, pulse: Pulse | None, trouble: str) -> None:
+    def _note(self, status: RouterStatus | None, trouble: str) -> None:
         before, self._looked_at = self._looked_at, time.monotonic()
         if self.trouble:
             self._stopped_for += self._looked_at - before
-        is_paused = bool(pulse and pulse.workers.get("paused"))
+        is_paused = bool(status and status.workers.get("paused"))
         if trouble and trouble != self.trouble and not is_paused:
             logger.warning("waiting, because %s", trouble)
         self.trouble = trouble
-        if not trouble or is_paused or (pulse and not self._has_answered):
+        if not trouble or is_paused or (status and not self._has_answered):
             self._give_up_at = self._looked_at + PATIENCE_SECONDS
             self._has_answered = True
         elif self._looked_at > self._give_up_at:

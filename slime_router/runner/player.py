@@ -23,7 +23,7 @@ from slime_router.runner.episode import (
     Result,
     grade_in,
 )
-from slime_router.runner.link import Link
+from slime_router.runner.link import RetryingClient
 
 MAX_KEPT = 200  # Folders of failed episodes.
 CLOCK_SECONDS = 0.25
@@ -66,7 +66,7 @@ def verdict_on(standing: dict[str, Any] | None, seconds_since_outage: float) -> 
 
 @dataclass
 class Player:
-    link: Link
+    router: RetryingClient
     agent: Agent
     grader: Grader | None  # Without one, the agent returns its own reward.
     timeout: float
@@ -92,8 +92,8 @@ class Player:
     async def _play(self, episode: Episode, errors: list[BaseException | None]) -> Tried:
         ran = await self._within(self.timeout, episode.session_id, lambda: self.agent(episode))
         errors.append(ran.error)
-        standing = await self.link.standing(episode.session_id)
-        verdict = verdict_on(standing, time.monotonic() - self.link.last_outage)
+        standing = await self.router.standing(episode.session_id)
+        verdict = verdict_on(standing, time.monotonic() - self.router.last_outage)
         if standing is None or verdict is Verdict.ENDED:
             return Tried(Result(failure="its session was ended or deleted at the router"))
         if verdict is Verdict.AGAIN:
@@ -136,12 +136,12 @@ class Player:
             yield None
             return
         session = _judges_session(episode)
-        opened = await self.link.call(lambda client: client.open_session(session, train=False))
+        opened = await self.router.call(lambda client: client.open_session(session, train=False))
         yield Endpoint(opened["base_url"], opened["key"])
-        await self.link.call(lambda client: client.delete_session(session))
+        await self.router.call(lambda client: client.delete_session(session))
 
     async def _waited(self, session: str | None) -> float:
-        standing = await self.link.standing(session) if session else None
+        standing = await self.router.standing(session) if session else None
         return float(standing["waited"]) if standing else 0.0
 
     async def _within(self, seconds: float, session: str | None, work: Callable[[], Awaitable[Any]]) -> Ran:
@@ -153,12 +153,12 @@ class Player:
             except (Exception, SystemExit) as error:
                 return Ran(status=error.status if isinstance(error, Crashed) else "1", error=error)
 
-        deadline, task = self.link.now() + seconds, asyncio.create_task(run())
+        deadline, task = self.router.now() + seconds, asyncio.create_task(run())
         try:
             waited = 0.0
-            while not task.done() and self.link.now() < deadline + waited:
-                await asyncio.wait([task], timeout=max(deadline + waited - self.link.now(), CLOCK_SECONDS))
-                if not task.done() and self.link.now() >= deadline + waited:
+            while not task.done() and self.router.now() < deadline + waited:
+                await asyncio.wait([task], timeout=max(deadline + waited - self.router.now(), CLOCK_SECONDS))
+                if not task.done() and self.router.now() >= deadline + waited:
                     waited = max(waited, await self._waited(session))
             if not task.done():
                 return Ran(status=TIMEOUT)

@@ -1,12 +1,12 @@
 """What a run has come to, over all its starts."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 
 from slime_router.runner.episode import PASSING_REWARD
@@ -73,7 +73,9 @@ def scores(by_task: Iterable[Sequence[float]], group_size: int) -> Scores:
 def report_of(journal: Journal, group_size: int, folder: Path) -> Report:
     """It blocks."""
     done = journal.rows("SELECT task, rewards FROM groups WHERE state = 'done' ORDER BY task")
-    by_task = ([one for _, data in rows for one in json.loads(data)] for _, rows in groupby(done, lambda row: row[0]))
+    by_task = (
+        [one for _, data in rows for one in msgspec.json.decode(data)] for _, rows in groupby(done, lambda row: row[0])
+    )
     found = scores(by_task, group_size)
     means = "count(*) FILTER ({0}), {1} avg(reward) FILTER ({0}), avg(tokens) FILTER ({0})"
     played = means.format("WHERE state = 'done'", "count(*) FILTER (WHERE informative),")

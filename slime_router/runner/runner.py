@@ -14,20 +14,21 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-from slime_router.client.types import Json, Settings
 from slime_router.config import state_folder
+from slime_router.demand import RouterStatus
 from slime_router.errors import RouterError
-from slime_router.generation import Sampling
-from slime_router.process import raise_file_limit
 from slime_router.runner.episode import Agent, Grader
-from slime_router.runner.groups import GroupPlay, InJournal, Stage
-from slime_router.runner.journal import Journal, Planned, Run
-from slime_router.runner.link import Link, Pulse
+from slime_router.runner.groups import GroupPlay, InJournal, RunContext
+from slime_router.runner.journal import GroupToPlay, Journal, Run
+from slime_router.runner.link import RetryingClient
 from slime_router.runner.player import Player
 from slime_router.runner.report import Report, report_of
 from slime_router.runner.tally import Tally
 from slime_router.runner.tasks import Fields, Source, read_tasks
-from slime_router.runner.turnstile import Turnstile
+from slime_router.runner.turnstile import Limiter
+from slime_router.sampling import Json, Sampling
+from slime_router.session_settings import SessionSettings
+from slime_router.web.files import raise_file_limit
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class Runner:
         policy_reward: float | None = None,
         prompt_field: str = "prompt",
         require: tuple[str, ...] = (),
-        session: Settings | None = None,
+        session: SessionSettings | None = None,
         folder: str | os.PathLike[str] | None = None,
         restart: bool = False,
     ) -> None:
@@ -123,25 +124,25 @@ class Runner:
                 stack.push_async_callback(asyncio.to_thread, _remove_journal, folder)
             in_journal = await _open_journal(stack, folder / "journal.db")
             run: Run = await in_journal(lambda journal: journal.load(read_tasks(self._tasks, self._fields)))
-            link = Link(self._url, self._api_key, run.owner_key, self._reader)
-            stack.push_async_callback(link.client.close)
-            pulse = await link.until_ready()
-            run = await in_journal(lambda journal: self._take_up(journal, run, pulse))
+            router = RetryingClient(self._url, self._api_key, run.owner_key, self._reader)
+            stack.push_async_callback(router.client.close)
+            status = await router.until_ready()
+            run = await in_journal(lambda journal: self._take_up(journal, run, status))
             scratch = Path(await asyncio.to_thread(tempfile.mkdtemp, prefix="slime-router-episodes-"))
             stack.push_async_callback(asyncio.to_thread, shutil.rmtree, scratch, ignore_errors=True)
             player = Player(
-                link, self._agent, self._grader, *self._limits, self._evaluates, folder / "failed" / run.name
+                router, self._agent, self._grader, *self._limits, self._evaluates, folder / "failed" / run.name
             )
-            turnstile = Turnstile(link, pulse, self.tally, self._concurrency, self._max_staleness)
-            stage = Stage(
-                run.name, link, player, turnstile, self.tally, in_journal, self._settings, self._fields.prompt, scratch
+            limiter = Limiter(router, status, self.tally, self._concurrency, self._max_staleness)
+            context = RunContext(
+                run.name, router, player, limiter, self.tally, in_journal, self._settings, self._fields.prompt, scratch
             )
-            await self._play(stage, run)
-            run.is_complete, run.store = not self.tally.nearly_all_failed, turnstile.pulse.where
+            await self._play(context, run)
+            run.is_complete, run.store = not self.tally.nearly_all_failed, limiter.status.where
             await in_journal(lambda journal: journal.save(run))
             report: Report = await in_journal(lambda journal: report_of(journal, self.tally.group_size, folder))
             if self.tally.nearly_all_failed and report.episodes <= self.tally.failed:
-                raise stage.broken()
+                raise context.broken()
             return report
 
     def _make_folder(self) -> Path:
@@ -151,17 +152,17 @@ class Runner:
         except OSError as error:
             raise RouterError(f"cannot keep the run's progress in {error.filename}: {error.strerror}") from None
 
-    def _take_up(self, journal: Journal, run: Run, pulse: Pulse) -> Run:
+    def _take_up(self, journal: Journal, run: Run, status: RouterStatus) -> Run:
         """Go on with the run in the journal, unless that was another experiment."""
-        weights = f"{pulse.epoch}/{pulse.weight_version}" if self._evaluates else ""
-        is_elsewhere = bool(run.store) and not pulse.is_at(run.store)
+        weights = f"{status.epoch}/{status.weight_version}" if self._evaluates else ""
+        is_elsewhere = bool(run.store) and not status.is_at(run.store)
         is_another = run.is_complete and (is_elsewhere or self._evaluates)
         is_of_other_weights = self._evaluates and (is_elsewhere or run.weights != weights)
         if self._restart or is_another or is_of_other_weights:
             run = journal.begin_anew(run)
         elif is_elsewhere:
             logger.warning("the router has a new store; groups that no trainer took are still in %s", run.store)
-        run.weights, run.store, run.is_complete = weights, pulse.where, False
+        run.weights, run.store, run.is_complete = weights, status.where, False
         journal.take_up(run)
         self.tally.total = run.tasks * self._passes
         [(self.tally.done, self.tally.skipped)] = journal.rows(
@@ -175,38 +176,38 @@ class Runner:
             logger.info("going on after %d of %d groups", self.tally.done, self.tally.total)
         return run
 
-    async def _play(self, stage: Stage, run: Run) -> None:
+    async def _play(self, context: RunContext, run: Run) -> None:
         try:
             async with asyncio.TaskGroup() as background:
-                watching = background.create_task(stage.turnstile.watch())
+                watching = background.create_task(context.limiter.watch())
                 async with asyncio.TaskGroup() as groups:
                     orders = itertools.count()
-                    async for planned in self._planned(stage, run):
-                        stage.player.has_judge = bool(stage.turnstile.pulse.frozen_models)
-                        stage.turnstile.begin_group(planned.id, is_resumed=planned.opening is not None)
-                        groups.create_task(GroupPlay(stage, planned, next(orders)).play())
+                    async for planned in self._planned(context, run):
+                        context.player.has_judge = bool(context.limiter.status.frozen_models)
+                        context.limiter.begin_group(planned.id, is_resumed=planned.opening is not None)
+                        groups.create_task(GroupPlay(context, planned, next(orders)).play())
                     self.tally.waiting_for = ""
                 watching.cancel()
         except ExceptionGroup as errors:
             raise _first(errors) from None
 
-    async def _planned(self, stage: Stage, run: Run) -> AsyncIterator[Planned]:
+    async def _planned(self, context: RunContext, run: Run) -> AsyncIterator[GroupToPlay]:
         """Groups that failed in an earlier start come last, so that a few bad tasks cannot stop the run for good."""
-        before = position = await stage.in_journal(Journal.position)
+        before = position = await context.in_journal(Journal.position)
 
-        async def left(state: str) -> AsyncIterator[Planned]:
+        async def left(state: str) -> AsyncIterator[GroupToPlay]:
             after = -1
-            while planned := await stage.in_journal(lambda journal: journal.unfinished(state, after, before)):  # noqa: B023
+            while planned := await context.in_journal(lambda journal: journal.unfinished(state, after, before)):  # noqa: B023
                 if planned.opening is None:
-                    await stage.turnstile.until_a_group_may_begin()
+                    await context.limiter.until_a_group_may_begin()
                 yield planned
                 after = planned.id
 
         async for planned in left("open"):
             yield planned
         while position < self.tally.total:
-            await stage.turnstile.until_a_group_may_begin()
-            chosen, moved_to = await stage.in_journal(
+            await context.limiter.until_a_group_may_begin()
+            chosen, moved_to = await context.in_journal(
                 lambda journal: (journal.choose(run, self.tally.total, self._favours), journal.position())
             )
             skipped = moved_to - position - bool(chosen)
@@ -215,7 +216,7 @@ class Runner:
             if chosen:
                 yield chosen
             elif not skipped:
-                await stage.turnstile.news()
+                await context.limiter.news()
             position = moved_to
         async for planned in left("again"):
             yield planned

@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
 
-from slime_router.rollouts.groups.demand import Demand
+from slime_router.demand import Demand, RouterStatus
 from slime_router.runner import pace
-from slime_router.runner.link import Link, Pulse
+from slime_router.runner.link import RetryingClient
 from slime_router.runner.machine import Machine
 from slime_router.runner.tally import Tally
 
@@ -18,12 +18,17 @@ LOOK_SECONDS = 0.2
 ADJUST_SECONDS = 1
 
 
-class Turnstile:
+class Limiter:
     def __init__(
-        self, link: Link, pulse: Pulse, tally: Tally, concurrency: int | None, max_staleness: int | None
+        self,
+        router: RetryingClient,
+        status: RouterStatus,
+        tally: Tally,
+        concurrency: int | None,
+        max_staleness: int | None,
     ) -> None:
-        self.pulse = pulse
-        self._link = link
+        self.status = status
+        self._router = router
         self._tally = tally
         self._machine = None if concurrency else Machine()
         self._limit = concurrency or pace.LEAST_AT_ONCE
@@ -32,9 +37,9 @@ class Turnstile:
         self._promised = 0  # Episodes of groups that are still being opened.
         self._deadlines: dict[int, int] = {}  # Of the unfinished groups.
         self._completed = 0  # Groups, ever,
-        self._completed_before_pulse = 0  # and how many of them the pulse is sure to know of.
+        self._completed_before_status = 0  # and how many of them the router's status is sure to know of.
         self._sending = 0  # Those of them whose last reward is still on its way.
-        self._requests_before = pulse.requests
+        self._requests_before = status.requests
         self._looks = 0  # That were answered.
         self._news = asyncio.Event()
 
@@ -43,30 +48,30 @@ class Turnstile:
         while True:
             await asyncio.sleep(LOOK_SECONDS)
             completed = self._completed - self._sending
-            pulse = await self._link.look()
-            if pulse:
-                self.pulse, self._completed_before_pulse = pulse, completed
+            status = await self._router.look()
+            if status:
+                self.status, self._completed_before_status = status, completed
                 self._looks += 1
-            if self._machine and not self._link.trouble and time.monotonic() - adjusted_at >= ADJUST_SECONDS:
+            if self._machine and not self._router.trouble and time.monotonic() - adjusted_at >= ADJUST_SECONDS:
                 adjusted_at = time.monotonic()
                 self._limit = pace.next_limit(self._limit, self._conditions(self._machine))
             self.wake()
 
-    async def pulse_now(self) -> Pulse:
+    async def status_now(self) -> RouterStatus:
         """From a look that began after this call."""
         looks = self._looks
         await self._until(lambda: self._looks > looks + 1)
-        return self.pulse
+        return self.status
 
     def _conditions(self, machine: Machine) -> pace.Conditions:
-        pulse, tally = self.pulse, self._tally
-        self._requests_before = min(self._requests_before, pulse.requests)  # The router may have restarted.
-        are_calling = 2 * (pulse.requests - self._requests_before) >= tally.running
-        load = pulse.in_flight, pulse.queued, pulse.capacity
+        status, tally = self.status, self._tally
+        self._requests_before = min(self._requests_before, status.requests)  # The router may have restarted.
+        are_calling = 2 * (status.requests - self._requests_before) >= tally.running
+        load = status.in_flight, status.queued, status.capacity
         return pace.Conditions(tally.running, *load, are_calling, *machine.read(tally.running), machine.most)
 
     def wake(self) -> None:
-        while self._line and self._tally.running < self._limit and not self._link.trouble:
+        while self._line and self._tally.running < self._limit and not self._router.trouble:
             waiter = self._line.popleft()
             if not waiter.done():
                 self._tally.running += 1
@@ -83,8 +88,8 @@ class Turnstile:
 
     @property
     def _trainer(self) -> Demand:
-        trainer = self.pulse.trainer
-        return replace(trainer, ready=trainer.ready + self._completed - self._completed_before_pulse)
+        trainer = self.status.trainer
+        return replace(trainer, ready=trainer.ready + self._completed - self._completed_before_status)
 
     async def until_a_group_may_begin(self) -> None:
         def may_begin() -> bool:
@@ -94,7 +99,8 @@ class Turnstile:
             )
             tally.waiting_for = "the trainer" if is_ahead else ""
             return (
-                not (is_ahead or self._link.trouble) and tally.running + len(self._line) + self._promised < self._limit
+                not (is_ahead or self._router.trouble)
+                and tally.running + len(self._line) + self._promised < self._limit
             )
 
         await self._until(may_begin)
@@ -102,8 +108,8 @@ class Turnstile:
     def begin_group(self, group: int, *, is_resumed: bool) -> None:
         """A group from an earlier start of the run may be of any age."""
         self._promised += self._tally.group_size
-        deadline = pace.last_usable_update(self.pulse.trainer, self._max_staleness or 0)
-        self._deadlines[group] = self.pulse.trainer.updates if is_resumed else deadline
+        deadline = pace.last_usable_update(self.status.trainer, self._max_staleness or 0)
+        self._deadlines[group] = self.status.trainer.updates if is_resumed else deadline
 
     def group_is_open(self) -> None:
         self._promised -= self._tally.group_size

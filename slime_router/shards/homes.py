@@ -18,6 +18,7 @@ from slime_router.generate.pipeline import Pipeline
 from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, TextPrompt
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.rollouts import Rollouts
+from slime_router.shards.operations import Sharded, on_chosen, on_first, on_live
 from slime_router.shards.owners import shard_of
 from slime_router.shards.peers import Shards
 from slime_router.text.ids import parse_ids
@@ -29,7 +30,7 @@ SEARCHED_BYTES = 2**21
 OPENINGS = ("", "<think>", "<think></think>", "</think>", "<|channel>thought<channel|>")
 
 
-class Handle(NamedTuple):
+class PromptHash(NamedTuple):
     home: int
     has_reply: bool | None  # None if the prompt has no mark.
 
@@ -44,38 +45,39 @@ class PromptQuery(Struct):
     media: tuple[str, ...] = ()
 
 
-class Homes:
+class ShardChooser(Sharded):
     def __init__(self, pipeline: Pipeline, rollouts: Rollouts, shards: Shards) -> None:
+        super().__init__(shards)
         self._rollouts = rollouts
         self._pipeline = pipeline
-        self._shards = shards
-        self._reach = shards.operation(self._reach_here)
-        self._unmarked = shards.operation(self._unmarked_here)
         # Whether shard 0 may have rollouts that began without the mark. None until it has said.
         self._has_unmarked: bool | None = None
         if shards.index == 0:
             self._has_unmarked = rollouts.restored_any_without_session
 
-    async def _unmarked_here(self, now_has_one: bool) -> bool:
-        if now_has_one:
-            self._has_unmarked = True
+    @on_live()
+    async def _note_unmarked(self) -> None:
+        self._has_unmarked = True
+
+    @on_first
+    async def _first_has_unmarked(self) -> bool:
         return bool(self._has_unmarked)
 
-    async def _may_continue(self, request: GenerationRequest, handle: Handle) -> bool:
+    async def _may_continue(self, request: GenerationRequest, handle: PromptHash) -> bool:
         """When a rollout that began unmarked gets its mark, that prompt looks like a first one, but is not."""
         if handle.has_reply is None:
-            if self._shards.index == 0 and not self._has_unmarked:
-                await self._unmarked.where_possible(True)
+            if self.shards.index == 0 and not self._has_unmarked:
+                await self._note_unmarked()
             return False
         if handle.has_reply or isinstance(request.prompt, ChatPrompt):
             return handle.has_reply
         if self._has_unmarked is None:
-            self._has_unmarked = await self._unmarked.at(0, False) or bool(self._has_unmarked)
+            self._has_unmarked = await self._first_has_unmarked() or bool(self._has_unmarked)
         return self._has_unmarked
 
     async def next_shard(self, requests: Sequence[GenerationRequest], is_batch: bool) -> tuple[int, bool]:
         """Where a call goes from here, and whether that is final. If not, the home still has to look."""
-        shards = self._shards
+        shards = self.shards
         owners = {shards.owner(request.session) for request in requests if request.session}
         unbegun = set()  # The homes of a batch's first prompts.
         for request in requests:
@@ -99,7 +101,7 @@ class Homes:
             raise RouterError("the prompts of this batch belong to different shards: send them as separate requests")
         return next(iter(owners), 0), True
 
-    async def _owner(self, request: GenerationRequest, handle: Handle) -> int | None:
+    async def _owner(self, request: GenerationRequest, handle: PromptHash) -> int | None:
         if handle.home == 0:
             return 0
         query = PromptQuery(adapter=request.adapter, media=request.media)
@@ -110,20 +112,21 @@ class Homes:
                 query.ids = spelled
             case ChatPrompt():
                 query.tags = (await self._pipeline.policy.conversation(request)).possible_tags
-        at_home, is_sure = await self._reach.at(handle.home, query)
+        at_home, is_sure = await self._reach(handle.home, query)
         if is_sure:
             return handle.home
-        elsewhere, _ = await self._reach.at(0, query)
+        elsewhere, _ = await self._reach(0, query)
         if elsewhere > at_home:
             return 0
         return handle.home if at_home else None
 
-    async def _reach_here(self, query: PromptQuery) -> tuple[int, bool]:
+    @on_chosen
+    async def _reach(self, query: PromptQuery) -> tuple[int, bool]:
         """How far this shard knows a prompt, and whether that ends in a whole reply which nobody has continued."""
         finder, forest = self._rollouts.finder, self._rollouts.forest
         if query.text is None and query.ids is None:
             with Pins(self._rollouts.cache) as pins:
-                await finder.recall(query.tags, pins)
+                await finder.pin_tagged(query.tags, pins)
                 known = max((place for place, tag in enumerate(query.tags, 1) if forest.tagged(tag)), default=0)
                 return known, known == len(query.tags)
         index = forest.by_text if query.ids is None else forest.by_ids
@@ -134,24 +137,24 @@ class Homes:
                 return 0, False
             return matches[0].end, matches[0].whole and matches[0].cached.leaf
 
-    async def _handle(self, request: GenerationRequest) -> Handle:
+    async def _handle(self, request: GenerationRequest) -> PromptHash:
         if isinstance(request.prompt, ChatPrompt):
             messages = request.prompt.messages
             task = next((message["content"] for message in messages if message["role"] == "user"), "")
             has_reply = any(message["role"] == "assistant" for message in messages)
-            return Handle(shard_of(task, self._shards.count), has_reply)
+            return PromptHash(shard_of(task, self.shards.count), has_reply)
         mark = await self._pipeline.served.reply_marker()
         if not mark:
-            return Handle(0, has_reply=None)
+            return PromptHash(0, has_reply=None)
         if isinstance(request.prompt, TextPrompt):
             text = request.prompt.text[:SEARCHED_BYTES]
         else:
             text = await self._decoded_up_to(mark, request.prompt.spelled)
         task, found, rest = text.partition(mark)
         if not found:
-            return Handle(0, has_reply=None)
+            return PromptHash(0, has_reply=None)
         task = self._rollouts.forest.vocabulary.key(task.encode()).decode().strip()
-        return Handle(shard_of(task, self._shards.count), "".join(rest[:200].split()) not in OPENINGS)
+        return PromptHash(shard_of(task, self.shards.count), "".join(rest[:200].split()) not in OPENINGS)
 
     async def _decoded_up_to(self, mark: str, spelled: bytes) -> str:
         """The text of some ids, at least until a little after `mark`. Empty if they cannot have it."""

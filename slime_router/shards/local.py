@@ -1,20 +1,20 @@
 """Shards as child processes on this machine.
 
-A child reads its `ShardSpec` from its standard input, says on a pipe whether it started, and stops when its standard
-input closes. So it never outlives its parent, however that ends.
+A child's standard input is a socket. It reads its `ShardSpec` there, says whether it started, and stops when the
+socket closes. So it never outlives its parent, however that ends.
 """
 
 import logging
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 from contextlib import ExitStack, suppress
 
 import msgspec
 
+from slime_router.children import Child
 from slime_router.errors import RouterError
 from slime_router.shards.shard import Shard, ShardSpec, drain_seconds
 from slime_router.web.urls import url_of
@@ -22,37 +22,34 @@ from slime_router.web.urls import url_of
 logger = logging.getLogger(__name__)
 
 RESTART_SECONDS = 1
+ENDED = "its process ended"
 LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 CHILD_PROGRAM = f"from {__name__} import run_child; run_child()"
 
 
-class ChildShard:
+class ChildShard(Child):
     """Keeps one shard running: a thread starts it again whenever it dies."""
 
     def __init__(self, spec: ShardSpec) -> None:
         self._spec = spec
         self._stopping = threading.Event()
         self._lock = threading.Lock()
-        self._spawn()
-
-    def _spawn(self) -> None:
-        report, childs_end = os.pipe()
         # With our import path, so that it finds the same package and the same plug-ins.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        command = [sys.executable, "-P", "-c", CHILD_PROGRAM, str(childs_end)]
-        self._child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, bufsize=0, pass_fds=[childs_end], env=environment
-        )
-        os.close(childs_end)
-        self._report = report
-        assert self._child.stdin is not None
-        with suppress(BrokenPipeError):  # It has died already, which `_failure` will tell.
-            self._child.stdin.write(msgspec.json.encode(self._spec) + b"\n")
+        super().__init__([sys.executable, "-P", "-c", CHILD_PROGRAM], env=environment)
+
+    def start(self) -> None:
+        self._channel, childs_end = socket.socketpair()
+        with childs_end:
+            self._spawn(stdin=childs_end)
+        with suppress(OSError):  # It has died already, which `_failure` will tell.
+            self._channel.sendall(msgspec.json.encode(self._spec) + b"\n")
 
     def _failure(self) -> str:
-        """Why it did not start, or "" once it listens."""
-        with open(self._report, encoding="utf-8") as report:
-            return (report.readline() or "its process ended").strip()
+        """Why the shard did not start, or "" once it listens."""
+        with suppress(OSError), self._channel.makefile(encoding="utf-8") as report:
+            return (report.readline() or ENDED).strip()
+        return ENDED
 
     def wait(self) -> None:
         failure = self._failure()
@@ -62,32 +59,20 @@ class ChildShard:
 
     def _keep_running(self) -> None:
         while True:
-            status = self._child.wait()
+            status = self.child.wait()
             self._stopping.wait(RESTART_SECONDS)
             with self._lock:
                 if self._stopping.is_set():
                     return
                 logger.error("shard %d ended with status %d, and is started again", self._spec.index, status)
-                self._close_input()
-                self._spawn()
+                self._channel.close()
+                self.start()
             self._failure()  # It logs one itself, and ends.
-
-    def _close_input(self) -> None:
-        assert self._child.stdin is not None
-        self._child.stdin.close()
 
     def ask_to_stop(self) -> None:
         with self._lock:
             self._stopping.set()
-            self._close_input()
-
-    def join(self) -> None:
-        try:
-            self._child.wait(drain_seconds(self._spec.config))
-        except subprocess.TimeoutExpired:
-            logger.warning("shard %d did not drain in time", self._spec.index)
-            self._child.kill()
-            self._child.wait()
+            self._channel.close()
 
 
 def start(spec: ShardSpec, cleanup: ExitStack) -> list[str]:
@@ -98,7 +83,7 @@ def start(spec: ShardSpec, cleanup: ExitStack) -> list[str]:
         host = _own_address(LOOPBACK_FOR[host])
     urls = [url_of(host, config.port + index) for index in range(config.shards)]
     children: list[ChildShard] = []
-    cleanup.callback(_stop, children)
+    cleanup.callback(_stop, children, drain_seconds(config))
     for index in range(config.shards):
         children.append(ChildShard(msgspec.structs.replace(spec, index=index, urls=urls)))
     for child in children:
@@ -115,11 +100,12 @@ def _own_address(loopback: str) -> str:
         return loopback
 
 
-def _stop(children: list[ChildShard]) -> None:
+def _stop(children: list[ChildShard], seconds: float) -> None:
     for child in children:
         child.ask_to_stop()
-    for child in children:
-        child.join()
+    for index, child in enumerate(children):
+        if not child.join(seconds):
+            logger.warning("shard %d did not drain in time", index)
 
 
 def run_child() -> None:
@@ -127,8 +113,8 @@ def run_child() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     shard = Shard(msgspec.json.decode(sys.stdin.buffer.readline(), type=ShardSpec))
-    with suppress(KeyboardInterrupt, BrokenPipeError):
-        with open(int(sys.argv[1]), "w", encoding="utf-8") as report:
+    with suppress(KeyboardInterrupt, ConnectionError):
+        with open(0, "w", encoding="utf-8", closefd=False) as report:
             print(" ".join(shard.wait().split()), file=report)
         sys.stdin.buffer.read()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

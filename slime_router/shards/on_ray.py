@@ -24,14 +24,14 @@ FULL_PRIORITY = {"env_vars": {"RAY_worker_niceness": "0"}}
 WATCH_SECONDS = 1
 
 
-class Node(NamedTuple):
+class RayNode(NamedTuple):
     id: str
     listen_on: str
     call_at: str
 
 
 class Actors:
-    def __init__(self, spec: ShardSpec, usable: list[Node]) -> None:
+    def __init__(self, spec: ShardSpec, usable: list[RayNode]) -> None:
         self._spec = spec
         self._nodes = [usable[index % len(usable)] for index in range(spec.config.shards)]
         self.urls = list(map(self._url_of, range(len(self._nodes))))  # Changed in place when a shard moves.
@@ -141,7 +141,7 @@ def start(spec: ShardSpec, cleanup: ExitStack) -> list[str]:
     return actors.urls
 
 
-def _nodes(host: str) -> list[Node]:
+def _nodes(host: str) -> list[RayNode]:
     """The nodes that can serve, the driver's first."""
     import ray
 
@@ -151,9 +151,9 @@ def _nodes(host: str) -> list[Node]:
     for node in alive:
         address = node["NodeManagerAddress"]
         if host in ANY_ADDRESS:
-            found.append(Node(node["NodeID"], host, address))
+            found.append(RayNode(node["NodeID"], host, address))
         elif address == alive[0]["NodeManagerAddress"]:
-            found.append(Node(node["NodeID"], host, host))
+            found.append(RayNode(node["NodeID"], host, host))
         elif not is_loopback(host):
-            found.append(Node(node["NodeID"], address, address))
+            found.append(RayNode(node["NodeID"], address, address))
     return found

@@ -1,16 +1,8 @@
-"""Reaching the other shards. A single router is a cluster of one, and takes the same paths.
+"""Reaching the other shards. A single router is a cluster of one, and takes the same paths."""
 
-Whoever needs it makes each method that reads one shard's state into an `Operation`, and then calls that:
-
-    self._count = shards.operation(self._count_here)
-    total = sum(await self._count.everywhere(None))
-"""
-
-import asyncio
 import hmac
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from typing import Any, Generic, TypeVar, get_type_hints
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
@@ -18,11 +10,7 @@ from slime_router.errors import RouterError, Unreachable, message_in
 from slime_router.shards.owners import shard_of
 from slime_router.web.client import HttpClient, json_headers
 from slime_router.web.exchange import SENT_PATH, Exchange
-from slime_router.web.json_body import decode_json
 from slime_router.web.relay import forwarded_headers, relay
-
-A = TypeVar("A")
-R = TypeVar("R")
 
 FINAL_SHARD = b"x-slime-router-shard"
 FORWARDED = b"x-slime-router-forwarded"
@@ -44,7 +32,15 @@ class Shards:
         self.http = HttpClient()
         self._secret = (secret or admin_key or "").encode()
         self.headers = json_headers(admin_key)
-        self._operations: dict[str, Operation[Any, Any]] = {}
+        self.in_process: dict[tuple[int, str], Any] = {}  # The `Sharded` objects, by shard and class name.
+
+    @classmethod
+    def in_one_process(cls, count: int) -> list["Shards"]:
+        """Whoever reads a data folder stands in for all of its shards."""
+        all_shards = [cls(index, [""] * count, None) for index in range(count)]
+        for shards in all_shards:
+            shards.in_process = all_shards[0].in_process
+        return all_shards
 
     @property
     def name(self) -> str:
@@ -68,71 +64,13 @@ class Shards:
         except Unreachable as error:
             raise ShardDown(shard, error) from None
 
-    def operation(self, work: Callable[[A], Awaitable[R]]) -> "Operation[A, R]":
-        """Make a function of one annotated argument callable on any shard."""
-        operation = Operation(self, work)
-        self._operations[work.__name__] = operation
-        return operation
-
-    def on_first(self, work: Callable[[A], Awaitable[R]]) -> Callable[[A], Awaitable[R]]:
-        """The same function, but it runs on the first shard, wherever it is called."""
-        return partial(self.operation(work).at, 0)
-
-    async def serve(self, name: str, signature: str, body: bytes) -> Any:
-        """Run an operation for another shard."""
-        if self.count == 1 or name not in self._operations:
-            raise RouterError("no such shard operation", 404)
-        if not hmac.compare_digest(signature.encode(), self.name.encode()):
-            raise RouterError("only another shard may ask for this", 403)
-        operation = self._operations[name]
-        return await operation.work(decode_json(body, operation.argument_type))
-
-
-class Operation(Generic[A, R]):
-    def __init__(self, shards: Shards, work: Callable[[A], Awaitable[R]]) -> None:
-        self._shards = shards
-        self.work = work
-        self.argument_type, self._result_type = get_type_hints(work).values()
-
-    async def at(self, shard: int, argument: A, timeout: float = PEER_SECONDS) -> R:
-        shards = self._shards
-        if shard == shards.index:
-            return await self.work(argument)
-        url = f"{shards.urls[shard]}/_shard/{self.work.__name__}"
-        headers = shards.headers | {FINAL_SHARD.decode(): shards.name_of(shard)}
+    async def call(self, shard: int, operation: str, arguments: object, result_type: Any, timeout: float) -> Any:
+        """Run one of `operations` in another shard's process."""
+        headers = self.headers | {FINAL_SHARD.decode(): self.name_of(shard)}
         try:
-            answer = await shards.http.call("POST", url, headers, msgspec.json.encode(argument), timeout)
+            answer = await self.http.call("POST", f"{self.urls[shard]}/_shard/{operation}", headers, arguments, timeout)
             if answer.status != 200:
                 raise RouterError(message_in(answer.body), answer.status)
-            result: R = msgspec.json.decode(answer.body, type=self._result_type)
+            return msgspec.json.decode(answer.body, type=result_type)
         except (Unreachable, ValueError) as error:
             raise ShardDown(shard, error) from None
-        return result
-
-    async def everywhere(self, argument: A) -> list[R]:
-        """Every shard's result, in order. Raises if one is down, since an answer would then be incomplete."""
-        results = await self._gather(argument, PEER_SECONDS)
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        return results
-
-    async def at_owner_or_everywhere(self, session: str | None, argument: A) -> list[R]:
-        if session:
-            return [await self.at(self._shards.owner(session), argument)]
-        return await self.everywhere(argument)
-
-    async def where_possible(self, argument: A, timeout: float = PEER_SECONDS) -> dict[int, R]:
-        """The results of the shards that are up."""
-        found = {}
-        for shard, result in enumerate(await self._gather(argument, timeout)):
-            if isinstance(result, ShardDown):
-                continue
-            if isinstance(result, BaseException):
-                raise result
-            found[shard] = result
-        return found
-
-    async def _gather(self, argument: A, timeout: float) -> list[Any]:
-        calls = (self.at(shard, argument, timeout) for shard in range(self._shards.count))
-        return await asyncio.gather(*calls, return_exceptions=True)

@@ -13,6 +13,7 @@ from slime_router.fleet.worker import Registration, Worker, registration_of
 from slime_router.generate.frozen import Models
 from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.rollouts.store.writer import Store
+from slime_router.shards.operations import Sharded, on_live
 from slime_router.shards.peers import QUICK_SECONDS, Shards
 from slime_router.versions import Epochs
 from slime_router.web.urls import base_url
@@ -28,26 +29,22 @@ class ShardLoad(Struct):
     epochs: Epochs
 
 
-class WorkerRegistry:
+class WorkerRegistry(Sharded):
     def __init__(self, models: Models, store: Store, shards: Shards) -> None:
+        super().__init__(shards)
         self._models = models
         self._fleet = models.policy.fleet
         self._scheduler = models.policy.scheduler
         self._store = store
-        self._shards = shards
         self._stored: list[Registration] = []
         self._stored_names: list[str] = []
-        self._register = shards.operation(self._register_here)
-        self._remove = shards.operation(self._remove_here)
-        self._registrations = shards.operation(self._registrations_here)
-        self._loads = shards.operation(self._loads_here)
 
     async def start(self) -> None:
         """With the workers of the other shards, if one is up. Else with those of the flag and of the store."""
         background = self._fleet.network.background
         self._stored = await self._store.read(lambda database: database.get("workers", list[Registration]) or [])
-        lists = await self._registrations.where_possible(None, QUICK_SECONDS)
-        del lists[self._shards.index]
+        lists = await self._shards_registrations()
+        del lists[self.shards.index]
         flagged = {base_url(one.url): one for one in map(registration_of, self._fleet.config.worker_urls)}
         own = [
             *flagged.values(),
@@ -66,17 +63,12 @@ class WorkerRegistry:
         background.spawn(self.store_registrations())
         if lists:
             await self._ask_others()  # Before the first turn: the epoch may have changed while it was down.
-        if self._shards.count > 1:
+        if self.shards.count > 1:
             background.spawn(self._keep_asking_others())
 
+    @on_live()
     async def register(self, registration: Registration) -> str:
         """Returns the worker's id."""
-        return (await self._register.where_possible(registration))[self._shards.index]
-
-    async def remove(self, name: str) -> bool:
-        return any((await self._remove.where_possible(name)).values())
-
-    async def _register_here(self, registration: Registration) -> str:
         name, address = registration.frozen_model, base_url(registration.url)
         if name:
             await self._models.begin(name, [registration], registration.hf_checkpoint)
@@ -99,7 +91,8 @@ class WorkerRegistry:
     def find(self, name: str) -> Worker | None:
         return next(filter(None, (served.fleet.find(name) for served in self._models)), None)
 
-    async def _remove_here(self, name: str) -> bool:
+    @on_live()
+    async def remove(self, name: str) -> bool:
         worker = self.find(name)
         if worker is None:
             return False
@@ -108,15 +101,22 @@ class WorkerRegistry:
             await self.store_registrations()
         return True
 
-    async def _registrations_here(self, _: None) -> list[Registration]:
-        return [replace(one.registration, kept=one.engine.kept() if one.alive else None) for one in self.all()]
+    @on_live(QUICK_SECONDS)
+    async def _shards_registrations(self) -> list[Registration]:
+        return self._registrations()
+
+    def _registrations(self) -> list[Registration]:
+        return [
+            replace(one.registration, proxied_state=one.engine.proxied_state() if one.alive else None)
+            for one in self.all()
+        ]
 
     async def store_registrations(self) -> None:
         """Trainers register a worker only once, so the store keeps those that came through a route.
 
         It also keeps the version, the pause and the adapters that the router was told of in a worker's place.
         """
-        remembered = [one for one in await self._registrations_here(None) if one.remembered or one.kept]
+        remembered = [one for one in self._registrations() if one.remembered or one.proxied_state]
         if remembered != self._stored:
             await self._store.write(lambda database: database.put("workers", remembered))
             self._stored = remembered
@@ -125,7 +125,8 @@ class WorkerRegistry:
             await self._store.write(lambda database: database.put("frozen_models", names))
             self._stored_names = names
 
-    async def _loads_here(self, _: None) -> ShardLoad:
+    @on_live(QUICK_SECONDS)
+    async def _loads(self) -> ShardLoad:
         requests = {worker.address: worker.load - worker.elsewhere for worker in self.all()}
         return ShardLoad(requests, self._scheduler.usage(), self._fleet.versions.epochs())
 
@@ -136,11 +137,11 @@ class WorkerRegistry:
 
     async def _ask_others(self) -> None:
         try:
-            loads = await self._loads.where_possible(None, QUICK_SECONDS)
+            loads = await self._loads()
         except RouterError as error:
             logger.warning("the other shards' loads could not be had this time: %s", error)
             return
-        del loads[self._shards.index]
+        del loads[self.shards.index]
         for worker in self.all():
             worker.elsewhere = sum(load.requests.get(worker.address, 0) for load in loads.values())
         self._scheduler.residency.note_elsewhere(use for load in loads.values() for use in load.kv_tokens)

@@ -21,12 +21,13 @@ from radix.forest import Forest
 from radix.index import Match
 from radix.tree import CachedTurn, Tree
 from slime_router.errors import BadParameter, RouterError
-from slime_router.generation import IMAGE, ChatPrompt, GenerationRequest, Message, Parsed
+from slime_router.generation import IMAGE, ChatPrompt, GenerationRequest, Message
+from slime_router.reply import Parsed
 from slime_router.text.formats import END_THINK
 from slime_router.text.messages import NO_ATTACHMENT, NO_IMAGE, tool_listing
 from slime_router.text.outline import Outline, Said
 from slime_router.text.parser import Expected, ReplyParser, ReplyParsers
-from slime_router.text.recognition import Digests, History, Note, digest_of, read_note, reasoning_of
+from slime_router.text.recognition import ChatHistory, Digests, Note, digest_of, read_note, reasoning_of
 from slime_router.text.template import ChatTemplate
 
 # Claude Code opens its system prompt with this line, and changes it on every call.
@@ -113,7 +114,7 @@ class Conversation:
         self._chat = replace(chat, messages=self._messages)
         digests = [[_image_digest(url) for url in message.get("images", ())] for message in self._messages]
         self._media = tuple(digest for some in digests for digest in some)
-        self._history = History(self._chat, request, digests, forest, tree)
+        self._history = ChatHistory(self._chat, request, digests, forest, tree)
 
     @property
     def possible_tags(self) -> list[bytes]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from slime_router.config import ReplyFormat
-from slime_router.generation import Json
+from slime_router.sampling import Json
 
 THINK, END_THINK = "<think>", "</think>"
 

@@ -1,6 +1,7 @@
 """Parsing a reply while it is streamed."""
 
-from slime_router.generation import Json, Parsed
+from slime_router.reply import Parsed
+from slime_router.sampling import Json
 from slime_router.text.parser import ReplyParser, Texts, texts_of
 
 

@@ -7,7 +7,8 @@ import hashlib
 import json
 from collections.abc import Callable
 
-from slime_router.generation import IMAGE, Json, Message, Tool
+from slime_router.generation import IMAGE, Message, Tool
+from slime_router.sampling import Json
 from slime_router.text.formats import hermes_call
 
 Step = Callable[[list[Message]], list[Message]]

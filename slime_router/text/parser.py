@@ -8,7 +8,9 @@ from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from slime_router.config import ReplyFormat
-from slime_router.generation import Json, Parsed, Tool
+from slime_router.generation import Tool
+from slime_router.reply import Parsed
+from slime_router.sampling import Json
 from slime_router.text import formats
 from slime_router.text.formats import END_THINK, THINK
 from slime_router.text.model import Model

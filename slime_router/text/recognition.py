@@ -51,7 +51,7 @@ class Note(Struct, array_like=True):
 read_note = msgspec.msgpack.Decoder(Note).decode
 
 
-class History:
+class ChatHistory:
     """The messages of one request. `image_digests` has those of each message's images, and `tree` is its session's."""
 
     def __init__(

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from radix.spelling import CONTINUATION_BYTES, Vocabulary
-from slime_router.generation import Finish, Sampling
+from slime_router.reply import Finish
+from slime_router.sampling import Sampling
 
 
 class FoundStop(NamedTuple):

@@ -11,7 +11,8 @@ import jinja2
 
 from radix.trie import common_length
 from slime_router.errors import RouterError, one_line
-from slime_router.generation import IMAGE, Json, Message, Tool
+from slime_router.generation import IMAGE, Message, Tool
+from slime_router.sampling import Json
 from slime_router.text import messages as steps
 from slime_router.text.messages import Step
 

@@ -23,7 +23,7 @@ def read_back(chat: ChatPrompt, template: ChatTemplate) -> ChatPrompt:
     if at is None:
         return chat
     before, message, after = chat.messages[:at], chat.messages[at], chat.messages[at + 1 :]
-    reader = _Reader(template, chat)
+    reader = _TemplateReader(template, chat)
     text = message["content"].replace(IMAGE, "")
     if not reader.ending or reader.ending not in text:
         return chat
@@ -37,7 +37,7 @@ def read_back(chat: ChatPrompt, template: ChatTemplate) -> ChatPrompt:
     return replace(chat, messages=[*before, *read, *after])
 
 
-class _Reader:
+class _TemplateReader:
     def __init__(self, template: ChatTemplate, chat: ChatPrompt) -> None:
         self._template = template
         self._chat = chat

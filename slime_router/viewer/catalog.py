@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
-from slime_router.generation import Json
 from slime_router.rollouts.store.sqlite import AMONG, SqliteFile, StoreError, listed
+from slime_router.sampling import Json
 from slime_router.viewer.health import GroupSums, Sums, VersionSums, group_sums, version_sums
-from slime_router.viewer.search import Position, Search, has_pair
+from slime_router.viewer.search import Position, SearchForm, has_pair
 from slime_router.viewer.summary import SEPARATOR, Summary
 
 logger = logging.getLogger(__name__)
@@ -92,7 +92,9 @@ class Catalog:
             self._file.for_rows(sql, list(group_of.items()))
         self._touched_groups.update(group_of.values())
 
-    def listed(self, search: Search, after: Position | None, limit: int, name: str = "") -> list[tuple[Position, Json]]:
+    def listed(
+        self, search: SearchForm, after: Position | None, limit: int, name: str = ""
+    ) -> list[tuple[Position, Json]]:
         """With `name`, only those whose session, group or id is just that."""
         conditions, values = search.conditions()
         if after:
@@ -104,7 +106,7 @@ class Catalog:
         rows = self._file.rows(sql, *values, limit)
         return [((key, row[0]), _described(Summary._make(row[:-2])) | {"key": key}) for key, *row in rows]
 
-    def count(self, search: Search) -> int:
+    def count(self, search: SearchForm) -> int:
         conditions, values = search.conditions()
         if not values:
             return len(self._changed)
@@ -118,7 +120,7 @@ class Catalog:
         self._touched_versions.clear()
         return list(self._versions.values())
 
-    def sums(self, search: Search) -> Sums:
+    def sums(self, search: SearchForm) -> Sums:
         conditions, values = search.conditions()
         if values:
             ids = [listed(one for (one,) in self._file.rows(f"SELECT id FROM summaries WHERE {conditions}", *values))]

@@ -8,10 +8,10 @@ from radix.turn import ID_BYTES
 from slime_router.export.pages import Planned
 from slime_router.export.rows import PlannedRow, RowMaker
 from slime_router.export.taking import with_advantages, with_lowest_reward
-from slime_router.generation import Json
-from slime_router.rollouts.groups.readers import Choice
+from slime_router.rollouts.groups.readers import AdvantageOptions
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.trajectories import TRAINABLE, flags_of
+from slime_router.sampling import Json
 from slime_router.viewer.detail import text_between
 from slime_router.viewer.forks import tokens_through
 from slime_router.viewer.summary import all_rows, mean_or_none, trained_rewards, why_not_exported
@@ -37,13 +37,13 @@ def _branches(rollout: Rollout, rows: list[PlannedRow]) -> list[Branch]:
     return [Branch(leaf.id, tokens_through(rollout, leaf)) for leaf in leaves[:MOST_BRANCHES_COMPARED]]
 
 
-def _trained(rollouts: list[Rollout], choice: Choice, vocabulary: Vocabulary) -> list[Planned]:
+def _trained(rollouts: list[Rollout], choice: AdvantageOptions, vocabulary: Vocabulary) -> list[Planned]:
     maker = RowMaker(choice.filter_for(rollouts[0].labels.train), vocabulary)
     planned = [Planned(maker, rollout, maker.plan(rollout).rows) for rollout in rollouts if rollout.finished]
     return with_advantages(planned, choice.normalize, choice.baseline)
 
 
-def describe_group(rollouts: list[Rollout], choice: Choice | None, vocabulary: Vocabulary) -> Json:
+def describe_group(rollouts: list[Rollout], choice: AdvantageOptions | None, vocabulary: Vocabulary) -> Json:
     """The best first, and each other from where it parts from that one. Without a `choice` none has an advantage."""
     rollouts = with_lowest_reward(rollouts)
     trained = {one.rollout.id: one.rows for one in _trained(rollouts, choice, vocabulary)} if choice else {}

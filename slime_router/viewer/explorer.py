@@ -6,9 +6,8 @@ Nothing is done for the viewer until someone opens it. From then on each questio
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -18,71 +17,49 @@ from radix.spelling import Vocabulary
 from radix.turn import unpack_ids
 from slime_router.errors import RouterError
 from slime_router.export.folder import COMMIT_SECONDS
-from slime_router.generation import Json
-from slime_router.rollouts.groups.views import Look, Seen
+from slime_router.rollouts.groups.feed import FeedQueries
+from slime_router.rollouts.groups.views import GroupQuery
 from slime_router.rollouts.model import Rollout
-from slime_router.rollouts.queries import Changes, Found, Named, Query
+from slime_router.rollouts.queries import BATCH_BYTES, NEVER, Batch, Queries, read_batch
+from slime_router.rollouts.store.database import Database
 from slime_router.rollouts.store.sqlite import StoreError
+from slime_router.sampling import Json
+from slime_router.shards.operations import Sharded, on_live
 from slime_router.tasks import Background, Coalesced
-from slime_router.versions import SavedVersions, Versions
+from slime_router.versions import Versions
 from slime_router.viewer.catalog import Catalog
 from slime_router.viewer.health import Sums
-from slime_router.viewer.search import Position, Search
+from slime_router.viewer.search import Position, SearchForm
 from slime_router.viewer.summary import summarise
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-PAGE_ROLLOUTS = 50
 READ_AT_ONCE = 256
 GROUPED_AT_ONCE = 4096
 # A question waits this long for the catalog, and a search of texts goes on for this long. The page then asks again.
 PATIENCE_SECONDS = 1.5
 
 
-class RolloutList(Struct, tag=True):
-    search: Search
-    after: Position | None = None
-    limit: int = PAGE_ROLLOUTS
+class ShardSums(NamedTuple):
+    pending: int  # Rollouts that the catalog does not have yet.
+    sums: Sums
 
 
-class Totals(Struct, tag=True):
-    pass
-
-
-class Health(Struct, tag=True):
-    search: Search
-
-
-class Whole(Struct, tag=True):
-    ids: list[int]
-
-
-Question = RolloutList | Totals | Health | Whole
-
-
-class Answer(Struct):
-    pending: int = 0  # Rollouts that the catalog does not have yet.
-    is_missing: bool = False  # Its shard gave none.
+class ShardList(Struct):
+    pending: int
+    count: int
     listed: list[tuple[Position, Json]] = []
     named: list[Json] = []  # Those whose name is the very text that is searched for.
     stopped_at: Position | None = None  # If the list goes on.
-    count: int = 0
-    sums: Sums = Sums([], [])
-    rollouts: list[Rollout] = []
 
 
-class Source(NamedTuple):
-    read: Callable[[Query], Awaitable[Found]]
-    look: Callable[[Look], Awaitable[Seen]]
-    versions: Callable[[], Awaitable[SavedVersions | None]]
-    vocabulary: Callable[[], Vocabulary]
-
-
-class Explorer:
-    def __init__(self, source: Source, store: Path, *, write: bool) -> None:
-        self._source = source
-        self._path: Path | None = store.with_suffix(".catalog")
+class Explorer(Sharded):
+    def __init__(self, queries: Queries, feed: FeedQueries, *, write: bool) -> None:
+        super().__init__(queries.shards)
+        self.queries = queries
+        self.feed = feed
+        self._path = queries.reader.path.with_suffix(".catalog")
         self._write = write
         self._catalog: Catalog | None = None
         self._in_use = asyncio.Lock()
@@ -110,21 +87,26 @@ class Explorer:
                 raise
 
     async def _outdated(self, since: int) -> tuple[dict[int, int], list[int]]:
-        found = await self._source.read(Changes(since))
-        changes = dict(found.changes)
-        outdated = await self._with_catalog(lambda catalog: catalog.outdated(changes, found.count))
+        def read(database: Database) -> tuple[dict[int, int], int]:
+            with database.transaction():
+                return dict(database.changes(since)), database.count()
+
+        changes, count = await self.queries.reader.run(read)
+        outdated = await self._with_catalog(lambda catalog: catalog.outdated(changes, count))
         return await self._outdated(0) if outdated is None else (changes, outdated)
 
     async def _update(self) -> None:
         changes, outdated = await self._outdated(self._complete_before)
         self._pending = len(outdated)
         try:
-            versions = Versions(await self._source.versions()) if outdated else Versions()
+            # A copy, since another thread will read it.
+            versions = Versions((await self.queries.versions()).save() if outdated else None)
+            vocabulary = await self.queries.vocabulary()
             while outdated:
-                found = await self._source.read(Named(outdated[: -READ_AT_ONCE - 1 : -1], some=True))
-                summaries = (summarise(one, versions, self._source.vocabulary()) for one in found.rollouts)
+                batch = await self._read(outdated[: -READ_AT_ONCE - 1 : -1])
+                summaries = (summarise(one, versions, vocabulary) for one in batch.rollouts())
                 await self._with_catalog(partial(Catalog.add, summaries=summaries, changes=changes))
-                del outdated[-found.taken :]
+                del outdated[-batch.taken :]
                 self._pending = len(outdated)
         finally:
             self._pending = 0
@@ -137,60 +119,72 @@ class Explorer:
             ungrouped = await self._with_catalog(Catalog.ungrouped)
             for first in range(0, len(ungrouped), GROUPED_AT_ONCE):
                 some = ungrouped[first : first + GROUPED_AT_ONCE]
-                group_of = dict.fromkeys(some, 0) | (await self._source.look(Look(rollouts=some))).group_of
+                group_of = dict.fromkeys(some, 0) | (await self.feed.overview(GroupQuery(rollouts=some))).group_of
                 await self._with_catalog(partial(Catalog.set_groups, group_of=group_of))
         except RouterError as error:  # The page says so, since it asks about groups too.
             logger.debug("the viewer cannot learn the groups: %s", error)
 
-    async def answer(self, question: Question) -> Answer:
-        if isinstance(question, Whole):
-            found = await self._source.read(Named(question.ids))
-            return Answer(rollouts=[rollout.unlinked() for rollout in found.rollouts])
-        update = (self._groupings if isinstance(question, Health) else self._updates).request()
+    async def _read(self, ids: list[int], most_bytes: int = BATCH_BYTES) -> Batch:
+        return await self.queries.reader.run(lambda database: read_batch(database, ids, most_bytes))
+
+    async def _wait_for(self, work: Coalesced) -> int:
+        """Wait a little for the catalog. Returns how many rollouts it still lacks."""
+        update = work.request()
         is_far_behind = self._pending > 100 * READ_AT_ONCE
         await asyncio.wait([update], timeout=0 if is_far_behind else PATIENCE_SECONDS)
-        pending = 0 if update.done() else max(self._pending, 1)
-        if update.done():
-            update.result()
-        match question:
-            case Totals():
-                return Answer(pending, sums=Sums(await self._with_catalog(Catalog.versions), []))
-            case Health(search):
-                return Answer(pending, sums=await self._with_catalog(lambda catalog: catalog.sums(search)))
-        answer = Answer(pending, count=await self._with_catalog(lambda catalog: catalog.count(question.search)))
-        if question.search.text:
-            await self._search_texts(question, answer)
-            return answer
-        listed = await self._listed(question, question.after, question.limit + 1)
-        answer.listed = listed[: question.limit]
-        if len(listed) > question.limit:
-            answer.stopped_at = answer.listed[-1][0]
-        return answer
+        if not update.done():
+            return max(self._pending, 1)
+        update.result()
+        return 0
+
+    @on_live()
+    async def whole(self, ids: list[int]) -> Batch:
+        return await self._read(ids, NEVER)
+
+    @on_live()
+    async def totals(self) -> ShardSums:
+        return ShardSums(await self._wait_for(self._updates), Sums(await self._with_catalog(Catalog.versions), []))
+
+    @on_live()
+    async def sums(self, search: SearchForm) -> ShardSums:
+        pending = await self._wait_for(self._groupings)
+        return ShardSums(pending, await self._with_catalog(lambda catalog: catalog.sums(search)))
+
+    @on_live()
+    async def listing(self, search: SearchForm, after: Position | None, limit: int) -> ShardList:
+        pending = await self._wait_for(self._updates)
+        found = ShardList(pending, await self._with_catalog(lambda catalog: catalog.count(search)))
+        if search.text:
+            await self._search_texts(search, after, limit, found)
+            return found
+        listed = await self._listed(search, after, limit + 1)
+        found.listed = listed[:limit]
+        if len(listed) > limit:
+            found.stopped_at = found.listed[-1][0]
+        return found
 
     async def _listed(
-        self, asked: RolloutList, after: Position | None, limit: int, name: str = ""
+        self, search: SearchForm, after: Position | None, limit: int, name: str = ""
     ) -> list[tuple[Position, Json]]:
-        return await self._with_catalog(lambda catalog: catalog.listed(asked.search, after, limit, name))
+        return await self._with_catalog(lambda catalog: catalog.listed(search, after, limit, name))
 
-    async def _search_texts(self, asked: RolloutList, answer: Answer) -> None:
-        deadline, text = time.monotonic() + PATIENCE_SECONDS, asked.search.text
-        if asked.after is None:
-            answer.named = [row for _, row in await self._listed(asked, None, asked.limit, text)]
-        candidates = await self._listed(asked, asked.after, 16 * READ_AT_ONCE)
-        answer.stopped_at = candidates[-1][0] if len(candidates) == 16 * READ_AT_ONCE else None
+    async def _search_texts(self, search: SearchForm, after: Position | None, limit: int, found: ShardList) -> None:
+        deadline, vocabulary = time.monotonic() + PATIENCE_SECONDS, await self.queries.vocabulary()
+        if after is None:
+            found.named = [row for _, row in await self._listed(search, None, limit, search.text)]
+        candidates = await self._listed(search, after, 16 * READ_AT_ONCE)
+        found.stopped_at = candidates[-1][0] if len(candidates) == 16 * READ_AT_ONCE else None
         while candidates:
-            found = await self._source.read(
-                Named([rollout for (_, rollout), _ in candidates[:READ_AT_ONCE]], some=True)
-            )
-            hits = await asyncio.to_thread(_mentioning, found.rollouts, text.lower(), self._source.vocabulary())
-            seen, candidates = candidates[: found.taken], candidates[found.taken :]
-            answer.listed += [(position, row) for position, row in seen if position[1] in hits]
-            if len(answer.listed) > asked.limit:
-                del answer.listed[asked.limit :]
-                answer.stopped_at = answer.listed[-1][0]
+            batch = await self._read([rollout for (_, rollout), _ in candidates[:READ_AT_ONCE]])
+            hits = await asyncio.to_thread(_mentioning, batch.unlinked, search.text.lower(), vocabulary)
+            seen, candidates = candidates[: batch.taken], candidates[batch.taken :]
+            found.listed += [(position, row) for position, row in seen if position[1] in hits]
+            if len(found.listed) > limit:
+                del found.listed[limit:]
+                found.stopped_at = found.listed[-1][0]
                 return
-            if candidates and (answer.named or time.monotonic() > deadline):
-                answer.stopped_at = seen[-1][0]
+            if candidates and (found.named or time.monotonic() > deadline):
+                found.stopped_at = seen[-1][0]
                 return
 
 

@@ -26,7 +26,7 @@ class Fork(NamedTuple):
     lost_replies: int = 0
 
 
-class Kept(NamedTuple):
+class HistoryPiece(NamedTuple):
     """Whether a prompt still has one piece of a history: a reply, or what stood before one."""
 
     is_reply: bool
@@ -94,7 +94,7 @@ def fork_at(rollout: Rollout, turn: Turn, vocabulary: Vocabulary) -> Fork | None
     return Fork(turn.fork, left, position) if turn.fork else None
 
 
-def _only_drops(rollout: Rollout, left: Turn, turn: Turn, pieces: list[Kept]) -> bool:
+def _only_drops(rollout: Rollout, left: Turn, turn: Turn, pieces: list[HistoryPiece]) -> bool:
     """Whether the prompt has `left`'s reply, and before it nothing new, such as a summary."""
     old, new = outline_of(left), outline_of(turn)
     if not (old and new):  # Text has no messages to tell apart, so the last exchange must do.
@@ -115,7 +115,7 @@ def _is_taken_up_again(rollout: Rollout, left: Turn, turn: Turn) -> bool:
     return any(with_left[later] > with_turn[later] for later in rollout.turns if later > turn.id)
 
 
-def _kept(rollout: Rollout, left: Turn, turn: Turn, prompt: bytes, vocabulary: Vocabulary) -> list[Kept]:
+def _kept(rollout: Rollout, left: Turn, turn: Turn, prompt: bytes, vocabulary: Vocabulary) -> list[HistoryPiece]:
     """The pieces of `left`'s history, in order. They are sought from the end, so that none is found twice."""
     old, new = outline_of(left), outline_of(turn)
     kept = []
@@ -124,7 +124,7 @@ def _kept(rollout: Rollout, left: Turn, turn: Turn, prompt: bytes, vocabulary: V
         for said in reversed([*whole_chat(rollout, old), old.reply]):
             message = _gist(said)
             at = next((at for at in reversed(range(len(sent))) if sent[at] == message), None)
-            kept.append(Kept(said.role == "assistant", at is not None))
+            kept.append(HistoryPiece(said.role == "assistant", at is not None))
             sent = sent[:at]
         return kept[::-1]
     text = vocabulary.decode(unpack_ids(prompt), True)
@@ -132,6 +132,6 @@ def _kept(rollout: Rollout, left: Turn, turn: Turn, prompt: bytes, vocabulary: V
         reply = vocabulary.decode(one.sampled_ids(0, min(count, one.shown.tokens)), True).rpartition(END_THINK)[2]
         for is_reply, piece in ((True, reply), (False, vocabulary.decode(unpack_ids(one.context), True))):
             found = text.rfind(piece.strip())
-            kept.append(Kept(is_reply, found >= 0))
+            kept.append(HistoryPiece(is_reply, found >= 0))
             text = text[:found] if found >= 0 else text
     return kept[::-1]

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, get_args
 
-from slime_router.generation import Json
+from slime_router.client.types import Outcome
 from slime_router.rollouts.groups.advantages import are_all_equal
-from slime_router.rollouts.groups.views import Seen
-from slime_router.rollouts.model import Outcome
+from slime_router.rollouts.groups.views import GroupOverview
 from slime_router.rollouts.store.sqlite import SqliteFile
+from slime_router.sampling import Json
 from slime_router.viewer.summary import UNTRAINED
 
 OUTCOMES = get_args(Outcome)
@@ -105,7 +105,7 @@ def totals(versions: Iterable[VersionSums]) -> Json:
     return {name: sum(row.sums[key] for row in rows) for name, key in names.items()}
 
 
-def by_version(shards: list[Sums], seen: Seen) -> list[Json]:
+def by_version(shards: list[Sums], grouping: GroupOverview) -> list[Json]:
     """A rollout counts under its newest version, and a group under that of its latest rollout."""
     sums: dict[str, Counter[str]] = defaultdict(Counter)
     parts: dict[str, dict[str, list[tuple[float, int]]]] = defaultdict(lambda: defaultdict(list))
@@ -116,11 +116,11 @@ def by_version(shards: list[Sums], seen: Seen) -> list[Json]:
         for name, part in row.parts.items():
             parts[row.version][name].append(part)
     for group in _whole_groups(shards):
-        verdict, own = seen.verdicts.get(group.id), sums[group.version]
+        verdict, own = grouping.verdicts.get(group.id), sums[group.version]
         if verdict not in (None, "open", "complete", "unsized", "overfull"):
-            fate = "taken" if verdict == "taken" else "skipped"
-            own[f"{fate}_rollouts"] += group.members
-            own[f"{fate}_tokens"] += int(group.sampled)
+            result = "taken" if verdict == "taken" else "skipped"
+            own[f"{result}_rollouts"] += group.members
+            own[f"{result}_tokens"] += int(group.sampled)
         if group.members > 1 and verdict in WHOLE:
             own["groups"] += 1
             own["uninformative"] += are_all_equal((group.least_reward, group.most_reward))
@@ -150,7 +150,7 @@ def _figures(sums: Counter[str], parts: Mapping[str, list[tuple[float, int]]]) -
         "evaluation": mean("evaluation_reward", "evaluated"),
         **{name: mean(name, "rollouts") for name in ("length", "truncated", "staleness")},
         **{name: mean(name, "groups") for name in ("uninformative", "identical")},
-        **{f"{fate}_length": mean(f"{fate}_tokens", f"{fate}_rollouts") for fate in ("taken", "skipped")},
+        **{f"{result}_length": mean(f"{result}_tokens", f"{result}_rollouts") for result in ("taken", "skipped")},
         "groups": sums["groups"],
         "sampled": sums["sampled"],
         "untrained": {cause: sums[cause] for cause in UNTRAINED if sums[cause]},

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from slime_router.client.types import Outcome
 from slime_router.errors import RouterError
-from slime_router.generation import Json
 from slime_router.rollouts.filters import METADATA, Filter, metadata_has
-from slime_router.rollouts.model import Outcome
+from slime_router.sampling import Json
 from slime_router.viewer.summary import SEPARATOR
 
 Sort = Literal["time", "reward", "length", "sampled", "turns", "version"]
@@ -18,7 +18,7 @@ LAST = -1e300  # Where those without a reward sort, in either direction.
 Position = tuple[float, int]  # In a list: its sort key, and its id. Lists go from high to low.
 
 
-class Search(Struct, frozen=True):
+class SearchForm(Struct, frozen=True):
     wanted: Filter = Filter()
     text: str = ""  # To be found in a rollout or in its names.
     newest: str | None = None  # The version that Health counts it under.
@@ -28,7 +28,7 @@ class Search(Struct, frozen=True):
     ascending: bool = False
 
     @classmethod
-    def from_form(cls, given: dict[str, str]) -> "Search":
+    def from_form(cls, given: dict[str, str]) -> "SearchForm":
         """The form has one value for each of a filter's fields, and metadata as KEY=VALUE."""
         form = {name: value.strip() for name, value in given.items() if value.strip()}
         own = {name: form.pop(name) for name in cls.__struct_fields__[1:] if name in form}

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import aiohttp
 import msgspec
 
-from slime_router.config import key_header
 from slime_router.errors import Refused, Unreachable
-from slime_router.web.connection import CONNECT_SECONDS, KEEPALIVE_SECONDS, Endpoint
+from slime_router.keys import key_header
+from slime_router.web.connection import CONNECT_SECONDS, KEEPALIVE_SECONDS, ConnectionPool
 from slime_router.web.files import despite_shortage
 from slime_router.web.reading import read_body, refuse_redirect
 
@@ -18,7 +18,7 @@ NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # OSError covers TimeoutError.
 CLOSED_ERRORS = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError)
 
 
-class Answer(NamedTuple):
+class HttpAnswer(NamedTuple):
     status: int
     body: bytes
 
@@ -35,11 +35,11 @@ def as_unreachable(error: BaseException) -> Unreachable:
     return Unreachable(message)
 
 
-async def quick_get(endpoint: Endpoint, url: str, timeout: float) -> Answer:
+async def quick_get(endpoint: ConnectionPool, url: str, timeout: float) -> HttpAnswer:
     """As `HttpClient.call`, over the connections that generations use."""
     try:
         async with asyncio.timeout(timeout):
-            return Answer(*await endpoint.get(url))
+            return HttpAnswer(*await endpoint.get(url))
     except TimeoutError:
         raise Unreachable(f"no answer in {timeout:g} s") from None
     except OSError as error:
@@ -64,7 +64,7 @@ class HttpClient:
 
     async def call(
         self, method: str, url: str, headers: dict[str, str], body: Any = None, timeout: float | None = None
-    ) -> Answer:
+    ) -> HttpAnswer:
         """A request with bytes or JSON as its body, sent again once if an idle connection had just been closed."""
         if not isinstance(body, bytes | None):
             body = msgspec.json.encode(body)
@@ -83,12 +83,12 @@ class HttpClient:
 
     async def _call(
         self, method: str, url: str, headers: dict[str, str], body: bytes | None, timeout: float | None
-    ) -> Answer:
+    ) -> HttpAnswer:
         limit = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_SECONDS)
         request = self.session.request(method, url, data=body, headers=headers, timeout=limit, allow_redirects=False)
         async with request as response:
             refuse_redirect(response.status, response.headers.get("Location", ""))
-            return Answer(response.status, await read_body(response.content.readany))
+            return HttpAnswer(response.status, await read_body(response.content.readany))
 
     async def close(self) -> None:
         if self._session:

@@ -164,7 +164,7 @@ class Connection(asyncio.Protocol):
         self._transport.abort()
 
 
-class Endpoint:
+class ConnectionPool:
     """A URL to post JSON to, and the idle connections to it."""
 
     def __init__(self, url: str, headers: dict[str, str]) -> None:

@@ -53,7 +53,7 @@ class Socket(Protocol):
         """Add to a stream that has begun, without a round of the event loop. False if the client has fallen behind."""
 
 
-class Event(NamedTuple):
+class ServerEvent(NamedTuple):
     """A server-sent event. Its data is one line. Without data it is a comment, which clients skip."""
 
     data: bytes
@@ -67,7 +67,7 @@ class Event(NamedTuple):
         return b"data: %b\n\n" % self.data
 
 
-DONE = Event(b"[DONE]")
+DONE = ServerEvent(b"[DONE]")
 
 
 class Exchange:
@@ -209,7 +209,7 @@ class Exchange:
         await self.start(status, [(b"content-type", kind), (b"content-length", b"%d" % len(body)), *headers])
         await self.write(body, more=False)
 
-    async def events(self, events: Sequence[Event], more: bool = True) -> None:
+    async def events(self, events: Sequence[ServerEvent], more: bool = True) -> None:
         """The stream starts with its first event, so that an error before it can have its own status."""
         if more and not events:
             return

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import resource
 import time
 from collections.abc import Awaitable, Callable
@@ -9,14 +10,40 @@ from typing import TypeVar
 
 from slime_router.errors import Exhausted
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
+# Each request in flight takes two descriptors: the client's connection and the worker's.
+WANTED_FILES = 2**18
+ENOUGH_FILES = 16_384
 KEPT_BACK = 128  # For the store, health checks and aborts.
 # A generation has a connection from its client and one to its worker. The rest is for clients that get quick answers.
 GENERATIONS_SHARE = 0.45
 SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 RETRY_SECONDS = 0.05
 PATIENCE_SECONDS = 10
+
+
+def raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return
+    wanted = WANTED_FILES
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(hard, wanted)
+    try:
+        if soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            soft = wanted
+    except (ValueError, OSError) as error:
+        logger.warning("could not raise the limit on open files: %s", error)
+    if soft < ENOUGH_FILES:
+        logger.warning(
+            "only %d files may be open, enough for about %d requests in flight: raise the hard limit "
+            "(`ulimit -Hn`, LimitNOFILE= under systemd, or --ulimit nofile= with Docker)",
+            soft,
+            most_generations(),
+        )
 
 
 def _usable() -> int:

@@ -30,13 +30,17 @@ def decode_json(data: bytes | msgspec.Raw, kind: type[T], name: str = "the body"
         raise RouterError(f"{name} is not valid JSON: {error}") from None
 
 
+def _with_nulls(data: bytes) -> bytes:
+    """Trainers and workers in Python write NaN and Infinity, which JSON lacks and msgspec refuses. They become null."""
+    return msgspec.json.encode(json.loads(data, parse_constant=lambda _: None))
+
+
 def decode_pythons_json(data: bytes) -> Any:
-    """Python's `json` writes NaN and Infinity, which JSON lacks. They become None."""
     try:
         return decode_json(data, object)
     except RouterError:
         with suppress(ValueError, RecursionError):
-            data = msgspec.json.encode(json.loads(data, parse_constant=lambda _: None))
+            data = _with_nulls(data)
         return decode_json(data, object)
 
 
@@ -83,8 +87,6 @@ def decode_reply(body: bytes, kind: Any) -> Any:
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
-            # Workers written in Python can send NaN and Infinity, which JSON lacks.
-            content = json.loads(body, parse_constant=lambda _: None)
-            return _decoder(kind)(msgspec.json.encode(content))
+            return _decoder(kind)(_with_nulls(body))
     except (ValueError, RecursionError, OverflowError) as error:
         raise Unreachable(f"its reply is garbled: {error}") from None

@@ -9,7 +9,7 @@ import torch
 
 from slime_router import RouterError, launch
 from slime_router.cli import app
-from slime_router.cli.serve import SMALL_MODEL
+from slime_router.config import SMALL_MODEL
 from slime_router.text.weights import load_weights, score
 from tests.harness.rig import finish, pairs
 

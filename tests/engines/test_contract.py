@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from slime_router.cli.serve import SMALL_MODEL
+from slime_router.config import SMALL_MODEL
 from slime_router.export.scorers import ModelScorer
 from slime_router.export.verify import verify
 from tests.harness import models, real

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from slime_router.cli import app
-from slime_router.cli.serve import SMALL_MODEL
+from slime_router.config import SMALL_MODEL
 from slime_router.export.scorers import ModelScorer
 from slime_router.export.verify import verify
 from tests.engines.test_contract import LONG, PROMPT, scorer, spans, under_way

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from slime_router import RouterError, collate
 from slime_router.cli import app
-from slime_router.cli.serve import SMALL_MODEL
+from slime_router.config import SMALL_MODEL
 from slime_router.export.formats import read_rows
 from slime_router.text.weights import load_weights
 from tests.harness import models

@@ -261,7 +261,7 @@ async def test_a_pause_explains_an_abort_though_other_requests_go_on(rig):
     await until(lambda: worker.running == 2)
     await worker.scheduler.pause("retract")
     await worker.http.post("/abort_request", {"rid": "first"})
-    await until(lambda: router.pipeline.stats["resumes"])
+    await until(lambda: router.pipeline.stats.value("resumes"))
     worker.scheduler.carry_on()
     assert [finish(reply) for reply in await release([worker], calls)] == ["stop"] * 3
 

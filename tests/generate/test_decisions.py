@@ -1,17 +1,17 @@
 import pytest
 
 from slime_router.generate.decisions import (
+    AbortCount,
     Cause,
     Next,
     Progress,
-    Tally,
     WorkerNews,
     after_abort,
     after_failure,
     cause_among,
     explains_abort,
 )
-from slime_router.generation import Sampling
+from slime_router.sampling import Sampling
 
 _, FINISH, RETURN, RESUME, RESTART, GIVE_UP, ASK_WORKER = Next
 
@@ -86,14 +86,14 @@ def test_whether_an_update_explains_an_abort_at_time_100(news, began_paused, exp
 @pytest.mark.parametrize(
     ("own", "others", "expected"),
     [
-        (Tally(2), [], Cause.END_OF_STEP),
-        (Tally(200, unclear=9), [Tally(0, going_on=200)], Cause.END_OF_STEP),
-        (Tally(200, going_on=1), [Tally(200)], Cause.ALONE),
-        (Tally(2, unclear=2), [], Cause.ALONE),
-        (Tally(1, unclear=1), [], Cause.ALONE),
-        (Tally(1), [], Cause.ONLY_ONE),
-        (Tally(1), [Tally(0, going_on=3), Tally(1, unclear=5)], Cause.ONLY_ONE),
-        (Tally(1), [Tally(1)], Cause.END_OF_STEP),
+        (AbortCount(2), [], Cause.END_OF_STEP),
+        (AbortCount(200, unclear=9), [AbortCount(0, going_on=200)], Cause.END_OF_STEP),
+        (AbortCount(200, going_on=1), [AbortCount(200)], Cause.ALONE),
+        (AbortCount(2, unclear=2), [], Cause.ALONE),
+        (AbortCount(1, unclear=1), [], Cause.ALONE),
+        (AbortCount(1), [], Cause.ONLY_ONE),
+        (AbortCount(1), [AbortCount(0, going_on=3), AbortCount(1, unclear=5)], Cause.ONLY_ONE),
+        (AbortCount(1), [AbortCount(1)], Cause.END_OF_STEP),
     ],
 )
 def test_what_the_other_requests_show(own, others, expected):

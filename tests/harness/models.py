@@ -12,7 +12,7 @@ import tokenizers
 from filelock import FileLock
 
 from slime_router.benchmarks.qwen import PATTERN as QWEN_PATTERN
-from slime_router.cli.serve import SMALL_MODEL
+from slime_router.config import SMALL_MODEL
 from slime_router.export.files import atomically
 from slime_router.text.model import load_model, model_folder
 

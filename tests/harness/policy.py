@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from slime_router.cli import app
-from slime_router.cli.serve import SMALL_MODEL
+from slime_router.config import SMALL_MODEL
 from slime_router.export.scorers import ModelScorer
 from slime_router.export.verify import verify
 from slime_router.text.model import model_folder

@@ -11,7 +11,7 @@ from yarl import URL
 
 from slime_router import SlimeRouter
 from slime_router.config import Config
-from slime_router.export.trees import whole_rows
+from slime_router.export.whole_rows import whole_rows
 from slime_router.launch import free_port
 from slime_router.shards.arrange import prepare_folder
 from tests.harness import models, oracle

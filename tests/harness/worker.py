@@ -12,7 +12,7 @@ from starlette.responses import Response
 from radix.turn import pack_ids, unpack_ids
 from slime_router.embedded.echo import EchoEngine
 from slime_router.embedded.generation import Sample
-from slime_router.embedded.scheduler import Scheduler
+from slime_router.embedded.scheduler import Batcher
 from slime_router.embedded.server import WorkerServer
 from slime_router.generation import PROBE_PREFIX
 from slime_router.protocols.sglang_reply import ABORTED
@@ -25,7 +25,7 @@ IMAGE_TOKEN, IMAGE_LENGTH = "<empty_output>", 64
 EXPERT_LAYERS, EXPERT_TOP_K = 3, 2
 
 
-class ScriptedScheduler(Scheduler):
+class ScriptedScheduler(Batcher):
     def __init__(self, worker, **options):
         super().__init__(EchoEngine(), **options)
         self._worker = worker

@@ -89,7 +89,7 @@ async def test_time_in_which_an_episode_cannot_go_on_does_not_count(rig, worker,
     await asyncio.sleep(0.2)
     assert await open_sessions(router) == ["s"]
     assert (await router.page(finished=True, wait=0))["skipped"]["failed"] == 0
-    await until(lambda: router.pipeline.stats["episodes_ended.timeout"])
+    await until(lambda: router.pipeline.stats.value("episodes_ended", "timeout"))
 
 
 async def test_a_suspension_outlives_a_restart_and_ends_with_its_episode(rig, worker, tmp_path):
@@ -198,7 +198,7 @@ async def test_the_whole_turns_before_an_unfinished_one_train(router, worker, ho
         async with router.session.post(router.url + "/generate", json=body) as reply:
             await reply.content.readline()
             reply.close()
-        await until(lambda: router.pipeline.stats["turns"] == 3)
+        await until(lambda: router.pipeline.stats.value("turns") == 3)
     await router.reward(0, session_id="s", group_id="g")
     await router.generate("Q:", "other")
     await router.reward(1, session_id="other", group_id="g")

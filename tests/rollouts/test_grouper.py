@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 
 from slime_router.rollouts.cursors import Cursor
-from slime_router.rollouts.groups.feed import Next, stretch_after
+from slime_router.rollouts.groups.feed import stretch_after
 from slime_router.rollouts.groups.grouper import forget_gone, take_in
 from slime_router.rollouts.groups.table import FeedTables
 from slime_router.rollouts.model import Declaration
@@ -54,7 +54,7 @@ def log(tables, steps, at_once):
 def met(tables, size=2, limit=100):
     cursor, found, more = Cursor(size=size), [], True
     while more:
-        handouts, end, more = stretch_after(tables, Next(cursor, limit))
+        handouts, end, more = stretch_after(tables, cursor, limit)
         cursor = cursor._replace(position=end)
         for handout in handouts:
             members = "".join(chr(abs(one.rollout)) + "-" * (one.result == "failed") for one in handout.members)

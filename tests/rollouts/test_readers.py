@@ -251,4 +251,4 @@ async def test_groups_whose_rewards_say_delivered_never_fill_the_store(rig, work
 
     for first in range(0, 500, 4):
         await asyncio.gather(*map(play, range(first, first + 4)))
-    assert await router.rollouts.queries.run(lambda one: one.file.value("SELECT count(*) FROM members")) < 4000
+    assert await router.rollouts.reader.run(lambda one: one.file.value("SELECT count(*) FROM members")) < 4000

@@ -10,7 +10,7 @@ import subprocess
 import psutil
 import pytest
 
-from slime_router import launch
+from slime_router.children import python_command
 from tests.harness.serving import until
 
 ASK = """curl -sf --noproxy '*' "$ANTHROPIC_BASE_URL/generate" -H "x-api-key: $OPENAI_API_KEY" -d '{"text": "Q"}'"""
@@ -27,7 +27,7 @@ class Run:
         (self.folder / "tasks.jsonl").write_text("".join(lines))
 
     async def start(self, agent, grader, *flags):
-        command = launch.python("slime_router", "run", "tasks.jsonl", "--url", self._router.url, *flags)
+        command = python_command("slime_router", "run", "tasks.jsonl", "--url", self._router.url, *flags)
         environment = os.environ | {"SLIME_ROUTER_ADMIN_KEY": "top-secret", "COPY": "top-secret"}
         options = {"cwd": self.folder, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         # Tests that run in a shell's background have it ignored, which a child would inherit.

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from slime_router.rollouts.groups.demand import Demand, DemandMeter
+from slime_router.demand import Demand
+from slime_router.rollouts.groups.demand import DemandMeter
 from slime_router.runner import pace
-from slime_router.runner.choosing import History
+from slime_router.runner.choosing import TaskHistory
 from slime_router.runner.episode import Crashed, Grade, Result, grade_in
 from slime_router.runner.player import Verdict, verdict_on
 from slime_router.runner.report import scores
@@ -92,7 +93,7 @@ def test_the_trainers_batch_is_learnt_from_what_it_takes():
     ],
 )
 def test_a_task_rests_and_always_comes_back(informative, reward, played):
-    history, passes = History(), []
+    history, passes = TaskHistory(), []
     for number in range(20):
         if not history.rests_in(number):
             passes.append(number)

@@ -14,11 +14,11 @@ from starlette.responses import JSONResponse
 
 from slime_router import AsyncClient, RouterError, SlimeRouter, launch
 from slime_router.cli import app
-from slime_router.cluster import start_shards
 from slime_router.config import Config
 from slime_router.shards import on_ray
 from slime_router.shards.arrange import prepare_folder
 from slime_router.shards.owners import shard_of
+from slime_router.shards.start import start_shards
 from tests import chaos
 from tests.harness import models
 from tests.harness.ray import add_node, loopback_cluster
@@ -129,7 +129,7 @@ async def test_a_shard_whose_node_is_lost_moves_with_its_store(cluster, rig, wor
     def with_own_addresses(host):
         """The driver's node, and the doomed one as another host."""
         here, *others = nodes(host)
-        return [here, *(on_ray.Node(one.id, "127.0.0.2", "127.0.0.2") for one in others if one.id == doomed.node_id)]
+        return [here, *(on_ray.RayNode(one.id, "127.0.0.2", "127.0.0.2") for one in others if one.id == doomed.node_id)]
 
     monkeypatch.setattr(on_ray, "_nodes", with_own_addresses)
     async with sharded(rig, [worker], data_dir=str(tmp_path)) as shards, AsyncClient(shards[0].url) as client:

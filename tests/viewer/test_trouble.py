@@ -104,7 +104,7 @@ async def test_view_follows_a_router_that_meets_its_model_and_its_trainer_later(
             await router.generate("Q", session)
             await router.reward(int(session == "a"), session_id=session, group_id="g")
         await router.groups(size=2)
-        await until(lambda: router.pipeline.stats["groups_read.taken"])
+        await until(lambda: router.pipeline.stats.value("groups_read", "taken"))
         await page.get_by_role("link", name="Rollouts").click()
         await page.get_by_role("link", name="a", exact=True).click()
         await expect(page.locator(".sampled")).to_have_text(" ok<|im_end|>")

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from slime_router.web.connection import BUFFER_BYTES, Endpoint
+from slime_router.web.connection import BUFFER_BYTES, ConnectionPool
 from slime_router.web.reading import read_body
 from tests.harness.serving import until
 
@@ -29,7 +29,7 @@ async def serving(reply, then_close=True):
         writer.close()
 
     async with await asyncio.start_server(handle, "127.0.0.1") as server:
-        endpoint = Endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/generate", {})
+        endpoint = ConnectionPool(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/generate", {})
         yield endpoint, writers
         endpoint.close()
 
@@ -115,7 +115,7 @@ async def test_one_tls_context_serves_every_connection(monkeypatch):
     made, make = [], ssl.create_default_context
     monkeypatch.setattr(ssl, "create_default_context", lambda: made.append(1) or make())
     async with serving(b"not TLS") as (plain, _):
-        endpoint = Endpoint(plain._url.geturl().replace("http:", "https:"), {})
+        endpoint = ConnectionPool(plain._url.geturl().replace("http:", "https:"), {})
         for _ in range(3):
             with pytest.raises(OSError):
                 await fetch(endpoint)

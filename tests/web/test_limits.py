@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slime_router.errors import RouterError
-from slime_router.generation import Sampling
+from slime_router.sampling import Sampling
 from slime_router.text.reply_text import ReplyText
 from slime_router.web import json_size
 from tests.harness import models

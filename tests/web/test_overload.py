@@ -7,6 +7,7 @@ import resource
 import pytest
 
 from slime_router import launch
+from slime_router.children import python_command
 from slime_router.web import connection, files, head_limit
 from tests.harness.serving import until
 from tests.harness.worker import HOLD
@@ -20,7 +21,7 @@ async def test_those_that_run_finish_and_the_others_get_429(rig, worker):
         "-c",
         'ulimit -n 1000; exec "$@"',
         "sh",
-        *launch.python("slime_router", "serve", "--worker-urls", worker.url),
+        *python_command("slime_router", "serve", "--worker-urls", worker.url),
     ]
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 2000, "the test's own clients need them"
     with launch.Process(command) as process:

@@ -6,40 +6,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
-
+from slime_router.demand import Demand
 from slime_router.errors import RouterError
 from slime_router.rollouts import default_folder
 from slime_router.rollouts.cursors import NOW, Cursor
-from slime_router.rollouts.groups.demand import Demand, DemandMeter, Fate, Reading
+from slime_router.rollouts.groups.demand import DemandMeter, GroupResult, PageReport
 from slime_router.rollouts.groups.feed import DEFAULT_SIZE, Feed, OtherStore, place_cursor, require_own
 from slime_router.rollouts.groups.readers import Reader, key_of, passed_by_all, stored_readers, trainer_among
 from slime_router.rollouts.groups.table import FeedState, FeedTables
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.database import Database
 from slime_router.rollouts.store.sqlite import StoreError
+from slime_router.shards.operations import Sharded, on_first
 
 MAX_READERS = 256
 
 
-class Begin(Struct):
-    """A request for a page."""
-
-    cursor: str | None
-    size: int
-    train: bool
-    reader: str | None  # None if it only looks.
-    confirms: bool
-
-
-class Confirmation(Struct):
-    reader: str
-    cursor: str
-
-
-class Delivery:
+class Delivery(Sharded):
     def __init__(self, rollouts: Rollouts, feed: Feed) -> None:
         """It blocks, so it is for before serving."""
+        super().__init__(feed.shards)
         self._rollouts = rollouts
         self._store = rollouts.store
         self._feed = feed
@@ -47,30 +33,31 @@ class Delivery:
         self.readers = {reader.key: reader for reader in stored_readers(self._store.database)}
         self._meters: dict[str, DemandMeter] = {}
 
-    async def begin(self, asked: Begin) -> Cursor:
-        if asked.cursor == NOW:
+    @on_first
+    async def begin(self, given: str | None, size: int, train: bool, name: str | None, confirms: bool) -> Cursor:
+        """Where the page begins that a reader asks for with the `given` cursor. Without a `name`, it only looks."""
+        if given == NOW:
             await self._feed.catch_up()
-        cursor = await self._own(
-            lambda state: place_cursor(state, asked.cursor, asked.size, asked.train, self._started)
-        )
-        known = self.readers.get(key_of(asked.reader or "", cursor))
-        if not asked.cursor:  # It passes over what is unread from before the start, so as to count that.
-            read = known.cursor.position if known else await self.horizon(None)
+        cursor = await self._own(lambda state: place_cursor(state, given, size, train, self._started))
+        known = self.readers.get(key_of(name or "", cursor))
+        if not given:  # The reader passes over what is unread from before the start, so as to count that.
+            read = known.cursor.position if known else await self.horizon()
             cursor = cursor._replace(position=min(read, cursor.position))
-        if asked.reader is not None:
-            is_new = all(reader.name != asked.reader for reader in self.readers.values())
-            if is_new or (asked.cursor and (asked.confirms or not known)):
+        if name is not None:
+            is_new = all(reader.name != name for reader in self.readers.values())
+            if is_new or (given and (confirms or not known)):
                 with suppress(StoreError):  # It is logged, and reading is what makes room.
-                    await self._move(asked.reader, cursor)
+                    await self._move(name, cursor)
         return cursor
 
-    async def confirm(self, confirmation: Confirmation) -> None:
+    @on_first
+    async def confirm(self, name: str, given: str) -> None:
         def checked(state: FeedState) -> Cursor:
-            cursor = Cursor.parse(confirmation.cursor)
+            cursor = Cursor.parse(given)
             require_own(state, cursor)
             return cursor._replace(store_name=state.store_name)
 
-        await self._move(confirmation.reader, await self._own(checked))
+        await self._move(name, await self._own(checked))
 
     async def _own(self, check: Callable[[FeedState], Cursor]) -> Cursor:
         with suppress(OtherStore):
@@ -96,15 +83,16 @@ class Delivery:
         reader.cursor, reader.served = cursor, max(reader.served, cursor.position)
         await self._store.write(self._saving({}))
 
-    def _saving(self, fates: dict[int, str]) -> Callable[[Database], None]:
+    def _saving(self, results: dict[int, str]) -> Callable[[Database], None]:
         readers = list(self.readers.values())
 
         def save(database: Database) -> None:
             database.put("readers", readers)
-            FeedTables(database).note_fates(fates)
+            FeedTables(database).note_results(results)
 
         return save
 
+    @on_first
     async def forget_reader(self, name: str) -> bool:
         kept = {key: reader for key, reader in self.readers.items() if reader.name != name}
         if len(kept) == len(self.readers):
@@ -114,34 +102,35 @@ class Delivery:
         await self._store.write(self._saving({}))
         return True
 
-    async def note_reading(self, reading: Reading) -> None:
+    @on_first
+    async def note_page(self, page: PageReport) -> None:
         """Each position counts once, however often it is read."""
-        reader, cursor = self.readers.get(key_of(reading.reader, reading.cursor)), reading.cursor
+        reader, cursor = self.readers.get(key_of(page.reader, page.cursor)), page.cursor
         if reader is None:
             return
         reader.read_at = time.time()
         if cursor.position < reader.served:
             return
-        fates = [fate for fate in reading.fates if fate.position > reader.served]
-        is_news = (reader.served, reader.choice) != (cursor.position, reading.choice)
-        reader.served, reader.choice = cursor.position, reading.choice
-        if reading.confirms:
+        results = [result for result in page.results if result.position > reader.served]
+        is_news = (reader.served, reader.choice) != (cursor.position, page.choice)
+        reader.served, reader.choice = cursor.position, page.choice
+        if page.confirms:
             reader.cursor = cursor
         if cursor.size and cursor.train:
-            self._meter(reader.name).note(sum(fate.cause == "taken" for fate in fates), reading.wanted)
+            self._meter(reader.name).note(sum(result.cause == "taken" for result in results), page.wanted)
         if reader is not self.trainer():
-            fates = []
-        for fate in fates:
-            self._count(fate)
+            results = []
+        for result in results:
+            self._count(result)
         if is_news:  # A page need not wait for this, which is only for the viewer and the pace.
-            self._store.write_behind(self._saving({fate.group: fate.cause for fate in fates}))
+            self._store.write_behind(self._saving({result.group: result.cause for result in results}))
 
-    def _count(self, fate: Fate) -> None:
+    def _count(self, result: GroupResult) -> None:
         stats = self._rollouts.stats
-        stats[f"groups_read.{fate.cause}"] += 1
-        stats[f"group_rollouts.{fate.cause}"] += fate.rollouts
-        stats[f"group_tokens.{fate.cause}"] += fate.sampled
-        stats["identical_groups"] += fate.is_identical
+        stats["groups_read"].labels(result.cause).inc()
+        stats["group_rollouts"].labels(result.cause).inc(result.rollouts)
+        stats["group_tokens"].labels(result.cause).inc(result.sampled)
+        stats["identical_groups"].inc(result.is_identical)
 
     def trainer(self, name: str | None = None) -> Reader | None:
         return trainer_among(self.readers.values(), name)
@@ -155,13 +144,18 @@ class Delivery:
         """The groups that it is waiting for."""
         return self._meter(reader.name).wanted if reader.cursor.size and reader.cursor.train else 0
 
+    @on_first
     async def demand(self, name: str | None) -> Demand:
         """Groups that are taken during this call count twice, which errs towards starting fewer."""
         reader = self.trainer(name)
         position, size = (reader.served, reader.cursor.size) if reader else (self._started, DEFAULT_SIZE)
-        await self._feed.catch_up()
-        ready = await self._feed.read(lambda tables: tables.count_groups_after(position, size, train=True))
+        ready = await self._feed.current(lambda tables: tables.count_groups_after(position, size, train=True))
         return self._meter(reader.name if reader else "").demand(ready)
+
+    @on_first
+    async def listed(self) -> list[dict[str, Any]]:
+        await self._feed.catch_up()
+        return await self.described()
 
     async def described(self) -> list[dict[str, Any]]:
         """The reader that is furthest behind comes first."""
@@ -180,15 +174,18 @@ class Delivery:
             for reader, lag in zip(readers, lags, strict=True)
         ]
 
+    @on_first
     async def passed(self, rollouts: list[int]) -> list[int]:
         readers = list(self.readers.values())
         return await self._feed.read(lambda tables: passed_by_all(tables, readers, rollouts))
 
-    async def horizon(self, _: None) -> int:
+    @on_first
+    async def horizon(self) -> int:
         """Every reader of training rollouts has got this far."""
         return min((reader.cursor.position for reader in self.readers.values() if reader.cursor.train), default=0)
 
-    async def why_undelivered(self, _: None) -> str:
+    @on_first
+    async def why_undelivered(self) -> str:
         behind = next((reader for reader in await self.described() if reader["train"]), None)
         if behind is None:
             return "no reader has taken: read them with a cursor, or send `delivered: true` with their rewards"

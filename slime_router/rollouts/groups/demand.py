@@ -5,14 +5,15 @@ from collections import deque
 
 from msgspec import Struct
 
+from slime_router.demand import Demand
 from slime_router.rollouts.cursors import Cursor
-from slime_router.rollouts.groups.readers import Choice
+from slime_router.rollouts.groups.readers import AdvantageOptions
 from slime_router.versions import Versions
 
 REMEMBERED_UPDATES = 3
 
 
-class Fate(Struct):
+class GroupResult(Struct):
     """What a trainer's page did with a group."""
 
     group: int  # 0 for a rollout that came too late for its group.
@@ -23,26 +24,15 @@ class Fate(Struct):
     is_identical: bool
 
 
-class Reading(Struct):
+class PageReport(Struct):
     """What one page has done for a reader."""
 
     reader: str
     cursor: Cursor  # Where the page ends.
     wanted: int = 0  # How many more groups it asked for than it got.
-    fates: list[Fate] = []
-    choice: Choice = Choice()
+    results: list[GroupResult] = []
+    choice: AdvantageOptions = AdvantageOptions()
     confirms: bool = False  # Nothing up to there was for it, so it need not show that it has the page.
-
-
-class Demand(Struct):
-    """All counts are of groups."""
-
-    updates: int  # Of the weights, since the router started.
-    batch: int  # What the trainer takes from one update to the next; 0 until it has asked.
-    stride: int  # The staleness that one update adds.
-    taken: int  # Since the last update.
-    wanted: int  # It waits for these now.
-    ready: int  # Complete, and not yet read.
 
 
 class DemandMeter:

@@ -4,18 +4,22 @@ The first shard keeps it up to date with every shard's log. Whoever reads a fold
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar
-
-from msgspec import Struct
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from slime_router.errors import RouterError
 from slime_router.rollouts.cursors import NOW, START, Cursor
+from slime_router.rollouts.groups import views
 from slime_router.rollouts.groups.group import NO_GROUP, Handout, handout_of, handouts_of
 from slime_router.rollouts.groups.grouper import take_in
 from slime_router.rollouts.groups.table import FeedState, FeedTables
-from slime_router.rollouts.queries import Ask, Logged, in_order
+from slime_router.rollouts.queries import NEVER, LogBatch, Queries
 from slime_router.rollouts.store.database import Database
+from slime_router.rollouts.store.log import Entry
+from slime_router.rollouts.store.writer import Store
+from slime_router.shards.operations import Sharded, on_first
 
 T = TypeVar("T")
 
@@ -23,8 +27,6 @@ DEFAULT_SIZE = 8
 ENTRIES_AT_ONCE = 500
 # An entry is taken in only once no shard can still log an earlier one, which takes about one commit.
 SETTLE_SECONDS, SETTLE_TRIES = 0.02, 25
-
-OnDatabase = Callable[[Callable[[Database], Any]], Awaitable[Any]]
 
 
 class OtherStore(RouterError):
@@ -34,25 +36,39 @@ class OtherStore(RouterError):
         self.cursor = cursor
 
 
-class Next(Struct):
-    """Asks for what follows a cursor."""
-
-    cursor: Cursor
-    rollouts: int  # About how many to look at.
-    among: list[int] | None = None  # Only these rollouts, each on its own.
-
-
 class Stretch(NamedTuple):
     handouts: list[Handout]
     end: int  # The position up to which these are all.
     more: bool
 
 
-class Feed:
-    def __init__(self, read: OnDatabase, write: OnDatabase, ask: Ask, room: Callable[[], float]) -> None:
-        self._read, self._write = read, write
-        self._ask = ask
-        self._room = room
+class FeedQueries(Sharded, ABC):
+    """What pages and the viewer ask of the feed. Nothing here counts as reading it."""
+
+    @abstractmethod
+    async def current(self, work: Callable[[FeedTables], T]) -> T:
+        """Run `work` on the feed, once that has taken in the logs."""
+
+    @on_first
+    async def after(self, cursor: Cursor, limit: int, among: list[int] | None) -> Stretch:
+        return await self.current(lambda tables: stretch_after(tables, cursor, limit, among))
+
+    @on_first
+    async def lowest_rewards(self, rollouts: list[int]) -> dict[int, float]:
+        return await self.current(lambda tables: _lowest_rewards(tables, rollouts))
+
+    @on_first
+    async def overview(self, query: views.GroupQuery) -> views.GroupOverview:
+        return await self.current(lambda tables: views.overview(tables, query))
+
+
+class Feed(FeedQueries):
+    """A running router's feed."""
+
+    def __init__(self, queries: Queries, store: Store) -> None:
+        super().__init__(queries.shards)
+        self._queries = queries
+        self._store = store
         self._updating = asyncio.Lock()
         self._updates_begun = self._last_update_done = 0
 
@@ -63,8 +79,16 @@ class Feed:
             with database.transaction():
                 return work(FeedTables(database))
 
-        result: T = await self._read(read)
-        return result
+        return await self._queries.reader.run(read)
+
+    async def current(self, work: Callable[[FeedTables], T]) -> T:
+        await self.catch_up()
+        return await self.read(work)
+
+    @on_first
+    async def overview(self, query: views.GroupQuery) -> views.GroupOverview:
+        await self._store.read(lambda database: None)  # This waits until the last page's results are stored.
+        return await super().overview(query)
 
     async def catch_up(self) -> None:
         """Take in all that was logged before this call. Callers that wait together share one update."""
@@ -76,19 +100,30 @@ class Feed:
                 self._last_update_done = self._updates_begun
 
     async def _update(self) -> None:
-        began, waits = None, 0
+        began, waits, store = None, 0, self._store
         while True:
-            answers = await self._ask(Logged((await self.read(FeedTables.state)).marks, ENTRIES_AT_ONCE))
-            began = began or max(found.settled for found in answers)
-            entries, more = in_order(answers)
+            logs = await self._queries.logged((await self.read(FeedTables.state)).offsets, ENTRIES_AT_ONCE)
+            began = began or max(log.settled for log in logs)
+            entries, more = _in_order(logs)
             if entries:
-                await self._write(lambda database: take_in(FeedTables(database), entries, self._room()))  # noqa: B023
-            is_held_back = len(entries) < sum(len(found.entries) for found in answers)
+                await store.write(lambda database: take_in(FeedTables(database), entries, store.max_bytes))  # noqa: B023
+            is_held_back = len(entries) < sum(len(log.entries) for log in logs)
             if not (more or is_held_back) or (entries and entries[-1][1].stamp >= began) or waits == SETTLE_TRIES:
                 return
             if not more:
                 waits += 1
                 await asyncio.sleep(SETTLE_SECONDS)
+
+
+def _in_order(logs: list[LogBatch]) -> tuple[list[tuple[int, Entry]], bool]:
+    """The entries, each with its shard, as far as no earlier one can still come. Also says whether more are waiting."""
+    unfinished = [log for log in logs if not log.is_last]
+    horizon = min([NEVER, *(log.entries[-1].stamp for log in unfinished)])
+    settled = min(log.settled for log in logs) if len(logs) > 1 else NEVER
+    by_shard = [[(shard, entry) for entry in log.entries] for shard, log in enumerate(logs)]
+    merged = heapq.merge(*by_shard, key=lambda pair: pair[1].stamp)
+    entries = [(shard, entry) for shard, entry in merged if entry.stamp <= min(horizon, settled)]
+    return entries, bool(unfinished) and horizon <= settled
 
 
 def place_cursor(state: FeedState, text: str | None, size: int, train: bool, started: int = 0) -> Cursor:
@@ -115,16 +150,17 @@ def require_own(state: FeedState, cursor: Cursor) -> None:
         raise OtherStore(cursor)
 
 
-def stretch_after(tables: FeedTables, asked: Next) -> Stretch:
-    cursor, present = asked.cursor, tables.state().position
+def stretch_after(tables: FeedTables, cursor: Cursor, limit: int, among: list[int] | None = None) -> Stretch:
+    """What follows a cursor, looking at about `limit` rollouts. With `among`, only those count, each on its own."""
+    present = tables.state().position
     if cursor.size:
-        return _groups_after(tables, cursor, present, asked.rollouts)
-    if asked.among is None:
-        members = tables.members_after("finished", cursor.position, present, asked.rollouts)
+        return _groups_after(tables, cursor, present, limit)
+    if among is None:
+        members = tables.members_after("finished", cursor.position, present, limit)
     else:
-        members = [one for one in tables.members(asked.among).values() if cursor.position < one.finished <= present]
+        members = [one for one in tables.members(among).values() if cursor.position < one.finished <= present]
         members.sort(key=lambda member: member.finished)
-    end = members[-1].finished if len(members) >= asked.rollouts else present
+    end = members[-1].finished if len(members) >= limit else present
     return Stretch([handout_of(one, one.finished, "complete", cursor.since) for one in members], end, end < present)
 
 
@@ -146,7 +182,7 @@ def _groups_after(tables: FeedTables, cursor: Cursor, present: int, limit: int) 
     return Stretch(sorted(handouts, key=lambda handout: handout.position), end, end < present)
 
 
-def lowest_rewards(tables: FeedTables, rollouts: list[int]) -> dict[int, float]:
+def _lowest_rewards(tables: FeedTables, rollouts: list[int]) -> dict[int, float]:
     """For each of these rollouts that is in a group, the lowest reward in that group so far."""
     members = tables.members(rollouts).values()
     groups, members_of = (

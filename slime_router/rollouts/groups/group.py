@@ -43,7 +43,7 @@ class Member(Struct, array_like=True, gc=False):
         return abs(self.rollout) < since and (self.ended < since or self.ended_by_router)
 
 
-class Group(Struct, array_like=True, gc=False):
+class FeedGroup(Struct, array_like=True, gc=False):
     id: int
     name: str
     group_id: GroupId  # The name as it was given.
@@ -57,7 +57,7 @@ class Group(Struct, array_like=True, gc=False):
     rewarded: int = 0
     unscored: int = 0
     last: int = 0  # The latest position at which it can be handed out.
-    fate: str = ""  # Once the trainer has read it: `taken`, or why it was skipped.
+    result: str = ""  # Once the trainer has read it: `taken`, or why it was skipped.
     is_forgotten: bool = False  # The feed has let go of some of its members, which had left the store.
 
     def count(self, member: Member, sign: int) -> None:
@@ -93,10 +93,10 @@ class Handout(Struct, array_like=True, gc=False):
     verdict: Verdict
     train: bool
     members: list[Member]  # In the order of ending.
-    group: Group | None = None
+    group: FeedGroup | None = None
 
 
-def handouts_of(group: Group, members: list[Member], size: int, since: int = 0) -> Iterator[Handout]:
+def handouts_of(group: FeedGroup, members: list[Member], size: int, since: int = 0) -> Iterator[Handout]:
     """All that a reader of this `size` meets of a group so far. `since` is its cursor's."""
     for together in [members] if group.size else _apart(members, size, since):
         for handout in _handouts(group, together, size, since):
@@ -119,7 +119,7 @@ def _apart(members: list[Member], size: int, since: int) -> list[list[Member]]:
     return list(filter(None, parts))
 
 
-def _handouts(group: Group, members: list[Member], size: int, since: int) -> Iterator[Handout]:
+def _handouts(group: FeedGroup, members: list[Member], size: int, since: int) -> Iterator[Handout]:
     ended = sorted((member for member in members if member.ended), key=lambda member: member.ended)
     completed = group.closed
     if not group.size:
@@ -135,8 +135,8 @@ def _handouts(group: Group, members: list[Member], size: int, since: int) -> Ite
         counted = []
     else:
         verdict: Verdict = "overfull" if is_overfull else "complete"
-        if group.fate == "incomplete" or group.fate == "late":  # As format 3 had decided.
-            verdict = "late" if group.fate == "late" else "incomplete"
+        if group.result == "incomplete" or group.result == "late":  # As format 3 had decided.
+            verdict = "late" if group.result == "late" else "incomplete"
         yield Handout(max([completed, *(member.ready for member in counted)]), verdict, group.train, counted, group)
     in_time = {member.rollout for member in counted}
     for member in ended:

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from slime_router.rollouts.groups.group import NO_GROUP, UNSCORED, Group, Member
+from slime_router.rollouts.groups.group import NO_GROUP, UNSCORED, FeedGroup, Member
 from slime_router.rollouts.groups.readers import least_size, stored_readers
 from slime_router.rollouts.groups.table import FeedState, FeedTables
 from slime_router.rollouts.store.log import Entry
+from slime_router.session_settings import MAX_GROUP_SIZE
 
-MAX_SIZE = 10_000  # That a reader can ask for. A name that has more members than that takes no more.
 # Members that have left the store are remembered, so that readers can count them, in about a twentieth of its room.
 ROOM_PER_GONE = 4000
 LEAST_GONE, MOST_GONE = 256, 100_000
@@ -24,7 +24,7 @@ def take_in(tables: FeedTables, entries: Sequence[tuple[int, Entry]], room: floa
         grouper = _Grouper(tables, state, [entry for _, entry in entries])
         for shard, entry in entries:
             state.position = max(entry.stamp, state.position + 1)
-            state.marks[shard] = entry.stamp
+            state.offsets[shard] = entry.stamp
             grouper.take(entry)
         tables.save(state, grouper.groups.values(), grouper.members.values())
         tables.delete([group.id for group in grouper.groups.values() if not (group.size or group.joined)], ())
@@ -61,7 +61,7 @@ class _Grouper:
         self.members = tables.members(id for entry in entries for id in (entry.rollout, entry.details.replaces))
         declared = [entry.details.declared.id for entry in entries if entry.details.declared]
         self.groups = tables.groups([*declared, *(member.group_key for member in self.members.values())])
-        self._by_name: dict[str, list[Group]] = defaultdict(list)
+        self._by_name: dict[str, list[FeedGroup]] = defaultdict(list)
         for group in tables.joinable({entry.group for entry in entries if entry.group is not None}):
             self._by_name[group.name].append(self.groups.setdefault(group.id, group))
 
@@ -74,7 +74,7 @@ class _Grouper:
             self._make_way(entry)
             self._update(entry)
 
-    def _close(self, groups: Iterable[Group]) -> None:
+    def _close(self, groups: Iterable[FeedGroup]) -> None:
         for group in groups:
             if not group.closed:
                 group.closed = group.last = self._state.position
@@ -148,7 +148,7 @@ class _Grouper:
             if not details.awaits_teacher:
                 self._stop_waiting_for_teacher(member)
 
-    def _group_for(self, entry: Entry, known: Member | None) -> Group | None:
+    def _group_for(self, entry: Entry, known: Member | None) -> FeedGroup | None:
         if entry.group is None:
             return None
         own = self.groups.get(known.group_key) if known else None
@@ -160,16 +160,16 @@ class _Grouper:
         named = [group for group in self._by_name[entry.group] if not group.size and group.train == entry.train]
         if not named:
             return self._begin(entry, self._state.position)
-        return named[-1] if named[-1].joined <= MAX_SIZE else None
+        return named[-1] if named[-1].joined <= MAX_GROUP_SIZE else None
 
-    def _begin(self, entry: Entry, key: int, size: int = 0, sessions: int = 0) -> Group:
+    def _begin(self, entry: Entry, key: int, size: int = 0, sessions: int = 0) -> FeedGroup:
         assert entry.group is not None
         given = entry.group if entry.details.group_id is None else entry.details.group_id
-        group = self.groups[key] = Group(key, entry.group, given, entry.train, size, sessions)
+        group = self.groups[key] = FeedGroup(key, entry.group, given, entry.train, size, sessions)
         self._by_name[entry.group].append(group)
         return group
 
-    def _join(self, entry: Entry, group: Group | None, before: Member | None) -> Member:
+    def _join(self, entry: Entry, group: FeedGroup | None, before: Member | None) -> Member:
         details = entry.details
         member = Member(entry.rollout, group.id if group else NO_GROUP, entry.train, details.session, details.owner)
         member.is_late = bool(group and group.size and group.closed and details.replaces)

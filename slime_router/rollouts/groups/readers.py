@@ -17,7 +17,7 @@ from slime_router.rollouts.trajectories import TRAINABLE
 TRAINER = "trainer"
 
 
-class Choice(Struct, frozen=True):
+class AdvantageOptions(Struct, frozen=True):
     """What of a reader's query decides the advantages."""
 
     wanted: Filter = Filter(status=TRAINABLE)
@@ -37,7 +37,7 @@ class Reader(Struct):
     cursor: Cursor  # The last that it has confirmed.
     served: int  # The furthest position that a page has taken it to.
     read_at: float
-    choice: Choice = Choice()
+    choice: AdvantageOptions = AdvantageOptions()
 
     @property
     def key(self) -> tuple[str, bool, bool]:

@@ -8,11 +8,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from slime_router.rollouts.groups.group import NO_GROUP, Group, Member
+from slime_router.rollouts.groups.group import NO_GROUP, FeedGroup, Member
 from slime_router.rollouts.store.database import Database
 from slime_router.rollouts.store.sqlite import AMONG, listed
 
-Row = TypeVar("Row", Group, Member)
+Row = TypeVar("Row", FeedGroup, Member)
 
 # A rollout that a reader can still get, and that no reward has called delivered.
 AWAITED = "result = 'rewarded' AND NOT gone AND NOT is_delivered"
@@ -22,7 +22,7 @@ class FeedState(Struct):
     store_name: str = ""  # Its cursors have it.
     unnamed_until: int = 0  # Up to this position, it gave cursors without that name.
     position: int = 0  # The latest.
-    marks: dict[int, int] = {}  # By shard, the last stamp of its log that was taken in.
+    offsets: dict[int, int] = {}  # By shard, the last stamp of its log that was taken in.
     gone: int = 0  # The latest number in `Member.gone`.
 
 
@@ -34,18 +34,20 @@ class FeedTables:
     def state(self) -> FeedState:
         return self.database.get("feed", FeedState) or FeedState()
 
-    def save(self, state: FeedState, groups: Iterable[Group] = (), members: Iterable[Member] = ()) -> None:
+    def save(self, state: FeedState, groups: Iterable[FeedGroup] = (), members: Iterable[Member] = ()) -> None:
         self.database.put("feed", state)
         self._file.for_rows("REPLACE INTO groups VALUES {}", list(map(astuple, groups)))
         self._file.for_rows("REPLACE INTO members VALUES {}", list(map(astuple, members)))
 
     def _select(self, kind: type[Row], condition: str, *values: object) -> list[Row]:
-        rows = self._file.rows(f"SELECT * FROM {'groups' if kind is Group else 'members'} WHERE {condition}", *values)
+        rows = self._file.rows(
+            f"SELECT * FROM {'groups' if kind is FeedGroup else 'members'} WHERE {condition}", *values
+        )
         with self._file.explaining_errors():
             return msgspec.convert(rows, list[kind], strict=False)  # type: ignore[valid-type]
 
-    def groups(self, ids: Iterable[int]) -> dict[int, Group]:
-        return {group.id: group for group in self._select(Group, f"id {AMONG}", listed(ids))}
+    def groups(self, ids: Iterable[int]) -> dict[int, FeedGroup]:
+        return {group.id: group for group in self._select(FeedGroup, f"id {AMONG}", listed(ids))}
 
     def members(self, rollouts: Iterable[int]) -> dict[int, Member]:
         return {member.rollout: member for member in self._select(Member, f"rollout {AMONG}", listed(rollouts))}
@@ -56,13 +58,13 @@ class FeedTables:
             by_group[member.group_key].append(member)
         return by_group
 
-    def joinable(self, names: Collection[str]) -> list[Group]:
+    def joinable(self, names: Collection[str]) -> list[FeedGroup]:
         """The groups of these names that are only named, or declared and not complete. Oldest first."""
         slots = ",".join("?" * len(names))  # Not as JSON, in which SQLite ends a text at a NUL.
-        return self._select(Group, f"name IN ({slots}) AND NOT (size AND closed) ORDER BY id", *names)
+        return self._select(FeedGroup, f"name IN ({slots}) AND NOT (size AND closed) ORDER BY id", *names)
 
-    def latest_named(self, name: str, limit: int) -> list[Group]:
-        return self._select(Group, "name = ? ORDER BY id DESC LIMIT ?", name, limit)
+    def latest_named(self, name: str, limit: int) -> list[FeedGroup]:
+        return self._select(FeedGroup, "name = ? ORDER BY id DESC LIMIT ?", name, limit)
 
     def members_after(self, column: str, after: int, until: int, limit: int) -> list[Member]:
         """By their position in a column. Those at one position come together, even past the limit."""
@@ -72,8 +74,8 @@ class FeedTables:
         last = getattr(members[-1], column)
         return [one for one in members if getattr(one, column) < last] + self._select(Member, f"{column} = ?", last)
 
-    def closed_after(self, after: int, until: int, limit: int = -1) -> list[Group]:
-        return self._select(Group, "closed > ? AND closed <= ? ORDER BY closed LIMIT ?", after, until, limit)
+    def closed_after(self, after: int, until: int, limit: int = -1) -> list[FeedGroup]:
+        return self._select(FeedGroup, "closed > ? AND closed <= ? ORDER BY closed LIMIT ?", after, until, limit)
 
     def to_cancel(self) -> list[Member]:
         """Those that still run, though their group is closed."""
@@ -87,8 +89,8 @@ class FeedTables:
             f"SELECT id FROM groups WHERE {one} AND NOT is_forgotten" for one in (declared, named)
         )
 
-    def open_groups(self, size: int, first: int, limit: int) -> list[Group]:
-        return self._select(Group, f"id IN ({self._open_ids(size)}) AND +id >= ? ORDER BY id LIMIT ?", first, limit)
+    def open_groups(self, size: int, first: int, limit: int) -> list[FeedGroup]:
+        return self._select(FeedGroup, f"id IN ({self._open_ids(size)}) AND +id >= ? ORDER BY id LIMIT ?", first, limit)
 
     def count_open(self, size: int) -> int:
         return int(self._file.value(f"SELECT count(*) FROM ({self._open_ids(size)})"))
@@ -109,15 +111,15 @@ class FeedTables:
         sql = f"SELECT count(*) FROM members WHERE rollout IN ({unread}) AND train = ?2 AND {AWAITED}"
         return int(self._file.value(sql, position, train))
 
-    def note_fates(self, fates: dict[int, str]) -> None:
-        sql = "UPDATE groups SET fate = column2 FROM (VALUES {}) WHERE id = column1 AND fate = ''"
-        self._file.for_rows(sql, list(fates.items()))
+    def note_results(self, results: dict[int, str]) -> None:
+        sql = "UPDATE groups SET result = column2 FROM (VALUES {}) WHERE id = column1 AND result = ''"
+        self._file.for_rows(sql, list(results.items()))
 
     def members_from(self, rollout: int, limit: int) -> list[Member]:
         return self._select(Member, "rollout >= ? ORDER BY rollout LIMIT ?", rollout, limit)
 
-    def all_groups(self) -> list[Group]:
-        return self._select(Group, "1")
+    def all_groups(self) -> list[FeedGroup]:
+        return self._select(FeedGroup, "1")
 
     def gone_up_to(self, number: int) -> list[Member]:
         return self._select(Member, "gone > 0 AND gone <= ?", number)

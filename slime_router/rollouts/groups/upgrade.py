@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 from radix.clock import origin
 from slime_router.rollouts.groups.feed import ENTRIES_AT_ONCE
-from slime_router.rollouts.groups.group import Group, Member
+from slime_router.rollouts.groups.group import FeedGroup, Member
 from slime_router.rollouts.groups.grouper import take_in
 from slime_router.rollouts.groups.table import FeedState, FeedTables
 from slime_router.rollouts.queries import NEVER
 from slime_router.rollouts.store.database import Database
-from slime_router.rollouts.store.encoding import Stage
+from slime_router.rollouts.store.encoding import RetentionClass
 from slime_router.rollouts.store.log import Entry
 from slime_router.rollouts.store.migrations import drop_old_groups
 
@@ -32,7 +32,7 @@ def take_in_logs(feed: Database, files: Sequence[Database], until: int = NEVER) 
         if feed.get("feed", FeedState) is None:
             _begin(tables, files, until)
         else:
-            _take_in(tables, _entries(files, tables.state().marks, until))
+            _take_in(tables, _entries(files, tables.state().offsets, until))
 
 
 def _take_in(tables: FeedTables, entries: Entries) -> None:
@@ -40,9 +40,9 @@ def _take_in(tables: FeedTables, entries: Entries) -> None:
         take_in(tables, some, NEVER)
 
 
-def _entries(files: Sequence[Database], marks: dict[int, int], until: int) -> Entries:
+def _entries(files: Sequence[Database], offsets: dict[int, int], until: int) -> Entries:
     def log_of(file: Database) -> Entries:
-        after = marks.get(file.shard, 0)
+        after = offsets.get(file.shard, 0)
         while entries := [entry for entry in file.log.after(after, ENTRIES_AT_ONCE) if entry.stamp <= until]:
             yield from ((file.shard, entry) for entry in entries)
             after = entries[-1].stamp
@@ -52,14 +52,14 @@ def _entries(files: Sequence[Database], marks: dict[int, int], until: int) -> En
 
 def _begin(tables: FeedTables, files: Sequence[Database], until: int) -> None:
     """What format 3 had grouped stays as it was. The rest is grouped from the logs, which it never pruned."""
-    size, marks = _last_grouping(files[0])
-    if marks:
+    size, offsets = _last_grouping(files[0])
+    if offsets:
         for (data,) in files[0].file.each_row("SELECT data FROM groups_3 WHERE size = ?", size):
             group, members = _converted(msgspec.msgpack.decode(data))
             tables.save(FeedState(), [group], _with_places_left(tables, members))
 
     def as_grouped(shard: int, entry: Entry) -> tuple[int, Entry]:
-        if entry.stamp > marks.get(origin(entry.stamp), 0) or entry.kind not in ("changed", "finished"):
+        if entry.stamp > offsets.get(origin(entry.stamp), 0) or entry.kind not in ("changed", "finished"):
             return shard, entry
         details = replace(entry.details, replaces=0)
         for member in tables.members([entry.rollout]).values():
@@ -71,7 +71,7 @@ def _begin(tables: FeedTables, files: Sequence[Database], until: int) -> None:
     _take_in(tables, (as_grouped(*pair) for pair in _entries(files, {}, until)))
     state = tables.state()
     last_stamp = min(max(file.last_id() for file in files), until)
-    state.position = state.unnamed_until = max(state.position, last_stamp, *marks.values())
+    state.position = state.unnamed_until = max(state.position, last_stamp, *offsets.values())
     _note_stages(tables, state, files)
     drop_old_groups(tables.database.file)
 
@@ -93,7 +93,7 @@ def _note_stages(tables: FeedTables, state: FeedState, files: Sequence[Database]
         first, last = members[0].rollout, members[-1].rollout
         stages = {rollout: stage for file in files for rollout, stage in file.stages_between(first, last).items()}
         for member in members:
-            member.is_delivered = stages.get(member.rollout) == Stage.DELIVERED
+            member.is_delivered = stages.get(member.rollout) == RetentionClass.DELIVERED
             if member.ended and member.rollout not in stages:
                 state.gone += 1
                 member.gone = state.gone
@@ -103,7 +103,7 @@ def _note_stages(tables: FeedTables, state: FeedState, files: Sequence[Database]
 
 
 def _last_grouping(first: Database) -> tuple[int, dict[int, int]]:
-    """Format 3 had a grouping for each size that was read, and one of size 0. Its marks say how far it had got."""
+    """Format 3 had a grouping for each size that was read, and one of size 0. Its `marks` say how far it had got."""
     if not first.file.value("SELECT 1 FROM sqlite_master WHERE name = 'groupings'"):
         return 0, {}
     groupings = {size: msgspec.msgpack.decode(data) for size, data in first.file.rows("SELECT * FROM groupings")}
@@ -112,14 +112,14 @@ def _last_grouping(first: Database) -> tuple[int, dict[int, int]]:
     return size, groupings[size]["marks"] if size in groupings else {}
 
 
-def _converted(old: dict[str, Any]) -> tuple[Group, list[Member]]:
+def _converted(old: dict[str, Any]) -> tuple[FeedGroup, list[Member]]:
     """A named group that had all its members takes no more, so it becomes a declared one."""
-    group = Group(old["id"], str(old["group_id"]), old["group_id"], old["train"])
+    group = FeedGroup(old["id"], str(old["group_id"]), old["group_id"], old["train"])
     group.closed = group.last = old.get("closed", 0)
     own = [*old.get("members", {}).values(), *old.get("cancelling", ())]
     if old.get("sessions") or group.closed or len(own) >= old["size"]:
         group.size, group.sessions = old["size"], old.get("sessions") or old["size"]
-    group.fate = old["state"] if old.get("state") in ("incomplete", "late") else old.get("fate", "")
+    group.result = old["state"] if old.get("state") in ("incomplete", "late") else old.get("fate", "")
     members = []
     for one in own:
         member = Member(

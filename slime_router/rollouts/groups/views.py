@@ -5,39 +5,39 @@ from typing import Any
 
 from msgspec import Struct
 
-from slime_router.rollouts.groups.group import NO_GROUP, Group, Member
-from slime_router.rollouts.groups.readers import Choice, stored_readers, trainer_among
+from slime_router.rollouts.groups.group import NO_GROUP, FeedGroup, Member
+from slime_router.rollouts.groups.readers import AdvantageOptions, stored_readers, trainer_among
 from slime_router.rollouts.groups.table import FeedTables
 
 MOST_USES = 50
 
 
-class Look(Struct):
+class GroupQuery(Struct):
     size: int | None = None  # Default: the trainer's.
     rollouts: list[int] = []
     name: str | None = None  # The latest groups of this name, and any that has one of the `rollouts`.
     verdicts: bool = False
 
 
-class Use(Struct):
+class NamedGroup(Struct):
     """One group of a name. Only a name that is declared can have several."""
 
-    group: Group
+    group: FeedGroup
     state: str
     rollouts: list[int]
 
 
-class Seen(Struct):
+class GroupOverview(Struct):
     size: int = 0  # 0 if no reader has said one.
-    choice: Choice = Choice()
+    choice: AdvantageOptions = AdvantageOptions()
     group_of: dict[int, int] = {}
-    uses: list[Use] = []
-    verdicts: dict[int, str] = {}  # For each group that trains: its fate, or else its state.
+    uses: list[NamedGroup] = []
+    verdicts: dict[int, str] = {}  # For each group that trains: its result, or else its state.
 
 
-def state_of(group: Group, size: int) -> str:
-    if group.fate in ("incomplete", "late"):
-        return group.fate
+def state_of(group: FeedGroup, size: int) -> str:
+    if group.result in ("incomplete", "late"):
+        return group.result
     if not (group.size or size or group.closed):
         return "unsized"
     if not group.size and group.joined > size > 0:
@@ -45,26 +45,28 @@ def state_of(group: Group, size: int) -> str:
     return "complete" if group.is_complete(size) else "open"
 
 
-def look(tables: FeedTables, asked: Look) -> Seen:
+def overview(tables: FeedTables, asked: GroupQuery) -> GroupOverview:
     trainer = trainer_among(stored_readers(tables.database))
-    seen = Seen(asked.size or (trainer.cursor.size if trainer else 0), trainer.choice if trainer else Choice())
+    found = GroupOverview(
+        asked.size or (trainer.cursor.size if trainer else 0), trainer.choice if trainer else AdvantageOptions()
+    )
     members = tables.members(asked.rollouts).values()
     groups = tables.groups(member.group_key for member in members)
     for member in members:
         if member.group_key != NO_GROUP and _is_in(groups[member.group_key], member):
-            seen.group_of[member.rollout] = member.group_key
+            found.group_of[member.rollout] = member.group_key
     if asked.name is not None:
         groups = {group.id: group for group in tables.latest_named(asked.name, MOST_USES)} | groups
         members_of = tables.members_of(groups)
         for group in groups.values():
             rollouts = [one.rollout for one in members_of[group.id] if one.rollout > 0 and _is_in(group, one)]
-            seen.uses.append(Use(group, state_of(group, seen.size), rollouts))
+            found.uses.append(NamedGroup(group, state_of(group, found.size), rollouts))
     if asked.verdicts:
-        seen.verdicts = {one.id: one.fate or state_of(one, seen.size) for one in tables.all_groups() if one.train}
-    return seen
+        found.verdicts = {one.id: one.result or state_of(one, found.size) for one in tables.all_groups() if one.train}
+    return found
 
 
-def _is_in(group: Group, member: Member) -> bool:
+def _is_in(group: FeedGroup, member: Member) -> bool:
     return not member.is_late and (not group.closed or 0 < member.ended <= group.closed)
 
 

@@ -9,15 +9,22 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from radix.fingerprints import Landmark
+from radix.fingerprints import PrefixHash
 from radix.turn import PromptText
 from slime_router.rollouts.model import GroupId, Rollout, name_of
 from slime_router.rollouts.records import DeliveryRecord, ReplacementRecord, TurnRecord, apply
 from slime_router.rollouts.store import migrations, schema
-from slime_router.rollouts.store.encoding import Columns, EncodedRecord, SharedPart, Stage, decode_record, digest_of
+from slime_router.rollouts.store.encoding import (
+    Columns,
+    EncodedRecord,
+    RetentionClass,
+    SharedPart,
+    decode_record,
+    digest_of,
+)
 from slime_router.rollouts.store.images import Images
 from slime_router.rollouts.store.log import Entry, Log
-from slime_router.rollouts.store.responses import Responses
+from slime_router.rollouts.store.responses import StoredResponses
 from slime_router.rollouts.store.sqlite import AMONG, SqliteFile, StoreError, listed
 from slime_router.versions import ToldLate, with_doubts
 
@@ -74,7 +81,7 @@ class Database:
         self.shard = shard_in(path)
         self.file = SqliteFile(path, write=write)
         self.log = Log(self.file)
-        self.responses = Responses(self.file)
+        self.responses = StoredResponses(self.file)
         self.images = Images(self.file)
         self.transaction = self.file.transaction
         try:
@@ -270,7 +277,7 @@ class Database:
         # Up to format 3 only the row said these two.
         if replaced:
             apply(stored.rollout, ReplacementRecord(), 0)
-        if stage == Stage.DELIVERED:
+        if stage == RetentionClass.DELIVERED:
             apply(stored.rollout, DeliveryRecord(), 0)
         return stored
 
@@ -290,7 +297,7 @@ class Database:
     def stages_between(self, first: int, last: int) -> dict[int, str]:
         return dict(self.file.rows("SELECT id, stage FROM rollouts WHERE id BETWEEN ? AND ?", first, last))
 
-    def ids_at(self, stage: Stage) -> list[int]:
+    def ids_at(self, stage: RetentionClass) -> list[int]:
         return self._ids("SELECT id FROM rollouts WHERE stage = ?", stage)
 
     def ids_from(self, first: int, limit: int) -> list[int]:
@@ -300,7 +307,9 @@ class Database:
         select = "SELECT id, changed FROM rollouts"
         if not since:
             return self.file.rows(select)
-        recent = f"stage IN ({', '.join(repr(stage.value) for stage in Stage)}) AND changed >= ?"  # For the index.
+        recent = (
+            f"stage IN ({', '.join(repr(stage.value) for stage in RetentionClass)}) AND changed >= ?"  # For the index.
+        )
         return self.file.rows(f"{select} WHERE {recent}", since)
 
     def backlog(self) -> Backlogged:
@@ -319,7 +328,7 @@ class Database:
     def newest(self, size: float) -> list[int]:
         """About `size` bytes of the rollouts that were changed last, the open ones first, in the order to load them."""
         found: list[int] = []
-        for stage in (Stage.OPEN, Stage.UNREAD):
+        for stage in (RetentionClass.OPEN, RetentionClass.UNREAD):
             for rollout in self._ids("SELECT id FROM rollouts WHERE stage = ? ORDER BY changed DESC", stage):
                 if size <= 0:
                     return found[::-1]
@@ -330,17 +339,17 @@ class Database:
     def unfindable(self) -> list[int]:
         return self._ids("SELECT id FROM rollouts WHERE NOT findable")
 
-    def set_landmarks(self, rollout: int, landmarks: Iterable[Landmark]) -> None:
+    def set_prefix_hashes(self, rollout: int, hashes: Iterable[PrefixHash]) -> None:
         if not self.file.rows("UPDATE rollouts SET findable = 1 WHERE id = ? AND NOT findable RETURNING id", rollout):
             return
         self.file.rows("DELETE FROM landmarks WHERE rollout = ?", rollout)
-        rows = [(fingerprint, rollout, is_end) for fingerprint, is_end in sorted(landmarks)]
+        rows = [(fingerprint, rollout, is_end) for fingerprint, is_end in sorted(hashes)]
         self.file.for_rows("REPLACE INTO landmarks VALUES {}", rows)
 
     def fingerprints_after(self, last: int, limit: int) -> list[int]:
         return self._ids("SELECT fingerprint FROM landmarks WHERE fingerprint > ? ORDER BY 1 LIMIT ?", last, limit)
 
-    def at_landmark(self, fingerprint: int, with_sessions: bool, limit: int) -> list[int]:
+    def with_prefix_hash(self, fingerprint: int, with_sessions: bool, limit: int) -> list[int]:
         """First those that end there and have no reward, and among them the newest."""
         return self._ids(
             "SELECT id FROM landmarks JOIN rollouts ON id = rollout WHERE fingerprint = ? AND (? OR session IS NULL)"

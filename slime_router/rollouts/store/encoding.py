@@ -31,7 +31,7 @@ class SharedPart(NamedTuple):
     data: bytes
 
 
-class Stage(StrEnum):
+class RetentionClass(StrEnum):
     """Why the store still has a rollout, which decides when it may be dropped."""
 
     OPEN = "open"
@@ -41,7 +41,7 @@ class Stage(StrEnum):
     FAILED = "failed"
 
     @classmethod
-    def of(cls, rollout: Rollout) -> "Stage":
+    def of(cls, rollout: Rollout) -> "RetentionClass":
         if not rollout.finished:
             return cls.OPEN
         if rollout.failed:
@@ -54,7 +54,7 @@ class Stage(StrEnum):
 class Columns(NamedTuple):
     """What a rollout's row says of it, so that a query need not read its records."""
 
-    stage: Stage
+    stage: RetentionClass
     finished: int | None
     opened: bool
     owner: bytes | None
@@ -66,7 +66,7 @@ class Columns(NamedTuple):
     @classmethod
     def of(cls, rollout: Rollout) -> "Columns":
         return cls(
-            stage=Stage.of(rollout),
+            stage=RetentionClass.of(rollout),
             finished=rollout.finished or None,
             opened=rollout.was_opened,
             owner=rollout.setup.owner or None,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from slime_router.rollouts.store.database import Database, store_path
-from slime_router.rollouts.store.sqlite import StoreError, log_path
+from slime_router.rollouts.store.sqlite import StoreError
 
 # In the first file, `files` counts the folder's files, and `shards` the shards that they are arranged for, or is this.
 MOVING = -1
@@ -55,27 +55,3 @@ def writing(folder: Path, shard: int) -> Iterator[Database]:
     """A shard's store, while no router has it."""
     with lock(folder, shard), closing(Database(store_path(folder, shard), write=True)) as database:
         yield database
-
-
-class ReadOnlyStore:
-    """One file of a folder, for `export` and `view`. It writes nothing, and follows a router that starts or stops."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._open()
-
-    def _open(self) -> None:
-        self._seen = self._signature()
-        self._database = Database(self.path, write=False)
-
-    def _signature(self) -> tuple[bool, int]:
-        return log_path(self.path).exists(), self.path.stat().st_mtime_ns if self.path.exists() else 0
-
-    def current(self) -> Database:
-        if self._database.file.is_snapshot and self._signature() != self._seen:
-            self._database.close()
-            self._open()
-        return self._database
-
-    def close(self) -> None:
-        self._database.close()

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from radix.columns import pack_column
-from radix.turn import Column, Turn
+from radix.turn import PackedColumn, Turn
 from slime_router.rollouts.store.schema import STATEMENTS, TABLES
 from slime_router.rollouts.store.sqlite import SqliteFile
 
@@ -108,7 +108,7 @@ _decode_earlier = msgspec.msgpack.Decoder(_EarlierRecord).decode
 def with_earlier_columns(turn: Turn, record: bytes) -> Turn:
     earlier, columns = _decode_earlier(record).turn, {}
     if earlier.top_p_offsets:
-        columns["top_p_token_ids"] = Column("<u4", earlier.top_p_ids, earlier.top_p_offsets)
+        columns["top_p_token_ids"] = PackedColumn("<u4", earlier.top_p_ids, earlier.top_p_offsets)
     if earlier.top_ids:
         logprobs = np.frombuffer(earlier.top_logprobs, "<f4").reshape(turn.length, -1)
         ids, known = np.frombuffer(earlier.top_ids, "<u4").reshape(turn.length, -1), ~np.isnan(logprobs)

@@ -25,7 +25,7 @@ class ResponseRecord(NamedTuple):
         return cls(response_id, rollout, b"".join(digests), dict(zip(digests, items, strict=True)))
 
 
-class Responses:
+class StoredResponses:
     def __init__(self, file: SqliteFile) -> None:
         self._file = file
 
@@ -53,7 +53,7 @@ class Responses:
         if self._file.rows("DELETE FROM responses WHERE rollout = ? RETURNING 1", rollout):
             self._file.rows("DELETE FROM response_items WHERE rollout = ?", rollout)
 
-    def copy_from(self, source: "Responses", rollout: int) -> None:
+    def copy_from(self, source: "StoredResponses", rollout: int) -> None:
         for table in ("responses", "response_items"):
             rows = source._file.rows(f"SELECT * FROM {table} WHERE rollout = ?", rollout)
             self._file.for_rows(f"INSERT OR IGNORE INTO {table} VALUES {{}}", rows)

@@ -6,7 +6,8 @@ PAGE_BYTES = 16_384  # Of a new store. A turn is a few KB, and every page is a s
 
 TABLES = {
     "meta": "(key TEXT PRIMARY KEY, value BLOB NOT NULL)",
-    # `changed` is the id of its latest record, and `findable` says that its landmarks are current.
+    # `changed` is the id of its latest record, and `findable` says that `landmarks` has its
+    # prefix hashes, and that they are current.
     # From `stage` on, the columns are `encoding.Columns`.
     "rollouts": """(
         id INTEGER PRIMARY KEY, session TEXT, changed INTEGER NOT NULL, findable INTEGER NOT NULL DEFAULT 0,
@@ -32,7 +33,7 @@ TABLES = {
     # The feed, in the first shard's store. The columns are the fields of `Group` and of `Member`.
     "groups": """(
         id INTEGER PRIMARY KEY, name, group_id, train, size, sessions, closed, joined, ended, rewarded, unscored, last,
-        fate, is_forgotten
+        result, is_forgotten
     )""",
     "members": """(
         rollout INTEGER PRIMARY KEY, group_key, train, session, owner, result, reward, ended, ready, finished, gone,

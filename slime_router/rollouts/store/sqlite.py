@@ -24,6 +24,10 @@ class DiskFull(StoreError):
     pass
 
 
+class StoreBusy(StoreError):
+    pass
+
+
 def listed(values: Iterable[object]) -> str:
     return msgspec.json.encode(list(values)).decode()
 
@@ -33,8 +37,8 @@ def log_path(path: Path) -> Path:
 
 
 class SqliteFile:
-    def __init__(self, path: Path | None, *, write: bool) -> None:
-        """Without a `path` it is in memory."""
+    def __init__(self, path: Path | None, *, write: bool, wait: float = 30) -> None:
+        """Without a `path` the file is in memory. It will `wait` so many seconds for another process's lock."""
         self.path = path
         if path and not write and not path.is_file():
             raise StoreError(f"there is no store at {path}")
@@ -49,7 +53,7 @@ class SqliteFile:
                 uri=True,
                 isolation_level=None,
                 check_same_thread=False,
-                timeout=30,
+                timeout=wait,
             )
 
     def close(self) -> None:
@@ -65,7 +69,8 @@ class SqliteFile:
         except sqlite3.OperationalError as error:
             if "disk" in str(error):
                 raise DiskFull(f"the store {self.path} cannot be used: {error}; is the disk full?") from None
-            raise StoreError(f"the store {self.path} cannot be used: {error}") from None
+            kind = StoreBusy if getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY" else StoreError
+            raise kind(f"the store {self.path} cannot be used: {error}") from None
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
             raise self.damaged(error) from None
 

@@ -37,7 +37,7 @@ function member(one, place, { common, members }) {
 
 function standing({ use, size }) {
   if (!use) return "The store no longer knows which of these were one group, so they have no advantages here.";
-  if (use.fate) return use.fate === "taken" ? "A trainer has taken it." : `A trainer skipped it as ${use.fate}.`;
+  if (use.result) return use.result === "taken" ? "A trainer has taken it." : `A trainer skipped it as ${use.result}.`;
   if (size === null && !use.is_declared) return "No trainer has read groups here, so these are all the rollouts with this name.";
   return STATES[use.state] ?? "It is complete, and no trainer has read it.";
 }

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import httpx
 import psutil
 
-from slime_router import launch
-from slime_router.children import python_command
-from slime_router.errors import RouterError
+from slime_router.cli import launch
+from slime_router.core.children import python_command
+from slime_router.core.errors import RouterError
 
 from .corpus import Corpus
 from .load import Workload, play

@@ -8,7 +8,7 @@ from itertools import accumulate
 from pydoc_data.topics import topics
 
 from radix.turn import unpack_ids
-from slime_router.text.model import load_model
+from slime_router.models.model import load_model
 
 SENTENCES = (
     "我们先运行测试，再根据错误信息修改这个函数。",

@@ -12,8 +12,8 @@ from typing import Any, cast
 
 import httptools
 
-from slime_router.web.files import raise_file_limit
-from slime_router.web.listener import BACKLOG
+from slime_router.core.open_files import raise_file_limit
+from slime_router.server.listener import BACKLOG
 
 from .corpus import Column, Corpus
 from .load import place_in

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from statistics import median
 
-from slime_router import launch
-from slime_router.errors import RouterError
+from slime_router.cli import launch
+from slime_router.core.errors import RouterError
 
 from .bench import Bench, Row, get, require_recorded
 from .load import Kind, Workload

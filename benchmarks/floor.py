@@ -21,7 +21,7 @@ from starlette.types import Receive, Scope, Send
 
 from radix.encoder import Encoder
 from radix.spelling import spell_ids, spell_packed
-from slime_router.text.model import load_model
+from slime_router.models.model import load_model
 from slime_router.web.connection import ConnectionPool
 
 OPENING = 200  # A rollout is known by this many first bytes of its prompt.

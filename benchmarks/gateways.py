@@ -4,8 +4,8 @@ import json
 import math
 from collections.abc import Sequence
 
-from slime_router import launch
-from slime_router.children import python_command
+from slime_router.cli import launch
+from slime_router.core.children import python_command
 
 from .gpu import PREFILL_TOKENS_A_SECOND, STEP_SECONDS, STEP_SECONDS_A_TOKEN
 

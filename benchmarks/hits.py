@@ -13,9 +13,9 @@ from typing import NamedTuple, get_args
 
 import aiohttp
 
-from slime_router.config import Policy
-from slime_router.errors import RouterError
-from slime_router.export.formats import read_rows
+from slime_router.core.config import Policy
+from slime_router.core.errors import RouterError
+from slime_router.training.formats import read_rows
 
 from .bench import Bench, Row, get
 from .corpus import Corpus

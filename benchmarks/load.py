@@ -9,7 +9,7 @@ from typing import Literal
 
 import aiohttp
 
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
 
 from .corpus import Corpus
 from .orders import order

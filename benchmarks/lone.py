@@ -7,8 +7,8 @@ import tempfile
 import time
 from statistics import median
 
-from slime_router import launch
-from slime_router.config import state_folder
+from slime_router.cli import launch
+from slime_router.core.config import state_folder
 
 from .bench import Bench, Row
 from .load import connect, post

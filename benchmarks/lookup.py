@@ -16,7 +16,7 @@ from radix.bounded import BoundedForest
 from radix.forest import NewTurn
 from radix.index import Search
 from radix.turn import PromptText, Shown, Span, Turn, pack_ids
-from slime_router.config import MB
+from slime_router.core.config import MB
 
 from .bench import Bench
 

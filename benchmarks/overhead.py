@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from statistics import median, quantiles
 
-from slime_router import launch
-from slime_router.config import MB
-from slime_router.errors import RouterError
-from slime_router.shards.owners import shard_of
+from slime_router.cli import launch
+from slime_router.core.config import MB
+from slime_router.core.errors import RouterError
+from slime_router.core.sharding import shard_of
 
 from .bench import Bench, get, require_recorded, rss
 from .gateways import GATEWAYS, gateway

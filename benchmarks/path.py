@@ -11,9 +11,9 @@ from typing import Any
 
 import radix
 import slime_router
-from slime_router import server
-from slime_router.app import SlimeRouter
-from slime_router.config import Config
+from slime_router.core.config import Config
+from slime_router.server import serving
+from slime_router.server.app import SlimeRouter
 
 from .bench import Bench, Row
 from .load import Kind, Workload, play
@@ -52,15 +52,15 @@ def _depth_in_request(frame: FrameType | None) -> int:
 async def _profile(bench: Bench, worker_url: str, workload: Workload) -> Profile:
     """Of a rollout's last turn, while another request keeps the worker busy."""
     config = Config(hf_checkpoint=bench.corpus.model.name, worker_urls=(worker_url,), no_process_tuning=True)
-    profile, serving = Profile(), SlimeRouter(config)._server()
+    profile, server = Profile(), SlimeRouter(config)._server()
 
     async def after_turn(turn: int, size: int) -> None:
         sys.setprofile(profile if turn == workload.turns - 1 else None)
 
-    with server.bind("127.0.0.1", 0) as socket:
+    with serving.bind("127.0.0.1", 0) as socket:
         url = f"http://127.0.0.1:{socket.getsockname()[1]}"
-        served = asyncio.create_task(serving.serve([socket]))
-        while not serving.started and not served.done():  # noqa: ASYNC110
+        served = asyncio.create_task(server.serve([socket]))
+        while not server.started and not served.done():  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         await play(bench.corpus, workload, url, next(bench.seeds))
         busy = asyncio.create_task(
@@ -69,7 +69,7 @@ async def _profile(bench: Bench, worker_url: str, workload: Workload) -> Profile
         await asyncio.sleep(0.2)
         await play(bench.corpus, workload, url, next(bench.seeds), after_turn)
         await busy
-        serving.should_exit = True
+        server.should_exit = True
         await served
     return profile
 

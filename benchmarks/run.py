@@ -11,7 +11,7 @@ from unittest import mock
 import psutil
 from rich.console import Console
 
-from slime_router.web.files import raise_file_limit
+from slime_router.core.open_files import raise_file_limit
 
 from . import (
     engines,

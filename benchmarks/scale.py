@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from statistics import median
 
-from slime_router import launch
-from slime_router.children import python_command
-from slime_router.config import MB
-from slime_router.errors import RouterError
+from slime_router.cli import launch
+from slime_router.core.children import python_command
+from slime_router.core.config import MB
+from slime_router.core.errors import RouterError
 
 from .bench import Bench, Row, cpu_seconds, get, require_recorded, rss
 from .load import Kind, Workload, connect, play, post

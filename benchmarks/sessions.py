@@ -7,8 +7,8 @@ from typing import Any
 
 import aiohttp
 
-from slime_router import launch
-from slime_router.errors import RouterError
+from slime_router.cli import launch
+from slime_router.core.errors import RouterError
 
 from .bench import Bench, cpu_seconds
 from .load import connect

@@ -11,7 +11,7 @@ import aiohttp
 import orjson
 import psutil
 
-from slime_router import launch
+from slime_router.cli import launch
 
 from .bench import Bench, Row, get
 from .gateways import gateway, vllm_router

@@ -11,9 +11,10 @@ from typing import Any
 import httpx
 
 from radix.turn import unpack_ids
-from slime_router import Client, collate, launch
-from slime_router.config import MB
-from slime_router.extras import require
+from slime_router import Client, collate
+from slime_router.cli import launch
+from slime_router.core.config import MB
+from slime_router.core.extras import require
 from slime_router.rollouts.filters import Layout
 
 from .bench import Bench, Row, get, require_recorded
@@ -104,7 +105,7 @@ def _training_step(model: Any, rows: list[Row], layout: Layout) -> tuple[int, fl
 
 def trees(bench: Bench) -> None:
     require("torch", "torch", "the trees suite")
-    from slime_router.text.weights import load_weights
+    from slime_router.models.weights import load_weights
 
     model, rows = load_weights(bench.corpus.model.name, "cpu"), []
     with _router(bench) as router:

@@ -19,8 +19,8 @@ from typing import Any
 import aiohttp
 import psutil
 
-from slime_router import launch
-from slime_router.errors import RouterError
+from slime_router.cli import launch
+from slime_router.core.errors import RouterError
 
 from .bench import Bench, Row, cpu_seconds
 from .corpus import Corpus

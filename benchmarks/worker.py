@@ -13,8 +13,8 @@ import httptools
 from cachetools import LRUCache
 
 from radix.turn import unpack_ids
-from slime_router.web.files import raise_file_limit
-from slime_router.web.listener import BACKLOG
+from slime_router.core.open_files import raise_file_limit
+from slime_router.server.listener import BACKLOG
 
 from .corpus import Corpus
 from .gpu import Gpu

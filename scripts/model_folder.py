@@ -1,7 +1,7 @@
 """Print the folder of a model, after fetching whatever an engine needs and the cache lacks.
 
 An engine is given a folder because, given a name, it asks the hub for optional files at every start.
-This runs in the engine's own environment, so it cannot call `slime_router.text.model.model_folder`.
+This runs in the engine's own environment, so it cannot call `slime_router.models.model.model_folder`.
 """
 
 import sys

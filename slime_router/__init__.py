@@ -4,23 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from slime_router.api.middleware import RadixTreeMiddleware
-    from slime_router.app import SlimeRouter, run_router
     from slime_router.client import AsyncClient, Client
-    from slime_router.errors import RouterError
-    from slime_router.export.collate import collate
+    from slime_router.core.errors import RouterError
     from slime_router.runner import Runner
+    from slime_router.server.app import SlimeRouter, run_router
+    from slime_router.server.middleware import RadixTreeMiddleware
+    from slime_router.training.collate import collate
 
 # Each name is imported on first use, so that a trainer that only needs the client does not load the server.
 _MODULES = {
     "AsyncClient": "slime_router.client",
     "Client": "slime_router.client",
-    "RadixTreeMiddleware": "slime_router.api.middleware",
-    "RouterError": "slime_router.errors",
+    "RadixTreeMiddleware": "slime_router.server.middleware",
+    "RouterError": "slime_router.core.errors",
     "Runner": "slime_router.runner",
-    "SlimeRouter": "slime_router.app",
-    "collate": "slime_router.export.collate",
-    "run_router": "slime_router.app",
+    "SlimeRouter": "slime_router.server.app",
+    "collate": "slime_router.training.collate",
+    "run_router": "slime_router.server.app",
 }
 __all__ = [
     "AsyncClient",

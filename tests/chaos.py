@@ -20,8 +20,8 @@ from typing import get_args
 import aiohttp
 import psutil
 
-from slime_router import launch
-from slime_router.client.types import Status
+from slime_router.cli import launch
+from slime_router.core.rows import Status
 from tests.chaos_groups import GroupChaos, GroupResult
 from tests.harness import models
 from tests.harness.oracle import extend, trained

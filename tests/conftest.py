@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.harness")
 
-from slime_router import launch  # noqa: E402
+from slime_router.cli import launch  # noqa: E402
 from slime_router.generate import served_model  # noqa: E402
 from slime_router.rollouts.store import writer  # noqa: E402
 from tests.harness import models  # noqa: E402

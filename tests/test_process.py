@@ -15,9 +15,9 @@ import aiohttp
 import psutil
 import pytest
 
-from slime_router import launch
-from slime_router import process as tuning
-from slime_router.pacing import Pacer
+from slime_router.cli import launch
+from slime_router.core.pacing import Pacer
+from slime_router.server import process as tuning
 from tests.harness import models
 from tests.harness.rig import finish
 from tests.harness.serving import until

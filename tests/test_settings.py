@@ -7,8 +7,8 @@ from argparse import Namespace
 
 import pytest
 
-from slime_router import AsyncClient, RouterError, launch
-from slime_router.cli import app
+from slime_router import AsyncClient, RouterError
+from slime_router.cli import app, launch
 from tests.harness import models
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from slime_router.versions import Age, Versions, Weights
+from slime_router.core.versions import Age, Versions, Weights
 
 
 def test_numbers_are_ordered_as_numbers_and_default_is_oldest():

@@ -8,7 +8,7 @@ from typing import Any
 from cyclopts import App, Parameter
 from cyclopts.config import Env
 
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
 
 app = App(
     name="slime-router",

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Literal, get_args
 
-from slime_router.config import SMALL_MODEL
-from slime_router.errors import RouterError
-from slime_router.extras import require
-from slime_router.web.urls import base_url
+from slime_router.core.config import SMALL_MODEL
+from slime_router.core.errors import RouterError
+from slime_router.core.extras import require
+from slime_router.core.urls import base_url
 
 Suite = Literal[
     "hit-rate",

@@ -16,17 +16,17 @@ from rich.progress import Progress
 from rich.text import Text
 
 from radix.turn import pack_ids
-from slime_router import launch
+from slime_router.cli import launch
 from slime_router.cli.export import export
 from slime_router.client import AsyncClient
-from slime_router.config import SMALL_MODEL
-from slime_router.errors import RouterError
-from slime_router.export.formats import read_rows
-from slime_router.extras import require
-from slime_router.generation import Message
-from slime_router.sampling import Json
-from slime_router.text.model import Model, load_model
-from slime_router.text.template import ChatTemplate
+from slime_router.core.config import SMALL_MODEL
+from slime_router.core.errors import RouterError
+from slime_router.core.extras import require
+from slime_router.core.request import Message
+from slime_router.core.sampling import Json
+from slime_router.models.model import Model, load_model
+from slime_router.models.template import ChatTemplate
+from slime_router.training.formats import read_rows
 
 GROUPS = (
     ("Invent a name for a new kind of fruit.", "Describe its taste in one sentence.", "Now invent a rhyme about it."),

@@ -9,14 +9,14 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-from slime_router.errors import RouterError
-from slime_router.export import files, images, sources
-from slime_router.export.formats import Format
-from slime_router.export.taking import GroupOptions
+from slime_router.core.advantages import Baseline
+from slime_router.core.errors import RouterError
+from slime_router.core.urls import base_url
 from slime_router.rollouts.filters import Filter, Layout
-from slime_router.rollouts.groups.advantages import Baseline
+from slime_router.rollouts.pages.taking import GroupOptions
 from slime_router.rollouts.trajectories import TRAINABLE, Flag
-from slime_router.web.urls import base_url
+from slime_router.training import files, images, sources
+from slime_router.training.formats import Format
 
 
 def export(

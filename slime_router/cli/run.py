@@ -11,12 +11,12 @@ from cyclopts import Parameter
 from rich.console import Console
 
 from slime_router.cli.progress import ConsoleHandler, printable, show_progress, show_report
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
+from slime_router.core.urls import base_url
 from slime_router.runner import Report, Runner
 from slime_router.runner.commands import Commands
 from slime_router.runner.runner import folder_for
 from slime_router.runner.shell import Shell
-from slime_router.web.urls import base_url
 
 
 def run(

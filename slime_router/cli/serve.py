@@ -5,18 +5,18 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from slime_router import process
-from slime_router.config import Config
+from slime_router.core.config import Config
+from slime_router.server import process
 
 
 def serve(*, config: Annotated[Config, Parameter(name="*")] = Config()) -> None:  # noqa: B008
     """Run the router."""
     if config.shards == 1:
-        from slime_router.app import run_router
+        from slime_router.server.app import run_router
 
         run_router(config)
         return
-    from slime_router.shards.start import start_shards
+    from slime_router.cluster.start import start_shards
 
     process.set_up_logging()
     with start_shards(config):

@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from slime_router.errors import RouterError
-from slime_router.export import verify as verifying
-from slime_router.export.formats import read_rows
-from slime_router.export.scorers import ModelScorer, worker_scorer
-from slime_router.extras import require
-from slime_router.web.urls import base_url
+from slime_router.core.errors import RouterError
+from slime_router.core.extras import require
+from slime_router.core.urls import base_url
+from slime_router.training import verify as verifying
+from slime_router.training.formats import read_rows
+from slime_router.training.scorers import ModelScorer, worker_scorer
 
 
 def verify(

@@ -6,12 +6,12 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from slime_router import process, server
-from slime_router.api.access import AccessControl
-from slime_router.config import Config
+from slime_router.core.config import Config
+from slime_router.core.urls import is_loopback, url_of
 from slime_router.rollouts.keys import SessionKey
+from slime_router.server import process, serving
+from slime_router.server.access import AccessControl
 from slime_router.viewer.folder import FolderViewer
-from slime_router.web.urls import is_loopback, url_of
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +44,9 @@ def view(
     """
     config = Config(host=host, port=port, admin_key=admin_key)
     process.set_up_logging()
-    with server.bind(host, port) as socket:
+    with serving.bind(host, port) as socket:
         app = AccessControl(FolderViewer(data_dir.expanduser()).app, config, NoRouter())
         if not is_loopback(host) and not admin_key:
             logger.warning("without --admin-key, anyone who can reach this port can read the rollouts")
         print(f"Open {url_of(host, socket.getsockname()[1])}/ui", flush=True)
-        server.Server(app, 0, lambda: None, tune_process=False).run([socket])
+        serving.Server(app, 0, lambda: None, tune_process=False).run([socket])

@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from slime_router import process, server
-from slime_router.config import SMALL_MODEL
+from slime_router.core.config import SMALL_MODEL
+from slime_router.core.errors import RouterError
+from slime_router.core.extras import require
 from slime_router.embedded.echo import EchoEngine
 from slime_router.embedded.scheduler import Batcher, Sampler
 from slime_router.embedded.server import WorkerServer
-from slime_router.errors import RouterError
-from slime_router.extras import require
-from slime_router.text.model import load_model
+from slime_router.models.model import load_model
+from slime_router.server import process, serving
 
 DEFAULT_BATCH_SIZES = {"transformers": 64, "echo": 4096}
 
@@ -48,7 +48,7 @@ def worker(
     process.set_up_logging()
     if not 0 <= port < 65536 or delay < 0 or context_length < 2 or (max_running_requests or 1) < 1:
         raise RouterError("--port, --delay, --context-length or --max-running-requests is out of range")
-    with server.bind(host, port) as socket:
+    with serving.bind(host, port) as socket:
         loaded = load_model(model, trust_remote_code)
         chosen: Sampler = EchoEngine(delay)
         if engine == "transformers":
@@ -59,4 +59,4 @@ def worker(
         batch_size = max_running_requests or DEFAULT_BATCH_SIZES[engine]
         scheduler = Batcher(chosen, batch_size, version=weight_version)
         app = WorkerServer(loaded, scheduler, context_length, incremental_streaming_output).app
-        server.Server(app, 0, scheduler.abort, tune_process=True).run([socket])
+        serving.Server(app, 0, scheduler.abort, tune_process=True).run([socket])

@@ -25,10 +25,10 @@ from slime_router.client.calls import (
     unless_unknown,
 )
 from slime_router.client.paging import RETRY_SECONDS, Gathering, next_cursor
-from slime_router.client.types import GroupPage, Row, RowPage
-from slime_router.errors import RouterError
-from slime_router.sampling import Json
-from slime_router.session_settings import PolicyReward, SessionSetup
+from slime_router.core.errors import RouterError
+from slime_router.core.rows import GroupPage, Row, RowPage
+from slime_router.core.sampling import Json
+from slime_router.core.session_settings import PolicyReward, SessionSetup
 
 
 class AsyncClient(Api[Awaitable[Json]]):

@@ -14,12 +14,12 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from slime_router.errors import RouterError, message_in
-from slime_router.keys import key_header
-from slime_router.sampling import Json
-from slime_router.session_settings import PolicyReward, SessionSettings, SessionSetup
-from slime_router.shards.owners import shard_of
-from slime_router.web.urls import base_url
+from slime_router.core.errors import RouterError, message_in
+from slime_router.core.keys import key_header
+from slime_router.core.sampling import Json
+from slime_router.core.session_settings import PolicyReward, SessionSettings, SessionSetup
+from slime_router.core.sharding import shard_of
+from slime_router.core.urls import base_url
 
 logger = logging.getLogger(__name__)
 R = TypeVar("R")  # A reply, or something to await for one.

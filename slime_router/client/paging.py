@@ -6,9 +6,9 @@ import time
 import httpx
 
 from slime_router.client.calls import HttpCall, given, query_of
-from slime_router.client.types import GroupPage, RowPage
-from slime_router.errors import RouterError
-from slime_router.sampling import Json
+from slime_router.core.errors import RouterError
+from slime_router.core.rows import GroupPage, RowPage
+from slime_router.core.sampling import Json
 
 RETRY_SECONDS = 0.1
 LONGEST_WAIT_SECONDS = 20  # Of one request. Proxies drop connections that are silent for long.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from slime_router.sampling import Json
-from slime_router.text.model import Model
+from slime_router.core.sampling import Json
+from slime_router.models.model import Model
 
 
 class SamplingParams(Struct, forbid_unknown_fields=True):

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Sequence
 from typing import Protocol
 
+from slime_router.core.versions import DEFAULT
 from slime_router.embedded.generation import RunningRequest, Sample, SamplingParams
-from slime_router.versions import DEFAULT
 
 logger = logging.getLogger(__name__)
 

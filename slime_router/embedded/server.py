@@ -15,14 +15,14 @@ from starlette.routing import Route
 
 from radix.spelling import spell_ids
 from radix.turn import unpack_ids
-from slime_router.config import Config
+from slime_router.core.config import Config
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Json
 from slime_router.embedded.generation import RunningRequest, SamplingParams
 from slime_router.embedded.scheduler import Batcher
-from slime_router.errors import RouterError
-from slime_router.protocols.sglang_body import read_body, split_batch
-from slime_router.sampling import Json
-from slime_router.text.ids import parse_ids
-from slime_router.text.model import Model
+from slime_router.models.ids import parse_ids
+from slime_router.models.model import Model
+from slime_router.protocols.sglang.body import read_body, split_batch
 from slime_router.web.exchange import DONE, Exchange, ExchangeResponse, ServerEvent, json_response
 from slime_router.web.json_body import convert
 

@@ -8,10 +8,10 @@ import torch
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import GREEDY_BELOW
 from slime_router.embedded.generation import RunningRequest, Sample, SamplingParams
-from slime_router.errors import RouterError
-from slime_router.sampling import GREEDY_BELOW
-from slime_router.text.weights import forward, load_weights, score
+from slime_router.models.weights import forward, load_weights, score
 
 UNSUPPORTED = (
     "frequency_penalty",

@@ -2,14 +2,14 @@
 
 from urllib.parse import urlsplit
 
+from slime_router.core.errors import NotAWorker, RouterError
+from slime_router.core.extras import require
 from slime_router.engines.base import Engine, Network
 from slime_router.engines.dynamo import Dynamo
 from slime_router.engines.sglang import SGLang
 from slime_router.engines.sglang_grpc import SGLangGrpc
 from slime_router.engines.trtllm import TensorRTLLM
 from slime_router.engines.vllm import VLLM
-from slime_router.errors import NotAWorker, RouterError
-from slime_router.extras import require
 
 ENGINES: tuple[type[Engine], ...] = (SGLang, VLLM, TensorRTLLM, Dynamo, SGLangGrpc)
 

@@ -8,13 +8,13 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
-from slime_router.config import Config
-from slime_router.errors import RouterError, WorkerError
-from slime_router.generation import Tool, WorkerRequest
-from slime_router.pacing import Pacer
-from slime_router.reply import Chunk, Parsed
-from slime_router.sampling import Json, LogprobsMode
-from slime_router.tasks import Background
+from slime_router.core.config import Config
+from slime_router.core.errors import RouterError, WorkerError
+from slime_router.core.pacing import Pacer
+from slime_router.core.reply import Chunk, Parsed
+from slime_router.core.request import Tool, WorkerRequest
+from slime_router.core.sampling import Json, LogprobsMode
+from slime_router.core.tasks import Background
 from slime_router.web.client import HttpAnswer, HttpClient, json_headers
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import decode_reply

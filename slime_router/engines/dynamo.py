@@ -11,17 +11,17 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from slime_router.core.errors import NotAWorker, Unreachable
+from slime_router.core.reply import Chunk
+from slime_router.core.request import SALTS, WorkerRequest
+from slime_router.core.sampling import Json
+from slime_router.core.versions import DEFAULT
 from slime_router.engines.base import Control, Engine, Load, Network, RuntimeConfig, WorkerStatus, with_ids
 from slime_router.engines.gate import Ticket
 from slime_router.engines.gated import Gated
 from slime_router.engines.openai_style import expect_ok, failure, read_stream, served_model
 from slime_router.engines.sampling import Count, FullSampling
 from slime_router.engines.sglang_replies import Meta, add_logprobs, finish_of
-from slime_router.errors import NotAWorker, Unreachable
-from slime_router.generation import SALTS, WorkerRequest
-from slime_router.reply import Chunk
-from slime_router.sampling import Json
-from slime_router.versions import DEFAULT
 from slime_router.web.connection import ConnectionPool
 from slime_router.web.json_body import decode_reply
 

@@ -5,14 +5,14 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import ClassVar
 
+from slime_router.core.errors import PrefillFailed, RouterError, Unreachable, WorkerError
+from slime_router.core.reply import Chunk, Finish
+from slime_router.core.request import SALTS, WorkerRequest, new_rid
+from slime_router.core.versions import DEFAULT
 from slime_router.engines import orders
 from slime_router.engines.base import Control, Engine, Network, ProxiedState, WorkerStatus
 from slime_router.engines.gate import Gate, Ticket
 from slime_router.engines.sampling import FullSampling, full_sampling
-from slime_router.errors import PrefillFailed, RouterError, Unreachable, WorkerError
-from slime_router.generation import SALTS, WorkerRequest, new_rid
-from slime_router.reply import Chunk, Finish
-from slime_router.versions import DEFAULT
 from slime_router.web.client import HttpAnswer
 
 REPLAY_FIELDS = ("return_sampling_mask", "return_routed_experts")

@@ -8,12 +8,12 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 from msgspec import Struct
 
+from slime_router.core.errors import NotAWorker, PrefillFailed, Unreachable, WorkerError, message_in
+from slime_router.core.reply import MINUS_INFINITY, Chunk, Finish
+from slime_router.core.request import WorkerRequest
+from slime_router.core.sampling import Json
 from slime_router.engines.base import Engine
 from slime_router.engines.sampling import Count, FullSampling
-from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, WorkerError, message_in
-from slime_router.generation import WorkerRequest
-from slime_router.reply import MINUS_INFINITY, Chunk, Finish
-from slime_router.sampling import Json
 from slime_router.web.connection import Connection
 from slime_router.web.json_body import decode_reply
 from slime_router.web.reading import read_events

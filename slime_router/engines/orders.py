@@ -4,8 +4,8 @@ from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from slime_router.core.errors import RouterError
 from slime_router.engines.base import Control
-from slime_router.errors import RouterError
 from slime_router.web.client import HttpAnswer
 from slime_router.web.json_body import decode_json
 

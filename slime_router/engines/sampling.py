@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from slime_router.errors import BadParameter, Unsupported
-from slime_router.generation import WorkerRequest
-from slime_router.sampling import DEFAULT_BUDGET, GRAMMARS, GREEDY_BELOW
+from slime_router.core.errors import BadParameter, Unsupported
+from slime_router.core.request import WorkerRequest
+from slime_router.core.sampling import DEFAULT_BUDGET, GRAMMARS, GREEDY_BELOW
 from slime_router.web.json_body import convert
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]

@@ -11,6 +11,11 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from slime_router.core.errors import NotAWorker, PrefillFailed, Unreachable, Unsupported, WorkerError
+from slime_router.core.reply import Chunk, Parsed
+from slime_router.core.request import FEATURES, PROBE_PREFIX, Tool, WorkerRequest, new_rid
+from slime_router.core.sampling import Json
+from slime_router.core.urls import bracketed
 from slime_router.engines.base import (
     ABORT_SECONDS,
     TOKENIZE_SECONDS,
@@ -26,17 +31,12 @@ from slime_router.engines.base import (
 from slime_router.engines.openai_style import adapters_in, model_cards
 from slime_router.engines.sglang_batches import Stream
 from slime_router.engines.sglang_replies import read_reply, with_prompt_scores
-from slime_router.errors import NotAWorker, PrefillFailed, Unreachable, Unsupported, WorkerError
-from slime_router.generation import FEATURES, PROBE_PREFIX, Tool, WorkerRequest, new_rid
-from slime_router.reply import Chunk, Parsed
-from slime_router.sampling import Json
 from slime_router.web.client import HttpAnswer, quick_get
 from slime_router.web.connection import Connection, ConnectionPool
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import decode_json, decode_reply
 from slime_router.web.reading import read_body, read_events
 from slime_router.web.relay import relay
-from slime_router.web.urls import bracketed
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Raw, Struct
 
+from slime_router.core.errors import RouterError, Unreachable
+from slime_router.core.reply import Chunk
+from slime_router.core.request import WorkerRequest
 from slime_router.engines.sglang_replies import DIALECT, EventReader, StreamMode, with_clients_rid
-from slime_router.errors import RouterError, Unreachable
-from slime_router.generation import WorkerRequest
-from slime_router.reply import Chunk
 
 VERSION = b'"weight_version":'
 PLAIN = b'"finish_reason":null'

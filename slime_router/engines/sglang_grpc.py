@@ -11,6 +11,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from slime_router.core.errors import NotAWorker, PrefillFailed, Refused, RouterError, Unreachable
+from slime_router.core.reply import TOP_LOGPROBS, Chunk, Column, Finish
+from slime_router.core.request import WorkerRequest
+from slime_router.core.sampling import Json
 from slime_router.engines import orders
 from slime_router.engines.base import (
     ABORT_SECONDS,
@@ -27,10 +31,6 @@ from slime_router.engines.gated import Gated
 from slime_router.engines.openai_style import BUSY, as_prefill, failure
 from slime_router.engines.sampling import FullSampling
 from slime_router.engines.sglang import bootstrap_endpoint, runtime_config
-from slime_router.errors import NotAWorker, PrefillFailed, Refused, RouterError, Unreachable
-from slime_router.generation import WorkerRequest
-from slime_router.reply import TOP_LOGPROBS, Chunk, Column, Finish
-from slime_router.sampling import Json
 from slime_router.web.client import HttpAnswer
 from slime_router.web.reading import MAX_REPLY_BYTES
 

@@ -9,11 +9,21 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
+from slime_router.core.errors import ErrorInStream, Unreachable
+from slime_router.core.reply import (
+    TOP_LOGPROBS,
+    TOP_P,
+    TOP_P_LOGPROBS,
+    Chunk,
+    Column,
+    Finish,
+    RawReply,
+    Score,
+    VersionSpan,
+)
+from slime_router.core.request import WorkerRequest
+from slime_router.core.sampling import Json
 from slime_router.engines.sampling import Count
-from slime_router.errors import ErrorInStream, Unreachable
-from slime_router.generation import WorkerRequest
-from slime_router.reply import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS, Chunk, Column, Finish, RawReply, Score, VersionSpan
-from slime_router.sampling import Json
 from slime_router.web.json_body import decode_reply
 
 DIALECT = "sglang"

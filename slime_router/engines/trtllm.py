@@ -12,6 +12,10 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from slime_router.core.errors import RouterError, Unreachable, Unsupported
+from slime_router.core.reply import Chunk
+from slime_router.core.request import WorkerRequest
+from slime_router.core.sampling import Json
 from slime_router.engines import orders
 from slime_router.engines.base import (
     METRICS_SECONDS,
@@ -37,10 +41,6 @@ from slime_router.engines.openai_style import (
     unfloored,
 )
 from slime_router.engines.sampling import Count, FullSampling
-from slime_router.errors import RouterError, Unreachable, Unsupported
-from slime_router.generation import WorkerRequest
-from slime_router.reply import Chunk
-from slime_router.sampling import Json
 from slime_router.web.client import HttpAnswer
 from slime_router.web.connection import ConnectionPool
 from slime_router.web.json_body import decode_json, decode_reply

@@ -11,6 +11,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from slime_router.core.errors import Paused, Refused, Unreachable, Unsupported, WorkerError
+from slime_router.core.reply import Chunk
+from slime_router.core.request import FEATURES, MEDIA, PROBE_PREFIX, SALTS, GenerationRequest, WorkerRequest, new_rid
+from slime_router.core.sampling import Json
 from slime_router.engines import orders, vllm_control, vllm_info
 from slime_router.engines.base import (
     ABORT_SECONDS,
@@ -37,10 +41,6 @@ from slime_router.engines.openai_style import (
 from slime_router.engines.sampling import FullSampling, full_sampling
 from slime_router.engines.vllm_info import ROUTE
 from slime_router.engines.vllm_replies import ABORTED, Reply, chunk_of, reply_kind
-from slime_router.errors import Paused, Refused, Unreachable, Unsupported, WorkerError
-from slime_router.generation import FEATURES, MEDIA, PROBE_PREFIX, SALTS, GenerationRequest, WorkerRequest, new_rid
-from slime_router.reply import Chunk
-from slime_router.sampling import Json
 from slime_router.web.client import HttpAnswer
 from slime_router.web.connection import ConnectionPool
 from slime_router.web.json_body import decode_reply

@@ -2,10 +2,10 @@
 
 from urllib.parse import urlencode
 
+from slime_router.core.errors import RouterError, Unreachable, WorkerError
+from slime_router.core.sampling import Json
 from slime_router.engines import orders
 from slime_router.engines.base import Control, Engine
-from slime_router.errors import RouterError, Unreachable, WorkerError
-from slime_router.sampling import Json
 from slime_router.web.client import HttpAnswer
 from slime_router.web.json_body import decode_reply
 

@@ -4,12 +4,12 @@ import re
 
 from msgspec import Struct, field
 
+from slime_router.core.errors import NotAWorker, message_in
+from slime_router.core.request import PROBE_PREFIX, new_rid
+from slime_router.core.sampling import LogprobsMode
 from slime_router.engines.base import Engine, Load, RuntimeConfig
 from slime_router.engines.openai_style import served_model
 from slime_router.engines.vllm_control import NO_SUCH_ROUTE
-from slime_router.errors import NotAWorker, message_in
-from slime_router.generation import PROBE_PREFIX, new_rid
-from slime_router.sampling import LogprobsMode
 from slime_router.web.json_body import decode_reply
 
 ROUTE = "/inference/v1/generate"

@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
+from slime_router.core.errors import Unreachable
+from slime_router.core.reply import TOP_LOGPROBS, TOP_P, Alternatives, Chunk, Column, Score, VersionSpan
+from slime_router.core.request import WorkerRequest
+from slime_router.core.sampling import Json
 from slime_router.engines.openai_style import WorkerUsage, add_usage, finish_of, unfloored
 from slime_router.engines.sampling import Count
-from slime_router.errors import Unreachable
-from slime_router.generation import WorkerRequest
-from slime_router.reply import TOP_LOGPROBS, TOP_P, Alternatives, Chunk, Column, Score, VersionSpan
-from slime_router.sampling import Json
 
 
 class Candidate(Struct, gc=False):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import NamedTuple
 
-from slime_router.errors import RouterError, Unreachable
+from slime_router.core.errors import RouterError, Unreachable
 from slime_router.fleet.worker import Worker
 from slime_router.web.client import HttpAnswer
 

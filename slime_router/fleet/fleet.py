@@ -6,16 +6,16 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 
-from slime_router.config import Config
+from slime_router.core.config import Config
+from slime_router.core.errors import RouterError
+from slime_router.core.urls import base_url
+from slime_router.core.versions import DEFAULT, Epochs, Versions
 from slime_router.engines import candidates, orders
 from slime_router.engines.base import Control, Network
-from slime_router.errors import RouterError
 from slime_router.fleet.advice import Advice
 from slime_router.fleet.events import Events
 from slime_router.fleet.health import HealthCheck
 from slime_router.fleet.worker import Registration, Worker
-from slime_router.versions import DEFAULT, Epochs, Versions
-from slime_router.web.urls import base_url
 
 logger = logging.getLogger(__name__)
 

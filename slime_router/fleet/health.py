@@ -9,11 +9,11 @@ from contextlib import suppress
 from typing import Protocol
 
 from slime_router import engines
-from slime_router.config import Config
+from slime_router.core.config import Config
+from slime_router.core.errors import Exhausted, NotAWorker, Refused, Unreachable
+from slime_router.core.tasks import Coalesced
 from slime_router.engines.base import Network
-from slime_router.errors import Exhausted, NotAWorker, Refused, Unreachable
 from slime_router.fleet.worker import Worker
-from slime_router.tasks import Coalesced
 
 logger = logging.getLogger(__name__)
 

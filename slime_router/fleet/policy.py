@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from slime_router.config import Policy
+from slime_router.core.config import Policy
 
 # A worker keeps the turns whose prefix it holds until it has this much more to do than the least loaded one.
 OVERLOAD_RATIO = 1.5

@@ -7,7 +7,7 @@ from bisect import bisect_left, insort
 
 from cachetools import FIFOCache
 
-from slime_router.generation import PROBE_PREFIX, RID_LENGTH, RID_PREFIX
+from slime_router.core.request import PROBE_PREFIX, RID_LENGTH, RID_PREFIX
 
 MAX_RETIRED = 8192
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.policy import Place
 from slime_router.fleet.worker import Worker

@@ -11,6 +11,7 @@ from itertools import count, islice
 
 from cachetools import LRUCache
 
+from slime_router.core.stats import Stats
 from slime_router.fleet import policy, routes
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.policy import Claim, Place, QueueOrder, Room, Snapshot, WorkerLoad
@@ -18,7 +19,6 @@ from slime_router.fleet.residency import Block, Residency, Resident, blocks_of
 from slime_router.fleet.routes import Affinity, Route
 from slime_router.fleet.turn_stats import TurnStats
 from slime_router.fleet.worker import Worker
-from slime_router.stats import Stats
 
 # Then a request has its turn without becoming a resident, well before an SDK gives up on it.
 LONGEST_WAIT_SECONDS = 240

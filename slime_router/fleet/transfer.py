@@ -9,12 +9,12 @@ from itertools import accumulate
 import msgspec
 from msgspec import Struct
 
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Json
+from slime_router.core.versions import DEFAULT
 from slime_router.engines.base import Control
-from slime_router.errors import RouterError
 from slime_router.fleet.control import fan_out, require_all
 from slime_router.fleet.worker import Worker
-from slime_router.sampling import Json
-from slime_router.versions import DEFAULT
 from slime_router.web.json_body import convert, decode_json, decode_reply
 
 INIT, FINISH = "/init_weight_transfer_engine", "/finish_weight_update"

@@ -12,9 +12,9 @@ from typing import Any, Literal, Protocol
 import msgspec
 from msgspec import Struct
 
+from slime_router.core.versions import DEFAULT
 from slime_router.engines.base import Engine, Load, ProxiedState, Role, RuntimeConfig
 from slime_router.fleet.rids import Rids
-from slime_router.versions import DEFAULT
 
 State = Literal["healthy", "paused", "stale", "down"]
 

@@ -8,7 +8,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from radix.spelling import spell_ids
-from slime_router.errors import PrefillFailed, PromptTooLong, RouterError, Unreachable, WorkerError
+from slime_router.core.errors import PrefillFailed, PromptTooLong, RouterError, Unreachable, WorkerError
+from slime_router.core.reply import Chunk, Finish, Relay
+from slime_router.core.request import GenerationRequest, WorkerRequest, new_rid
+from slime_router.core.versions import DEFAULT
 from slime_router.fleet.routes import Route
 from slime_router.fleet.scheduler import Lease
 from slime_router.fleet.worker import Worker
@@ -16,9 +19,6 @@ from slime_router.generate.gather import Gatherer
 from slime_router.generate.output import Output
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import GenerationRequest, WorkerRequest, new_rid
-from slime_router.reply import Chunk, Finish, Relay
-from slime_router.versions import DEFAULT
 
 # Reading a prompt token takes about this share of the time that sampling one does.
 PREFILL_COST = 0.02

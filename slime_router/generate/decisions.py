@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from slime_router.config import OnAbort
+from slime_router.core.config import OnAbort
 
 BACK_OFF_SECONDS = 0.05
 MAX_BACK_OFF_SECONDS = 1.0

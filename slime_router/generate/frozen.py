@@ -10,8 +10,11 @@ from msgspec import structs
 from radix.forest import Forest
 from radix.pending import PendingTurn
 from radix.spelling import spell_packed
-from slime_router.config import Config
-from slime_router.errors import RouterError
+from slime_router.core.config import Config
+from slime_router.core.errors import RouterError
+from slime_router.core.request import ChatPrompt, GenerationRequest, IdsPrompt, TextPrompt
+from slime_router.core.sampling import Json
+from slime_router.core.stats import FROZEN_COUNTERS
 from slime_router.fleet.events import FleetEvent
 from slime_router.fleet.policy import Place
 from slime_router.fleet.worker import Registration
@@ -20,15 +23,12 @@ from slime_router.generate.matching import EMPTY_PROMPT
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ModelFiles, ServedModel
 from slime_router.generate.workers_parser import parse_on_worker
-from slime_router.generation import ChatPrompt, GenerationRequest, IdsPrompt, TextPrompt
+from slime_router.models.conversation import Conversation
+from slime_router.models.ids import parse_many_ids
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.turns import Turns
-from slime_router.sampling import Json
-from slime_router.stats import FROZEN_COUNTERS
-from slime_router.text.conversation import Conversation
-from slime_router.text.ids import parse_many_ids
 
 MAX_MODELS = 64
 MAX_REMEMBERED_SESSIONS = 65_536

@@ -4,10 +4,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from slime_router.core.reply import Chunk, Column, Finish, RawReply, VersionSpan
+from slime_router.core.request import WorkerRequest
+from slime_router.core.versions import Versions
 from slime_router.generate.output import MaskedSpan, Output, Sent
-from slime_router.generation import WorkerRequest
-from slime_router.reply import Chunk, Column, Finish, RawReply, VersionSpan
-from slime_router.versions import Versions
 
 
 class Gatherer:

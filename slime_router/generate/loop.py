@@ -7,7 +7,9 @@ import time
 from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
-from slime_router.errors import Paused, RawLogprobs, RouterError, Unreachable, Unsupported, WorkerError
+from slime_router.core.errors import Paused, RawLogprobs, RouterError, Unreachable, Unsupported, WorkerError
+from slime_router.core.reply import Finish
+from slime_router.core.request import GenerationRequest
 from slime_router.fleet.routes import Route
 from slime_router.fleet.scheduler import Lease
 from slime_router.fleet.worker import Worker
@@ -17,8 +19,6 @@ from slime_router.generate.decisions import Cause, Next, Progress
 from slime_router.generate.output import Output
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import GenerationRequest
-from slime_router.reply import Finish
 from slime_router.rollouts.cache import Pins
 
 logger = logging.getLogger(__name__)

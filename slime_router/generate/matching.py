@@ -16,18 +16,18 @@ from radix.spelling import spell_packed
 from radix.trajectory import unexpanded_ids
 from radix.tree import CachedTurn, Tree
 from radix.turn import ID_BYTES, PromptText
-from slime_router.errors import RouterError, StaleKey
+from slime_router.core.errors import RouterError, StaleKey
+from slime_router.core.request import ONLY_RECORDED, ChatPrompt, GenerationRequest, IdsPrompt, TextPrompt
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import ONLY_RECORDED, ChatPrompt, GenerationRequest, IdsPrompt, TextPrompt
+from slime_router.models.conversation import Composed, Conversation
+from slime_router.models.ids import check_ids, parse_many_ids
+from slime_router.models.templated import read_back
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout, Setup, State, rollout_of
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.sessions import begin_again
 from slime_router.rollouts.turns import Turns
-from slime_router.text.conversation import Composed, Conversation
-from slime_router.text.ids import check_ids, parse_many_ids
-from slime_router.text.templated import read_back
 
 LONG_PROMPT = 2**16  # In bytes. A shorter one is not worth checking for size before it is tokenized.
 EMPTY_PROMPT = "the prompt is empty: its text has no tokens"

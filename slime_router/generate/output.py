@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from slime_router.generation import GenerationRequest
-from slime_router.reply import TOP_P, Column, Finish, Parsed, RawReply, Score, VersionSpan
-from slime_router.sampling import Json, LogprobsMode
-from slime_router.text.model import Model
-from slime_router.text.parser import ReplyParser
-from slime_router.text.reply_text import FoundStop, ReplyText
+from slime_router.core.reply import TOP_P, Column, Finish, Parsed, RawReply, Score, VersionSpan
+from slime_router.core.request import GenerationRequest
+from slime_router.core.sampling import Json, LogprobsMode
+from slime_router.models.model import Model
+from slime_router.models.parser import ReplyParser
+from slime_router.models.reply_text import FoundStop, ReplyText
 
 
 class Sent(NamedTuple):

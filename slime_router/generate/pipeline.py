@@ -5,21 +5,21 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from msgspec import structs
 
-from slime_router.config import Config
-from slime_router.errors import RouterError
+from slime_router.core import open_files
+from slime_router.core.config import Config
+from slime_router.core.errors import RouterError
+from slime_router.core.pacing import Pacer
+from slime_router.core.request import GenerationRequest
 from slime_router.generate.attempt import StreamTarget
 from slime_router.generate.frozen import Models
 from slime_router.generate.loop import Generation, InFlight, TurnHandler
 from slime_router.generate.policy import Policy
 from slime_router.generate.served_model import ServedModel
 from slime_router.generate.teaching import Teaching
-from slime_router.generation import GenerationRequest
-from slime_router.pacing import Pacer
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout, State
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.turns import Turns
-from slime_router.web import files
 
 
 class Pipeline:
@@ -48,7 +48,7 @@ class Pipeline:
 
     @property
     def max_in_flight(self) -> int:
-        return min(self.config.max_in_flight, files.most_generations())
+        return min(self.config.max_in_flight, open_files.most_generations())
 
     async def admit(
         self, requests: Sequence[GenerationRequest], n: int, client_for: Callable[[int], StreamTarget] | None

@@ -6,20 +6,20 @@ from contextlib import suppress
 from dataclasses import replace
 
 from radix.tree import CachedTurn
-from slime_router.errors import PromptTooLong, RouterError, WorkerError, is_overflow
+from slime_router.core.errors import PromptTooLong, RouterError, WorkerError, is_overflow
+from slime_router.core.request import GenerationRequest
+from slime_router.core.sqlite import StoreError
 from slime_router.generate.loop import Generation
 from slime_router.generate.matching import Matching, conversation_of
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.record import Recorder, images_of
 from slime_router.generate.served_model import ServedModel
 from slime_router.generate.workers_parser import parse_on_worker
-from slime_router.generation import GenerationRequest
+from slime_router.models.conversation import Conversation
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.rollouts import Rollouts
-from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.rollouts.turns import Turns
-from slime_router.text.conversation import Conversation
 
 logger = logging.getLogger(__name__)
 

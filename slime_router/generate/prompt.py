@@ -10,17 +10,17 @@ from radix.clock import seconds
 from radix.pending import PendingTurn
 from radix.tree import CachedTurn
 from radix.turn import Path, unpack_ids
+from slime_router.core.request import GenerationRequest
+from slime_router.core.sampling import Json
 from slime_router.fleet.policy import Place
 from slime_router.fleet.routes import Affinity, Route
 from slime_router.fleet.scheduler import Lease
 from slime_router.fleet.worker import Worker
 from slime_router.generate.output import Output
-from slime_router.generation import GenerationRequest
+from slime_router.models.conversation import Conversation
+from slime_router.models.ids import parse_ids
+from slime_router.models.model import Model
 from slime_router.rollouts.model import Rollout
-from slime_router.sampling import Json
-from slime_router.text.conversation import Conversation
-from slime_router.text.ids import parse_ids
-from slime_router.text.model import Model
 
 
 @dataclass(slots=True)

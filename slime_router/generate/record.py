@@ -13,20 +13,20 @@ from radix.pending import PendingTurn
 from radix.spelling import Alignment, spell_ids
 from radix.trajectory import flatten, unexpanded_ids
 from radix.turn import PackedColumn, Span, Turn, pack_ids, pack_logprobs, unpack_ids
+from slime_router.core.reply import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS
+from slime_router.core.request import GenerationRequest
+from slime_router.core.sampling import LogprobsMode
 from slime_router.generate.loop import Generation
 from slime_router.generate.matching import search_for
 from slime_router.generate.output import MaskedSpan, Output
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import GenerationRequest
-from slime_router.reply import TOP_LOGPROBS, TOP_P, TOP_P_LOGPROBS
+from slime_router.models.ids import parse_ids
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout, State
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.training import constraint_on
 from slime_router.rollouts.turns import Begun, Turns
-from slime_router.sampling import LogprobsMode
-from slime_router.text.ids import parse_ids
 
 logger = logging.getLogger(__name__)
 

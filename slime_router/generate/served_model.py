@@ -11,25 +11,25 @@ from cachetools import TTLCache
 
 from radix.encoder import PROBE
 from radix.turn import unpack_ids
-from slime_router.config import MB, Config
+from slime_router.core.config import MB, Config
+from slime_router.core.errors import OtherModel, RouterError, Unreachable
+from slime_router.core.pacing import Pacer
+from slime_router.core.stats import Stats
+from slime_router.core.versions import Versions
 from slime_router.engines.base import Network
-from slime_router.errors import OtherModel, RouterError, Unreachable
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.routes import NO_WORKERS
 from slime_router.fleet.scheduler import Scheduler
 from slime_router.fleet.worker import Worker
 from slime_router.generate.witnesses import Witnesses
-from slime_router.pacing import Pacer
+from slime_router.models.conversation import ChatModel
+from slime_router.models.identity import Identity, is_same_model, short_name
+from slime_router.models.model import Model, load_model
+from slime_router.models.parser import ReplyParsers, WorkersParsers
+from slime_router.models.template import ChatTemplate, read_template
+from slime_router.models.tokenizer import Tokenizer
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.training import POLICY
-from slime_router.stats import Stats
-from slime_router.text.conversation import ChatModel
-from slime_router.text.identity import Identity, is_same_model, short_name
-from slime_router.text.model import Model, load_model
-from slime_router.text.parser import ReplyParsers, WorkersParsers
-from slime_router.text.template import ChatTemplate, read_template
-from slime_router.text.tokenizer import Tokenizer
-from slime_router.versions import Versions
 
 logger = logging.getLogger(__name__)
 

@@ -14,17 +14,17 @@ import numpy as np
 from radix.spelling import spell_packed
 from radix.trajectory import flatten
 from radix.turn import Turn, pack_ids
-from slime_router.errors import BadParameter, RouterError
+from slime_router.core.errors import BadParameter, RouterError
+from slime_router.core.reply import MINUS_INFINITY, Score
+from slime_router.core.request import PROBE_PREFIX, GenerationRequest, IdsPrompt, new_rid
+from slime_router.core.sampling import Sampling
 from slime_router.generate.frozen import FrozenModel, Models
 from slime_router.generate.loop import Generation, InFlight
-from slime_router.generation import PROBE_PREFIX, GenerationRequest, IdsPrompt, new_rid
-from slime_router.reply import MINUS_INFINITY, Score
+from slime_router.models.model import Model
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import Rollout, State, TurnScores
 from slime_router.rollouts.records import ScoresRecord
 from slime_router.rollouts.rollouts import Rollouts
-from slime_router.sampling import Sampling
-from slime_router.text.model import Model
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 import logging
 import random
 
-from slime_router.errors import RouterError, Unreachable
+from slime_router.core.errors import RouterError, Unreachable
+from slime_router.core.reply import Parsed
 from slime_router.fleet.fleet import Fleet
 from slime_router.generate.output import Output
 from slime_router.generate.served_model import parses_replies
-from slime_router.reply import Parsed
-from slime_router.text.parser import MALFORMED, checked_call
+from slime_router.models.parser import MALFORMED, checked_call
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Callable, Iterable
 import httpx
 
 from slime_router.client import AsyncClient, Row
-from slime_router.errors import RouterError
-from slime_router.export.images import digests_of
-from slime_router.sampling import Json
-from slime_router.web.urls import base_url
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Json
+from slime_router.core.urls import base_url
+from slime_router.training.images import digests_of
 
 logger = logging.getLogger(__name__)
 

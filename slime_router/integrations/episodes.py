@@ -14,13 +14,13 @@ from typing import Any, ClassVar, NamedTuple
 import httpx
 
 from slime_router.client import Row
-from slime_router.errors import RouterError
-from slime_router.export.images import train_inputs
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Json
 from slime_router.integrations import samples, settings
 from slime_router.integrations.connection import NO_ROW, connection, failure
 from slime_router.integrations.samples import REPORTED, SESSION, TAKES_LOWEST, Branches, Peers
 from slime_router.integrations.settings import setting
-from slime_router.sampling import Json
+from slime_router.training.images import train_inputs
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from slime_router.client import Row
-from slime_router.export.shapes import Shaper
 from slime_router.integrations import settings
+from slime_router.training.shapes import Shaper
 
 SESSION = "slime_router_session"  # In a sample's metadata, as are the next two.
 REPORTED = "slime_router_reported"

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any, cast
 
-from slime_router.sampling import Json, Sampling
-from slime_router.session_settings import SessionSetup
-from slime_router.web.urls import url_of
+from slime_router.core.sampling import Json, Sampling
+from slime_router.core.session_settings import SessionSetup
+from slime_router.core.urls import url_of
 
 logger = logging.getLogger(__name__)
 

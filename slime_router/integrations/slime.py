@@ -8,13 +8,13 @@ from itertools import chain
 from typing import Any
 
 from slime_router.client import Client
-from slime_router.errors import RouterError
+from slime_router.core.advantages import advantages
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Json
 from slime_router.integrations.connection import OWNER_KEY
 from slime_router.integrations.episodes import TrainerCall, play
 from slime_router.integrations.samples import REPORTED, SESSION, has_failed, reward_fields, with_lowest_rewards
 from slime_router.integrations.settings import SCALED, group_name, router_url, setting, takes_baselines, trainer_of
-from slime_router.rollouts.groups.advantages import advantages
-from slime_router.sampling import Json
 
 __all__ = ["generate", "group_baseline", "report", "report_evaluation"]
 

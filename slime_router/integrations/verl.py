@@ -14,14 +14,14 @@ from weakref import WeakValueDictionary
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
 from slime_router.client import Row
-from slime_router.errors import RouterError
-from slime_router.export.images import opened
-from slime_router.export.shapes import Shaper
+from slime_router.core.errors import RouterError
+from slime_router.core.layers import experts_top_k
+from slime_router.core.sampling import Json
+from slime_router.core.session_settings import SessionSetup
 from slime_router.integrations.connection import NO_ROW, connection, failure
-from slime_router.sampling import Json
-from slime_router.session_settings import SessionSetup
-from slime_router.text.layers import experts_top_k
-from slime_router.text.model import model_folder
+from slime_router.models.model import model_folder
+from slime_router.training.images import opened
+from slime_router.training.shapes import Shaper
 
 __all__ = ["AgentLoop"]
 

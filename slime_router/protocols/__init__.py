@@ -1,14 +1,14 @@
 """What clients speak. Each protocol is one module, with a subclass of `Protocol` that is listed here."""
 
-from slime_router.errors import RouterError
-from slime_router.protocols.anthropic import CountTokens, Messages
+from slime_router.core.errors import RouterError
+from slime_router.protocols.anthropic.messages import CountTokens, Messages
 from slime_router.protocols.base import Protocol
-from slime_router.protocols.openai import OpenAIProtocol
-from slime_router.protocols.openai_chat import ChatCompletions
-from slime_router.protocols.openai_completions import Completions
-from slime_router.protocols.responses import Responses
-from slime_router.protocols.sglang import Generate
-from slime_router.protocols.vllm_tokens import VllmGenerate
+from slime_router.protocols.openai.base import OpenAIProtocol
+from slime_router.protocols.openai.chat import ChatCompletions
+from slime_router.protocols.openai.completions import Completions
+from slime_router.protocols.openai.responses import Responses
+from slime_router.protocols.openai.vllm_tokens import VllmGenerate
+from slime_router.protocols.sglang.generate import Generate
 
 PROTOCOLS: tuple[type[Protocol], ...] = (
     Generate,

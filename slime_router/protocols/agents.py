@@ -1,7 +1,7 @@
 """What an agent may ask of a worker. It may be running code that the model wrote, so it gets generation and no more."""
 
-from slime_router.errors import RouterError
-from slime_router.generation import MEDIA, SALTS, GenerationRequest
+from slime_router.core.errors import RouterError
+from slime_router.core.request import MEDIA, SALTS, GenerationRequest
 
 # SGLang has fields that run code, and fields that name another host to connect to. So those that are safe are listed.
 SAFE_FIELDS = (*SALTS, *MEDIA, "modalities", "logprob_start_len", "token_ids_logprob", "routed_experts_start_len",

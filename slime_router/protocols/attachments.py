@@ -5,7 +5,7 @@ import mimetypes
 from contextlib import suppress
 from typing import NamedTuple
 
-from slime_router.text.messages import NO_ATTACHMENT
+from slime_router.models.messages import NO_ATTACHMENT
 
 TEXT_TYPES = ("text/", "application/json", "application/xml", "application/x-yaml", "application/yaml")
 

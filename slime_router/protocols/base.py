@@ -7,14 +7,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
-from slime_router.config import Config
-from slime_router.errors import RouterError
+from slime_router.core.config import Config
+from slime_router.core.errors import RouterError
+from slime_router.core.request import GenerationRequest, IdsPrompt, TextPrompt
+from slime_router.core.sampling import Json, Sampling, SamplingSchema
 from slime_router.generate.output import Output
 from slime_router.generate.pipeline import Pipeline
-from slime_router.generation import GenerationRequest, IdsPrompt, TextPrompt
+from slime_router.protocols.shard_choice import ShardChooser
 from slime_router.protocols.unknown_fields import UnknownFields
-from slime_router.sampling import Json, Sampling, SamplingSchema
-from slime_router.shards.homes import ShardChooser
 from slime_router.web.exchange import DONE, JSON, Exchange, ServerEvent
 from slime_router.web.json_body import convert
 

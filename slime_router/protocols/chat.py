@@ -11,18 +11,18 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from slime_router.config import OnAbort
-from slime_router.errors import BadParameter
+from slime_router.core.config import OnAbort
+from slime_router.core.errors import BadParameter
+from slime_router.core.request import IMAGE, ONLY_RECORDED, ChatPrompt, Message, Tool
+from slime_router.core.sampling import Json, Sampling
 from slime_router.generate.output import Output
-from slime_router.generation import IMAGE, ONLY_RECORDED, ChatPrompt, Message, Tool
+from slime_router.models.live import LiveReply
+from slime_router.models.messages import NO_ATTACHMENT
+from slime_router.models.parser import MAX_ARGUMENT_NESTING, Texts
+from slime_router.models.template import RESERVED_KWARGS
 from slime_router.protocols.attachments import ImagePart
 from slime_router.protocols.base import with_numbers
 from slime_router.protocols.tidying import tidy
-from slime_router.sampling import Json, Sampling
-from slime_router.text.live import LiveReply
-from slime_router.text.messages import NO_ATTACHMENT
-from slime_router.text.parser import MAX_ARGUMENT_NESTING, Texts
-from slime_router.text.template import RESERVED_KWARGS
 from slime_router.web.exchange import Exchange
 from slime_router.web.json_body import convert, is_nested_beyond
 

@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
 from slime_router.generate.attempt import StreamTarget
 from slime_router.generate.loop import Generation
 from slime_router.generate.output import Output

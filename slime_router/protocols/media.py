@@ -18,11 +18,11 @@ import msgspec
 from msgspec import Raw, structs
 from yarl import URL
 
-from slime_router.config import MB, Config
-from slime_router.errors import RouterError, Unreachable
+from slime_router.core.config import MB, Config
+from slime_router.core.errors import RouterError, Unreachable
+from slime_router.core.request import MEDIA, ChatPrompt, GenerationRequest, new_rid
+from slime_router.core.sampling import Json
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import MEDIA, ChatPrompt, GenerationRequest, new_rid
-from slime_router.sampling import Json
 from slime_router.web.client import NETWORK_ERRORS, HttpClient
 from slime_router.web.json_body import decode_json
 

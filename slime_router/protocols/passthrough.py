@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-from slime_router.errors import PrefillFailed, Refused, RouterError, Unreachable
+from slime_router.core.errors import PrefillFailed, Refused, RouterError, Unreachable
+from slime_router.core.request import IdsPrompt, TextPrompt
 from slime_router.fleet.routes import Affinity
 from slime_router.fleet.worker import Worker
 from slime_router.generate.matching import EMPTY_PROMPT
 from slime_router.generate.pipeline import Pipeline
 from slime_router.generate.served_model import ServedModel
-from slime_router.generation import IdsPrompt, TextPrompt
+from slime_router.models.ids import parse_many_ids
 from slime_router.protocols.agents import only_for_admin
 from slime_router.protocols.base import PassThrough
-from slime_router.text.ids import parse_many_ids
 from slime_router.web.exchange import Exchange
 
 MAX_TRIES = 3

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from slime_router.errors import RouterError
-from slime_router.sampling import Json
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Json
 
 Parse = Callable[[bytes], Any]
 

@@ -8,8 +8,8 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from slime_router.errors import BadParameter
-from slime_router.stats import Stats
+from slime_router.core.errors import BadParameter
+from slime_router.core.stats import Stats
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
 
 NOW = "now"  # In place of a cursor: at the present,
 START = "start"  # or at the oldest that the store has.

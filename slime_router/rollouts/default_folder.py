@@ -11,7 +11,8 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from radix.clock import Clock
-from slime_router.config import Config, state_folder
+from slime_router.core.config import Config, state_folder
+from slime_router.core.sqlite import StoreError
 from slime_router.rollouts.groups.grouper import LEAST_GONE, forget_gone
 from slime_router.rollouts.groups.readers import passed_by_all, stored_readers
 from slime_router.rollouts.groups.table import FeedTables
@@ -20,7 +21,6 @@ from slime_router.rollouts.store.database import Database, shard_in, store_path
 from slime_router.rollouts.store.encoding import RetentionClass
 from slime_router.rollouts.store.folder import MARKER, FolderInUse, is_marked, lock, writing
 from slime_router.rollouts.store.log import Entry
-from slime_router.rollouts.store.sqlite import StoreError
 
 logger = logging.getLogger(__name__)
 

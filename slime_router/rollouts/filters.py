@@ -8,11 +8,11 @@ from msgspec import Struct
 from radix.clock import seconds
 from radix.trajectory import spans_of
 from radix.turn import Path
-from slime_router.client.types import Status
+from slime_router.core.rows import Status
+from slime_router.core.versions import Age
 from slime_router.rollouts.model import Reward, Rollout, Setup
 from slime_router.rollouts.training import side_calls
 from slime_router.rollouts.trajectories import flags_of
-from slime_router.versions import Age
 
 Layout = Literal["flat", "tree"]
 METADATA = "metadata."

@@ -7,13 +7,13 @@ import numpy as np
 
 from radix.fingerprints import BloomFilter, fingerprints, prefix_hashes, tag_fingerprint
 from radix.index import Index, Match, Search, not_continued
-from slime_router.pacing import Pacer
+from slime_router.core.pacing import Pacer
+from slime_router.core.tasks import Background
 from slime_router.rollouts.cache import Cache, Pins
 from slime_router.rollouts.loader import Loader
 from slime_router.rollouts.model import Rollout, rollout_of
 from slime_router.rollouts.store.database import Database
 from slime_router.rollouts.store.writer import Store
-from slime_router.tasks import Background
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
 
 # The session's id in hexadecimal, and a secret.
 KEY = re.compile(rb"sk-slime-((?:[0-9a-f]{2})+)-([0-9a-f]{32})")

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from radix.clock import Clock
 from radix.forest import NewTurn
-from slime_router.pacing import Pacer
+from slime_router.core.pacing import Pacer
 from slime_router.rollouts.cache import Cache, Pins
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.store.database import Database, StoredRollout

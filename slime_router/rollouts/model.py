@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from radix.tree import Tree
 from radix.turn import Path, Turn
-from slime_router.client.types import Outcome
+from slime_router.core.rows import Outcome
 
 GroupId = str | int | None
 # Why its latest request got no reply: the prompt was too long, or a worker or the router let it down.

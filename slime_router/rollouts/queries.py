@@ -7,7 +7,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from radix.spelling import Vocabulary
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
+from slime_router.core.versions import Age, Versions, Weights
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.store.database import Database
@@ -15,7 +16,6 @@ from slime_router.rollouts.store.log import Entry
 from slime_router.rollouts.store.reader import StoreReader
 from slime_router.shards.operations import Sharded, on_every, on_owner, on_owner_or_every
 from slime_router.shards.peers import Shards
-from slime_router.versions import Age, Versions, Weights
 
 # A batch of rollouts ends once it has this much, so that the rows made of it take a few megabytes.
 BATCH_BYTES = 2**22 // 5

@@ -9,14 +9,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from radix.clock import stamp_at
-from slime_router.config import MB
-from slime_router.errors import RouterError
+from slime_router.core.config import MB
+from slime_router.core.errors import RouterError
+from slime_router.core.sqlite import StoreError
+from slime_router.core.stats import Stats
+from slime_router.core.tasks import Background, Coalesced
 from slime_router.rollouts.store.database import Database, Listed
 from slime_router.rollouts.store.encoding import RetentionClass
-from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.rollouts.store.writer import Store
-from slime_router.stats import Stats
-from slime_router.tasks import Background, Coalesced
 
 if TYPE_CHECKING:
     from slime_router.rollouts.groups.delivery import Delivery

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from slime_router.client.types import Outcome
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
+from slime_router.core.rows import Outcome
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.keys import Authority
 from slime_router.rollouts.loader import Name

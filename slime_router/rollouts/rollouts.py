@@ -11,8 +11,10 @@ from weakref import WeakValueDictionary
 from radix.clock import Clock
 from radix.forest import NewTurn
 from radix.spelling import Vocabulary
-from slime_router.config import MB, Config
-from slime_router.pacing import Pacer
+from slime_router.core.config import MB, Config
+from slime_router.core.pacing import Pacer
+from slime_router.core.sqlite import StoreError
+from slime_router.core.stats import Stats
 from slime_router.rollouts import default_folder
 from slime_router.rollouts.cache import Cache
 from slime_router.rollouts.deadlines import Deadlines
@@ -26,10 +28,8 @@ from slime_router.rollouts.store.database import Database, Listed
 from slime_router.rollouts.store.encoding import Columns, EncodedRecord, RetentionClass, SavedModel, encode_record
 from slime_router.rollouts.store.log import Entry
 from slime_router.rollouts.store.reader import StoreReader
-from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.rollouts.store.writer import Change, Store
 from slime_router.rollouts.training import side_calls
-from slime_router.stats import Stats
 
 logger = logging.getLogger(__name__)
 

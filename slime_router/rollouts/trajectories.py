@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from radix.clock import seconds
 from radix.trajectory import spans_of
 from radix.turn import Path, Span, Turn
-from slime_router.client.types import Status
+from slime_router.core.rows import Status
 from slime_router.rollouts.model import Rollout
 
 TRAINABLE: tuple[Status, ...] = ("completed", "truncated")

@@ -12,12 +12,12 @@ from radix.pending import PendingTurn
 from radix.trajectory import as_root
 from radix.tree import CachedTurn
 from radix.turn import PromptText, Turn
+from slime_router.core.sqlite import DiskFull, StoreError
 from slime_router.rollouts.cache import Pins
 from slime_router.rollouts.model import LastError, Rollout, State, rollout_of
 from slime_router.rollouts.records import ErrorRecord, FlagRecord, TurnRecord
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.responses import ResponseRecord
-from slime_router.rollouts.store.sqlite import DiskFull, StoreError
 
 Begun = tuple[Rollout, PendingTurn]
 

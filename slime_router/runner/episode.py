@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from slime_router.core.session_settings import LARGEST_REWARD
 from slime_router.runner.tasks import Task
-from slime_router.session_settings import LARGEST_REWARD
 
 PASSING_REWARD = 1.0
 TIMEOUT = "timeout"

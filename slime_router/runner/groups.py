@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Json, Sampling
 from slime_router.runner.episode import Endpoint, Episode, Grade, Result
 from slime_router.runner.journal import GroupToPlay, Journal, Opening
-from slime_router.runner.link import RetryingClient
+from slime_router.runner.limiter import Limiter
 from slime_router.runner.player import Player
+from slime_router.runner.retrying_client import RetryingClient
 from slime_router.runner.tally import Tally
-from slime_router.runner.turnstile import Limiter
-from slime_router.sampling import Json, Sampling
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct, field
 
-from slime_router.errors import RouterError
-from slime_router.rollouts.groups.advantages import are_all_equal
-from slime_router.rollouts.store.sqlite import SqliteFile, StoreBusy
+from slime_router.core.advantages import are_all_equal
+from slime_router.core.errors import RouterError
+from slime_router.core.sqlite import SqliteFile, StoreBusy
 from slime_router.runner.choosing import TaskHistory
 from slime_router.runner.episode import Result
 from slime_router.runner.tasks import Task

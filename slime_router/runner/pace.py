@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from slime_router.demand import Demand
+from slime_router.core.demand import Demand
 
 LEAST_AT_ONCE = 16
 # A short queue keeps the workers from idling between requests.

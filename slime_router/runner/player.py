@@ -23,7 +23,7 @@ from slime_router.runner.episode import (
     Result,
     grade_in,
 )
-from slime_router.runner.link import RetryingClient
+from slime_router.runner.retrying_client import RetryingClient
 
 MAX_KEPT = 200  # Folders of failed episodes.
 CLOCK_SECONDS = 0.25

@@ -14,21 +14,21 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-from slime_router.config import state_folder
-from slime_router.demand import RouterStatus
-from slime_router.errors import RouterError
+from slime_router.core.config import state_folder
+from slime_router.core.demand import RouterStatus
+from slime_router.core.errors import RouterError
+from slime_router.core.open_files import raise_file_limit
+from slime_router.core.sampling import Json, Sampling
+from slime_router.core.session_settings import SessionSettings
 from slime_router.runner.episode import Agent, Grader
 from slime_router.runner.groups import GroupPlay, InJournal, RunContext
 from slime_router.runner.journal import GroupToPlay, Journal, Run
-from slime_router.runner.link import RetryingClient
+from slime_router.runner.limiter import Limiter
 from slime_router.runner.player import Player
 from slime_router.runner.report import Report, report_of
+from slime_router.runner.retrying_client import RetryingClient
 from slime_router.runner.tally import Tally
 from slime_router.runner.tasks import Fields, Source, read_tasks
-from slime_router.runner.turnstile import Limiter
-from slime_router.sampling import Json, Sampling
-from slime_router.session_settings import SessionSettings
-from slime_router.web.files import raise_file_limit
 
 logger = logging.getLogger(__name__)
 

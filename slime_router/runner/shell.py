@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
 from slime_router.runner import reaper
 from slime_router.runner.episode import Crashed
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import ijson
 import msgspec
 
-from slime_router.errors import RouterError
-from slime_router.extras import require
+from slime_router.core.errors import RouterError
+from slime_router.core.extras import require
 
 Task = dict[str, Any]
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]

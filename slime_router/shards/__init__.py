@@ -1,1 +1,1 @@
-"""Several routers that act as one: who owns what, forwarding, merging and starting."""
+"""How the routers of one cluster reach each other. `cluster` starts them."""

@@ -17,7 +17,7 @@ from functools import cached_property
 from types import GenericAlias
 from typing import Any, Concatenate, ParamSpec, TypeVar, get_type_hints
 
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
 from slime_router.shards.peers import PEER_SECONDS, ShardDown, Shards
 from slime_router.web.json_body import decode_json
 

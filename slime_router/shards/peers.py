@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from slime_router.errors import RouterError, Unreachable, message_in
-from slime_router.shards.owners import shard_of
+from slime_router.core.errors import RouterError, Unreachable, message_in
+from slime_router.core.sharding import shard_of
 from slime_router.web.client import HttpClient, json_headers
 from slime_router.web.exchange import SENT_PATH, Exchange
 from slime_router.web.relay import forwarded_headers, relay

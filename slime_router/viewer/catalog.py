@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
-from slime_router.rollouts.store.sqlite import AMONG, SqliteFile, StoreError, listed
-from slime_router.sampling import Json
+from slime_router.core.sampling import Json
+from slime_router.core.sqlite import AMONG, SqliteFile, StoreError, listed
 from slime_router.viewer.health import GroupSums, Sums, VersionSums, group_sums, version_sums
 from slime_router.viewer.search import Position, SearchForm, has_pair
 from slime_router.viewer.summary import SEPARATOR, Summary

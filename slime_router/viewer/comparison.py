@@ -5,13 +5,13 @@ from typing import NamedTuple
 from radix.spelling import Vocabulary
 from radix.trie import common_length
 from radix.turn import ID_BYTES
-from slime_router.export.pages import Planned
-from slime_router.export.rows import PlannedRow, RowMaker
-from slime_router.export.taking import with_advantages, with_lowest_reward
+from slime_router.core.sampling import Json
 from slime_router.rollouts.groups.readers import AdvantageOptions
 from slime_router.rollouts.model import Rollout
+from slime_router.rollouts.pages.planner import Planned
+from slime_router.rollouts.pages.rows import PlannedRow, RowMaker
+from slime_router.rollouts.pages.taking import with_advantages, with_lowest_reward
 from slime_router.rollouts.trajectories import TRAINABLE, flags_of
-from slime_router.sampling import Json
 from slime_router.viewer.detail import text_between
 from slime_router.viewer.forks import tokens_through
 from slime_router.viewer.summary import all_rows, mean_or_none, trained_rewards, why_not_exported

@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike
 from radix.spelling import Vocabulary
 from radix.trajectory import Tokens, flatten
 from radix.turn import ID_BYTES, Turn, unpack_ids
-from slime_router.errors import RouterError
-from slime_router.export.rows import PlannedRow
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Json
 from slime_router.rollouts.model import Rollout
+from slime_router.rollouts.pages.rows import PlannedRow
 from slime_router.rollouts.training import masked_turns
 from slime_router.rollouts.trajectories import TRAINABLE, describe_turn, trajectory_id
-from slime_router.sampling import Json
 from slime_router.viewer.dialogue import conversation
 from slime_router.viewer.forks import Fork, fork_at, may_be_forks, prompt_of, tokens_through
 from slime_router.viewer.summary import all_rows, version_label, why_not_exported

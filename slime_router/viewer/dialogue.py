@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from radix.spelling import Vocabulary
 from radix.turn import Turn, unpack_ids
+from slime_router.core.sampling import Json
+from slime_router.models.outline import Excerpt, Outline, Said, read_outline
+from slime_router.models.recognition import read_note
 from slime_router.rollouts.model import Rollout
-from slime_router.sampling import Json
-from slime_router.text.outline import Excerpt, Outline, Said, read_outline
-from slime_router.text.recognition import read_note
 
 
 class Located(NamedTuple):

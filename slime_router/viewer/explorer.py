@@ -15,18 +15,18 @@ from msgspec import Struct
 from radix.clock import seconds, stamp_at
 from radix.spelling import Vocabulary
 from radix.turn import unpack_ids
-from slime_router.errors import RouterError
-from slime_router.export.folder import COMMIT_SECONDS
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Json
+from slime_router.core.sqlite import StoreError
+from slime_router.core.tasks import Background, Coalesced
+from slime_router.core.versions import Versions
+from slime_router.rollouts.folder import COMMIT_SECONDS
 from slime_router.rollouts.groups.feed import FeedQueries
 from slime_router.rollouts.groups.views import GroupQuery
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.queries import BATCH_BYTES, NEVER, Batch, Queries, read_batch
 from slime_router.rollouts.store.database import Database
-from slime_router.rollouts.store.sqlite import StoreError
-from slime_router.sampling import Json
 from slime_router.shards.operations import Sharded, on_live
-from slime_router.tasks import Background, Coalesced
-from slime_router.versions import Versions
 from slime_router.viewer.catalog import Catalog
 from slime_router.viewer.health import Sums
 from slime_router.viewer.search import Position, SearchForm

@@ -7,10 +7,10 @@ from pathlib import Path
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
 
-from slime_router.errors import RouterError
-from slime_router.export.folder import Folder
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Json
 from slime_router.fleet.events import FleetEvent
-from slime_router.sampling import Json
+from slime_router.rollouts.folder import Folder
 from slime_router.viewer.explorer import Explorer
 from slime_router.viewer.routes import ViewerRoutes
 from slime_router.web.exchange import json_response

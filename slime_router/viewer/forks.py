@@ -11,9 +11,9 @@ from radix.spelling import Vocabulary
 from radix.trajectory import flatten
 from radix.trie import common_length
 from radix.turn import ID_BYTES, Turn, unpack_ids
+from slime_router.models.formats import END_THINK
+from slime_router.models.outline import Said
 from slime_router.rollouts.model import Rollout
-from slime_router.text.formats import END_THINK
-from slime_router.text.outline import Said
 from slime_router.viewer.dialogue import outline_of, whole_chat
 
 MOST_TIES = 4

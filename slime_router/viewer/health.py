@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, get_args
 
-from slime_router.client.types import Outcome
-from slime_router.rollouts.groups.advantages import are_all_equal
+from slime_router.core.advantages import are_all_equal
+from slime_router.core.rows import Outcome
+from slime_router.core.sampling import Json
+from slime_router.core.sqlite import SqliteFile
 from slime_router.rollouts.groups.views import GroupOverview
-from slime_router.rollouts.store.sqlite import SqliteFile
-from slime_router.sampling import Json
 from slime_router.viewer.summary import UNTRAINED
 
 OUTCOMES = get_args(Outcome)

@@ -11,13 +11,13 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
 from radix.clock import seconds
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Json
+from slime_router.core.session_settings import MAX_GROUP_SIZE
 from slime_router.fleet.events import FleetEvent
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.groups.views import GroupOverview, GroupQuery, NamedGroup
 from slime_router.rollouts.model import Rollout
-from slime_router.sampling import Json
-from slime_router.session_settings import MAX_GROUP_SIZE
 from slime_router.shards.operations import Sharded
 from slime_router.viewer import health
 from slime_router.viewer.comparison import MOST_SHOWN, describe_group

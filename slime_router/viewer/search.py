@@ -6,10 +6,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from slime_router.client.types import Outcome
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
+from slime_router.core.rows import Outcome
+from slime_router.core.sampling import Json
 from slime_router.rollouts.filters import METADATA, Filter, metadata_has
-from slime_router.sampling import Json
 from slime_router.viewer.summary import SEPARATOR
 
 Sort = Literal["time", "reward", "length", "sampled", "turns", "version"]

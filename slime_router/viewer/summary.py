@@ -12,12 +12,12 @@ import numpy as np
 from radix.clock import seconds
 from radix.spelling import Vocabulary
 from radix.turn import Span, Turn
-from slime_router.export.rows import PlannedRow, RowMaker
+from slime_router.core.versions import DEFAULT, MAX_KNOWN, Versions, number_of
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.model import Rollout
+from slime_router.rollouts.pages.rows import PlannedRow, RowMaker
 from slime_router.rollouts.training import masked_turns
 from slime_router.rollouts.trajectories import TRAINABLE, flags_of, replies_digest
-from slime_router.versions import DEFAULT, MAX_KNOWN, Versions, number_of
 from slime_router.viewer.forks import fork_at, may_be_forks
 
 PREVIEW_TOKENS = 16

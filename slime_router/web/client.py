@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import aiohttp
 import msgspec
 
-from slime_router.errors import Refused, Unreachable
-from slime_router.keys import key_header
+from slime_router.core.errors import Refused, Unreachable
+from slime_router.core.keys import key_header
+from slime_router.core.open_files import despite_shortage
 from slime_router.web.connection import CONNECT_SECONDS, KEEPALIVE_SECONDS, ConnectionPool
-from slime_router.web.files import despite_shortage
 from slime_router.web.reading import read_body, refuse_redirect
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # OSError covers TimeoutError.

@@ -18,8 +18,8 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from slime_router.errors import WorkerError
-from slime_router.web.files import despite_shortage
+from slime_router.core.errors import WorkerError
+from slime_router.core.open_files import despite_shortage
 from slime_router.web.reading import MAX_REPLY_BYTES, read_body, refuse_redirect
 
 # Workers close a connection after 5 idle seconds; we let go of it first.

@@ -9,9 +9,9 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from slime_router.config import MB, ON_ABORT, Config, OnAbort
-from slime_router.errors import RouterError
-from slime_router.generation import Caller
+from slime_router.core.config import MB, ON_ABORT, Config, OnAbort
+from slime_router.core.errors import RouterError
+from slime_router.core.request import Caller
 from slime_router.web.json_body import check_nesting, convert, decode_json, decode_pythons_json
 from slime_router.web.json_size import VALUES_PER_STRUCTURE, check_structure, check_values
 

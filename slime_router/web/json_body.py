@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast, overload
 
 import msgspec
 
-from slime_router.errors import RouterError, Unreachable
+from slime_router.core.errors import RouterError, Unreachable
 
 T = TypeVar("T")
 

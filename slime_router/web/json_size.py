@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
 
 # A list, an object or a string costs about this many times as much as a number.
 VALUES_PER_STRUCTURE = 8

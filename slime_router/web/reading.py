@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from slime_router.errors import Unreachable
+from slime_router.core.errors import Unreachable
 
 MAX_REPLY_BYTES = 2**31
 

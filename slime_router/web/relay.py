@@ -5,9 +5,9 @@ from functools import partial
 
 from yarl import URL
 
+from slime_router.core.open_files import despite_shortage
 from slime_router.web.client import NETWORK_ERRORS, HttpClient, as_unreachable
 from slime_router.web.exchange import Exchange
-from slime_router.web.files import despite_shortage
 
 HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"te", b"trailer",
               b"transfer-encoding", b"upgrade", b"content-length"}  # fmt: skip

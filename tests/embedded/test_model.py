@@ -7,10 +7,10 @@ import re
 import pytest
 import torch
 
-from slime_router import RouterError, launch
-from slime_router.cli import app
-from slime_router.config import SMALL_MODEL
-from slime_router.text.weights import load_weights, score
+from slime_router import RouterError
+from slime_router.cli import app, launch
+from slime_router.core.config import SMALL_MODEL
+from slime_router.models.weights import load_weights, score
 from tests.harness.rig import finish, pairs
 
 pytestmark = pytest.mark.slow

@@ -6,9 +6,9 @@ from itertools import count
 
 import pytest
 
-from slime_router.config import SMALL_MODEL
-from slime_router.export.scorers import ModelScorer
-from slime_router.export.verify import verify
+from slime_router.core.config import SMALL_MODEL
+from slime_router.training.scorers import ModelScorer
+from slime_router.training.verify import verify
 from tests.harness import models, real
 from tests.harness.fakes import fake
 from tests.harness.oracle import trained

@@ -8,9 +8,9 @@ import pytest
 from starlette.responses import JSONResponse, Response
 
 from slime_router import SlimeRouter
-from slime_router.config import Config
-from slime_router.shards.arrange import prepare_folder
-from slime_router.shards.owners import shard_of
+from slime_router.core.config import Config
+from slime_router.core.sharding import shard_of
+from slime_router.rollouts.arrange import prepare_folder
 from tests.harness import models
 from tests.harness.fakes import fake
 from tests.harness.fakes.trtllm import signature

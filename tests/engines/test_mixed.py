@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from slime_router import RouterError, SlimeRouter
-from slime_router.config import Config
-from slime_router.export.verify import verify
+from slime_router.core.config import Config
+from slime_router.training.verify import verify
 from tests.harness.fakes import FAKES, fake
 from tests.harness.serving import until
 from tests.harness.worker import HOLD
@@ -59,7 +59,7 @@ async def test_an_engine_can_be_named(rig):
 
 
 def test_a_grpc_worker_names_the_extra_that_it_needs(monkeypatch):
-    monkeypatch.setattr("slime_router.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("slime_router.core.extras.find_spec", lambda name: None)
     with pytest.raises(RouterError, match=r"\[grpc\]"):
         SlimeRouter(Config(worker_urls=("grpc://127.0.0.1:1",)))
 

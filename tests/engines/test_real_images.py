@@ -7,7 +7,7 @@ import os
 import pytest
 from PIL import Image
 
-from slime_router import launch
+from slime_router.cli import launch
 from tests.harness.real import SGLANG
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(1200)]

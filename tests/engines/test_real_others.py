@@ -11,9 +11,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from slime_router.cli import app
-from slime_router.config import SMALL_MODEL
-from slime_router.export.scorers import ModelScorer
-from slime_router.export.verify import verify
+from slime_router.core.config import SMALL_MODEL
+from slime_router.training.scorers import ModelScorer
+from slime_router.training.verify import verify
 from tests.engines.test_contract import LONG, PROMPT, scorer, spans, under_way
 from tests.harness import ROOT, policy, real, trainers
 from tests.harness.oracle import trained
@@ -144,7 +144,7 @@ async def test_vllms_new_weights_read_no_old_kv(rig, pair, tmp_path):
 async def test_a_real_adapter_is_sampled_by_its_bare_name_and_passes_verify(rig, pair, tmp_path):
     from peft import LoraConfig, get_peft_model
 
-    from slime_router.text.weights import load_weights
+    from slime_router.models.weights import load_weights
 
     settings = LoraConfig(r=8, lora_alpha=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     get_peft_model(load_weights(SMALL_MODEL, "cpu"), settings).save_pretrained(folder := tmp_path / "step-7")

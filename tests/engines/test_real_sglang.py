@@ -13,13 +13,13 @@ import psutil
 import pytest
 
 from radix.turn import unpack_ids
-from slime_router import engines, launch
-from slime_router.cli import app
-from slime_router.config import Config
+from slime_router import engines
+from slime_router.cli import app, launch
+from slime_router.core.config import Config
+from slime_router.core.pacing import Pacer
 from slime_router.engines.base import Network
-from slime_router.export.verify import verify
-from slime_router.pacing import Pacer
-from slime_router.text.parser import checked_call
+from slime_router.models.parser import checked_call
+from slime_router.training.verify import verify
 from tests.engines.test_contract import scorer, under_way
 from tests.harness import ROOT, models, policy
 from tests.harness.agents import TOOLS

@@ -6,8 +6,8 @@ from itertools import count
 import pytest
 
 from slime_router import Runner
+from slime_router.core.sharding import shard_of
 from slime_router.fleet import policy, scheduler
-from slime_router.shards.owners import shard_of
 from tests.harness.rig import finish
 from tests.harness.serving import until
 from tests.harness.worker import ABORT, HOLD

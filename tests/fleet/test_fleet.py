@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, RedirectResponse
 
 from slime_router import RadixTreeMiddleware, RouterError, SlimeRouter
-from slime_router.web.urls import base_url
+from slime_router.core.urls import base_url
 from tests.harness import models
 from tests.harness.serving import Served, until
 from tests.harness.worker import HOLD

@@ -1,5 +1,6 @@
 import pytest
 
+from slime_router.core.sampling import Sampling
 from slime_router.generate.decisions import (
     AbortCount,
     Cause,
@@ -11,7 +12,6 @@ from slime_router.generate.decisions import (
     cause_among,
     explains_abort,
 )
-from slime_router.sampling import Sampling
 
 _, FINISH, RETURN, RESUME, RESTART, GIVE_UP, ASK_WORKER = Next
 

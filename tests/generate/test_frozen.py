@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from starlette.responses import JSONResponse
 
-from slime_router.text.identity import Identity, is_same_model
+from slime_router.models.identity import Identity, is_same_model
 from tests.harness import models
 from tests.harness.fakes import FAKES, fake
 from tests.harness.oracle import trained

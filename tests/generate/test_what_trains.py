@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from radix.turn import Shown, Turn
 from slime_router import collate
-from slime_router.adapters import Adapters
+from slime_router.core.adapters import Adapters
 from slime_router.rollouts.model import Rollout, Setup
 from slime_router.rollouts.training import side_calls
 from tests.harness import models

@@ -12,9 +12,9 @@ import tokenizers
 from filelock import FileLock
 
 from slime_router.benchmarks.qwen import PATTERN as QWEN_PATTERN
-from slime_router.config import SMALL_MODEL
-from slime_router.export.files import atomically
-from slime_router.text.model import load_model, model_folder
+from slime_router.core.config import SMALL_MODEL
+from slime_router.models.model import load_model, model_folder
+from slime_router.training.files import atomically
 
 _scratch = tempfile.TemporaryDirectory(prefix="slime-router-models-")
 

@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from slime_router.cli import app
-from slime_router.config import SMALL_MODEL
-from slime_router.export.scorers import ModelScorer
-from slime_router.export.verify import verify
-from slime_router.text.model import model_folder
+from slime_router.core.config import SMALL_MODEL
+from slime_router.models.model import model_folder
+from slime_router.training.scorers import ModelScorer
+from slime_router.training.verify import verify
 
 # Longer than one of vLLM's blocks, so that it is cached.
 SYSTEM_PROMPT = "<|im_start|>system\n" + "You answer briefly, and in plain words. " * 8 + "<|im_end|>\n"

@@ -4,11 +4,12 @@ import asyncio
 import time
 from contextlib import contextmanager, suppress
 
-from slime_router import engines, launch
-from slime_router.config import Config
+from slime_router import engines
+from slime_router.cli import launch
+from slime_router.core.config import Config
+from slime_router.core.errors import Unreachable
+from slime_router.core.pacing import Pacer
 from slime_router.engines.base import Network
-from slime_router.errors import Unreachable
-from slime_router.pacing import Pacer
 from tests.harness import ROOT
 
 SGLANG, VLLM, DYNAMO = (str(ROOT / "scripts" / name) for name in ("sglang-cpu", "vllm-cpu", "dynamo-cpu"))

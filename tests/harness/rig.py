@@ -10,10 +10,10 @@ import aiohttp
 from yarl import URL
 
 from slime_router import SlimeRouter
-from slime_router.config import Config
-from slime_router.export.whole_rows import whole_rows
-from slime_router.launch import free_port
-from slime_router.shards.arrange import prepare_folder
+from slime_router.cli.launch import free_port
+from slime_router.core.config import Config
+from slime_router.rollouts.arrange import prepare_folder
+from slime_router.training.whole_rows import whole_rows
 from tests.harness import models, oracle
 from tests.harness.serving import ServedRouter
 from tests.harness.worker import Worker

@@ -5,9 +5,9 @@ import time
 
 import uvicorn
 
-from slime_router.launch import free_port
-from slime_router.server import bind
-from slime_router.web.urls import url_of
+from slime_router.cli.launch import free_port
+from slime_router.core.urls import url_of
+from slime_router.server.serving import bind
 
 
 async def until(condition, seconds=20):

@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 from starlette.responses import Response
 
 from radix.turn import pack_ids, unpack_ids
+from slime_router.core.request import PROBE_PREFIX
 from slime_router.embedded.echo import EchoEngine
 from slime_router.embedded.generation import Sample
 from slime_router.embedded.scheduler import Batcher
 from slime_router.embedded.server import WorkerServer
-from slime_router.generation import PROBE_PREFIX
-from slime_router.protocols.sglang_reply import ABORTED
+from slime_router.protocols.sglang.reply import ABORTED
 from tests.harness import oracle
 from tests.harness.serving import Served, until
 

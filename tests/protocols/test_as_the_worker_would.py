@@ -8,7 +8,7 @@ import pytest
 from starlette.responses import JSONResponse
 
 from radix.turn import unpack_ids
-from slime_router.text.model import load_model
+from slime_router.models.model import load_model
 from tests.harness import models
 from tests.harness.agents import TOOLS
 

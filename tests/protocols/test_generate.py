@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse, StreamingResponse
 
 import radix
 import slime_router
-from slime_router.pacing import Pacer
+from slime_router.core.pacing import Pacer
 from tests.harness import models
 from tests.harness.oracle import trained
 from tests.harness.serving import until

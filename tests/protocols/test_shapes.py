@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from slime_router.text.messages import NO_ATTACHMENT
+from slime_router.models.messages import NO_ATTACHMENT
 from tests.harness.agents import CALL, TOOLS
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"

@@ -2,7 +2,7 @@ import statistics
 
 import pytest
 
-from slime_router.rollouts.groups.advantages import advantages
+from slime_router.core.advantages import advantages
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from slime_router import RouterError, SlimeRouter, launch
-from slime_router.config import MB, Config
+from slime_router import RouterError, SlimeRouter
+from slime_router.cli import launch
+from slime_router.core.config import MB, Config
 from slime_router.rollouts import default_folder
 from tests.harness import models
 from tests.rollouts.test_room import finish, long_prompt, take_all

@@ -10,8 +10,8 @@ import pytest
 
 from slime_router import AsyncClient, Client, RouterError
 from slime_router.cli import app
-from slime_router.config import MB
-from slime_router.export import formats, sources
+from slime_router.core.config import MB
+from slime_router.training import formats, sources
 from tests.harness.serving import until
 from tests.rollouts.test_room import finish, long_prompt
 

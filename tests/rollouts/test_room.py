@@ -11,8 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from slime_router import RouterError, launch
-from slime_router.config import MB, Config
+from slime_router import RouterError
+from slime_router.cli import launch
+from slime_router.core.config import MB, Config
 from slime_router.rollouts import retention
 from slime_router.rollouts.store import disk, schema, writer
 from tests.harness import models

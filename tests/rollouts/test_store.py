@@ -9,7 +9,8 @@ from contextlib import closing
 import aiohttp
 import pytest
 
-from slime_router import RouterError, launch
+from slime_router import RouterError
+from slime_router.cli import launch
 from slime_router.rollouts.store import disk
 from slime_router.rollouts.store.database import Database
 from tests.harness import models

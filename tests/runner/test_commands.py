@@ -10,7 +10,7 @@ import subprocess
 import psutil
 import pytest
 
-from slime_router.children import python_command
+from slime_router.core.children import python_command
 from tests.harness.serving import until
 
 ASK = """curl -sf --noproxy '*' "$ANTHROPIC_BASE_URL/generate" -H "x-api-key: $OPENAI_API_KEY" -d '{"text": "Q"}'"""

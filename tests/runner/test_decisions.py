@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from slime_router.demand import Demand
+from slime_router.core.demand import Demand
+from slime_router.core.versions import Versions
 from slime_router.rollouts.groups.demand import DemandMeter
 from slime_router.runner import pace
 from slime_router.runner.choosing import TaskHistory
@@ -12,7 +13,6 @@ from slime_router.runner.player import Verdict, verdict_on
 from slime_router.runner.report import scores
 from slime_router.runner.shell import anchored
 from slime_router.runner.tally import Tally
-from slime_router.versions import Versions
 
 EASY = pace.Conditions(100, 20, 0, 1000, are_calling=True, cpu=0.2, free_memory=0.75, memory_each=0, most=5000)
 

@@ -12,13 +12,13 @@ import psutil
 import pytest
 from starlette.responses import JSONResponse
 
-from slime_router import AsyncClient, RouterError, SlimeRouter, launch
-from slime_router.cli import app
-from slime_router.config import Config
-from slime_router.shards import on_ray
-from slime_router.shards.arrange import prepare_folder
-from slime_router.shards.owners import shard_of
-from slime_router.shards.start import start_shards
+from slime_router import AsyncClient, RouterError, SlimeRouter
+from slime_router.cli import app, launch
+from slime_router.cluster import on_ray
+from slime_router.cluster.start import start_shards
+from slime_router.core.config import Config
+from slime_router.core.sharding import shard_of
+from slime_router.rollouts.arrange import prepare_folder
 from tests import chaos
 from tests.harness import models
 from tests.harness.ray import add_node, loopback_cluster

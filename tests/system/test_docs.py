@@ -10,9 +10,8 @@ import pytest
 from rich.console import Console
 from tokenizers import Tokenizer
 
-from slime_router import launch
-from slime_router.cli import app
-from slime_router.text.model import model_folder
+from slime_router.cli import app, launch
+from slime_router.models.model import model_folder
 from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from slime_router import launch
+from slime_router.cli import launch
 from tests.harness import ROOT, policy, real
 
 EXAMPLES = ROOT / "examples"

@@ -7,7 +7,7 @@ import sys
 import httpx
 import pytest
 
-from slime_router import launch
+from slime_router.cli import launch
 from tests.harness import ROOT
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]

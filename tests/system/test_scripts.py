@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from slime_router.config import SMALL_MODEL
+from slime_router.core.config import SMALL_MODEL
 from tests.harness import ROOT
 
 pytestmark = pytest.mark.slow

@@ -19,7 +19,7 @@ def tile(page, name):
 
 
 async def test_the_overview_shows_workers_and_charts(rig, page, monkeypatch):
-    monkeypatch.setattr("slime_router.monitor.SAMPLE_SECONDS", 1)
+    monkeypatch.setattr("slime_router.server.metrics.monitor.SAMPLE_SECONDS", 1)
     current, stale = await rig.worker(version="7"), await rig.worker(version="6")
     router = await rig.router(current, stale, admin_key="admin")
     await router.generate("Q")

@@ -6,8 +6,8 @@ import sys
 import pytest
 from playwright.async_api import expect
 
+from slime_router.core.sharding import shard_of
 from slime_router.fleet import events
-from slime_router.shards.owners import shard_of
 from tests.harness.serving import until
 from tests.viewer.test_run import tile
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slime_router.errors import RouterError
-from slime_router.sampling import Sampling
-from slime_router.text.reply_text import ReplyText
+from slime_router.core.errors import RouterError
+from slime_router.core.sampling import Sampling
+from slime_router.models.reply_text import ReplyText
 from slime_router.web import json_size
 from tests.harness import models
 from tests.harness.agents import TOOLS

@@ -6,9 +6,11 @@ import resource
 
 import pytest
 
-from slime_router import launch
-from slime_router.children import python_command
-from slime_router.web import connection, files, head_limit
+from slime_router.cli import launch
+from slime_router.core import open_files
+from slime_router.core.children import python_command
+from slime_router.server import http_protocol
+from slime_router.web import connection
 from tests.harness.serving import until
 from tests.harness.worker import HOLD
 
@@ -51,8 +53,8 @@ async def test_room_is_made_from_idle_connections_and_not_from_one_that_has_yet_
     port = int(router.url.rpartition(":")[2])
     slow, idle = [await asyncio.open_connection("127.0.0.1", port) for _ in range(2)]
     await ask(*idle)
-    monkeypatch.setattr(head_limit, "IDLE_SECONDS", 0)
-    monkeypatch.setattr(files, "most_clients", lambda: 3)
+    monkeypatch.setattr(http_protocol, "IDLE_SECONDS", 0)
+    monkeypatch.setattr(open_files, "most_clients", lambda: 3)
     last = await asyncio.open_connection("127.0.0.1", port)
     assert await idle[0].read() == b""
     await ask(*slow)
@@ -62,7 +64,7 @@ async def test_room_is_made_from_idle_connections_and_not_from_one_that_has_yet_
 
 @pytest.mark.parametrize("lasts", [False, True])
 async def test_running_out_is_not_the_workers_fault(router, worker, monkeypatch, lasts):
-    monkeypatch.setattr(files, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(open_files, "PATIENCE_SECONDS", 0.3)
     monkeypatch.setattr(connection, "KEEPALIVE_SECONDS", 0)  # Else a health check's idle connection would serve.
     loop, refusals = asyncio.get_running_loop(), iter(range(10**6 if lasts else 2))
     connect = loop.create_connection

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from slime_router.demand import Demand
-from slime_router.errors import RouterError
+from slime_router.core.demand import Demand
+from slime_router.core.errors import RouterError
+from slime_router.core.sqlite import StoreError
 from slime_router.rollouts import default_folder
 from slime_router.rollouts.cursors import NOW, Cursor
 from slime_router.rollouts.groups.demand import DemandMeter, GroupResult, PageReport
@@ -16,7 +17,6 @@ from slime_router.rollouts.groups.readers import Reader, key_of, passed_by_all, 
 from slime_router.rollouts.groups.table import FeedState, FeedTables
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.database import Database
-from slime_router.rollouts.store.sqlite import StoreError
 from slime_router.shards.operations import Sharded, on_first
 
 MAX_READERS = 256

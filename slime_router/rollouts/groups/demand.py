@@ -5,10 +5,10 @@ from collections import deque
 
 from msgspec import Struct
 
-from slime_router.demand import Demand
+from slime_router.core.demand import Demand
+from slime_router.core.versions import Versions
 from slime_router.rollouts.cursors import Cursor
 from slime_router.rollouts.groups.readers import AdvantageOptions
-from slime_router.versions import Versions
 
 REMEMBERED_UPDATES = 3
 

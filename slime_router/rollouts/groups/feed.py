@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from slime_router.errors import RouterError
+from slime_router.core.errors import RouterError
 from slime_router.rollouts.cursors import NOW, START, Cursor
 from slime_router.rollouts.groups import views
 from slime_router.rollouts.groups.group import NO_GROUP, Handout, handout_of, handouts_of

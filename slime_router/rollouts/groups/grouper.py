@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
+from slime_router.core.session_settings import MAX_GROUP_SIZE
 from slime_router.rollouts.groups.group import NO_GROUP, UNSCORED, FeedGroup, Member
 from slime_router.rollouts.groups.readers import least_size, stored_readers
 from slime_router.rollouts.groups.table import FeedState, FeedTables
 from slime_router.rollouts.store.log import Entry
-from slime_router.session_settings import MAX_GROUP_SIZE
 
 # Members that have left the store are remembered, so that readers can count them, in about a twentieth of its room.
 ROOM_PER_GONE = 4000

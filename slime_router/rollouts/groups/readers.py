@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from slime_router.core.advantages import Baseline
 from slime_router.rollouts.cursors import Cursor
 from slime_router.rollouts.filters import Filter
-from slime_router.rollouts.groups.advantages import Baseline
 from slime_router.rollouts.groups.group import NO_GROUP, UNSCORED, Member, handouts_of
 from slime_router.rollouts.groups.table import FeedTables
 from slime_router.rollouts.store.database import Database

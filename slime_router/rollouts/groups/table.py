@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from slime_router.core.sqlite import AMONG, listed
 from slime_router.rollouts.groups.group import NO_GROUP, FeedGroup, Member
 from slime_router.rollouts.store.database import Database
-from slime_router.rollouts.store.sqlite import AMONG, listed
 
 Row = TypeVar("Row", FeedGroup, Member)
 

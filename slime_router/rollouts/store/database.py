@@ -11,6 +11,8 @@ from msgspec.structs import replace
 
 from radix.fingerprints import PrefixHash
 from radix.turn import PromptText
+from slime_router.core.sqlite import AMONG, SqliteFile, StoreError, listed
+from slime_router.core.versions import ToldLate, with_doubts
 from slime_router.rollouts.model import GroupId, Rollout, name_of
 from slime_router.rollouts.records import DeliveryRecord, ReplacementRecord, TurnRecord, apply
 from slime_router.rollouts.store import migrations, schema
@@ -25,8 +27,6 @@ from slime_router.rollouts.store.encoding import (
 from slime_router.rollouts.store.images import Images
 from slime_router.rollouts.store.log import Entry, Log
 from slime_router.rollouts.store.responses import StoredResponses
-from slime_router.rollouts.store.sqlite import AMONG, SqliteFile, StoreError, listed
-from slime_router.versions import ToldLate, with_doubts
 
 WAL_BYTES = 2**24
 

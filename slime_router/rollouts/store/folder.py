@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from slime_router.core.sqlite import StoreError
 from slime_router.rollouts.store.database import Database, store_path
-from slime_router.rollouts.store.sqlite import StoreError
 
 # In the first file, `files` counts the folder's files, and `shards` the shards that they are arranged for, or is this.
 MOVING = -1

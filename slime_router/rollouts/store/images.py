@@ -4,7 +4,7 @@ import base64
 from collections.abc import Mapping
 from contextlib import suppress
 
-from slime_router.rollouts.store.sqlite import SqliteFile
+from slime_router.core.sqlite import SqliteFile
 
 
 class Images:

@@ -9,8 +9,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from slime_router.core.sqlite import SqliteFile
 from slime_router.rollouts.model import Declaration, GroupId
-from slime_router.rollouts.store.sqlite import SqliteFile
 
 # `changed`: how a rollout stands now. Format 3 wrote `finished` for some of those. `dropped`: it has left the store.
 # `closed`: a trainer closed the groups of this name; such an entry is about no rollout.

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from radix.columns import pack_column
 from radix.turn import PackedColumn, Turn
+from slime_router.core.sqlite import SqliteFile
 from slime_router.rollouts.store.schema import STATEMENTS, TABLES
-from slime_router.rollouts.store.sqlite import SqliteFile
 
 LAST_RECORD = "(SELECT coalesce(max(id), 0) FROM main.records WHERE rollout = old.id)"
 IS_EVALUATION = "NOT (SELECT train FROM log WHERE rollout = old.id ORDER BY stamp DESC LIMIT 1)"

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from slime_router.core.sqlite import log_path
 from slime_router.rollouts.store.database import Database
-from slime_router.rollouts.store.sqlite import log_path
 
 T = TypeVar("T")
 

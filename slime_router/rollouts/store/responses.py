@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slime_router.rollouts.store.sqlite import SqliteFile
+from slime_router.core.sqlite import SqliteFile
 
 DIGEST_BYTES = 16
 

@@ -11,13 +11,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
-from slime_router.config import LEAST_DISK_MB, MB
+from slime_router.core.config import LEAST_DISK_MB, MB
+from slime_router.core.sqlite import DiskFull, StoreError
+from slime_router.core.versions import SavedVersions, Versions
 from slime_router.rollouts.store.database import WAL_BYTES, Database, store_path
 from slime_router.rollouts.store.disk import Disk, largest_file
 from slime_router.rollouts.store.encoding import EncodedRecord
 from slime_router.rollouts.store.folder import is_marked, lock
-from slime_router.rollouts.store.sqlite import DiskFull, StoreError
-from slime_router.versions import SavedVersions, Versions
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as messages
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as service
 
-from slime_router.launch import free_port
+from slime_router.cli.launch import free_port
 from tests.harness.fakes.front import Front, pairs_in
 
 

@@ -9,7 +9,7 @@ from contextlib import aclosing
 import numpy as np
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
-from slime_router.generation import PROBE_PREFIX
+from slime_router.core.request import PROBE_PREFIX
 from tests.harness.fakes.front import HttpFront, constant, event_stream, pairs_in
 from tests.harness.serving import until
 from tests.harness.worker import EXPERT_LAYERS, EXPERT_TOP_K, experts_for

@@ -1,1 +1,0 @@
-"""The router's own routes, its keys and its viewer."""

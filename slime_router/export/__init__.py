@@ -1,1 +1,0 @@
-"""From recorded rollouts to what trainers read: rows, pages, files, batches, and a check of their logprobs."""

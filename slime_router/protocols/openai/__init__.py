@@ -1,0 +1,1 @@
+"""OpenAI's APIs, and vLLM's token route, which has their shape."""

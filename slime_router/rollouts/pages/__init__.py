@@ -1,0 +1,1 @@
+"""From recorded rollouts to the pages of rows that readers get."""

@@ -1,0 +1,1 @@
+"""The router's own routes. They hold no state: `Services` does."""

@@ -1,12 +1,12 @@
 """Text to ids, exactly as a worker would."""
 
-import json
 import re
 from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
 import fastokens
+import msgspec
 import tokenizers
 
 from radix.spelling import CONTINUATION_BYTES, Vocabulary
@@ -79,7 +79,7 @@ def _digits_as_added_tokens(spec: dict[str, Any]) -> dict[str, Any] | None:
 def _fast_tokenizer(spec: dict[str, Any]) -> fastokens.Tokenizer | None:
     """None for the kinds that `fastokens` lacks, such as SentencePiece's."""
     try:
-        return fastokens.Tokenizer.from_json_str(json.dumps(spec))
+        return fastokens.Tokenizer.from_json_str(msgspec.json.encode(spec).decode())
     except ValueError:
         return None
 
@@ -88,7 +88,7 @@ class _Backend:
     """`fastokens`, with `tokenizers` for the models and the texts that it cannot do."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
-        self._exact = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        self._exact = tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
         self._fast = _fast_tokenizer(spec)
         for_ascii = _digits_as_added_tokens(spec)
         self._ascii = _fast_tokenizer(for_ascii) if for_ascii else None
@@ -112,7 +112,7 @@ class Encoder:
     """All ids come packed. `bos` overrides the post-processor: a token's text to put first, or `""` for none."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, bos: str | None = None) -> None:
-        spec = json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None}
+        spec = msgspec.json.decode(tokenizer.to_str()) | {"truncation": None, "padding": None}
         self._whole = _Backend(spec)
         self._seam = self._whole  # For text that follows known tokens.
         dummy_space = _remove_dummy_space(spec)

@@ -1,16 +1,19 @@
+import functools
 import gc
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
+from fastapi.dependencies import utils as fastapi_dependencies
 
 pytest.register_assert_rewrite("tests.harness")
 
 from slime_router.cli import launch  # noqa: E402
 from slime_router.generate import served_model  # noqa: E402
 from slime_router.rollouts.store import writer  # noqa: E402
-from tests.harness import models  # noqa: E402
+from tests.harness import models, network  # noqa: E402
 from tests.harness.rig import Rig  # noqa: E402
 
 # Routers keep their default folders there, also those that run in processes of their own.
@@ -29,6 +32,30 @@ writer.WAL_BYTES = 2**20
 
 # Reading a tokenizer takes longer than most tests do.
 served_model.load_model = models.load
+
+# Each router would have FastAPI make the same validators again, which is half of a short test.
+_analyze_param = fastapi_dependencies.analyze_param
+_analyzed = functools.cache(lambda names, **param: _analyze_param(path_param_names=set(names), **param))
+fastapi_dependencies.analyze_param = lambda path_param_names, **param: _analyzed(frozenset(path_param_names), **param)
+
+ON_SOCKETS = {"sockets", "slow", "browser", "sglang", "grpc", "vllm", "dynamo", "trainers", "install"}
+
+
+@pytest.fixture(autouse=True)
+def network_in_memory(request, monkeypatch):
+    if not ON_SOCKETS & {mark.name for mark in request.node.iter_markers()}:
+        models.smol()  # It may have to be fetched.
+        network.put_in_memory(monkeypatch)
+
+
+@pytest.fixture
+def skip_time(monkeypatch):
+    """A function that moves every clock forward by some seconds, the event loop's too."""
+    skipped = []
+    for name, unit in (("time", 1), ("monotonic", 1), ("time_ns", 10**9)):
+        read = getattr(time, name)
+        monkeypatch.setattr(time, name, lambda read=read, unit=unit: read() + sum(skipped) * unit)
+    return skipped.append
 
 
 @pytest.fixture(autouse=True)

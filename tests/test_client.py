@@ -7,6 +7,7 @@ import torch
 from slime_router import AsyncClient, Client, RouterError, collate
 
 
+@pytest.mark.sockets
 async def test_the_blocking_client(rig, worker):
     router = await rig.router(worker, admin_key="admin")
 

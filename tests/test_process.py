@@ -48,6 +48,7 @@ async def serve(rig, *flags, **options):
         (["verify", "/no/such/file", "--model", "x"], "no file"),
     ],
 )
+@pytest.mark.slow
 async def test_a_failure_is_one_clear_line(worker, flags, cause):
     if flags[0] in ("serve", "worker") and "BUSY" not in flags:
         flags = [*flags, "--port", "0"]
@@ -57,6 +58,7 @@ async def test_a_failure_is_one_clear_line(worker, flags, cause):
     assert (done.returncode, cause in line) == (1, True)
 
 
+@pytest.mark.slow
 async def test_the_first_export_imports_nothing_on_the_event_loop(rig, worker):
     process, router = await serve(rig, "--worker-urls", worker.url, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     await router.generate("Q:")
@@ -65,6 +67,7 @@ async def test_the_first_export_imports_nothing_on_the_event_loop(rig, worker):
     assert process.log().count("import time:") == before > 0
 
 
+@pytest.mark.slow
 async def test_flags_come_from_the_environment_and_no_extra_is_imported(rig, worker):
     other = await rig.worker(models.letters())
     settings = {"SLIME_ROUTER_WORKER_URLS": f"{worker.url} {other.url}", "SLIME_ROUTER_API_KEY": "key"}
@@ -77,6 +80,7 @@ async def test_flags_come_from_the_environment_and_no_extra_is_imported(rig, wor
     assert not any(f"/{name}/" in libraries for name in ("torch", "ray", "pyarrow"))
 
 
+@pytest.mark.slow
 async def test_sigterm_drains_up_to_its_deadline_and_stores_what_there_is(rig, worker, tmp_path):
     process, router = await serve(rig, "--worker-urls", worker.url, "--data-dir", tmp_path, "--drain-timeout", 2)
     worker.improvise = lambda generation: ["a", HOLD, "b"]
@@ -96,6 +100,7 @@ async def test_sigterm_drains_up_to_its_deadline_and_stores_what_there_is(rig, w
     assert {row["session_id"]: row["status"] for row in rows} == {"slow": "aborted", "quick": "completed"}
 
 
+@pytest.mark.slow
 async def test_our_own_server_sees_a_client_leave(rig, worker):
     _, router = await serve(rig, "--worker-urls", worker.url)
     await router.generate("The connection of this one is kept, and used again.")
@@ -180,11 +185,13 @@ async def test_a_low_file_limit_is_raised_for_4096_requests(rig):
 
 
 @pytest.mark.parametrize(("flags", "soft_limit"), [([], 2048), (["--no-process-tuning"], 1024)])
+@pytest.mark.slow
 async def test_process_tuning_can_be_turned_off(rig, flags, soft_limit):
     process, _ = await serve(rig, *flags, preexec_fn=limit_files(1024, 2048))
     assert resource.prlimit(process.child.pid, resource.RLIMIT_NOFILE) == (soft_limit, 2048)
 
 
+@pytest.mark.slow
 async def test_a_file_limit_that_cannot_be_raised_is_warned_of(rig):
     process, _ = await serve(rig, preexec_fn=limit_files(1024, 1024))
     assert "ulimit -Hn" in process.log()

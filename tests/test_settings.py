@@ -7,7 +7,7 @@ from argparse import Namespace
 
 import pytest
 
-from slime_router import AsyncClient, RouterError
+from slime_router import AsyncClient, RouterError, cli
 from slime_router.cli import app, launch
 from tests.harness import models
 
@@ -31,6 +31,7 @@ async def test_a_template_that_cannot_work_is_refused_at_start(rig, worker, tmp_
         await rig.router(worker, chat_template=str(tmp_path / "t.jinja"))
 
 
+@pytest.mark.slow
 async def test_a_tilde_is_the_home_folder_in_every_path(rig, tmp_path, monkeypatch):
     worker = await rig.worker(models.letters())
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -45,6 +46,7 @@ async def test_a_tilde_is_the_home_folder_in_every_path(rig, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("command_line", [False, True])
+@pytest.mark.slow
 async def test_variables_with_newlines_commas_or_nothing_in_them(rig, monkeypatch, command_line):
     workers = [await rig.worker(models.letters()) for _ in range(2)]
     variables = {"API_KEY": "agent\n", "ADMIN_KEY": " admin\r\n", "WORKER_API_KEY": "inner\n", "TIMEOUT": ""}
@@ -75,3 +77,11 @@ async def test_a_whole_number_written_as_a_float(router, worker, path, body):
     (await router.post(path, body(64.0))).ok
     assert [repr(worker.last["sampling_params"][name]) for name in ("max_new_tokens", "top_k")] == ["64", "5"]
     assert (await router.post(path, body(64.5))).status == 400
+
+
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_every_flag_has_a_line_of_help(name):
+    command = cli.app[name]
+    assert command.default_command.__doc__.startswith(cli.COMMANDS[name])
+    arguments = command.assemble_argument_collection(parse_docstring=True)
+    assert [argument.name for argument in arguments if argument.show and not argument.parameter.help] == []

@@ -6,7 +6,6 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from slime_router.core.config import Config
-from slime_router.server import process
 
 
 def serve(*, config: Annotated[Config, Parameter(name="*")] = Config()) -> None:  # noqa: B008
@@ -16,7 +15,8 @@ def serve(*, config: Annotated[Config, Parameter(name="*")] = Config()) -> None:
 
         run_router(config)
         return
-    from slime_router.cluster.start import start_shards
+    from slime_router.cluster import start_shards
+    from slime_router.server import process
 
     process.set_up_logging()
     with start_shards(config):

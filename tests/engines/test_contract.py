@@ -213,6 +213,7 @@ async def test_the_end_of_a_step_reaches_requests_that_wait_out_a_pause(deployme
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.sockets
 async def test_a_killed_worker_costs_no_rollout(deployment, stream, monkeypatch):
     # The two workers are one server, and SGLang refuses an id that it is still running.
     monkeypatch.setattr("slime_router.fleet.rids.Rids.allow", lambda rids, rid: False)

@@ -37,6 +37,7 @@ async def update_in_place(worker):
     worker.released = True
 
 
+@pytest.mark.sockets
 async def test_a_reply_that_spans_an_update_trains_under_a_range(router, worker, tmp_path):
     call = await running(router, worker, [301] * 29)
     await update_in_place(worker)

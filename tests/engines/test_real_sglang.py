@@ -25,7 +25,7 @@ from tests.harness import ROOT, models, policy
 from tests.harness.agents import TOOLS
 from tests.harness.rig import finish, joined, pairs
 from tests.harness.serving import until
-from tests.text.test_templates import ARGUMENTS, own_call, template_of
+from tests.models.test_templates import ARGUMENTS, own_call, template_of
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(1200)]
 SAMPLING = {"temperature": 1.0, "max_new_tokens": 12}

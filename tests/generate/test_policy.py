@@ -128,6 +128,7 @@ async def test_replicas_that_were_launched_alike_sample_differently(rig, engine)
     assert len(seeds - {None}) == 4
 
 
+@pytest.mark.sockets
 async def test_raw_logprobs_at_a_temperature_reach_no_trainer(rig, tmp_path):
     router, flag, warm = await rig.router(await fake(rig, "vllm")), "--logprobs-mode", {"temperature": 0.7}
     await router.generate("Q", "s", params=warm)
@@ -210,6 +211,7 @@ async def test_a_resumed_reply_has_a_mask_for_each_token(rig, engine, incrementa
     assert len(meta["output_token_sampling_logprobs"]) == len(sampled)
 
 
+@pytest.mark.sockets
 async def test_masks_and_top_k_reach_each_trainers_format(rig, tmp_path):
     worker, _ = await replaying(rig, "sglang")
     router, first, end = await rig.router(worker), worker.ids(" ok")[0], worker.eos

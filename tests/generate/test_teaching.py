@@ -141,6 +141,7 @@ async def test_batches_have_the_scores_beside_the_tokens(router):
 
 
 @pytest.mark.parametrize("top_k", [0, 2])
+@pytest.mark.sockets
 async def test_each_trainer_gets_them_under_its_own_names(router, tmp_path, top_k):
     async def export(name, kind):
         await asyncio.to_thread(app, ["export", "--url", router.url, "--format", kind, "--out", str(tmp_path / name)])

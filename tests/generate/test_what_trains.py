@@ -120,6 +120,7 @@ async def test_a_chat_that_is_aborted_too_often_gets_an_error_that_sdks_try_agai
 
 @pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize("sdk", ["openai", "anthropic"])
+@pytest.mark.sockets
 async def test_an_sdk_is_kept_waiting_through_a_suspension(rig, worker, monkeypatch, sdk, shards):
     monkeypatch.setattr("slime_router.protocols.driver.KEEP_ALIVE_SECONDS", 0.1)
     routers = await rig.shards(worker) if shards > 1 else [await rig.router(worker)]

@@ -35,6 +35,13 @@ def untrained(rows):
     return len(sampled - trains)
 
 
+def shows_why_it_is_masked(rows):
+    """Whether one session's rows have a grammar, greedy sampling, calls to several models, or a teacher."""
+    turns = [turn for row in rows for turn in row["turns"]]
+    is_constrained = any({"grammar", "greedy"} & set(turn["flags"]) for turn in turns)
+    return is_constrained or len({turn["model"] for turn in turns}) > 1 or any("teacher_logp" in row for row in rows)
+
+
 def check_row(row, was_sampled):
     """`was_sampled(digest of the token and its context, logprob, version)`. Returns the number of mask-1 tokens."""
     tokens, mask, logprobs = row["tokens"], row["loss_mask"], row["rollout_logp"]

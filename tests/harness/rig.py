@@ -10,11 +10,11 @@ import aiohttp
 from yarl import URL
 
 from slime_router import SlimeRouter
-from slime_router.cli.launch import free_port
 from slime_router.core.config import Config
+from slime_router.generate import record
 from slime_router.rollouts.arrange import prepare_folder
 from slime_router.training.whole_rows import whole_rows
-from tests.harness import models, oracle
+from tests.harness import models, network, oracle
 from tests.harness.serving import ServedRouter
 from tests.harness.worker import Worker
 
@@ -156,6 +156,9 @@ class Router(Http):
     def _check_trainable(self, rows):
         masked = sum(self.pipeline.stats.report()["tokens_masked"].values())
         assert oracle.untrained(rows) <= masked, "a sampled token does not train, and was not counted as masked"
+        for session in {row.get("session_id") or "" for row in rows if "turns" in row} - self._rig.masked_sessions:
+            own = [row for row in rows if (row["session_id"] or "") == session]
+            assert oracle.shows_why_it_is_masked(own) or not oracle.untrained(own), "only other sessions were masked"
 
     async def stop(self):
         await self.served.stop()
@@ -165,10 +168,18 @@ class Rig(AsyncExitStack):
     async def __aenter__(self):
         await super().__aenter__()
         self.notes = set()
+        self.masked_sessions = set()  # Those of which a router has logged that it masked tokens.
+        record.logger.addFilter(self._note_masking)
+        self.callback(record.logger.removeFilter, self._note_masking)
         self.session = await self.enter_async_context(
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=120))
         )
         return self
+
+    def _note_masking(self, logged):
+        if "tokens are masked" in logged.msg:
+            self.masked_sessions.add(logged.args[1])
+        return True
 
     def check(self, row):
         return oracle.check_row(row, lambda *note: note in self.notes)
@@ -202,7 +213,7 @@ class Rig(AsyncExitStack):
         """In this process, as any other router here."""
         config = Config(hf_checkpoint=worker.model.name, worker_urls=(worker.url,), shards=count, **settings)
         config = replace(config, data_dir=str(prepare_folder(config)))
-        first = free_port(count)
+        first = network.free_port(count)
         urls = [f"http://127.0.0.1:{first + shard}" for shard in range(count)]
         routers = [SlimeRouter(config, _shard=shard, _shard_urls=urls, _secret="shards") for shard in range(count)]
         return [Router(one, await self.serve(ServedRouter(one, first + at)), self) for at, one in enumerate(routers)]

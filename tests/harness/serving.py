@@ -1,13 +1,14 @@
-"""An ASGI app on a loopback port, in the running event loop."""
+"""An ASGI app in the running event loop, on the network in memory or on a loopback port."""
 
 import asyncio
 import time
+from functools import partial
 
 import uvicorn
 
-from slime_router.cli.launch import free_port
 from slime_router.core.urls import url_of
 from slime_router.server.serving import bind
+from tests.harness import network
 
 
 async def until(condition, seconds=20):
@@ -23,7 +24,7 @@ class Served:
     """A plain uvicorn, as workers run on."""
 
     def __init__(self, app, host="127.0.0.1", keep_alive=5, port=None):
-        self.app, self.host, self.port, self._keep_alive = app, host, port or free_port(), keep_alive
+        self.app, self.host, self.port, self._keep_alive = app, host, port or network.free_port(), keep_alive
         self.url = url_of(host, self.port)
         self._server = None
 
@@ -36,7 +37,12 @@ class Served:
         config = self._server.config
         config.load()
         self._server.lifespan = config.lifespan_class(config)
-        await self._server.startup([bind(self.host, self.port)])
+        await self._server.startup([] if network.is_in_memory else [bind(self.host, self.port)])
+        if network.is_in_memory:
+            protocol = partial(
+                config.http_protocol_class, config, self._server.server_state, self._server.lifespan.state
+            )
+            self._server.servers = [network.Listener(self.port, protocol)]
         return self
 
     def drop_connections(self):

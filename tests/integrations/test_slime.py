@@ -126,6 +126,7 @@ def trained(sample):
     return [token for token, bit in zip(sample.tokens[-sample.response_length :], sample.loss_mask, strict=True) if bit]
 
 
+@pytest.mark.sockets
 def test_importing_needs_no_trainer():
     check = "import sys, slime_router; assert not any('integrations' in name for name in sys.modules);"
     check += "import slime_router.integrations.miles; assert not {'slime', 'miles', 'torch'} & set(sys.modules)"
@@ -221,6 +222,7 @@ async def test_a_failed_sample_that_is_run_again_starts_afresh(args):
     assert (sample.status, sample.reward, sample.remove_sample) == (Status.completed, 0.25, False)
 
 
+@pytest.mark.sockets
 async def test_stock_rollouts_get_their_rewards_groups_and_evaluation_flag(args, router, worker, caplog):
     samples = []
     for index in range(3):
@@ -276,6 +278,7 @@ async def test_a_call_to_a_judge_is_left_out(args, train_model, samples):
 
 @pytest.mark.parametrize("prompts", [["Crash", "Go", "Go"], ["Go", "Go", "Crash"]])
 @pytest.mark.parametrize("group_rm", [False, True])
+@pytest.mark.sockets
 async def test_a_crash_does_not_make_a_group_look_informative(args, router, prompts, group_rm):
     args.group_rm = group_rm
     samples = [Sample(index, 5, prompt, metadata={"score": 1}) for index, prompt in enumerate(prompts)]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from fastapi import FastAPI, Response
 
 from tests.harness import models
@@ -13,6 +14,7 @@ from tests.harness.serving import Served
 SERVED, NEWER = "a" * 40, "b" * 40
 
 
+@pytest.mark.sockets
 async def test_a_model_loads_from_a_mirror_whose_listing_is_ahead_of_its_files(rig, tmp_path):
     files = {path.name: path.read_bytes() for path in Path(models.letters()).iterdir()} | {"config.json": b"{}"}
     mirror = FastAPI()

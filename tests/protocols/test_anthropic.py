@@ -7,6 +7,8 @@ from tests.harness import models
 from tests.harness.agents import CALL, SCHEMA
 from tests.harness.worker import ABORT
 
+pytestmark = pytest.mark.sockets
+
 TOOLS = [{"name": "weather", "description": "Look up the weather", "input_schema": SCHEMA}]
 HI = [{"role": "user", "content": "Hi"}]
 streams = pytest.mark.parametrize("stream", [False, True])

@@ -95,6 +95,7 @@ class Own(PreTrainedTokenizer):
 """
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_is_python_code_around_tiktoken(tmp_path, monkeypatch):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))

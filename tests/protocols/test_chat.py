@@ -54,6 +54,7 @@ def full_render(model, messages, tools):
 @pytest.mark.parametrize("history", ["append", "template"])
 @pytest.mark.parametrize("family", FAMILIES)
 @sessions
+@pytest.mark.slow
 async def test_five_turns_with_a_real_template(rig, family, history, session):
     worker = await rig.worker(models.family(family))
     router = await rig.router(worker, history=history)

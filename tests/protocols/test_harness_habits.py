@@ -168,7 +168,8 @@ async def test_under_append_earlier_turns_stay_whatever_else_changes(rig, worker
     [row] = await router.rows()
     before, _, after = worker.text(row["tokens"]).partition("Hmm.")
     assert ("Now!" in before, "Rain" in after, "Be brief." in after) == (True, True, False)
-    assert (news or "") in after
+    shown = [text for text in ("It is Tuesday.", '"tide"', "[cleared]") if text in after]
+    assert (shown, "<think>\n\n</think>" in after) == ([news] if news else [], change == "thinking")
     assert row["turns"][1]["flags"] == ["instructions_changed"] * bool(news)
 
 

@@ -13,7 +13,7 @@ from tests.harness.rig import finish, joined
 from tests.harness.serving import until
 from tests.harness.worker import ABORT, HOLD
 
-pytestmark = pytest.mark.parametrize("incremental", [False, True])
+pytestmark = [pytest.mark.sockets, pytest.mark.parametrize("incremental", [False, True])]
 WORDS = " a b c d e f g h i j k l"
 
 

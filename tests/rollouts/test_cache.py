@@ -99,6 +99,7 @@ def test_stored_turns_give_the_collector_nothing_to_walk():
 
 @pytest.mark.parametrize("as_text", [False, True])
 @pytest.mark.parametrize(("turns", "size"), [(1, 8), (8, 8), (8, 256)])
+@pytest.mark.slow
 def test_the_counted_bytes_are_the_real_bytes_and_eviction_frees_them(small_heap, as_text, turns, size):
     cache = Cache(max_bytes=2**20)
     cache.forest.use_vocabulary(models.load(models.smol()).encoder.vocabulary)

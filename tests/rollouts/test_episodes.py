@@ -7,6 +7,7 @@ import pytest
 
 from slime_router import AsyncClient, Client, RouterError
 from slime_router.rollouts.deadlines import Deadlines
+from slime_router.server import timeouts
 from tests.harness import models
 from tests.harness.agents import CALL, TOOLS
 from tests.harness.oracle import trained
@@ -68,20 +69,23 @@ async def test_a_timeout_gives_its_reward_to_the_whole_turns(router, worker, rew
 
 
 @pytest.mark.parametrize("interruption", ["suspension", "pause", "restart", "early kill"])
-async def test_time_in_which_an_episode_cannot_go_on_does_not_count(rig, worker, tmp_path, monkeypatch, interruption):
+async def test_time_in_which_an_episode_cannot_go_on_does_not_count(
+    rig, worker, tmp_path, monkeypatch, skip_time, interruption
+):
     settings = {"data_dir": str(tmp_path), "max_cache_mb": 1e-4}
     goes_down = interruption in ("restart", "early kill")
     if interruption == "early kill":
         monkeypatch.setattr(Deadlines, "save", lambda self: None)
     router = await rig.router(worker, **settings)
-    await router.open("s", timeout=1.5)
+    await router.open("s", timeout=60)
     if goes_down:
         await router.stop()
     else:
         await router.post(
             *{"suspension": ("/suspend", {"session_id": "s"}), "pause": ("/pause_generation", {})}[interruption]
         )
-    await asyncio.sleep(1.8)
+    skip_time(100)
+    await asyncio.sleep(2 * timeouts.TICK_SECONDS)
     if goes_down:
         router = await rig.router(worker, **settings)
     await router.post("/suspend", {"session_id": "s", "suspended": False})
@@ -89,6 +93,7 @@ async def test_time_in_which_an_episode_cannot_go_on_does_not_count(rig, worker,
     await asyncio.sleep(0.2)
     assert await open_sessions(router) == ["s"]
     assert (await router.page(finished=True, wait=0))["skipped"]["failed"] == 0
+    skip_time(60)
     await until(lambda: router.pipeline.stats.value("episodes_ended", "timeout"))
 
 
@@ -169,6 +174,7 @@ async def test_an_agent_that_raises_trains_only_if_the_policy_is_at_fault(rig, l
     assert (rewards, page["skipped"]["failed"]) == (([-2], 0) if fault == "policy" else ([], 1))
 
 
+@pytest.mark.sockets
 async def test_an_exception_never_takes_a_reward_away_and_an_interruption_never_gives_one(router):
     def in_thread(name, error):
         with Client(router.url) as client, pytest.raises(error), client.session(name, group_id="g") as session:

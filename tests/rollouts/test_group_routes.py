@@ -232,6 +232,7 @@ async def test_a_reader_that_waits_does_not_hold_up_a_stop(rig, worker):
     assert (await taking)["groups"] == []
 
 
+@pytest.mark.sockets
 async def test_both_clients_declare_list_close_and_take_groups(router):
     def in_thread():
         with Client(router.url) as client:

@@ -26,6 +26,7 @@ async def sizes(router):
 
 
 @sessions
+@pytest.mark.slow
 async def test_a_reasoning_chat_takes_linear_room_and_goes_on_after_a_restart(rig, tmp_path, session):
     worker = await rig.worker(models.family("qwen3"))
     router = await rig.router(worker, data_dir=str(tmp_path))
@@ -46,6 +47,7 @@ async def test_a_reasoning_chat_takes_linear_room_and_goes_on_after_a_restart(ri
 
 @sessions
 @pytest.mark.parametrize("as_text", [False, True])
+@pytest.mark.slow
 async def test_many_choices_hold_their_prompt_once(stored, worker, session, as_text):
     router, ids = await stored(), worker.ids(" word" * 20_000)
     _, empty = await sizes(router)

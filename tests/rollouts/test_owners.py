@@ -81,7 +81,7 @@ async def test_on_a_router_with_keys_an_owners_key_opens_nothing_else(rig, worke
 
 async def test_only_a_shard_can_ask_another_to_act(rig, worker):
     first, _ = await rig.shards(worker)
-    assert (await first.post("/_shard/_delete_here", ["s", {"is_admin": True}])).status == 403
+    assert (await first.post("/_shard/Sessions.delete", ["s", {"is_admin": True}])).status == 403
 
 
 @pytest.mark.parametrize("arguments", [{}, {"session_id": "s"}, {"group_id": "g"}, {"owner_key": "given"}], ids=str)

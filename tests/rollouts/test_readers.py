@@ -137,6 +137,7 @@ async def test_what_is_no_cursor_is_refused(rig, worker, cursor):
     assert await lags(router) == {}
 
 
+@pytest.mark.sockets
 async def test_an_export_is_a_reader_that_confirms_only_once_its_file_is_whole(router, tmp_path, monkeypatch):
     def run_out_of_disk(rows, file):
         write_lines(itertools.islice(rows, 5), file)
@@ -156,6 +157,7 @@ async def test_an_export_is_a_reader_that_confirms_only_once_its_file_is_whole(r
     assert [name[:10] for name in await lags(router)] == ["export-at-"]
 
 
+@pytest.mark.sockets
 async def test_a_client_confirms_only_what_its_caller_has_and_its_last_page_when_done(router):
     await finish(router, "a", group_id="first")
     async with AsyncClient(router.url) as client:

@@ -160,6 +160,7 @@ async def test_on_a_full_disk_delivered_rollouts_make_room_and_deletes_work(stor
     assert (await router.get("/health")).ok and (tmp_path / "data/rollouts.reserve").exists()
 
 
+@pytest.mark.slow
 async def test_a_limit_on_file_size_lowers_the_bound(rig, worker, tmp_path):
     flags = "--hf-checkpoint", models.smol(), "--worker-urls", worker.url
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (6 * MB, 6 * MB))

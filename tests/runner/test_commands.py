@@ -13,6 +13,8 @@ import pytest
 from slime_router.core.children import python_command
 from tests.harness.serving import until
 
+pytestmark = pytest.mark.slow
+
 ASK = """curl -sf --noproxy '*' "$ANTHROPIC_BASE_URL/generate" -H "x-api-key: $OPENAI_API_KEY" -d '{"text": "Q"}'"""
 # One stays in the process group without the environment, and the other keeps that and leaves the group.
 LINGER = 'env -i sleep 600 & echo $! >> "$RUN_DIR/pids"; setsid sleep 600 & echo $! >> "$RUN_DIR/pids"'

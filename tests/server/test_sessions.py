@@ -186,6 +186,7 @@ async def test_malformed_calls_and_refused_continuations_are_flagged(rig, tmp_pa
     assert [turn["flags"] for turn in row["turns"]] == [[], ["malformed_call", "continuation_refused"]]
 
 
+@pytest.mark.sockets
 async def test_both_clients_open_sessions(router):
     def in_thread():
         with Client(router.url) as client, client.session(group_id="g") as session:

@@ -21,6 +21,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.sockets
 async def test_every_route_has_an_example_that_works(router, worker):
     _, *examples = blocks("routes.md", "sh")
     addresses = "ROUTER={} WORKER={}".format(*(server.url.removeprefix("http://") for server in (router, worker)))
@@ -38,6 +39,7 @@ async def run(router, page, **names):
     return names
 
 
+@pytest.mark.sockets
 async def test_getting_started_gives_a_batch_and_a_group_gives_a_tree(router):
     batch = (await run(router, "getting-started.md"))["batch"]
     assert (len(batch["rewards"]), int(batch["loss_mask"].sum())) == (4, 12)
@@ -45,6 +47,7 @@ async def test_getting_started_gives_a_batch_and_a_group_gives_a_tree(router):
     assert (len(tree["advantages"]), len(tree["labels"])) == (4, 8)
 
 
+@pytest.mark.sockets
 async def test_an_agent_needs_only_the_key_of_its_session(router):
     def run_agent(base_url, api_key):
         with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
@@ -54,6 +57,7 @@ async def test_an_agent_needs_only_the_key_of_its_session(router):
     assert [(row["group_id"], row["reward"]) for row in await router.rows()] == [("task-7", 1)]
 
 
+@pytest.mark.sockets
 async def test_the_runner_plays_a_function(router):
     assert (await run(router, "runner.md"))["report"].episodes == 4
     assert [len(group["trajectories"]) for group in (await router.groups())["groups"]] == [4]
@@ -64,6 +68,7 @@ async def test_the_agent_for_slime_gives_a_reward(router):
     assert await agent(opened["base_url"], opened["key"], SimpleNamespace(prompt="Hi", label="ok")) == 1
 
 
+@pytest.mark.sockets
 async def test_the_readmes_requests_give_the_fields_that_it_shows(router):
     [console] = blocks("../README.md", "console")
     for call in console.replace("\\\n", "").split("$ curl ")[1:]:
@@ -72,6 +77,7 @@ async def test_the_readmes_requests_give_the_fields_that_it_shows(router):
         assert set(re.findall(rb'"\w+":', shown.encode())) <= set(re.findall(rb'"\w+":', reply))
 
 
+@pytest.mark.sockets
 def test_the_trie_is_a_library():
     program = blocks("matching.md", "python")[0].replace("Tokenizer.from_pretrained(", "from_cache(")
     names = {"from_cache": lambda name: Tokenizer.from_file(str(model_folder(name) / "tokenizer.json"))}

@@ -16,6 +16,8 @@ from tests.harness import ROOT
 from tests.harness.oracle import trained
 from tests.harness.worker import ABORT, EXPERT_LAYERS, EXPERT_TOP_K, experts_for
 
+pytestmark = pytest.mark.sockets
+
 
 @pytest.fixture
 async def router(rig, worker, tmp_path):

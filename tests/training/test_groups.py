@@ -130,6 +130,7 @@ async def test_values_as_a_trainer_holds_them(router):
     ]
 
 
+@pytest.mark.sockets
 async def test_the_clients_wait_for_the_next_groups(router):
     async with AsyncClient(router.url) as client:
         waiting = asyncio.ensure_future(client.groups(2, size=1, timeout=60))
@@ -143,6 +144,7 @@ async def test_the_clients_wait_for_the_next_groups(router):
 
 
 @pytest.mark.parametrize("source", ["--url", "--data-dir"])
+@pytest.mark.sockets
 async def test_export_takes_groups(rig, worker, tmp_path, capsys, source):
     router, _ = await rig.shards(worker, 2, data_dir=str(tmp_path))
     for group, rewards in (("good", (0, 4)), ("same", (1, 1)), ("short", (1,))):

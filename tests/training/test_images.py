@@ -13,6 +13,8 @@ from slime_router.cli import app
 from tests.harness import images, models
 from tests.harness.worker import IMAGE_LENGTH, IMAGE_TOKEN
 
+pytestmark = pytest.mark.sockets
+
 FILES = [images.png("red"), images.png("blue")]
 
 

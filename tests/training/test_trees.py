@@ -19,6 +19,7 @@ from tests.harness.agents import reasoning_chat
 
 @pytest.mark.parametrize("family", ["qwen3", "glm4moe"])
 @pytest.mark.parametrize("per_turn", [False, True])
+@pytest.mark.sockets
 async def test_tree_pages_hold_the_same_rows_and_grow_linearly(rig, tmp_path, family, per_turn):
     worker = await rig.worker(models.family(family))
     router, sizes = await rig.router(worker), []

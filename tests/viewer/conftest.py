@@ -20,7 +20,7 @@ in_shared_loop = pytest_asyncio.fixture(loop_scope="session")
 async def browser():
     chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
     if not chromium:
-        pytest.fail("needs Chromium, on the PATH or in $CHROMIUM; to go without, pass --ignore tests/viewer")
+        pytest.fail("needs Chromium, on the PATH or in $CHROMIUM")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=chromium, args=QUIET)
         yield browser

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from playwright.async_api import expect
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="session")]
 
 FRAMES = "async () => { for (let frame = 0; frame < 20; frame++) await new Promise(requestAnimationFrame); }"
 TOP_TOKEN = """() => Number([...document.querySelectorAll("[data-position]")]

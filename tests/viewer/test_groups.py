@@ -5,7 +5,7 @@ from playwright.async_api import expect
 
 from tests.harness.worker import ABORT
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="session")]
 
 
 async def play(router, worker, group, rewards, replies=None, declares=False):

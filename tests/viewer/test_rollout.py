@@ -10,7 +10,7 @@ from tests.harness import models
 from tests.harness.agents import CALL, TOOLS, reasoning_chat
 from tests.harness.worker import ABORT
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="session")]
 
 MARKUP = "<img src=x onerror='window.ran=1'><script>window.ran=1</script><b>bold</b>"
 END = "<|im_end|>"

@@ -11,7 +11,7 @@ from playwright.async_api import expect
 from tests.harness.serving import until
 from tests.harness.worker import ABORT
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="session")]
 
 
 def tile(page, name):

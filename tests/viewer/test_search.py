@@ -8,7 +8,7 @@ from playwright.async_api import expect
 
 from tests.harness.agents import CALL, TOOLS
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="session")]
 
 
 async def test_the_oldest_of_many_rollouts_is_found(router, page):

@@ -11,7 +11,7 @@ from slime_router.fleet import events
 from tests.harness.serving import until
 from tests.viewer.test_run import tile
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="session")]
 
 
 async def test_a_page_goes_on_updating_under_a_selection(rig, worker, page):

@@ -12,6 +12,8 @@ from slime_router.web.connection import BUFFER_BYTES, ConnectionPool
 from slime_router.web.reading import read_body
 from tests.harness.serving import until
 
+pytestmark = pytest.mark.sockets
+
 OK = b"HTTP/1.1 200 OK\r\n"
 WHOLE = OK + b"Content-Length: 2\r\n\r\nhi"
 

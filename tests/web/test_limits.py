@@ -14,6 +14,8 @@ from slime_router.web import json_size
 from tests.harness import models
 from tests.harness.agents import TOOLS
 
+pytestmark = pytest.mark.sockets
+
 CHAT = "/v1/chat/completions"
 
 

@@ -14,6 +14,8 @@ from slime_router.web import connection
 from tests.harness.serving import until
 from tests.harness.worker import HOLD
 
+pytestmark = pytest.mark.sockets
+
 
 @pytest.mark.slow
 async def test_those_that_run_finish_and_the_others_get_429(rig, worker):

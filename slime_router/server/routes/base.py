@@ -1,5 +1,6 @@
 """What the groups of routes have in common."""
 
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -31,6 +32,7 @@ async def _no_send(message: Any) -> None:
     raise RuntimeError("this route answers by returning a Response")
 
 
+@cache
 def documented(body: type) -> dict[str, Any]:
     """OpenAPI for a body that msgspec reads."""
     [schema], components = msgspec.json.schema_components([body])

@@ -4,7 +4,7 @@ from radix.turn import Path, Turn
 
 
 def known_rows(turn: Turn, kept: int) -> int:
-    """For how many positions of a path that keeps `kept` of this turn's tokens the rows are recorded."""
+    """How many positions have recorded rows, on a path that keeps `kept` of this turn's tokens."""
     if not turn.experts:
         return 0
     return min(turn.start + kept, turn.end - 1)

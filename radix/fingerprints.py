@@ -35,7 +35,7 @@ class PrefixHash(NamedTuple):
 
 
 def fingerprints(key: bytes, shortest: int) -> Iterator[Fingerprints]:
-    """Of each start of `key` that is at least `shortest` long, the shorter first, a block at a time."""
+    """The fingerprint of each start of `key` that is at least `shortest` long, the shorter first, a block at a time."""
     first = max(shortest - 1, 0)
     view = memoryview(key)
     aligned = first // BLOCK_BYTES * BLOCK_BYTES

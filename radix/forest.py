@@ -42,7 +42,7 @@ def is_shared_prompt(turn: Turn) -> bool:
 
 
 class Forest:
-    """It never drops a tree by itself: its owner calls `remove`."""
+    """A forest never drops a tree by itself: its owner calls `remove`."""
 
     def __init__(self) -> None:
         self.by_ids = IdIndex()

@@ -54,7 +54,7 @@ def whole_text(parent: CachedTurn | None, prompt_text: PromptText) -> bytes:
 
 
 def _common_ids(first: bytes, second: bytes) -> int:
-    """In bytes."""
+    """The length of their common start, in bytes."""
     return common_length(first, second, 0) // ID_BYTES * ID_BYTES
 
 

@@ -54,7 +54,7 @@ class TextIndex(Index):
             cached.in_text = None
 
     def undecoded_roots_like(self, key: bytes, with_sessions: bool) -> list[CachedTurn]:
-        """Those whose text could be a start of `key`."""
+        """The roots whose text could be a start of `key`."""
         buckets = product({False, with_sessions}, {key[:OPENING_BYTES], TOO_SHORT})
         return [root for bucket in buckets for root in self._undecoded_roots.get(bucket, ())]
 
@@ -80,7 +80,7 @@ class TextIndex(Index):
         cached.in_text = self._enter(cached, anchor, text, reply_text)
 
     def entry_of(self, cached: CachedTurn) -> IndexEntry:
-        """It and its ancestors are decoded first, as far as they are not yet."""
+        """The turn and its ancestors are decoded first, as far as they are not yet."""
         undecoded = []
         last: CachedTurn | None = cached
         while last is not None and last.in_text is None:

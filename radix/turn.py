@@ -139,7 +139,7 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
         return b"".join(pieces[::-1])
 
     def unlinked(self) -> "Turn":
-        """For encoding, where only the source's id belongs."""
+        """A copy for encoding, where only the source's id belongs."""
         return replace(self, source=None) if self.source else self
 
     def linked(self, turns: dict[int, "Turn"]) -> "Turn":

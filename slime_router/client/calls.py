@@ -129,7 +129,7 @@ class Api(Generic[R]):
         return self.send(HttpCall(method, path, session, {"owner_key": self.owner_key} | body))
 
     def _note_page(self, query: Json, cursor: str | None) -> None:
-        """For `done`. Only looking at pages makes nobody a reader."""
+        """Remember the cursor for `done`. Only looking at pages makes nobody a reader."""
         is_readers = str(query.get("confirm", True)).lower() != "false" and not query.get("session_id")
         if cursor and is_readers:
             self._last_cursors[query.get("reader") or "trainer", cursor[0]] = cursor
@@ -325,7 +325,7 @@ def unless_unknown() -> Iterator[None]:
 
 @contextmanager
 def unless_it_has_ended(session: str) -> Iterator[None]:
-    """For ending an episode while another exception is on its way, which this must not hide."""
+    """Use this to end an episode while another exception is on its way, which this must not hide."""
     try:
         yield
     except (RouterError, httpx.TransportError) as error:

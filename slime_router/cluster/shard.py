@@ -51,7 +51,7 @@ def drain_seconds(config: Config) -> float:
 
 
 class Shard:
-    """It serves in a thread. If that fails the process ends, and whoever started it starts it again."""
+    """A shard serves in a thread. If that fails the process ends, and whoever started it starts it again."""
 
     def __init__(self, spec: ShardSpec) -> None:
         self._spec = spec

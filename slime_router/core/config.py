@@ -179,7 +179,7 @@ class Config:
 
 
 def _setting(args: Any, name: str) -> Any:
-    """By our own name, else by the trainers', else from the environment, where an empty variable is unset."""
+    """A setting by our own name, else by the trainers', else from the environment, where an empty variable is unset."""
     for attribute in (f"slime_router_{name}", TRAINER_NAMES.get(name, "")):
         if getattr(args, attribute, None) is not None:
             return getattr(args, attribute)

@@ -43,7 +43,7 @@ class BadParameter(RouterError):
 
 
 class PromptTooLong(RouterError):
-    """In the words that harnesses recognise, so that they compact their history."""
+    """The message has the words that harnesses recognise, so that they compact their history."""
 
     def __init__(self, tokens: int, most: int) -> None:
         super().__init__(f"prompt is too long: {tokens} tokens > {most} maximum")
@@ -105,11 +105,11 @@ class NotAWorker(Unreachable):
 
 
 class OtherModel(NotAWorker):
-    """It serves another model than the one whose fleet it would join."""
+    """A worker serves another model than the one whose fleet it would join."""
 
 
 class PrefillFailed(Exception):
-    """It was the prefill worker of a pair that failed, and not the decode worker."""
+    """The prefill worker of a pair failed, and not the decode worker."""
 
     def __init__(self, cause: Unreachable | WorkerError) -> None:
         super().__init__(str(cause))

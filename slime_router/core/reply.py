@@ -59,7 +59,7 @@ class VersionSpan(Struct, gc=False, omit_defaults=True):
 
 
 class Score(NamedTuple):
-    """Of one token of a prompt, at temperature 1."""
+    """The logprob of one token of a prompt, at temperature 1."""
 
     logprob: float | None
     likeliest: Alternatives

@@ -67,7 +67,7 @@ class Caller(NamedTuple):
 
     @property
     def is_agent(self) -> bool:
-        """It may only generate, and may be running code that the model wrote."""
+        """An agent may only generate, and may be running code that the model wrote."""
         return bool(self.key) or self.is_restricted
 
 
@@ -113,7 +113,7 @@ class GenerationRequest(Struct, frozen=True):
         return msgspec.json.encode(given) if given else b""
 
     def media_urls(self, name: str) -> list[str | None]:
-        """Those under one of `MEDIA`, in order. None for an item that is neither a URL nor base64."""
+        """The URLs under one of `MEDIA`, in order. None for an item that is neither a URL nor base64."""
         given = self.extras.get(name)
         return _urls_in(msgspec.json.decode(given) if isinstance(given, msgspec.Raw) else given or [])
 
@@ -122,7 +122,7 @@ class GenerationRequest(Struct, frozen=True):
         return not isinstance(self.prompt, IdsPrompt)
 
     def without_prompt(self) -> "GenerationRequest":
-        """For once it is prepared: a generation can take minutes, and thousands run at once."""
+        """A copy to keep once it is prepared: a generation can take minutes, and thousands run at once."""
         return replace(self, prompt=TextPrompt("") if self.as_text else IdsPrompt(b""))
 
     @property

@@ -83,7 +83,7 @@ class SqliteFile:
             return self.connection.execute(sql, values).fetchall()
 
     def each_row(self, sql: str, *values: Any) -> Iterator[Any]:
-        """For rows that may not fit in memory together."""
+        """Yield rows that may not fit in memory together."""
         with self.explaining_errors():
             cursor = self.connection.execute(sql, values)
             yield from iter(cursor.fetchone, None)

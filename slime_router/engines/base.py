@@ -68,7 +68,10 @@ class RuntimeConfig(Struct, kw_only=True):
 
     @property
     def most_tokens(self) -> int | None:
-        """Of a prompt and its reply together. SGLang names its context length only if that was set by a flag."""
+        """The most tokens in a prompt and its reply together.
+
+        SGLang names its context length only if that was set by a flag.
+        """
         limit = self.extras.get("max_req_input_len")
         if isinstance(limit, int) and limit > 0:
             return limit

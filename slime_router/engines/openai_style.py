@@ -85,7 +85,7 @@ def card_of(owner: str, cards: list[ModelCard]) -> ModelCard:
 
 
 def sampling_fields(request: WorkerRequest, sampling: FullSampling) -> Json:
-    """Those that vLLM and TensorRT-LLM spell alike."""
+    """The parameters that vLLM and TensorRT-LLM spell alike."""
     return {
         "max_tokens": sampling.max_new_tokens,
         "min_tokens": sampling.min_new_tokens,

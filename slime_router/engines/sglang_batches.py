@@ -31,7 +31,7 @@ class Unfinished(Struct, gc=False):
 
 
 class PlainEvent(Struct, gc=False):
-    """One that is no error and no end. Its lists are checked to be JSON, and are not parsed."""
+    """An event that is no error and no end. Its lists are checked to be JSON, and are not parsed."""
 
     text: str
     meta_info: Unfinished

@@ -217,7 +217,7 @@ class TensorRTLLM(Gated):
 
 
 def _chunk(replies: list[Reply], first_version: str | None) -> Chunk:
-    """It finds a stop string only as one spelling in tokens, so the router must look too."""
+    """TensorRT-LLM finds a stop string only as one spelling in tokens, so the router must look too."""
     choices = [choice for reply in replies for choice in reply.choices]
     ids = [token for choice in choices for token in choice.token_ids]
     logprobs = [value for choice in choices if choice.logprobs for value in choice.logprobs.token_logprobs]

@@ -31,7 +31,7 @@ async def _read(engine: Engine, path: str) -> Json:
 
 
 async def is_paused(engine: Engine) -> bool:
-    """It is so while it sleeps, too."""
+    """vLLM counts as paused while it sleeps, too."""
     return bool((await _read(engine, "/is_paused")).get("is_paused"))
 
 

@@ -94,7 +94,7 @@ async def _observe_mode(engine: Engine) -> LogprobsMode:
 
 
 async def finds_stops(engine: Engine) -> bool:
-    """It must refuse this request. A `--tokens-only` server does so for the stop string, and any other for the id."""
+    """vLLM must refuse this request. A `--tokens-only` server does so for the stop string, and any other for the id."""
     body = {
         "token_ids": [2**31 - 1],
         "sampling_params": {"stop": ["x"], "top_k": 1},

@@ -114,7 +114,7 @@ class Fleet:
 
     @property
     def paused_seconds(self) -> float:
-        """For how long no worker has generated because of a pause."""
+        """The time for which no worker has generated because of a pause."""
         paused_at = [worker.paused_at for worker in self.workers.values() if worker.state == "paused"]
         return time.monotonic() - max(paused_at) if paused_at and not self.can_generate else 0.0
 
@@ -192,7 +192,7 @@ class Fleet:
         self.advice.on_join(worker, self.live())
 
     def missed(self, worker: Worker) -> None:
-        """It is down, whether or not it has ever been up."""
+        """The worker is down, whether or not it has ever been up."""
         self.events.add("down", f"Worker {worker.url} is down: {worker.problem}")
 
     def left(self, worker: Worker) -> None:

@@ -93,7 +93,7 @@ class HealthCheck:
         self.renew_load(self._config.health_check_interval)
 
     def renew_load(self, older_than: float) -> None:
-        """In the background: requests wait for checks, but must not wait for this."""
+        """Ask in the background: requests wait for checks, but must not wait for this."""
         if time.monotonic() - self._load_asked_at >= older_than:
             self._load_asked_at = time.monotonic()
             self._network.background.spawn(self._ask_load())

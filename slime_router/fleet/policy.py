@@ -118,7 +118,7 @@ class QueueOrder(NamedTuple):
 
 
 def place_in_line(likely_length: int, has_begun: bool, arrival: int) -> QueueOrder:
-    """Those that have begun go first, the longest ahead. The others keep their order, so no short task starves."""
+    """Rollouts that have begun go first, the longest ahead. The others keep their order, so no short task starves."""
     return QueueOrder(-likely_length if has_begun else 0, arrival)
 
 

@@ -48,7 +48,7 @@ class Resident:
 
 
 class KvCache:
-    """Of one worker, or one of its data-parallel ranks."""
+    """The cache of one worker, or of one of its data-parallel ranks."""
 
     def __init__(self) -> None:
         self.idle: OrderedDict[Resident, None] = OrderedDict()  # The longest idle first.
@@ -87,7 +87,7 @@ class KvCache:
         self._count(resident, +1)
 
     def remove(self, resident: Resident) -> None:
-        """It must be idle."""
+        """The resident must be idle."""
         self._count(resident, -1)
         del self.idle[resident]
         for block in resident.blocks:

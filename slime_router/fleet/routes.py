@@ -61,7 +61,7 @@ def readers(fleet: Fleet, affinity: Affinity) -> list[Worker]:
 
 
 def decoders(fleet: Fleet, affinity: Affinity, prefill: Worker) -> list[Worker]:
-    """Those that a worker can hand the prompt's KV cache to."""
+    """The decode workers that a worker can hand the prompt's KV cache to."""
     usable = _usable(fleet, affinity)
     return _best_of(
         [one for one in usable if one.role == "decode" and one.engine.name == prefill.engine.name], affinity.avoid

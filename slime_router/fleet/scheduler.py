@@ -67,7 +67,7 @@ class Scheduler:
         return any(worker.usable and suits(worker) for worker in self._fleet.workers.values())
 
     async def route(self, affinity: Affinity) -> Route:
-        """For a request that is only passed on."""
+        """Choose a route for a request that is only passed on."""
         await self.ask(lease := Lease(affinity))
         assert lease.route is not None
         return lease.route
@@ -110,7 +110,7 @@ class Scheduler:
             self._fill(route.place)
 
     def end(self, rollout: int) -> None:
-        """It was rewarded or deleted."""
+        """Forget a rollout that was rewarded or deleted."""
         place = self.residency.evict(rollout)
         if place is not None:
             self._fill(place)
@@ -123,7 +123,7 @@ class Scheduler:
         return Counter(lease.preferred.place.address for lease in self.waiting if lease.preferred)
 
     def usage(self) -> list[tuple[Place, int]]:
-        """For the other shards."""
+        """What this shard keeps in each cache, for the other shards."""
         caches = self.residency.caches
         for place in caches:
             self._forget_ended(place)

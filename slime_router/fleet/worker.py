@@ -36,7 +36,7 @@ class Registration(Struct):
 
 
 def registration_of(flag: str) -> Registration:
-    """For one of `--worker-urls`, which is `URL`, or `NAME=URL` for a frozen model."""
+    """Read one of `--worker-urls`, which is `URL`, or `NAME=URL` for a frozen model."""
     name, _, url = flag.rpartition("=")
     return Registration(url.strip(), frozen_model=name.strip() or None)
 

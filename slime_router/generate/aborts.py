@@ -45,7 +45,7 @@ async def _repeat(fleet: Fleet, generations: list[Generation]) -> None:
 
 
 async def take_off_workers(generations: Collection[Generation], is_suspended: Callable[[], bool]) -> None:
-    """For a session that was just suspended. Its generations keep their tokens, and go on when that ends."""
+    """Take a suspended session's generations off the workers. They keep their tokens, and go on afterwards."""
     for _ in range(REPEATS):
         attempts = [one.attempt for one in generations if one.attempt]
         if not attempts or not is_suspended():

@@ -75,7 +75,7 @@ def after_abort(progress: Progress, aborts_left: int, cause: Cause | None = None
 
 
 def after_failure(progress: Progress) -> Next:
-    """For a worker that failed after it had sent some tokens."""
+    """The next step after a worker failed, having sent some tokens."""
     return Next.FINISH if progress.is_complete else how_to_go_on(progress)
 
 
@@ -112,7 +112,7 @@ class AbortCount(NamedTuple):
 
 
 def cause_among(own: AbortCount, others: Iterable[AbortCount]) -> Cause:
-    """For an abort that no update explains, given the tally of its own worker and those of the others."""
+    """The cause of an abort that no update explains, given the tally of its own worker and those of the others."""
     if not own.all_aborted:
         return Cause.ALONE
     if own.aborted > 1 or any(other.all_aborted for other in others):

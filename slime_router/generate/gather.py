@@ -99,7 +99,7 @@ class Gatherer:
             self._version = now
 
     def may_be_as_new_as(self, version: str) -> None:
-        """For chunks that named no version, and were never followed by one that did."""
+        """Widen the range of chunks that named no version, and were never followed by one that did."""
         if self._versions.rank(version) > self._versions.rank(self._version):
             self._sightings = [VersionSpan(self._version, 0, self.count, version)]
 

@@ -323,7 +323,7 @@ class Generation:
         )
 
     def _counted(self, step: Next) -> Next:
-        """For a step that follows an attempt which had sampled, or was aborted."""
+        """Count a step that follows an attempt which had sampled, or was aborted."""
         self._served.stats["resumes"].inc(step is Next.RESUME)
         return step
 
@@ -345,7 +345,7 @@ class Generation:
     # What the rest of the router does to it.
 
     async def _wait(self, *events: asyncio.Future[Any]) -> None:
-        """In the router, until one of the events, or until it is woken."""
+        """Wait in the router, until one of the events, or until it is woken."""
         self._woken = asyncio.get_running_loop().create_future()
         await asyncio.wait([*events, self._woken], return_when=asyncio.FIRST_COMPLETED)
         self._woken = None

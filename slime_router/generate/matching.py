@@ -47,7 +47,7 @@ async def conversation_of(
 
 
 class Matching:
-    """Of one request. The rollouts that its prompt needs stay in memory for as long as `pins`."""
+    """The matching of one request. The rollouts that its prompt needs stay in memory for as long as `pins`."""
 
     def __init__(
         self, request: GenerationRequest, served: ServedModel, rollouts: Rollouts, turns: Turns, pins: Pins

@@ -25,7 +25,7 @@ from slime_router.rollouts.model import Rollout
 
 @dataclass(slots=True)
 class Prompt:
-    """It holds all that is needed of its ancestors, which may be deleted."""
+    """A prompt holds all that is needed of its ancestors, which may be deleted."""
 
     request: GenerationRequest  # With what its session and its chat imply.
     rollout: Rollout  # That gets the turn.
@@ -44,7 +44,7 @@ class Prompt:
     def lease(
         self, sampled: int, last: Route | None, avoid: Collection[Worker], suits: Callable[[Worker], bool] | None
     ) -> Lease:
-        """For an attempt that follows `sampled` tokens, and an attempt on the `last` route."""
+        """A lease for an attempt that follows `sampled` tokens, and an attempt on the `last` route."""
         pending, parent = self.pending, self.pending.parent
         cached_at = Place(parent.turn.worker, parent.turn.rank) if parent else self.cached_at
         affinity = Affinity(

@@ -207,7 +207,7 @@ class Recorder:
         return fetched
 
     def count(self, turn: Turn, pending: PendingTurn, rollout: Rollout) -> None:
-        """For a turn that has been stored."""
+        """Count a turn that has been stored."""
         stats = self._stats
         stats["turns"].inc()
         stats["sampled_tokens"].inc(turn.length)
@@ -225,7 +225,7 @@ class Recorder:
 
 
 def images_of(request: GenerationRequest) -> dict[str, str] | None:
-    """By digest, those that the router has read. Images come first among a request's media."""
+    """The images, by digest, that the router has read. Images come first among a request's media."""
     if not request.media:
         return None
     urls = zip(request.media, request.media_urls("image_data"), strict=False)

@@ -52,7 +52,10 @@ class ModelFiles(NamedTuple):
 
 
 class ServedModel:
-    """It is `--hf-checkpoint`, or else the model of the first worker to join. Until then, asking for it is a 503."""
+    """The model is `--hf-checkpoint`, or else the model of the first worker to join.
+
+    Until then, asking for it is a 503.
+    """
 
     def __init__(self, config: Config, files: ModelFiles, rollouts: Rollouts | None, pacer: Pacer) -> None:
         """A frozen model has no `rollouts`."""
@@ -125,7 +128,7 @@ class ServedModel:
         return any(worker.adapters is not None for worker in self.fleet.workers.values())
 
     async def require_adapter(self, name: str) -> None:
-        """For one that was unloaded. Workers that do not list theirs are left to say so themselves."""
+        """Refuse an adapter that was unloaded. Workers that do not list theirs are left to say so themselves."""
         if self._lists_adapters:
             await self.fleet.refresh()
             if name in self.fleet.versions.adapters.unloaded:
@@ -179,7 +182,7 @@ class ServedModel:
         return ChatModel(template, parsers, end_tokens, sees_images=model.sees_images and template.shows_images)
 
     async def meet(self, worker: Worker) -> None:
-        """For a worker that is joining."""
+        """Check a worker that is joining."""
         if self._loaded is None:
             async with self._loading:
                 if self._loaded is None:

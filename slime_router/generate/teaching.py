@@ -77,7 +77,7 @@ class Teaching:
         return teacher
 
     def follow(self, rollout: Rollout) -> None:
-        """For a rollout that has changed."""
+        """Take note of a rollout that has changed."""
         if rollout.setup.teacher and rollout.unscored:
             self._add(rollout.setup.teacher, rollout.id)
 
@@ -174,7 +174,7 @@ def _require_vocabulary(teacher: Model, policy: Model) -> None:
 
 
 def _needed_tokens(rollout: Rollout) -> dict[int, int]:
-    """By turn, for those that end no row: how many of its tokens any row has. A hidden tail may be in none."""
+    """For each turn that ends no row, how many of its tokens any row has. A hidden tail may be in none."""
     needed = {turn.parent: 0 for turn in rollout.turns.values() if turn.link == "whole"}
     for turn in rollout.turns.values():
         if turn.parent in needed:

@@ -68,7 +68,10 @@ class Witnesses:
         return explains_abort(news, aborted_at, began_paused=attempt.began_paused)
 
     async def cause(self, attempt: Aborted, wave: Wave, end_step: Callable[[float], None]) -> Cause:
-        """Of an abort that was not for an update. `end_step` gets the earliest time at which `abort_all` was sent."""
+        """The cause of an abort that was not for an update.
+
+        `end_step` gets the earliest time at which `abort_all` was sent.
+        """
         worker = attempt.route.worker
         if not worker.engine.has_abort_all:
             return Cause.ALONE

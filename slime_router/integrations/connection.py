@@ -59,7 +59,7 @@ class RouterConnection:
         self._registered = theirs
 
     async def name_version(self, version: int) -> None:
-        """For a trainer that tells its workers none."""
+        """Tell the workers their version, where the trainer does not."""
         async with self._following:
             if version > self._version:
                 order = {"new_version": str(version), "abort_all_requests": False}
@@ -67,7 +67,7 @@ class RouterConnection:
                 self._version = version
 
     async def rows(self, session: str, *, has_teacher: bool = False, **query: object) -> list[Row]:
-        """Those that train. The first is the one that the episode ended on."""
+        """The rows that train. The first is the one that the episode ended on."""
         while has_teacher and await self._is_unscored(session):  # noqa: ASYNC110
             await asyncio.sleep(TEACHER_POLL_SECONDS)
         found = self.client.trajectories(session_id=session, status="completed,truncated", **query)

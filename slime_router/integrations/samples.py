@@ -130,7 +130,7 @@ def _add_sampling_mask(sample: Any) -> None:
 
 
 def stand_in(args: Any, sample: Any, *, with_masks: bool) -> Any:
-    """For an episode that failed. A group must keep its size, so this is one token that does not train."""
+    """A sample for an episode that failed. A group must keep its size, so this is one token that does not train."""
     sample = copy.copy(sample)
     sample.metadata = sample.metadata | {"flags": [], "outcome": "failed"}
     sample.tokens, sample.response, sample.response_length = [0, 0], "", 1
@@ -153,7 +153,7 @@ def stand_in(args: Any, sample: Any, *, with_masks: bool) -> Any:
 
 
 def reward_fields(reward: Any, key: str | None) -> dict[str, Any]:
-    """For `POST /rewards`. Empty for a reward that is no number, as a teacher's reply is not."""
+    """The fields for `POST /rewards`. Empty for a reward that is no number, as a teacher's reply is not."""
     parts = None
     if isinstance(reward, dict):
         parts = {name: value for name, value in reward.items() if isinstance(value, int | float)}

@@ -70,7 +70,7 @@ def load_agent(args: Any) -> Callable[..., Any]:
 
 
 def check(args: Any, sample: Any) -> None:
-    """For a sample that is to train."""
+    """Refuse settings under which this sample could not train."""
     problems = list(_problems(args, sample))
     if problems:
         raise refuse(args, "; ".join(problems))

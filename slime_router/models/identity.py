@@ -17,7 +17,7 @@ class Identity(NamedTuple):
 
     @classmethod
     def of(cls, names: Iterable[str]) -> "Identity":
-        """It reads the config.json of the first name that is a folder here."""
+        """This reads the config.json of the first name that is a folder here."""
         names = list(names)
         return cls(frozenset(map(short_name, names)), next(filter(None, map(_shape_at, names)), {}))
 

@@ -49,7 +49,7 @@ def late_system_as_user(messages: list[Message]) -> list[Message]:
 
 
 def joining(first_role: str, second_role: str) -> Step:
-    """For a template that refuses one role right after another."""
+    """Join messages for a template that refuses one role right after another."""
 
     def step(messages: list[Message]) -> list[Message]:
         joined: list[Message] = []

@@ -120,7 +120,7 @@ def _from_tiktoken(loaded: Any) -> tokenizers.Tokenizer:
 
 
 def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
-    """By name. A model with only one calls it `default`."""
+    """The templates by name. A model with only one calls it `default`."""
     given = settings.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
     templates = {}
     if isinstance(given, list):

@@ -268,7 +268,7 @@ class ReplyParser:
         return Parsed(*texts_of(events), calls)
 
     def _ends_soundly(self, spec: Any, text: str, finish: str) -> bool:
-        """For a reply that ends in a call."""
+        """Whether a reply that ends in a call has all of it."""
         closing = spec.fields["tool_calls"].close_re
         if closing is not None and any(found.end() == len(text) for found in closing.finditer(text)):
             return True

@@ -97,7 +97,10 @@ class ChatHistory:
         return _extended(self._exact, _essence(reply))
 
     def loose_tag(self, index: int, reply: Message) -> bytes:
-        """Of a reply at that place, by only what no harness changes: the task, and what the assistant has said."""
+        """A tag for the reply at that place, by only what no harness changes.
+
+        The task, and what the assistant has said.
+        """
         return _extended(self._loose_before[index], b"%d" % index + _essence(reply))
 
     @cached_property
@@ -110,7 +113,7 @@ class ChatHistory:
         return before | {len(self._messages): digest}
 
     def possible_tags(self, append: bool) -> list[bytes]:
-        """Those that its replies may have been recorded under, the latest last."""
+        """The tags that its replies may have been recorded under, the latest last."""
         tags = []
         for index, tag in self.tags.items():
             named = self._tag_in_calls(index) if append else None

@@ -59,7 +59,7 @@ class ReplyText:
         self._strips_space = self._vocabulary.dummy_space and not workers_text.startswith(" ")
 
     def begin_again(self) -> None:
-        """For when the list has lost its last ids."""
+        """Call this when the list has lost its last ids."""
         self._decoder = None
 
     def _new_decoder(self) -> _Decoder:

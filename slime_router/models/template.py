@@ -38,7 +38,7 @@ HERMES_EXAMPLE = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
 
 def nearest_effort(effort: str, known: list[str]) -> str:
-    """Of two that are equally near, the higher."""
+    """If two are equally near, the higher wins."""
     return min(reversed(known), key=lambda one: abs(EFFORTS.index(one) - EFFORTS.index(effort)), default=effort)
 
 

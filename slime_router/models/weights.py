@@ -16,7 +16,7 @@ POSITIONS_AT_ONCE = 512
 
 
 def load_weights(name: str, device: str | None = None, trust_remote_code: bool = False) -> Any:
-    """In float32, so that sampling and scoring agree closely."""
+    """The weights are in float32, so that sampling and scoring agree closely."""
     logging.disable_progress_bar()
     # If several threads make MKL's first cosine, one in a few hundred processes gets it wrong by 1e-4. The rotary
     # embeddings would carry that into the logprobs.

@@ -97,7 +97,10 @@ def message_of(role: str, parts: Iterable[str | ImagePart], joint: str = "") -> 
 
 
 def call_id(prefix: str, output: Output) -> str:
-    """For a call in a reply. It holds the reply's name, by which that is recognised if it comes back rewritten."""
+    """The id of a call in a reply.
+
+    It holds the reply's name, by which that is recognised if it comes back rewritten.
+    """
     return prefix + output.name + os.urandom(3).hex()
 
 

@@ -104,7 +104,7 @@ def _client(writer: Writer, exchange: Exchange, index: int) -> StreamTarget:
 
 
 def _tasks_beside(generations: list[Generation], writer: Writer, exchange: Exchange) -> list[asyncio.Task[None]]:
-    """They notice a client that leaves, and keep one from giving up."""
+    """These tasks notice a client that leaves, and keep one from giving up."""
     tasks = [asyncio.create_task(_abandon_if_it_leaves(exchange, generations))]
     if generations[0].request.stream:
         tasks.append(asyncio.create_task(_keep_stream_alive(writer, exchange)))

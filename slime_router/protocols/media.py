@@ -56,7 +56,7 @@ def _digest(item: object) -> str:
 
 
 class MediaReader:
-    """For one request, all of whose media together may be as large as a body."""
+    """Reads one request's media, which together may be as large as a body."""
 
     def __init__(self, config: Config, http: HttpClient, *, is_agent: bool) -> None:
         self._config = config

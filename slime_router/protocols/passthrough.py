@@ -45,7 +45,7 @@ async def _check(prompt: TextPrompt | IdsPrompt, served: ServedModel) -> None:
 
 
 async def to_worker(pipeline: Pipeline, exchange: Exchange, body: bytes, *, repeatable: bool) -> None:
-    """For a route that the router does not have. Clients speak SGLang's words, so such a worker comes first."""
+    """Pass on a route that the router does not have. Clients speak SGLang's words, so such a worker comes first."""
     _require(pipeline.served, _takes_http, f"{exchange.scope['path']:.80} can be passed on only to an HTTP worker")
     suits = _takes_anything if pipeline.served.scheduler.has(_takes_anything) else _takes_http
     await _forward(pipeline.served, exchange, body, Affinity(exchange.session(), suits=suits), repeatable=repeatable)

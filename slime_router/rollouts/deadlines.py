@@ -26,7 +26,7 @@ class Deadlines:
     """Each is a reading of `now`."""
 
     def __init__(self, store: Store) -> None:
-        """It blocks, so it is for before serving."""
+        """This blocks, so it is for before serving."""
         self._store = store
         self._due = dict(store.database.deadlines())  # By rollout. A suspended one has none.
         self._earliest = min(self._due.values(), default=math.inf)

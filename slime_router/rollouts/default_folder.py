@@ -160,7 +160,7 @@ def _passed(first: Database, ids: list[int]) -> list[int]:
 
 
 def _remove_old(parent: Path) -> None:
-    """Those that no router has had for a while, unless a reader has still to pass something in them."""
+    """Remove folders that no router has had for a while, unless a reader has still to pass something in them."""
     for marker in parent.glob(f"*/{MARKER}"):
         folder = marker.parent
         # One that is in use, cannot be read, or is being removed by another router too, is left alone.

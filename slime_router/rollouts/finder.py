@@ -61,7 +61,7 @@ class Finder:
         await self._background.close()
 
     def remember(self, rollout: Rollout) -> None:
-        """For a rollout that is about to leave memory."""
+        """Keep the prefix hashes of a rollout that is about to leave memory."""
         found, rollout_id = prefix_hashes(self._forest, rollout), rollout.id
         for bloom in filter(None, (self._filter, self._next_filter)):
             bloom.add(prefix.fingerprint for prefix in found)

@@ -27,7 +27,7 @@ class Loader:
         self._loading: dict[Name, asyncio.Event] = {}
 
     def restore(self, database: Database) -> None:
-        """It blocks, so it is for before serving."""
+        """This blocks, so it is for before serving."""
         for rollout_id in database.newest(self._cache.max_bytes / MEMORY_PER_DISK_BYTE):
             with self._loaded_now(database, rollout_id):
                 pass

@@ -113,7 +113,7 @@ class Rollout(Tree, gc=False, eq=False, kw_only=True):
 
     @property
     def name(self) -> str:
-        """For a message."""
+        """What a message calls this rollout."""
         return f"session {self.session!r:.80}" if self.session else f"rollout {self.id:x}"
 
     @property
@@ -190,7 +190,7 @@ class Rollout(Tree, gc=False, eq=False, kw_only=True):
         return replace(self, rewards=self.rewards | lowered)
 
     def unlinked(self) -> "Rollout":
-        """For sending to another shard, where `linked` undoes it."""
+        """A copy for sending to another shard, where `linked` undoes it."""
         return replace(self, turns={key: turn.unlinked() for key, turn in self.turns.items()})
 
     def linked(self) -> "Rollout":

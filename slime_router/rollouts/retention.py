@@ -48,7 +48,7 @@ class Retention:
         in_use: Callable[[Listed], bool],
         forget: Callable[[Sequence[int]], Awaitable[None]],
     ) -> None:
-        """It blocks, so it is for before serving."""
+        """This blocks, so it is for before serving."""
         self.has_dropped_open = bool(store.database.get(HAS_DROPPED_OPEN, bool))
         self._store = store
         self._stats = stats

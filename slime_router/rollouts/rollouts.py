@@ -38,7 +38,7 @@ FORGOTTEN_AT_ONCE = PRUNED_AT_ONCE = 256
 
 class Rollouts:
     def __init__(self, config: Config, folder: Path, shard: int, stats: Stats, pacer: Pacer) -> None:
-        """It opens the store and loads its latest rollouts, which blocks."""
+        """This opens the store and loads its latest rollouts, which blocks."""
         self.stats = stats
         self.store = Store(folder, shard, config.shards, config.max_disk_mb and config.max_disk_mb * MB)
         self.versions = self.store.versions
@@ -88,7 +88,7 @@ class Rollouts:
         await self.store.close()
 
     def use_vocabulary(self, name: str, vocabulary: Vocabulary) -> None:
-        """It blocks, so it is for before `start`."""
+        """This blocks, so it is for before `start`."""
         if self._has_another_vocabulary(name, vocabulary):
             self._next_model = SavedModel.of(name, vocabulary)
             return
@@ -127,7 +127,10 @@ class Rollouts:
 
     @asynccontextmanager
     async def deciding(self, rollout: Rollout) -> AsyncIterator[None]:
-        """For a change that depends on how a rollout stands. Every earlier change is applied, and no other begins."""
+        """Use this for a change that depends on how a rollout stands.
+
+        Every earlier change is applied, and no other begins.
+        """
         async with self._locks.setdefault(rollout.id, asyncio.Lock()):
             earlier = self._last_commits.get(rollout.id)
             if earlier is not None and not earlier.done():
@@ -137,7 +140,7 @@ class Rollouts:
     async def commit_if_open(
         self, rollout: Rollout, record: Record, new: NewTurn | None = None, images: dict[str, str] | None = None
     ) -> bool:
-        """For turns and what is known of them. Many can share one commit, and none can follow the rollout's end."""
+        """Commit a turn, or what is known of one. Many can share one commit, and none can follow the rollout's end."""
         async with self._locks.get(rollout.id) or nullcontext():  # There is a lock only while someone is deciding.
             if rollout.state is not State.OPEN:
                 return False

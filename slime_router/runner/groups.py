@@ -165,7 +165,10 @@ class GroupPlay:
             raise context.broken()
 
     async def _send(self, session: str) -> None:
-        """It may have been sent before. An evaluation is for no trainer, so the store need not keep it for one."""
+        """The result may have been sent before.
+
+        An evaluation is for no trainer, so the store need not keep it for one.
+        """
         router, result = self._context.router, self._results[session]
         body = result.reward_body(session) | {"delivered": self._context.player.evaluates}
         try:

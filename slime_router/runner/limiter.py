@@ -116,7 +116,7 @@ class Limiter:
 
     @asynccontextmanager
     async def completing(self, group: int) -> AsyncIterator[None]:
-        """For sending the reward that makes a group complete."""
+        """Hold this while sending the reward that makes a group complete."""
         if self._max_staleness is not None:
             await self._until(
                 lambda: pace.may_complete(self._trainer, self._deadlines[group], self._deadlines.values())

@@ -27,7 +27,7 @@ class Conditions(NamedTuple):
 
 
 def next_limit(limit: int, now: Conditions) -> int:
-    """It doubles until the workers or this machine are full. Lowering it ends no episode: fewer begin."""
+    """The limit doubles until the workers or this machine are full. Lowering it ends no episode: fewer begin."""
     spare_memory = now.free_memory - FREE_MEMORY_SHARE
     if spare_memory < 0:
         return max(min(limit, math.floor(SHRINK * now.running)), 1)
@@ -51,7 +51,7 @@ def last_usable_update(trainer: Demand, max_staleness: int) -> int:
 
 
 def _places(trainer: Demand, update: int) -> int:
-    """In the batches up to that update's, for groups that are not complete yet."""
+    """The places in the batches up to that update's, for groups that are not complete yet."""
     return (update - trainer.updates + 1) * trainer.batch - trainer.taken - trainer.ready
 
 

@@ -71,7 +71,7 @@ def scores(by_task: Iterable[Sequence[float]], group_size: int) -> Scores:
 
 
 def report_of(journal: Journal, group_size: int, folder: Path) -> Report:
-    """It blocks."""
+    """This reads the journal, and blocks."""
     done = journal.rows("SELECT task, rewards FROM groups WHERE state = 'done' ORDER BY task")
     by_task = (
         [one for _, data in rows for one in msgspec.json.decode(data)] for _, rows in groupby(done, lambda row: row[0])

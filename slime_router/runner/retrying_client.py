@@ -82,7 +82,10 @@ class RetryingClient:
             raise RouterError(f"the run has stopped, because {trouble}", 503)
 
     async def call(self, send: Callable[[AsyncClient], Awaitable[T]]) -> T:
-        """It must be safe to repeat. A full store is waited for without a limit, since that is the trainer's pace."""
+        """The call must be safe to repeat.
+
+        A full store is waited for without a limit, since that is the trainer's pace.
+        """
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             try:

@@ -102,7 +102,7 @@ class Shell:
 
 
 async def _end(process: asyncio.subprocess.Process) -> None:
-    """It gets a moment to clean up: `docker run` stops its container on SIGTERM, and cannot on SIGKILL."""
+    """The command gets a moment to clean up: `docker run` stops its container on SIGTERM, and cannot on SIGKILL."""
     with suppress(TimeoutError):
         async with asyncio.timeout(reaper.GRACE_SECONDS):
             number = signal.SIGTERM.value

@@ -85,7 +85,7 @@ class WorkerRegistry(Sharded):
         return worker.id
 
     def all(self) -> list[Worker]:
-        """Of every model."""
+        """The workers of every model."""
         return [worker for served in self._models for worker in served.fleet.workers.values()]
 
     def find(self, name: str) -> Worker | None:

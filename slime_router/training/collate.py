@@ -75,7 +75,10 @@ class TreeBatch(UserDict[str, Any]):
 
     @property
     def model_inputs(self) -> dict[str, Any]:
-        """For a model of transformers. `sources` indexes its logits once their first two dimensions are flattened."""
+        """The inputs for a model of transformers.
+
+        `sources` indexes its logits once their first two dimensions are flattened.
+        """
         if "position_ids" not in self.data:
             return {name: self[name] for name in ("input_ids", "attention_mask")}
         return {name: self[name][None] for name in ("input_ids", "position_ids")} | {
@@ -154,7 +157,7 @@ def _temperatures(row: Mapping[str, Any]) -> NDArray[np.float32]:
 
 
 def _teachers_blanks(rows: Rows) -> Arrays:
-    """For each of a teacher's fields that some row has: what a token gets whose row has not."""
+    """What a token gets in each of a teacher's fields that some rows have and its own lacks."""
     widths = {max(map(len, row["teacher_top_ids"])) for row in rows if row.get("teacher_top_ids") is not None} - {0}
     if len(widths) > 1:
         raise RouterError(f"the rows have different values of teacher_top_k: {sorted(widths)}")

@@ -110,7 +110,7 @@ class _FileWriter:
         return list(map(self._image, images.digests_of(row)))
 
     def _stored_images(self, row: Json) -> list[bytes | None] | None:
-        """For our own formats, whose turns still name what the store lacks."""
+        """A row's images, with None for any that the store lacks. Our own formats allow that."""
 
         def stored(digest: str) -> bytes | None:
             try:

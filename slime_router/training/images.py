@@ -12,7 +12,7 @@ ABOUT_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_typ
 
 
 def digests_of(row: Mapping[str, Any]) -> list[str]:
-    """In the order of their places. A turn names all that its prompt has, so the last names the row's."""
+    """A row's images, in order. A turn names all that its prompt has, so the last names the row's."""
     digests = list(row["turns"][-1].get("images") or ())
     for kind, colon, _ in (digest.partition(":") for digest in digests):
         if colon:

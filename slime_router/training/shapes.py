@@ -42,7 +42,7 @@ class Shaper:
         return flat.reshape(rows, -1, self._top_k).copy()
 
     def _versions(self, row: Json) -> list[str]:
-        """Those of the response, with both ends of a range."""
+        """The versions of the response, with both ends of a range."""
         spans = [span for span in row["weight_versions"] if span["end"] > self._first(row)]
         return [version for span in spans for version in (span["version"], span.get("through")) if version]
 

@@ -43,7 +43,7 @@ def _whole_list(row: Mapping[str, Any], name: str, earlier: Mapping[str, Mapping
 
 
 def require_trainable(row: Mapping[str, Any]) -> None:
-    """For a row that is about to lose its `turns`, which are all that says what its logprobs mean."""
+    """Check a row that is about to lose its `turns`, which are all that says what its logprobs mean."""
     if row.get("teacher_logp") is not None and not len(row["teacher_logp"]):
         raise RouterError(f"trajectory {row['id']} is still open, and its teacher has not scored all of it")
     for turn in row.get("turns") or ():

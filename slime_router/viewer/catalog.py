@@ -83,7 +83,7 @@ class Catalog:
             self._touched_groups.add(use or 0)
 
     def ungrouped(self) -> list[int]:
-        """Those whose group is not known."""
+        """The rollouts whose group is not known."""
         return [rollout for (rollout,) in self._file.rows("SELECT id FROM summaries WHERE use IS NULL")]
 
     def set_groups(self, group_of: Mapping[int, int]) -> None:

@@ -31,7 +31,10 @@ def _shared(first: bytes, second: bytes) -> int:
 
 
 def _branches(rollout: Rollout, rows: list[PlannedRow]) -> list[Branch]:
-    """Those that train, if any does. The longest comes first: a side call, such as one for a title, can be the last."""
+    """The branches that train, if any does.
+
+    The longest comes first: a side call, such as one for a title, can be the last.
+    """
     rows = [row for row in rows if row.status in TRAINABLE] or rows
     leaves = sorted((rollout.turns[row.turn] for row in rows), key=lambda turn: -turn.end)
     return [Branch(leaf.id, tokens_through(rollout, leaf)) for leaf in leaves[:MOST_BRANCHES_COMPARED]]

@@ -42,7 +42,7 @@ def prompt_of(rollout: Rollout, turn: Turn) -> bytes:
 
 
 def _shared_with(rollout: Rollout, tokens: bytes) -> dict[int, int]:
-    """For each turn, how many of these tokens its path begins with."""
+    """How many of these tokens each turn's path begins with."""
     shared: dict[int, int] = {}
     for turn in rollout.turns.values():
         reused = rollout.turns[turn.parent].start + turn.kept if turn.parent else 0

@@ -38,7 +38,7 @@ class VersionSums(NamedTuple):
 
 
 class GroupSums(NamedTuple):
-    """Of the members that train."""
+    """Sums over the members that train."""
 
     id: int
     name: str

@@ -91,7 +91,7 @@ def why_not_exported(rollout: Rollout, row: PlannedRow) -> str | None:
 
 
 def trained_rewards(rollout: Rollout, rows: list[PlannedRow]) -> list[float]:
-    """Those of the rows that a trainer gets. If it gets none, those that the rollout was given."""
+    """The rewards of the rows that a trainer gets. If it gets none, those that the rollout was given."""
     rewards = [row.reward.value for row in rows if row.reward and row.status in TRAINABLE]
     return rewards or [reward.value for reward in rollout.rewards.values()]
 

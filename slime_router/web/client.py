@@ -52,7 +52,7 @@ class HttpClient:
 
     @property
     def session(self) -> aiohttp.ClientSession:
-        """It ignores `http_proxy` and its like, which clusters set for other traffic."""
+        """The session ignores `http_proxy` and its like, which clusters set for other traffic."""
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),

@@ -156,7 +156,7 @@ class Exchange:
         return self.headers.get(b"x-stainless-retry-count", b"0") != b"0"
 
     def routing_key(self) -> bytes:
-        """For a worker that is a gateway itself, or that schedules by this key."""
+        """The key for a worker that is a gateway itself, or that schedules by this key."""
         return self.headers.get(b"x-smg-routing-key", b"")
 
     def on_abort(self) -> OnAbort:
@@ -182,7 +182,7 @@ class Exchange:
         return socket.write_now if socket and socket.is_behind(self._send) else None
 
     async def until_disconnected(self) -> None:
-        """For once the body has been read."""
+        """Call this once the body has been read."""
         while (await self._receive())["type"] != "http.disconnect":
             pass
 

@@ -10,7 +10,7 @@ PIECE_BYTES = 2**18
 
 
 def check_values(data: bytes, most: int) -> None:
-    """For JSON that is about to be decoded whole. Commas in strings count too, but no prompt has that many."""
+    """Bound JSON that is about to be decoded whole. Commas in strings count too, but no prompt has that many."""
     if len(data) > most and data.count(b",") > most:
         raise RouterError(f"the body has more than {most} JSON values (--max-json-values)", 413)
 

@@ -53,7 +53,7 @@ class Item(Struct):
 
     @property
     def response_id(self) -> str | None:
-        """Of the response of ours that made it."""
+        """The id of the response of ours that made this item."""
         found = ITEM_ID.fullmatch(self.id or "")
         return f"resp_{found[1]}" if found else None
 

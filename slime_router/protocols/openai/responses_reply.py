@@ -126,7 +126,7 @@ class ResponseWriter(Writer):
         return item | {"id": self._item_id("ctc"), "type": "custom_tool_call", "input": free_text_of(arguments)}
 
     def _item_id(self, prefix: str) -> str:
-        """It holds the response's id, by which a later `item_reference` finds the item."""
+        """An item's id holds the response's id, by which a later `item_reference` finds the item."""
         return f"{prefix}_{self._head['id'].removeprefix('resp_')}{len(self._items):08x}"
 
     def _text_item(self, kind: str) -> Json:

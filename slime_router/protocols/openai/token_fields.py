@@ -45,7 +45,7 @@ def prompt_ids(output: Output) -> list[int] | Raw:
 
 
 def prompt_logprobs(output: Output) -> list[Json | None] | None:
-    """For each position, the prompt's own token and the likeliest, by id."""
+    """Each position has the prompt's own token and the likeliest, by id."""
     count = output.request.prompt_logprobs
     if count is None or not output.ids:
         return None

@@ -144,7 +144,7 @@ class TokensWriter(OpenAIWriter):
 
 
 def _expanded_places(output: Output) -> Json:
-    """For a worker that does not say where the images are: the runs of the token that it added most often."""
+    """If a worker does not say where the images are, they are the runs of the token that it added most often."""
     processed = output.prompt_ids or []
     added = Counter(processed) - Counter(msgspec.json.decode(output.sent_ids))
     placeholder = max(added, key=added.__getitem__, default=None)

@@ -24,7 +24,7 @@ MAX_READERS = 256
 
 class Delivery(Sharded):
     def __init__(self, rollouts: Rollouts, feed: Feed) -> None:
-        """It blocks, so it is for before serving."""
+        """This blocks, so it is for before serving."""
         super().__init__(feed.shards)
         self._rollouts = rollouts
         self._store = rollouts.store
@@ -71,7 +71,7 @@ class Delivery(Sharded):
             raise OtherStore(error.cursor, f"in {folder}" if is_elsewhere else "") from None
 
     async def _move(self, name: str, cursor: Cursor) -> None:
-        """It may move back, as when a trainer goes on from a checkpoint."""
+        """A reader may move back, as when a trainer goes on from a checkpoint."""
         reader = self.readers.get(key_of(name, cursor))
         if reader is None:
             if len(self.readers) >= MAX_READERS:

@@ -36,7 +36,7 @@ class PageReport(Struct):
 
 
 class DemandMeter:
-    """For one reader."""
+    """Measures the pace of one reader."""
 
     def __init__(self, versions: Versions) -> None:
         self.wanted = 0

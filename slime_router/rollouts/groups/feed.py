@@ -183,7 +183,7 @@ def _groups_after(tables: FeedTables, cursor: Cursor, present: int, limit: int) 
 
 
 def _lowest_rewards(tables: FeedTables, rollouts: list[int]) -> dict[int, float]:
-    """For each of these rollouts that is in a group, the lowest reward in that group so far."""
+    """The lowest reward so far in the group of each of these rollouts."""
     members = tables.members(rollouts).values()
     groups, members_of = (
         tables.groups(one.group_key for one in members),

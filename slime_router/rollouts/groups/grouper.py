@@ -53,7 +53,7 @@ def forget_gone(tables: FeedTables, kept: int) -> None:
 
 
 class _Grouper:
-    """It loads all that some entries can concern, and changes only those copies."""
+    """The grouper loads all that some entries can concern, and changes only those copies."""
 
     def __init__(self, tables: FeedTables, state: FeedState, entries: Sequence[Entry]) -> None:
         self._tables = tables

@@ -48,7 +48,7 @@ class Groups(Sharded):
         (self._following if may_end_spares else self._following_soon).request()
 
     async def until_current(self) -> None:
-        """It is safe to give up waiting."""
+        """Wait until the feed is up to date. The caller may give up waiting."""
         await asyncio.shield(self._following.request())
 
     async def _follow_soon(self) -> None:

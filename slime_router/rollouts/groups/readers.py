@@ -25,7 +25,7 @@ class AdvantageOptions(Struct, frozen=True):
     baseline: Baseline = "mean"
 
     def filter_for(self, train: bool) -> Filter:
-        """For any group, whichever of them this reader takes, and however old it is by now."""
+        """The reader's filter for any group, whichever groups it takes, and however old it is by now."""
         ages: dict[str, Any] = dict.fromkeys(("min_version", "max_staleness", "rolled_back"))
         return replace(self.wanted, train=train, group_id=None, metadata={}, mask_stale=False, **ages)
 
@@ -66,7 +66,7 @@ def least_size(readers: Iterable[Reader], train: bool) -> int:
 
 
 def passed_by_all(tables: FeedTables, readers: Collection[Reader], rollouts: Iterable[int]) -> list[int]:
-    """Those of the rollouts that have a reader, and that no reader has still to pass. It blocks."""
+    """The rollouts that have a reader, and that no reader has still to pass. It blocks."""
     with tables.database.transaction():
         members = tables.members(rollouts).values()
         passed = {member.rollout for member in members if any(_waits_for(member, reader) for reader in readers)}

@@ -67,7 +67,7 @@ class FeedTables:
         return self._select(FeedGroup, "name = ? ORDER BY id DESC LIMIT ?", name, limit)
 
     def members_after(self, column: str, after: int, until: int, limit: int) -> list[Member]:
-        """By their position in a column. Those at one position come together, even past the limit."""
+        """Members by their position in a column. Those at one position come together, even past the limit."""
         members = self._select(Member, f"{column} > ? AND {column} <= ? ORDER BY {column} LIMIT ?", after, until, limit)
         if len(members) < limit:
             return members
@@ -78,7 +78,7 @@ class FeedTables:
         return self._select(FeedGroup, "closed > ? AND closed <= ? ORDER BY closed LIMIT ?", after, until, limit)
 
     def to_cancel(self) -> list[Member]:
-        """Those that still run, though their group is closed."""
+        """The members that still run, though their group is closed."""
         closed = "SELECT id FROM groups WHERE closed AND ended < joined AND NOT is_forgotten"
         return self._select(Member, f"group_key IN ({closed}) AND +ended = 0 AND NOT is_late")
 

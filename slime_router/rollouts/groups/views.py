@@ -71,7 +71,7 @@ def _is_in(group: FeedGroup, member: Member) -> bool:
 
 
 def open_groups(tables: FeedTables, size: int, first: int, limit: int) -> dict[int, dict[str, Any]]:
-    """By id, oldest first. Without a `size`, only declared groups can be said to wait."""
+    """The open groups by id, oldest first. Without a `size`, only declared groups can be said to wait."""
     groups, now = tables.open_groups(size, first, limit), time.time()
     members_of = tables.members_of(group.id for group in groups)
     return {group.id: group.described(members_of[group.id], size, now) for group in groups}

@@ -115,7 +115,7 @@ class Planner:
         return loaded
 
     async def with_lowest_rewards(self, loaded: dict[int, Planned]) -> dict[int, Planned]:
-        """For rows that are read outside their groups."""
+        """Apply each group's lowest reward to rows that are read outside their groups."""
         ids = [one.rollout.id for one in loaded.values() if one.rollout.takes_lowest]
         for rollout, lowest in (await self.feed.lowest_rewards(ids) if ids else {}).items():
             loaded[rollout] = loaded[rollout]._replace(rollout=loaded[rollout].rollout.with_lowest(lowest))

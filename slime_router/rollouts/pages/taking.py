@@ -175,7 +175,7 @@ class Taker:
         return "taken"
 
     def _can_train(self, rollout: Rollout) -> bool:
-        """For a reader with no filter."""
+        """Whether a reader with no filter would train a token of this rollout."""
         maker = RowMaker(Filter(status=TRAINABLE, train=rollout.labels.train), self._planner.vocabulary)
         return maker.trains(rollout, maker.plan(rollout).rows)
 
@@ -185,7 +185,7 @@ def _rewarded(handout: Handout) -> list[int]:
 
 
 def _is_in(group: FeedGroup, rollout: Rollout) -> bool:
-    """It can have been moved just as the group became complete."""
+    """A rollout can have been moved just as the group became complete."""
     return (name_of(rollout.labels.group_id), rollout.labels.train) == (group.name, group.train)
 
 

@@ -25,7 +25,7 @@ class _EarlierRow(NamedTuple):
 
 
 class TreeWriter:
-    """For the rows of one page or one group."""
+    """Shortens the rows of one page or one group."""
 
     def __init__(self) -> None:
         self._trie = Trie()

@@ -111,7 +111,7 @@ class Database:
             )
 
     def _migrate(self, version: int, write: bool) -> None:
-        """In one transaction, so that an interrupted migration leaves the file as it was."""
+        """Migrate in one transaction, so that an interrupted migration leaves the file as it was."""
         with self.transaction():
             migrations.upgrade(self.file, version, write=write)
             if version == 1:
@@ -217,7 +217,7 @@ class Database:
         return self._ids("SELECT id FROM rollouts WHERE session = ? ORDER BY id", session)
 
     def owners_in(self, session: str) -> dict[int, bytes]:
-        """By rollout."""
+        """The digests of a session's owner keys, by rollout."""
         return dict(self.file.rows("SELECT id, coalesce(owner, x'') FROM rollouts WHERE session = ?", session))
 
     def knows_owner(self, digest: bytes) -> bool:

@@ -43,7 +43,7 @@ class Waiting(NamedTuple):
 
 
 def default_bound(path: Path, shards: int, *, is_default_folder: bool) -> float:
-    """For each shard's store."""
+    """The default size of each shard's store."""
     own = path.stat().st_size if path.exists() else 0
     most = DEFAULT_FOLDER_BYTES / shards if is_default_folder else DEFAULT_MOST_BYTES
     return min(DEFAULT_SHARE_OF_DISK * (shutil.disk_usage(path.parent).free / shards + own), most)
@@ -81,7 +81,7 @@ class Store:
 
     @property
     def stalled_seconds(self) -> float:
-        """For how long its thread has been at one piece of work."""
+        """How long the writer's thread has been at one piece of work."""
         now = time.monotonic()
         return now - next(iter(self._busy_since.values()), now)
 
@@ -97,7 +97,7 @@ class Store:
         return done
 
     def write_behind(self, change: Change) -> None:
-        """For a change that no reply waits for. `_flush` logs a failure."""
+        """Write a change that no reply waits for. `_flush` logs a failure."""
         self.write(change).add_done_callback(lambda done: done.exception())
 
     async def read(self, query: Callable[[Database], T]) -> T:
@@ -249,6 +249,6 @@ def _has_turn(change: Change) -> TypeGuard[list[EncodedRecord]]:
 
 
 def _bytes_in(records: list[EncodedRecord]) -> int:
-    """Of a turn, which is the last of them."""
+    """The size of a turn, which is the last of these records."""
     turn = records[-1]
     return len(turn.data) + (len(turn.shared.data) if turn.shared else 0) + sum(map(len, (turn.images or {}).values()))

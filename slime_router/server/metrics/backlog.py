@@ -32,7 +32,7 @@ BACKLOG_GAUGES = {
 
 
 class Backlog(Struct):
-    """Of one shard. Only the first knows of groups and readers."""
+    """One shard's backlog. Only the first knows of groups and readers."""
 
     gauges: dict[str, float]
     groups: dict[int, dict[str, Any]] = {}  # The oldest that are open.
@@ -40,7 +40,7 @@ class Backlog(Struct):
 
 
 async def backlog_of(rollouts: Rollouts, fleet: Fleet, groups: Groups) -> Backlog:
-    """It must not wait for the store's writer, whose being stuck is one of the things that it tells."""
+    """This must not wait for the store's writer, whose being stuck is one of the things that it tells."""
     backlog = Backlog(dict.fromkeys(BACKLOG_GAUGES, 0.0))
     if groups.shards.index == 0:
         with suppress(RouterError, TimeoutError):  # The feed is then a little behind, and other figures say why.

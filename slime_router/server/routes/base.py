@@ -24,7 +24,7 @@ class Routes(Sharded):
         self.rollouts = services.rollouts
 
     def exchange(self, request: Request) -> Exchange:
-        """For reading a request whose route returns a `Response`."""
+        """Use this to read a request whose route returns a `Response`."""
         return Exchange(request.scope, request.receive, _no_send, self.config)
 
 

@@ -84,7 +84,7 @@ class Abort(Struct):
 
 
 class ControlRoutes(Routes):
-    """It takes every path that is left, so it comes last."""
+    """This takes every path that is left, so it comes last."""
 
     def __init__(self, services: Services) -> None:
         super().__init__(services, "fleet control")

@@ -89,7 +89,7 @@ class RewardRoutes(Routes):
         return _summary(await self._give_all(orders))
 
     async def _give_all(self, orders: list[Order]) -> list[Json | RouterError]:
-        """Those that do not finish a rollout go first, so that no trainer takes it without them."""
+        """Rewards that do not finish a rollout go first, so that no trainer takes it without them."""
         results: dict[int, Json | RouterError] = {}
         for finishes in (False, True):
             chosen = {index: order for index, order in enumerate(orders) if order.update.finishes == finishes}
@@ -127,7 +127,7 @@ class RewardRoutes(Routes):
         raise _not_found(order)
 
     async def _likely_shards(self, order: Order) -> list[int]:
-        """For a text, those whose matches reach furthest into it, the one with the latest match first."""
+        """The shards whose matches reach furthest into a text, the one with the latest match first."""
         if order.session or self.shards.count == 1:
             return [self.shards.owner(order.session)]
         shards = list(range(self.shards.count))

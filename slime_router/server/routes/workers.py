@@ -38,7 +38,7 @@ class WorkerRoutes(Routes):
         router.post("/remove_worker", openapi_extra=body)(self.remove_worker)
 
     async def workers(self) -> Response:
-        """Those of frozen models are listed apart, since trainers abort at every one of the `workers`."""
+        """Frozen models' workers are listed apart, since trainers abort at every one of the `workers`."""
         described = [worker.describe() for worker in self.fleet.workers.values()]
         frozen = [worker.describe() for worker in self._registry.all() if worker.registration.frozen_model]
         return json_response({"workers": described, "total": len(described), "frozen_workers": frozen})

@@ -94,7 +94,6 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     retry: bool = False  # The client asked again, so it never got an earlier reply to this request.
     model: str = ""  # As the client named it.
     names_another_model: bool = False  # That is none of the policy's own names.
-    version_was_told: bool = False  # Its worker could not say which weights it had.
     agent: str = ""
     flags: tuple[str, ...] = ()
     own_unexpanded: bytes = field(default=b"", name="unexpanded")

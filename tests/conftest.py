@@ -38,7 +38,7 @@ _analyze_param = fastapi_dependencies.analyze_param
 _analyzed = functools.cache(lambda names, **param: _analyze_param(path_param_names=set(names), **param))
 fastapi_dependencies.analyze_param = lambda path_param_names, **param: _analyzed(frozenset(path_param_names), **param)
 
-ON_SOCKETS = {"sockets", "slow", "browser", "sglang", "grpc", "vllm", "dynamo", "trainers", "install"}
+ON_SOCKETS = {"sockets", "slow", "browser", "sglang", "grpc", "vllm", "dynamo", "releases", "trainers", "install"}
 
 
 @pytest.fixture(autouse=True)

@@ -26,6 +26,7 @@ COMMANDS = {
     "export": "Write trajectories to a file.",
     "view": "Open a data folder in the viewer, read-only. It needs no worker and no model.",
     "verify": "Score an export again. Exits with 1 unless every recorded logprob is judged and agrees.",
+    "check": "Play a few small rollouts on every worker, and exit with 1 if a run would give wrong rows.",
     "bench": "Measure hit rates, overhead and scaling on this machine.",
 }
 for name, summary in COMMANDS.items():

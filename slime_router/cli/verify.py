@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 from rich.console import Console
@@ -24,9 +24,11 @@ def verify(
     model: str | None = None,
     worker_url: str | None = None,
     adapter: str | None = None,
-    tolerance: float = 1e-3,
+    tolerance: float | None = None,
     weight_version: str | None = None,
     device: str | None = None,
+    device_map: str | None = None,
+    dtype: Literal["float32", "bfloat16", "float16", "auto"] = "float32",
     trust_remote_code: bool = False,
     worker_api_key: Annotated[str | None, Parameter(env_var="SLIME_ROUTER_WORKER_API_KEY")] = None,
 ) -> int:
@@ -37,9 +39,11 @@ def verify(
         model: Score here, with this model name or folder.
         worker_url: Score on this worker.
         adapter: Judge only the turns of this LoRA adapter: its name on the worker, or with --model, NAME=FOLDER.
-        tolerance: The largest gap allowed for any token.
+        tolerance: The largest gap allowed for any token. Default: allow what the rounding of 16-bit weights explains.
         weight_version: Judge only the tokens of this version.
         device: Torch device for --model. Default: a GPU if there is one.
+        device_map: Spread --model over devices, as transformers does for `auto` or `balanced`.
+        dtype: The type in which --model is loaded. `auto` is the checkpoint's own.
         trust_remote_code: Let the model run its own code.
         worker_api_key: Key to send to the worker.
     """
@@ -54,7 +58,7 @@ def verify(
         scorer: verifying.Scorer
         if model:
             require("torch", "torch", "--model")
-            scorer = ModelScorer(model, device, trust_remote_code, adapter)
+            scorer = ModelScorer(model, device, trust_remote_code, adapter, dtype=dtype, device_map=device_map)
         else:
             scorer = stack.enter_context(worker_scorer(base_url(worker_url or ""), worker_api_key, adapter))
         rows = track(read_rows(file), "scoring", console=progress, transient=True, disable=not progress.is_terminal)
@@ -73,10 +77,13 @@ def verify(
         console.print(f"cannot judge {count} turn(s): {reason} (such as {', '.join(report.examples[reason])})")
     if not report.by_version:
         raise RouterError("no token could be judged")
+    faults = report.faults(tolerance)
+    for fault in faults:
+        console.print(fault)
     verdict = "PASS"
-    if report.largest > tolerance:
+    if faults:
         verdict = "FAIL"
     elif report.unjudged:
         verdict = f"INCOMPLETE, since {report.unjudged.total()} turn(s) that train were not judged"
-    console.print(f"{verdict}: the largest gap is {report.largest:.1e}; the tolerance is {tolerance:g}")
+    console.print(f"{verdict}: the largest gap is {report.largest:.1e}")
     return 0 if verdict == "PASS" else 1

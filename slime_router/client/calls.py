@@ -32,6 +32,7 @@ class HttpCall(NamedTuple):
     body: Any = None
     query: Json | None = None
     raw: bool = False  # The reply is wanted as bytes, and not decoded.
+    headers: dict[str, str] | None = None
 
 
 PAUSE = HttpCall("POST", "/pause_generation", None, {"mode": "abort"})
@@ -75,7 +76,7 @@ def query_of(query: Json) -> Json:
 def result_of(response: httpx.Response, raw: bool = False) -> Any:
     if response.is_error:
         raise RouterError(message_in(response.content), response.status_code)
-    return response.content if raw else msgspec.json.decode(response.content)
+    return response.content if raw else msgspec.json.decode(response.content or b"{}")
 
 
 def require_success(reply: Json) -> None:
@@ -115,7 +116,8 @@ class Api(Generic[R]):
         if shards and call.session:
             url = shards[shard_of(call.session, len(shards))]
         content = None if call.body is None else _encode(call.body)
-        return {"method": call.method, "url": url + call.path, "content": content, "params": call.query}
+        target = {"method": call.method, "url": url + call.path, "params": call.query}
+        return target | {"content": content, "headers": call.headers}
 
     def _as_owner(self, owner_key: str | None) -> Self:
         """The same connections, under another owner's key."""

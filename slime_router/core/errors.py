@@ -82,8 +82,9 @@ class RawLogprobs(RouterError):
     def __init__(self, whose: str, status: int = 400) -> None:
         super().__init__(
             f"{whose} logprobs are raw: they leave out the temperature and penalties of the sampling, so importance "
-            "ratios would be wrong. Start vLLM with --logprobs-mode processed_logprobs, or sample at temperature 1. "
-            "If the trainer computes its own logprobs at temperature 1, start the router with --accept-raw-logprobs",
+            "ratios would be wrong. Start vLLM with --logprobs-mode processed_logprobs, start SGLang without "
+            "SGLANG_RETURN_ORIGINAL_LOGPROB, or sample at temperature 1. If the trainer computes its own logprobs at "
+            "temperature 1, start the router with --accept-raw-logprobs",
             status,
         )
 
@@ -104,7 +105,11 @@ class NotAWorker(Unreachable):
     """A server answers, but not as a worker that we may use."""
 
 
-class OtherModel(NotAWorker):
+class Unfit(NotAWorker):
+    """A worker was launched in a way that would give wrong rows. The message names what to change."""
+
+
+class OtherModel(Unfit):
     """A worker serves another model than the one whose fleet it would join."""
 
 

@@ -64,6 +64,7 @@ class Caller(NamedTuple):
     agent: str = ""
     key: bytes = b""  # The digest of the session's own key, if that is what let the request in.
     is_restricted: bool = False  # The router has keys, and the request had neither the admin's nor a session's.
+    worker: str = ""  # The id of the only one that may answer.
 
     @property
     def is_agent(self) -> bool:

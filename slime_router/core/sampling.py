@@ -1,6 +1,7 @@
 """Sampling parameters. They have SGLang's names throughout the router."""
 
 import hashlib
+import secrets
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -160,3 +161,7 @@ class Sampling:
         if values.get("min_new_tokens"):
             values["min_new_tokens"] = max(values["min_new_tokens"] - sampled, 0)
         return Sampling(values)
+
+
+def random_seed() -> int:
+    return secrets.randbits(31)

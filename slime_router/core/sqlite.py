@@ -12,6 +12,7 @@ import msgspec
 from slime_router.core.errors import RouterError
 
 ROWS_PER_STATEMENT = 200
+LOCAL_DISK = "use a folder on a local disk. For a router, give --data-dir or set XDG_STATE_HOME"
 AMONG = "IN (SELECT value FROM json_each(?))"  # Its value is `listed`.
 
 
@@ -73,6 +74,11 @@ class SqliteFile:
             raise kind(f"the store {self.path} cannot be used: {error}") from None
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
             raise self.damaged(error) from None
+
+    def use_write_ahead_log(self) -> None:
+        """Without one, every reader would stall the writer. SQLite does not fail where it can have none."""
+        if self.value("PRAGMA journal_mode = WAL") != "wal" and self.path:
+            raise StoreError(f"the file system of {self.path} has no shared memory for SQLite's log: {LOCAL_DISK}")
 
     def script(self, sql: str) -> None:
         with self.explaining_errors():

@@ -20,7 +20,7 @@ MAX_KNOWN = 10_000
 
 Rank = tuple[int, float, int]  # The epoch, the version as a number, and for a name, when it was first seen.
 OLDEST: Rank = (-1, 0, 0)
-# By epoch and version: the next version, where the router was told of it while the workers were not paused.
+# By epoch and version: the next version, where the workers may have had it before the router was told.
 ToldLate = dict[tuple[int, str], str]
 
 
@@ -72,8 +72,8 @@ class Weights(NamedTuple):
 
 
 def with_doubts(turn: Turn, told_late: ToldLate) -> Turn:
-    """A worker that cannot name its weights may have had the next ones for any time before the router was told."""
-    if not turn.version_was_told:
+    """The workers may have had the next weights for any time before the router was told of them."""
+    if not told_late:
         return turn
     spans = (replace(span, through=told_late.get((span.epoch, span.newest), span.through)) for span in turn.spans)
     return replace(turn, spans=tuple(spans))

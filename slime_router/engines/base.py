@@ -1,5 +1,6 @@
 """What the router needs of a worker, whatever engine it runs."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -51,6 +52,9 @@ class RuntimeConfig(Struct, kw_only=True):
     incremental_streaming_output: bool = False
     skip_tokenizer_init: bool = False
     logprobs_mode: LogprobsMode = "tempered"
+    logprobs_mode_is_assumed: bool = (
+        False  # SGLang takes it from a variable of its environment, which it does not name.
+    )
     random_seed: int | None = None
     returns_sampling_mask: bool | None = None  # Only for an engine that decides this at its launch.
     returns_routed_experts: bool | None = None
@@ -77,6 +81,11 @@ class RuntimeConfig(Struct, kw_only=True):
             return limit
         return self.context_length
 
+    def is_older_than(self, release: str) -> bool:
+        """False if the engine does not name its release, or was built from a commit that has none."""
+        numbers = _release_numbers(self.extras.get("version"))
+        return any(numbers) and numbers < _release_numbers(release)
+
     @property
     def model_names(self) -> list[str]:
         """The names under which its tokenizer may be found, the likeliest first."""
@@ -91,6 +100,10 @@ class RuntimeConfig(Struct, kw_only=True):
             case "decode":
                 return "decode"
         return "regular"
+
+
+def _release_numbers(release: object) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", str(release))[:3]]
 
 
 class WorkerStatus(NamedTuple):
@@ -113,6 +126,7 @@ class ProxiedState(Struct):
     version: str | None
     paused: bool
     adapters: dict[str, Json] = {}
+    released: list[str] = []  # The parts of its GPU memory.
 
 
 class Requirement(NamedTuple):
@@ -160,7 +174,7 @@ class Engine(ABC):
     needs: ClassVar[Requirement | None] = None
     # Which of the requests that the router passes on unread it can take. Only SGLang can take those that generate.
     forwards: ClassVar[Literal["everything", "its own routes", "nothing"]] = "its own routes"
-    streams_versions: ClassVar[bool] = True  # False if only the last chunk of a stream has a version.
+    streams_versions = True  # False if only the last chunk of a stream has a version.
     parses_replies: ClassVar[bool] = False
     scores_prompts: ClassVar[bool] = False
     scores_from_cache: ClassVar[bool] = False  # It need not read again what it is not asked to score.
@@ -199,11 +213,6 @@ class Engine(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Let go of its connections."""
-
-    @property
-    def is_told_its_version(self) -> bool:
-        """Its replies name none, so the router knows of new weights only when a trainer says so."""
-        return False
 
     @property
     def kv_tokens(self) -> int:

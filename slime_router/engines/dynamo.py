@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from slime_router.core.errors import NotAWorker, Unreachable
+from slime_router.core.errors import Unfit, Unreachable
 from slime_router.core.reply import Chunk
 from slime_router.core.request import SALTS, WorkerRequest
-from slime_router.core.sampling import Json
+from slime_router.core.sampling import Json, random_seed
 from slime_router.core.versions import DEFAULT
 from slime_router.engines.base import Control, Engine, Load, Network, RuntimeConfig, WorkerStatus, with_ids
 from slime_router.engines.gate import Ticket
@@ -85,10 +85,6 @@ class Dynamo(Gated):
                     self.gate.version = chunk.version
                 yield chunk
 
-    @property
-    def is_told_its_version(self) -> bool:
-        return not self._replies_name_versions
-
     async def status(self) -> WorkerStatus:
         await served_model(self, OWNER)  # Its `/health` says "healthy" with no worker at all.
         if self._replies_name_versions:
@@ -103,8 +99,10 @@ class Dynamo(Gated):
     async def read_config(self) -> RuntimeConfig:
         card = await served_model(self, OWNER)
         if (await self.post("/generate", {}, self.network.check_seconds)).status == 404:
-            raise NotAWorker("/generate answered 404: start Dynamo with DYN_SGLANG_ENABLE_GENERATE=1")
-        config = RuntimeConfig(served_model_name=card.id, context_length=card.context_window)
+            raise Unfit("/generate answered 404: start Dynamo with DYN_SGLANG_ENABLE_GENERATE=1")
+        config = RuntimeConfig(
+            served_model_name=card.id, context_length=card.context_window, logprobs_mode_is_assumed=True
+        )
         config.max_total_num_tokens = await self._capacity()
         return config
 
@@ -126,6 +124,7 @@ class Dynamo(Gated):
 def _fields(request: WorkerRequest, sampling: FullSampling) -> Json:
     params = {name: value for name, value in msgspec.structs.asdict(sampling).items() if value is not None}
     params["max_new_tokens"] = sampling.max_new_tokens
+    params.setdefault("sampling_seed", random_seed())  # It does not say whether its workers are deterministic.
     fields: Json = {"sampling_params": params, "return_logprob": True, "stream": True, "rid": request.rid}
     fields |= {name: request.generation.extras[name] for name in SALTS if name in request.generation.extras}
     if request.salt:

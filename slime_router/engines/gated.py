@@ -15,6 +15,7 @@ from slime_router.engines.gate import Gate, Ticket
 from slime_router.engines.sampling import FullSampling, full_sampling
 from slime_router.web.client import HttpAnswer
 
+GATE_ROUTES = ("/pause_generation", "/update_weight_version", "/continue_generation")
 REPLAY_FIELDS = ("return_sampling_mask", "return_routed_experts")
 
 
@@ -31,8 +32,11 @@ class Gated(Engine):
     ) -> AsyncGenerator[Chunk]:
         """As `generate`, once the gate is open. After an abort it may raise, or end without a finish."""
 
+    def sampling_of(self, request: WorkerRequest) -> FullSampling:
+        return full_sampling(request, self.title, (*self.lacks, *REPLAY_FIELDS), SALTS if self.takes_salt else ())
+
     async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
-        sampling = full_sampling(request, self.title, (*self.lacks, *REPLAY_FIELDS), SALTS if self.takes_salt else ())
+        sampling = self.sampling_of(request)
         finished = False
         with self.gate.ticket(request.rid) as ticket:
             try:
@@ -49,10 +53,6 @@ class Gated(Engine):
                     raise
             if ticket.aborted and not finished:
                 yield Chunk(ids=[], logprobs=[], version=ticket.version, finish=Finish("abort"))
-
-    @property
-    def is_told_its_version(self) -> bool:
-        return True
 
     def kept_status(self) -> WorkerStatus:
         return WorkerStatus(self.gate.version or DEFAULT, self.gate.paused)
@@ -93,11 +93,11 @@ class Gated(Engine):
             case "/continue_generation":
                 self.gate.resume()
 
-    def proxied_state(self) -> ProxiedState:
-        return ProxiedState(self.gate.version, self.gate.paused)
+    def proxied_state(self) -> ProxiedState | None:
+        return ProxiedState(self.gate.version or DEFAULT, self.gate.paused)
 
     def take_over(self, state: ProxiedState) -> None:
-        self.gate.version = state.version
+        self.gate.version = None if state.version == DEFAULT else state.version
         self.gate.paused = state.paused
 
     async def close(self) -> None:

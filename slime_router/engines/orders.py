@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from slime_router.core.errors import RouterError
-from slime_router.engines.base import Control
+from slime_router.engines.base import Control, ProxiedState
 from slime_router.web.client import HttpAnswer
 from slime_router.web.json_body import decode_json
 
@@ -58,12 +58,30 @@ class Effects(Struct):
 
     lora_name: object = None
     flush_cache: object = True
+    new_version: object = None
+    weight_version: object = None
+    late: object = None  # Whether the workers may have sampled from the new weights before this order.
 
 
 def adapter_in(control: Control) -> str:
     """The name of the adapter that it loads or unloads, if any."""
     name = read(control, Effects).lora_name if control.path.endswith("load_lora_adapter") else None
     return name if isinstance(name, str) else ""
+
+
+def version_in(control: Control) -> str | None:
+    """The one that it gives the workers, if any."""
+    effects = read(control, Effects)
+    version = effects.new_version if control.path == "/update_weight_version" else effects.weight_version
+    return None if version is None else str(version)
+
+
+def is_late(control: Control, state: ProxiedState | None) -> bool:
+    """Unless the order says so itself: whether a worker that cannot name its weights was running until now."""
+    said = read(control, Effects).late
+    if isinstance(said, bool):
+        return said
+    return state is not None and state.version is not None and not state.paused
 
 
 def empties_cache(control: Control) -> bool:

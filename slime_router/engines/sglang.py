@@ -1,4 +1,4 @@
-"""SGLang's HTTP server, from 0.5.15 on. `sglang_replies` reads what it sends back."""
+"""SGLang's HTTP server, from 0.5.12 on. `sglang_replies` reads what it sends back."""
 
 import asyncio
 import logging
@@ -10,11 +10,12 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
 from slime_router.core.errors import NotAWorker, PrefillFailed, Unreachable, Unsupported, WorkerError
 from slime_router.core.reply import Chunk, Parsed
 from slime_router.core.request import FEATURES, PROBE_PREFIX, Tool, WorkerRequest, new_rid
-from slime_router.core.sampling import Json
+from slime_router.core.sampling import GRAMMARS, Json, Sampling, random_seed
 from slime_router.core.urls import bracketed
 from slime_router.engines.base import (
     ABORT_SECONDS,
@@ -23,6 +24,7 @@ from slime_router.engines.base import (
     Engine,
     Load,
     Network,
+    ProxiedState,
     RuntimeConfig,
     WorkerStatus,
     spliced_experts,
@@ -30,6 +32,8 @@ from slime_router.engines.base import (
 )
 from slime_router.engines.openai_style import adapters_in, model_cards
 from slime_router.engines.sglang_batches import Stream
+from slime_router.engines.sglang_info import runtime_config
+from slime_router.engines.sglang_memory import MemoryGuard
 from slime_router.engines.sglang_replies import read_reply, with_prompt_scores
 from slime_router.web.client import HttpAnswer, quick_get
 from slime_router.web.connection import Connection, ConnectionPool
@@ -43,13 +47,10 @@ logger = logging.getLogger(__name__)
 DEFAULT_BOOTSTRAP_PORT = 8998
 # Only an inference worker describes itself with one of these.
 PROOF = ("model_path", "tokenizer_path", "served_model_name", "weight_version")
-EXTRAS = ("version", "tp_size", "pp_size", "ep_size", "page_size", "max_req_input_len", "max_queued_requests", "dtype",
-          "enable_lora", "enable_return_routed_experts", "speculative_algorithm", "model_type",
-          "disable_radix_cache", "enable_hierarchical_cache", "hicache_ratio", "hicache_size",
-          "hicache_storage_backend")  # fmt: skip
 # SGLang looks at a request only once a pause or an update is over. This one it then refuses, so it never samples.
 PAUSE_PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 0, "temperature": -1}}
 LONGEST_PAUSE_SECONDS = 3600
+NEEDS_TOKENIZER = (*GRAMMARS, "stop_regex", "min_new_tokens")
 GENERATING_ROUTES = ("/generate", "/v1/chat/completions", "/v1/completions")
 
 PROMPT_LENGTH = re.compile(r"The input \((\d+) tokens\) is longer|(\d+) tokens from the input|=> (\d+) >=")
@@ -93,6 +94,7 @@ class SGLang(Engine):
     def __init__(self, address: str, network: Network) -> None:
         super().__init__(address, network)
         self._endpoint = ConnectionPool(f"{address}/generate", network.headers)
+        self._memory = MemoryGuard(self)
 
     @property
     def kv_tokens(self) -> int:
@@ -110,6 +112,8 @@ class SGLang(Engine):
         self._endpoint.close()
 
     async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
+        stops_here = self.config.skip_tokenizer_init and bool(request.sampling.stops)
+        request = self._as_it_can_take(request)
         fields = _fields(request)
         connection = await self._endpoint.connect()
         alone = nullcontext(Pairing(_rank("routed_dp_rank", request)))
@@ -122,6 +126,8 @@ class SGLang(Engine):
                 connection.tap = stream.relay if stream.relays else None
                 async for events in read_events(connection.read):
                     for chunk in stream.read(events):
+                        if stops_here and chunk.raw_reply:
+                            chunk.stops_checked = chunk.raw_reply.forwardable = False
                         yield await pair.completed(chunk, request) if prefill else chunk
                 return
             body = await read_body(connection.read)
@@ -129,12 +135,20 @@ class SGLang(Engine):
         chunk = read_reply(body, request)
         yield await pair.completed(chunk, request) if prefill else chunk
 
+    def _as_it_can_take(self, request: WorkerRequest) -> WorkerRequest:
+        config = self.config
+        if request.generation.sampling_mask and config.returns_sampling_mask is False:
+            raise Unsupported("return_sampling_mask", "needs an SGLang worker without --speculative-algorithm")
+        if config.extras.get("enable_deterministic_inference"):  # Every request without a seed would get the same one.
+            request = replace(request, sampling=request.sampling.with_defaults({"sampling_seed": random_seed()}))
+        return _without_text(request) if config.skip_tokenizer_init else request
+
     @contextmanager
     def _prefilling(
         self, prefill: Engine, request: WorkerRequest, fields: Json, connection: Connection
     ) -> Iterator[Pairing]:
         """Both servers of a pair get the request at once."""
-        room = _new_room(prefill)
+        room = _new_room(prefill, fields | _rank("routed_dp_rank", request))
         body = b"".join(_encode(fields | room | _rank("routed_dp_rank", request) | {"stream": False}, request))
         headers = self.network.headers | _routing_header(request)
         failures: list[Unreachable | WorkerError] = []
@@ -206,7 +220,20 @@ class SGLang(Engine):
         return await self.post("/abort_request", body, ABORT_SECONDS, admin=True)
 
     async def control(self, control: Control) -> HttpAnswer:
-        return await self.pass_on(control)
+        return await self._memory.carry_out(control)
+
+    def follow(self, control: Control) -> None:
+        self._memory.follow(control)
+
+    def proxied_state(self) -> ProxiedState | None:
+        memory = self._memory
+        return (
+            ProxiedState(None, bool(memory.pause_mode), released=sorted(memory.released)) if memory.released else None
+        )
+
+    def take_over(self, state: ProxiedState) -> None:
+        self._memory.released = set(state.released)
+        self._memory.pause_mode = "abort" if state.paused else None
 
     async def load(self) -> Load | None:
         answer = await self.get("/v1/loads?include=core")
@@ -262,7 +289,7 @@ class SGLang(Engine):
         self, exchange: Exchange, fields: Json, prefill: Engine, headers: dict[str, str]
     ) -> None:
         http, path = self.network.http, exchange.scope["path"]
-        fields = fields | _new_room(prefill)
+        fields = fields | _new_room(prefill, fields)
         unstreamed = msgspec.json.encode(fields | {"stream": False, "stream_options": None})
 
         async def decode() -> None:
@@ -284,6 +311,17 @@ class SGLang(Engine):
         finally:
             prefilling.cancel()
             decoding.cancel()
+
+
+def _without_text(request: WorkerRequest) -> WorkerRequest:
+    """For a server that has no tokenizer. The router finds the stop strings, so it needs a stream."""
+    values = request.sampling.values
+    for name in NEEDS_TOKENIZER:
+        if values.get(name):
+            raise Unsupported(name, "needs an SGLang worker without --skip-tokenizer-init")
+    if request.sampling.stops:
+        request = replace(request, sampling=Sampling(values | {"stop": None}), stream=True, relay=None)
+    return replace(request, text=None)
 
 
 def _fields(request: WorkerRequest) -> Json:
@@ -343,8 +381,14 @@ def bootstrap_endpoint(prefill: Engine) -> Json:
     return {"bootstrap_host": bracketed(urlsplit(prefill.address).hostname or ""), "bootstrap_port": port}
 
 
-def _new_room(prefill: Engine) -> Json:
-    return prefill.prefill_endpoint() | {"bootstrap_room": random.getrandbits(62)}
+def _new_room(prefill: Engine, fields: Json) -> Json:
+    """A data-parallel prefill server takes a room only on the rank that is its remainder."""
+    ranks = prefill.config.ranks
+    rank = fields.get("routed_dp_rank")
+    remainder = (
+        random.randrange(ranks) if rank is None else decode_json(msgspec.json.encode(rank), int, "routed_dp_rank")
+    )
+    return prefill.prefill_endpoint() | {"bootstrap_room": random.getrandbits(50) * ranks + remainder}
 
 
 async def _send_prefill(prefill: Engine, path: str, headers: dict[str, str], body: bytes) -> bytes:
@@ -355,18 +399,3 @@ async def _send_prefill(prefill: Engine, path: str, headers: dict[str, str], bod
     if answer.status != 200:
         raise PrefillFailed(WorkerError(*answer))
     return answer.body
-
-
-def runtime_config(info: Json) -> RuntimeConfig:
-    if isinstance(info.get("preferred_sampling_params"), str):  # Some releases give the flag's own text.
-        info = info | {"preferred_sampling_params": decode_reply(info["preferred_sampling_params"].encode(), object)}
-    config = RuntimeConfig(extras={key: info[key] for key in EXTRAS if key in info})
-    config.returns_routed_experts = info.get("enable_return_routed_experts")
-    for field in msgspec.structs.fields(config):
-        if info.get(field.name) is None or field.name == "extras":
-            continue
-        try:
-            setattr(config, field.name, msgspec.convert(info[field.name], field.type))
-        except msgspec.ValidationError:
-            logger.warning("ignoring a worker's %s of %r", field.name, info[field.name])
-    return config

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from slime_router.core.errors import NotAWorker, PrefillFailed, Refused, RouterError, Unreachable
+from slime_router.core.errors import NotAWorker, PrefillFailed, Refused, RouterError, Unfit, Unreachable, Unsupported
 from slime_router.core.reply import TOP_LOGPROBS, Chunk, Column, Finish
 from slime_router.core.request import WorkerRequest
 from slime_router.core.sampling import Json
@@ -30,7 +30,8 @@ from slime_router.engines.gate import Ticket
 from slime_router.engines.gated import Gated
 from slime_router.engines.openai_style import BUSY, as_prefill, failure
 from slime_router.engines.sampling import FullSampling
-from slime_router.engines.sglang import bootstrap_endpoint, runtime_config
+from slime_router.engines.sglang import bootstrap_endpoint
+from slime_router.engines.sglang_info import runtime_config
 from slime_router.web.client import HttpAnswer
 from slime_router.web.reading import MAX_REPLY_BYTES
 
@@ -116,6 +117,8 @@ class SGLangGrpc(Gated):
     async def sample(
         self, request: WorkerRequest, sampling: FullSampling, prefill: Engine | None, ticket: Ticket
     ) -> AsyncGenerator[Chunk]:
+        if self.config.skip_tokenizer_init and sampling.stop:
+            raise Unsupported("stop", "needs a gRPC SGLang worker without --skip-tokenizer-init")
         await self.network.pacer.go_on(sum(map(len, request.ids)))
         name = uuid.uuid4().hex  # Ids are aborted by prefix, so the client's `job-1` would take `job-10` with it.
         message = self._message(name + ID_SUFFIX, request, sampling, prefill)
@@ -209,6 +212,8 @@ class SGLangGrpc(Gated):
         model = await self._model_info()
         server = await self._call("GetServerInfo", self._stubs.messages.GetServerInfoRequest())
         arguments = self._stubs.json_format.MessageToDict(server.server_args)
+        if arguments.get("enable_deterministic_inference"):
+            raise Unfit("leave out --enable-deterministic-inference: over gRPC, every request would have the same seed")
         # Its numbers are all floats. Its `max_context_length` is a constant, and it ignores a data-parallel rank.
         info = {name: _whole(value) for name, value in arguments.items() if not name.endswith("dp_size")}
         info |= {"max_total_num_tokens": server.max_total_num_tokens or None, "version": server.sglang_version}

@@ -1,4 +1,4 @@
-"""vLLM, from 0.33 on, through its token route.
+"""vLLM, from 0.24 on, through its token route.
 
 `vllm_replies` reads what it sends back, `vllm_info` what it says of itself. `vllm_control` has fleet control.
 """
@@ -23,11 +23,14 @@ from slime_router.engines.base import (
     Engine,
     Load,
     Network,
+    ProxiedState,
     RuntimeConfig,
     WorkerStatus,
     spliced_experts,
     with_ids,
 )
+from slime_router.engines.gate import Ticket
+from slime_router.engines.gated import GATE_ROUTES, Gated
 from slime_router.engines.openai_style import (
     BUSY,
     adapters_in,
@@ -54,10 +57,11 @@ PAUSE_POLL_SECONDS = 0.1
 GRAMMARS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar", "structural_tag": "structural_tag"}
 
 
-class VLLM(Engine):
+class VLLM(Gated):
+    """Before 0.33, and outside its development mode, it has no version. The router then keeps that and its pause."""
+
     name = "vllm"
     title = "vLLM"
-    streams_versions = False
     scores_prompts = True
     takes_salt = True
     has_abort_all = True
@@ -65,7 +69,7 @@ class VLLM(Engine):
     def __init__(self, address: str, network: Network) -> None:
         super().__init__(address, network)
         self._endpoint = ConnectionPool(address + ROUTE, network.headers)
-        self._rids: set[str] = set()
+        self._has_version = True
         self._was_paused = False
         self._paused_for_transfer = False
         self._finds_stops = True  # A `--tokens-only` server cannot.
@@ -74,18 +78,28 @@ class VLLM(Engine):
     def kv_tokens(self) -> int:
         return super().kv_tokens // self.config.ranks
 
+    @property
+    def _takes_aborts(self) -> bool:
+        """Of several API processes, an abort reaches only one. Closing the connection always ends a request."""
+        return self._has_version and bool(self.config.extras.get("has_one_front"))
+
     async def close(self) -> None:
+        await super().close()
         self._endpoint.close()
 
-    async def generate(self, request: WorkerRequest, prefill: Engine | None) -> AsyncGenerator[Chunk]:
-        sampling = full_sampling(
-            request, self.title, lacks=(), extras=(*SALTS, *MEDIA, FEATURES, "priority"), scores=True
-        )
+    def sampling_of(self, request: WorkerRequest) -> FullSampling:
+        return full_sampling(request, self.title, lacks=(), extras=(*SALTS, *MEDIA, FEATURES, "priority"), scores=True)
+
+    async def sample(
+        self, request: WorkerRequest, sampling: FullSampling, prefill: Engine | None, ticket: Ticket
+    ) -> AsyncGenerator[Chunk]:
         self._require_flags(request)
         fields, prompt_experts = _fields(request, sampling), None
         if sampling.stop and not self._finds_stops:
             fields["sampling_params"]["stop"] = []
             fields["stream"] = True  # So that the router sees the stop string in time.
+        if not self._takes_aborts and request.generation.prompt_logprobs is None and not request.generation.media:
+            fields["stream"] = True  # So that an abort keeps what was sampled. A stream has nothing of the prompt.
         worker = self
         if isinstance(prefill, VLLM) and sampling.max_new_tokens == 1:
             worker = prefill
@@ -93,19 +107,23 @@ class VLLM(Engine):
             # The decode worker samples the first token again. Were that a second, independent draw, the reply would
             # get two chances to end at once. With the one seed it is the same draw.
             with as_prefill():
-                first = await prefill._read_prompt(request, fields)
+                first = await prefill._read_prompt(request, fields, ticket)
             chunk = chunk_of([first], request)
             if chunk.finish and chunk.finish.type == "abort":
                 chunk = chunk_of([ABORTED], request)
             if chunk.finish and chunk.finish.type != "length":
+                if not self._has_version:
+                    chunk.version = chunk.spans = None
                 yield chunk
                 return
             fields["kv_transfer_params"] = first.kv_transfer_params
             prompt_experts = chunk.experts
             request = replace(request, rank=None)  # That was the prefill worker's.
-        async with aclosing(worker._replies(request, fields)) as batches:
+        async with aclosing(worker._replies(request, fields, ticket)) as batches:
             async for replies in batches:
                 chunk = chunk_of(replies, request)
+                if not self._has_version:
+                    chunk.version = chunk.spans = None
                 if chunk.experts and prompt_experts is not None:
                     chunk.experts = spliced_experts(prompt_experts, chunk.experts)
                 yield chunk
@@ -115,23 +133,24 @@ class VLLM(Engine):
             raise Unsupported("return_sampling_mask", "needs a vLLM worker with --return-sampling-mask")
         if request.experts_start is not None and self.config.returns_routed_experts is False:
             raise Unsupported("return_routed_experts", "needs a vLLM worker with --enable-return-routed-experts")
+        if self.config.is_older_than("0.33") and any(name in request.generation.extras for name in MEDIA):
+            raise Unsupported("image_data", "needs a worker with vLLM 0.33 or later: an older one would ignore it")
 
-    async def _read_prompt(self, request: WorkerRequest, fields: Json) -> Reply[Any]:
+    async def _read_prompt(self, request: WorkerRequest, fields: Json, ticket: Ticket) -> Reply[Any]:
         params = fields["sampling_params"]
         one_token = params | {"max_tokens": 1, "min_tokens": min(params["min_tokens"], 1)}
         changed = {"sampling_params": one_token, "stream": False, "kv_transfer_params": {"do_remote_decode": True}}
-        [[reply]] = [replies async for replies in self._replies(request, fields | changed)]
+        [[reply]] = [replies async for replies in self._replies(request, fields | changed, ticket)]
         return reply
 
-    async def _replies(self, request: WorkerRequest, fields: Json) -> AsyncGenerator[list[Reply[Any]]]:
+    async def _replies(self, request: WorkerRequest, fields: Json, ticket: Ticket) -> AsyncGenerator[list[Reply[Any]]]:
         """The reply, or a stream's events as they arrive."""
         if fields["stream"]:
             fields = fields | {"stream_options": {"include_usage": True}}
         kind = reply_kind(request)
         headers = {RANK_HEADER: str(request.rank)} if request.rank is not None else {}
-        self._rids.add(request.rid)
         try:
-            with await self._endpoint.connect() as connection:
+            with await self._endpoint.connect() as connection, ticket.stopped_by(connection.close):
                 connection.send(self._endpoint.request(*with_ids(fields, "token_ids", request.ids), headers=headers))
                 await expect_ok(connection)
                 if fields["stream"]:
@@ -144,12 +163,11 @@ class VLLM(Engine):
                 raise
             self._was_paused = True
             raise Paused(error.status, error.body) from None
-        finally:
-            self._rids.discard(request.rid)
         await self.network.pacer.step(len(body))
         yield [decode_reply(body, kind)]
 
     async def wait_until_running(self) -> None:
+        await super().wait_until_running()
         while await self._may_be_paused():  # noqa: ASYNC110
             await asyncio.sleep(PAUSE_POLL_SECONDS)
 
@@ -162,31 +180,55 @@ class VLLM(Engine):
             return True  # It does not answer that while it loads weights.
 
     async def abort(self, rid: str | None) -> HttpAnswer:
-        rids = list(self._rids) if rid is None else [rid]
+        if not self._takes_aborts:
+            return await super().abort(rid)
         if rid is None:
-            answer = await self.post("/abort_requests", {}, ABORT_SECONDS, admin=True)
-            if answer.status not in vllm_control.NO_SUCH_ROUTE:
-                return answer
-        ids = [ID_PREFIX + one for one in rids]
-        return await self.post("/inference/v1/abort_requests", {"request_ids": ids}, ABORT_SECONDS, admin=True)
+            return await self.post("/abort_requests", {}, ABORT_SECONDS, admin=True)
+        body = {"request_ids": [ID_PREFIX + rid]}
+        return await self.post("/inference/v1/abort_requests", body, ABORT_SECONDS, admin=True)
 
     async def control(self, control: Control) -> HttpAnswer:
         self._was_paused |= control.path in ("/update_weights_from_disk", "/start_weight_update")  # They pause it.
+        if control.path in GATE_ROUTES and not self._has_version:
+            return await super().control(control)
         if control.path == "/start_weight_update" and not await vllm_control.is_paused(self):
             return await self._start_transfer(control)
         if control.path == "/finish_weight_update":
             answer = await self.pass_on(control)
             if answer.status == 200:
+                self.follow(control)  # Before it samples again.
                 await self._end_own_pause(control.seconds)
             return answer
         if control.path == "/update_weight_version":
             order = orders.read(control, orders.NewVersion)
-            await vllm_control.set_version(self, str(order.new_version), control.seconds)
+            await self._set_version(str(order.new_version), control.seconds)
             # SGLang's aborts what is running. After the change, so that a look at the version explains the abort.
             if order.abort_all_requests and not await vllm_control.is_paused(self):
                 await self.abort(None)
             return orders.DONE
+        if control.path == "/update_weights_from_disk":
+            return await self._load_weights(orders.read(control, orders.FromDisk), control.seconds)
         return await vllm_control.translate(self, control)
+
+    async def _set_version(self, version: str, seconds: float) -> None:
+        if self._has_version:
+            await vllm_control.call(self, "/update_weight_version", {"new_version": version}, seconds)
+        else:
+            self.gate.version = version
+
+    async def _load_weights(self, order: orders.FromDisk, seconds: float) -> HttpAnswer:
+        async with vllm_control.loading_weights(self, order, seconds):
+            if order.weight_version is not None:
+                await self._set_version(str(order.weight_version), seconds)
+        return orders.DONE
+
+    def follow(self, control: Control) -> None:
+        if not self._has_version:
+            super().follow(control)
+            self.gate.version = orders.version_in(control) or self.gate.version
+
+    def proxied_state(self) -> ProxiedState | None:
+        return None if self._has_version else super().proxied_state()
 
     async def _start_transfer(self, control: Control) -> HttpAnswer:
         """vLLM would go on sampling from weights that are half replaced."""
@@ -211,11 +253,15 @@ class VLLM(Engine):
         try:
             # In this order, so that a version which was set during a pause is known by the time the pause has ended.
             self._was_paused = await vllm_control.is_paused(self)
-            return WorkerStatus(await vllm_control.version(self), self._was_paused, adapters_in(cards))
+            version = await vllm_control.version(self)
         except Unreachable:
             if not self._was_paused:
                 raise
             return WorkerStatus(None, paused=True)  # These two routes wait for as long as it is loading weights.
+        self._has_version = version is not None
+        self.streams_versions = not self._has_version
+        status = WorkerStatus(version, False) if self._has_version else self.kept_status()
+        return WorkerStatus(status.version, status.paused or self._was_paused, adapters_in(cards))
 
     async def read_config(self) -> RuntimeConfig:
         self._finds_stops = await vllm_info.finds_stops(self)

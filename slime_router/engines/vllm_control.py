@@ -1,5 +1,7 @@
 """Fleet control for vLLM: from SGLang's words to its own. Most of its routes exist only in its development mode."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from urllib.parse import urlencode
 
 from slime_router.core.errors import RouterError, Unreachable, WorkerError
@@ -17,7 +19,8 @@ PAUSES = {
 }
 OWN_WORDS = ("/pause", "/resume", "/sleep", "/wake_up", "/abort_requests", "/reset_prefix_cache", "/start_profile",
              "/stop_profile", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/init_weight_transfer_engine",
-             "/shutdown_weight_transfer_engine", "/start_weight_update", "/update_weights")  # fmt: skip
+             "/shutdown_weight_transfer_engine", "/start_weight_update", "/update_weights",
+             "/reset_encoder_cache", "/reset_mm_cache")  # fmt: skip
 
 
 async def _read(engine: Engine, path: str) -> Json:
@@ -49,10 +52,6 @@ async def call(engine: Engine, path: str, body: object, seconds: float) -> HttpA
     return answer
 
 
-async def set_version(engine: Engine, new_version: str, seconds: float) -> None:
-    await call(engine, "/update_weight_version", {"new_version": new_version}, seconds)
-
-
 async def translate(engine: Engine, control: Control) -> HttpAnswer:
     seconds = control.seconds
     match control.path:
@@ -62,8 +61,6 @@ async def translate(engine: Engine, control: Control) -> HttpAnswer:
             await call(engine, "/resume", None, seconds)
         case "/flush_cache":
             await _flush(engine, seconds)
-        case "/update_weights_from_disk":
-            await _load_weights(engine, orders.read(control, orders.FromDisk), seconds)
         case "/release_memory_occupation":
             tags = orders.read(control, orders.Memory).tags
             if tags and not {"weights", "kv_cache"} <= set(tags):
@@ -86,7 +83,7 @@ async def translate(engine: Engine, control: Control) -> HttpAnswer:
 
 async def _flush(engine: Engine, seconds: float) -> None:
     answer = await call(engine, "/reset_prefix_cache", None, seconds)
-    if not decode_reply(answer.body, Json).get("success"):
+    if answer.body and not decode_reply(answer.body, Json).get("success"):  # Older releases do not say.
         raise RouterError("the cache was not flushed, because requests are running")
 
 
@@ -96,8 +93,9 @@ async def _wake(engine: Engine, order: orders.Memory, seconds: float) -> None:
         await call(engine, f"/wake_up?{urlencode(tags)}", None, seconds)
 
 
-async def _load_weights(engine: Engine, order: orders.FromDisk, seconds: float) -> None:
-    """SGLang does all this in one call. vLLM would swap weights under running requests, and keep the old version."""
+@asynccontextmanager
+async def loading_weights(engine: Engine, order: orders.FromDisk, seconds: float) -> AsyncIterator[None]:
+    """The block runs once they are loaded, while it is still paused. vLLM would swap them under running requests."""
     was_paused = await is_paused(engine)
     if not was_paused:
         mode = "abort" if order.abort_all_requests else "wait"
@@ -105,8 +103,7 @@ async def _load_weights(engine: Engine, order: orders.FromDisk, seconds: float) 
     try:
         reload = {"method": "reload_weights", "kwargs": {"weights_path": order.model_path}}
         await call(engine, "/collective_rpc", reload, seconds)
-        if order.weight_version is not None:
-            await set_version(engine, str(order.weight_version), seconds)
+        yield
         if order.flush_cache:
             await call(engine, "/reset_prefix_cache?reset_running_requests=true", None, seconds)
     finally:

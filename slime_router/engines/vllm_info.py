@@ -4,9 +4,9 @@ import re
 
 from msgspec import Struct, field
 
-from slime_router.core.errors import NotAWorker, message_in
+from slime_router.core.errors import Unfit, message_in
 from slime_router.core.request import PROBE_PREFIX, new_rid
-from slime_router.core.sampling import LogprobsMode
+from slime_router.core.sampling import Json, LogprobsMode
 from slime_router.engines.base import Engine, Load, RuntimeConfig
 from slime_router.engines.openai_style import served_model
 from slime_router.engines.vllm_control import NO_SUCH_ROUTE
@@ -35,6 +35,7 @@ class SchedulerSettings(Struct):
 
 class ParallelSettings(Struct):
     data_parallel_size: int = 1
+    api_processes: int = field(default=1, name="_api_process_count")
     # With either, this server is the front of only some of the ranks.
     data_parallel_external_lb: bool = False
     data_parallel_hybrid_lb: bool = False
@@ -54,6 +55,9 @@ class ServerInfo(Struct):
 async def read_config(engine: Engine) -> RuntimeConfig:
     card = await served_model(engine, "vllm")
     config = RuntimeConfig(model_path=card.root, served_model_name=card.id, context_length=card.max_model_len)
+    release = await engine.get("/version")
+    if release.status == 200:
+        config.extras["version"] = decode_reply(release.body, Json).get("version")
     sizes = re.findall(rb'kv_cache_size_tokens="(\d+)"', (await engine.metrics()).body)
     config.max_total_num_tokens = sum(map(int, sizes)) or None
     info = await engine.get("/server_info?config_format=json", SLOW_SECONDS)
@@ -67,14 +71,15 @@ async def read_config(engine: Engine) -> RuntimeConfig:
 def _add_settings(config: RuntimeConfig, settings: VllmConfig) -> None:
     model, scheduler = settings.model_config, settings.scheduler_config
     if model.logprobs_mode not in MODES:
-        raise NotAWorker(f"with --logprobs-mode {model.logprobs_mode} it gives no logprobs: use {' or '.join(MODES)}")
+        raise Unfit(f"with --logprobs-mode {model.logprobs_mode} it gives no logprobs: use {' or '.join(MODES)}")
     config.logprobs_mode = MODES[model.logprobs_mode]
-    config.extras = {"max_logprobs": model.max_logprobs}
+    config.extras["max_logprobs"] = model.max_logprobs
     config.tokenizer_path = model.tokenizer
     config.returns_sampling_mask = model.return_sampling_mask
     config.returns_routed_experts = settings.aux_output_config.enable_return_routed_experts
     config.max_prefill_tokens = scheduler.max_num_batched_tokens
     parallel = settings.parallel_config
+    config.extras["has_one_front"] = parallel.data_parallel_size == parallel.api_processes == 1
     if not (parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb):
         config.dp_size = parallel.data_parallel_size
     if scheduler.max_num_seqs:
@@ -90,7 +95,7 @@ async def _observe_mode(engine: Engine) -> LogprobsMode:
             return "processed"
         case {"choices": [{"logprobs": {"content": [{"logprob": float(value)}]}}]} if value < 0:
             return "raw"
-    raise NotAWorker(f"it gave no logprob for a test token: check --logprobs-mode ({answer.body[:200]!r})")
+    raise Unfit(f"it gave no logprob for a test token: check --logprobs-mode ({answer.body[:200]!r})")
 
 
 async def finds_stops(engine: Engine) -> bool:
@@ -102,7 +107,7 @@ async def finds_stops(engine: Engine) -> bool:
     }
     answer = await engine.post(ROUTE, body, engine.network.check_seconds)
     if answer.status in NO_SUCH_ROUTE:
-        raise NotAWorker(f"{ROUTE} answered {answer.status}: start vLLM with --enable-scale-out")
+        raise Unfit(f"{ROUTE} answered {answer.status}: start vLLM with --enable-scale-out")
     return "stop strings" not in message_in(answer.body)
 
 

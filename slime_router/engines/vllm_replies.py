@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Raw, Struct
 
 from slime_router.core.errors import Unreachable
-from slime_router.core.reply import TOP_LOGPROBS, TOP_P, Alternatives, Chunk, Column, Score, VersionSpan
+from slime_router.core.reply import TOP_LOGPROBS, TOP_P, Alternatives, Chunk, Column, Finish, Score, VersionSpan
 from slime_router.core.request import WorkerRequest
 from slime_router.core.sampling import Json
 from slime_router.engines.openai_style import WorkerUsage, add_usage, finish_of, unfloored
@@ -16,8 +16,13 @@ from slime_router.engines.sampling import Count
 
 
 class Candidate(Struct, gc=False):
-    token_id: Count
     logprob: float | None
+    token_id: Count | None = None
+    token: str = ""  # Older releases have only this, as `token_id:N`.
+
+    def __post_init__(self) -> None:
+        if self.token_id is None:
+            self.token_id = int(self.token.removeprefix("token_id:"))
 
 
 class WithAlternatives(Candidate, gc=False):
@@ -92,6 +97,8 @@ def chunk_of(replies: list[Reply[Any]], request: WorkerRequest) -> Chunk:
         chunk.spans = last.weight_versions
         if chunk.spans:
             chunk.version = chunk.spans[-1].version
+    elif replies and replies[-1].usage:  # Older releases end an aborted stream with its usage, and no finish.
+        chunk.finish = Finish("abort")
     if replies:
         add_usage(chunk, replies[-1].usage)
         chunk.prompt_ids, chunk.media_places = replies[0].prompt_token_ids, replies[0].mm_placeholders
@@ -120,6 +127,6 @@ def _as_int32(npy: bytes) -> tuple[bytes, int]:
 
 
 def _likeliest(entry: WithAlternatives, count: int) -> Alternatives:
-    distinct = {candidate.token_id: candidate.logprob for candidate in entry.top_logprobs}
+    distinct = {candidate.token_id or 0: candidate.logprob for candidate in entry.top_logprobs}
     ranked = sorted(distinct, key=lambda token: -(distinct[token] or 0))[:count]
     return list(zip(unfloored([distinct[token] for token in ranked]), ranked, strict=True))

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from slime_router.core.config import Config
 from slime_router.core.errors import RouterError
 from slime_router.core.urls import base_url
-from slime_router.core.versions import DEFAULT, Epochs, Versions
+from slime_router.core.versions import Epochs, Versions
 from slime_router.engines import candidates, orders
 from slime_router.engines.base import Control, Network
 from slime_router.fleet.advice import Advice
@@ -92,6 +92,13 @@ class Fleet:
             if worker.id == name:
                 return worker
         return self.workers.get(base_url(name))
+
+    def goes_with(self, worker: Worker, name: str) -> bool:
+        """Whether a worker is the one with this name, or can make a pair with it."""
+        named = self.find(name)
+        if named is None:
+            raise RouterError(f"X-Worker-Id names no worker: {name!r:.200}", 404)
+        return worker is named or {worker.role, named.role} == {"prefill", "decode"}
 
     def remove(self, worker: Worker) -> None:
         """Its requests in flight run to their end."""
@@ -233,15 +240,14 @@ class Fleet:
             if not any(name in (other.adapters or ()) for other in self.workers.values()):
                 adapters.unload(name)
 
-    async def follow(self, control: Control, addresses: Collection[str], began: float) -> None:
-        """Note what fleet control has done at these workers. `began` is the Unix time at which it was sent."""
+    async def follow(self, control: Control, addresses: Collection[str], began: float, had: str) -> None:
+        """Note what fleet control has done at these workers. It was sent at Unix time `began`, under version `had`."""
+        version = orders.version_in(control)
         workers = [worker for address, worker in self.workers.items() if address in addresses]
         for worker in workers:
-            before = worker.engine.proxied_state()
+            if version and orders.is_late(control, worker.engine.proxied_state()):
+                self.versions.note_told_late(had, version)
             worker.engine.follow(control)
-            after = worker.engine.proxied_state()
-            if before and after and after.version and not before.paused:
-                self.versions.note_told_late(before.version or DEFAULT, after.version)
             if orders.empties_cache(control):
                 worker.salted_since.clear()
         await self.check(self.live())

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from slime_router import engines
 from slime_router.core.config import Config
-from slime_router.core.errors import Exhausted, NotAWorker, Refused, Unreachable
+from slime_router.core.errors import Exhausted, NotAWorker, Refused, Unfit, Unreachable
 from slime_router.core.tasks import Coalesced
 from slime_router.engines.base import Network
 from slime_router.fleet.worker import Worker
@@ -84,7 +84,7 @@ class HealthCheck:
             self._fleet.observe(worker, status.version, asked_at)
         worker.reported_version = status.version
         worker.failures = 0
-        worker.problem = None
+        worker.problem, worker.is_unfit = None, False
         if status.adapters is not None and status.adapters != worker.adapters:
             self._fleet.observe_adapters(worker, status.adapters)
         worker.reports_pause = status.paused is not None
@@ -127,7 +127,7 @@ class HealthCheck:
     def _failed(self, error: Unreachable) -> None:
         worker = self._worker
         worker.failures += 1
-        worker.problem = str(error)
+        worker.problem, worker.is_unfit = str(error), isinstance(error, Unfit)
         given_up = worker.failures >= self._config.health_check_failure_threshold
         if worker.failures == 1 or (worker.alive and given_up):
             logger.warning("worker %s failed %d health check(s): %s", worker.url, worker.failures, error)

@@ -24,7 +24,7 @@ class Rids:
         del self._in_flight[bisect_left(self._in_flight, rid)]
 
     def retire(self, rid: str) -> None:
-        """The worker may still hold state under this rid, so no later request may have it."""
+        """The worker may still hold state or an abort under this rid, so no later request may have it."""
         self._retired[rid] = None
 
     def allow(self, rid: str) -> bool:

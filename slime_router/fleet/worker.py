@@ -97,6 +97,7 @@ class Worker:
     alive: bool = False
     failures: int = 0  # Failed checks in a row.
     problem: str | None = None  # Why the last one failed.
+    is_unfit: bool = False  # That problem is in how it was launched.
     suspicions: int = 0  # Failed requests whose check of this worker is still under way.
     serves_the_model: bool | None = None  # As it was found when it last joined.
     tokenizer_agrees: bool | None = None
@@ -207,6 +208,7 @@ class Worker:
             "cached_share": self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None,
             "weight_version": self.version,
             "tokenizer_agrees": self.tokenizer_agrees,
+            "kv_tokens": self.engine.kv_tokens,
             "config": self.config,
         }
         if self.registration.frozen_model:

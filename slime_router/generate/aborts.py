@@ -26,6 +26,9 @@ async def abort(fleet: Fleet, in_flight: Iterable[Generation], rid: str | None, 
         if one.attempt:
             workers_rid = None if rid is None else one.attempt.rid
             orders.update((worker, workers_rid) for worker in one.attempt.route.workers)
+    for worker, name in orders:
+        if name:
+            worker.rids.retire(name)
     if generations:
         fleet.network.background.spawn(_repeat(fleet, generations))
     require_all("the abort", await fan_out((worker, worker.engine.abort(name)) for worker, name in orders))
@@ -50,7 +53,7 @@ async def take_off_workers(generations: Collection[Generation], is_suspended: Ca
         attempts = [one.attempt for one in generations if one.attempt]
         if not attempts or not is_suspended():
             return
-        await fan_out((worker, worker.engine.abort(one.rid)) for one in attempts for worker in one.route.workers)
+        await asyncio.gather(*(one.abort() for one in attempts))
         for _ in range(10):
             if any(one.attempt for one in generations):
                 await asyncio.sleep(REPEAT_SECONDS / 10)

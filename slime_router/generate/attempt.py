@@ -16,6 +16,7 @@ from slime_router.fleet.routes import Route
 from slime_router.fleet.scheduler import Lease
 from slime_router.fleet.worker import Worker
 from slime_router.generate.gather import Gatherer
+from slime_router.generate.logprobs_mode import confirm_tempered
 from slime_router.generate.output import Output
 from slime_router.generate.prompt import Prompt
 from slime_router.generate.served_model import ServedModel
@@ -87,7 +88,6 @@ class Attempt:
         route, worker, fleet = self.route, self.route.worker, self._fleet
         if not output.ids:
             output.logprobs_mode, output.adapter_load = worker.config.logprobs_mode, self._adapter_load
-        output.version_was_told |= worker.engine.is_told_its_version
         request = self._request(prompt, output, media, client)
         # The oldest weights whose KV it can find.
         kv_version = (route.prefill or worker).first_version_under(output.request.own_salt or self._salt, self.version)
@@ -95,14 +95,21 @@ class Attempt:
         self._begin()
         try:
             async with asyncio.timeout(fleet.config.timeout) as self._deadline:
-                await self._read(request, gatherer, client)
+                if self._mode_is_in_doubt(request) and not await confirm_tempered(route, request):
+                    self.was_aborted, output.finish = True, Finish("abort")
+                else:
+                    await self._read(request, gatherer, client)
         except (OSError, Unreachable, PrefillFailed, RouterError) as error:
             self._handle(error, gatherer)
         finally:
             self._end()
             try:
                 gatherer.catch_up()
-                if not self._finished and not worker.engine.streams_versions and gatherer.count:
+                if (
+                    not worker.engine.streams_versions
+                    and gatherer.count
+                    and not (self._finished and worker.gives_spans)
+                ):
                     await fleet.check([worker])
                     gatherer.may_be_as_new_as(worker.version)
             finally:
@@ -110,6 +117,9 @@ class Attempt:
         if output.finish is None:
             raise Unreachable("its stream ended early")
         self._learn(output, media, gatherer.count)
+
+    def _mode_is_in_doubt(self, request: WorkerRequest) -> bool:
+        return self.route.worker.config.logprobs_mode_is_assumed and request.sampling.reshapes_logits
 
     def _request(
         self, prompt: Prompt, output: Output, media: MediaFindings, client: StreamTarget | None
@@ -239,10 +249,11 @@ class Attempt:
             self.end("the worker may have restarted")
 
     def abort_soon(self) -> None:
-        self._fleet.network.background.spawn(self._abort())
+        self._fleet.network.background.spawn(self.abort())
 
-    async def _abort(self) -> None:
+    async def abort(self) -> None:
         for worker in self.route.workers:
+            worker.rids.retire(self.rid)
             with suppress(Unreachable):  # Then it has no generation left to abort, or health checks will notice.
                 await worker.engine.abort(self.rid)
 

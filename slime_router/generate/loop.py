@@ -67,7 +67,7 @@ class Generation:
         self._media = MediaFindings()
         self._used: set[Worker] = set()
         self._failed_on: list[Worker] = []
-        self._unable: tuple[str, ...] = ()  # The engines that cannot honour the request.
+        self._unable: tuple[Worker, ...] = ()  # Those that cannot honour the request.
         self._aborts = 0  # Since the weights last moved.
         self._aborted_under: str | None = None
         self._was_aborted_alone = False
@@ -126,7 +126,7 @@ class Generation:
 
     def _new_lease(self) -> Lease:
         scheduler = self._served.scheduler
-        is_picky = self.route is not None or self._needs_tempered
+        is_picky = self.route is not None or self._needs_tempered or self.request.caller.worker
         can_go_on = not self.output.ids or self.streams or self.stopped or scheduler.has(self._suits)
         if not can_go_on and scheduler.has(self._can_honour):
             self._restart()
@@ -137,8 +137,10 @@ class Generation:
         return self.request.sampling.reshapes_logits and not self._served.fleet.config.accept_raw_logprobs
 
     def _can_honour(self, worker: Worker) -> bool:
-        if worker.engine.name in self._unable:
+        if worker in self._unable:
             return False
+        if self.request.caller.worker:
+            return self._served.fleet.goes_with(worker, self.request.caller.worker)
         return _is_not_raw(worker) or not (self._needs_tempered and self._served.scheduler.has(_is_not_raw))
 
     def _suits(self, worker: Worker) -> bool:
@@ -214,7 +216,7 @@ class Generation:
             self.attempt = None
             return await self._after_failure(attempt, error, had)
         except Unsupported:
-            self._unable += (worker.engine.name,)
+            self._unable += (worker,)
             if not served.scheduler.has(self._can_honour):
                 raise
             return Next.RESUME

@@ -53,7 +53,6 @@ class Output:
         self.columns: dict[str, Column] = {}  # Each is about the first tokens, as many as it has entries.
         self.spans: list[VersionSpan] = []
         self.adapter_load = 0  # As `Adapters.load_of` gave it for the first attempt.
-        self.version_was_told = False  # A worker could not say which weights it had.
         self.masked: list[MaskedSpan] = []
         self.left_out = 0  # How many tokens were dropped from a placeholder on.
         self.finish: Finish | None = None

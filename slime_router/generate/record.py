@@ -122,7 +122,6 @@ class Recorder:
             retry=request.is_retry,
             model=request.caller.model,
             names_another_model=not request.adapter and not self._served.is_own_name(request.caller.model),
-            version_was_told=output.version_was_told,
             columns=_columns(output) if output.columns else None,
             agent=request.caller.agent,
             flags=tuple(dict.fromkeys(flags)),

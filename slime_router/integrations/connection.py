@@ -58,11 +58,11 @@ class RouterConnection:
             self._version = -1
         self._registered = theirs
 
-    async def name_version(self, version: int) -> None:
-        """Tell the workers their version, where the trainer does not."""
+    async def name_version(self, version: int, *, late: bool) -> None:
+        """Tell the workers their version, where the trainer does not. If `late`, they may have sampled under it."""
         async with self._following:
             if version > self._version:
-                order = {"new_version": str(version), "abort_all_requests": False}
+                order = {"new_version": str(version), "abort_all_requests": False, "late": late}
                 await self.client.request("POST", "/update_weight_version", order)
                 self._version = version
 

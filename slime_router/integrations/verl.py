@@ -68,6 +68,8 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
             yield "set actor_rollout_ref.model.lora.merge=true, since verl's servers offer no adapter over HTTP"
         if self.rollout_config.name not in ("sglang", "vllm"):
             yield "set actor_rollout_ref.rollout.name to sglang or vllm"
+        if (self.rollout_config.get("disaggregation") or {}).get("enabled"):
+            yield "set actor_rollout_ref.rollout.disaggregation.enabled=false, since verl names no decode server"
         if self.mm_processor_kwargs:
             yield "leave out data.mm_processor_kwargs, which the workers' own processors would not follow"
 
@@ -124,7 +126,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         """verl tells its engines no version. Only the reply to a request of its own says which weights they have."""
         reply = await self.server_manager.generate(uuid.uuid4().hex, prompt_ids=[0], sampling_params={"max_tokens": 1})
         step = int(reply.extra_fields.get("global_steps") or 0)
-        await self._router.name_version(step)
+        await self._router.name_version(step, late=self.config.trainer.v1.trainer_mode != "sync")
         return step
 
     def _setup(self, sampling_params: Json, sample: Json) -> SessionSetup:

@@ -98,8 +98,8 @@ class Conversation:
         chat, parsers = request.prompt, model.parsers
         assert isinstance(chat, ChatPrompt)
         if chat.tools and not (chat.forced_call or chat.no_call or parsers.parses_calls or parsers.left_to_workers):
-            advice = "set --reply-format, or give an SGLang worker its --tool-call-parser"
-            raise BadParameter("tools", f"cannot be honoured: this model's tool-call format is unknown; {advice}")
+            advice = "or give an SGLang worker its --tool-call-parser"
+            raise BadParameter("tools", f"cannot be honoured: {parsers.why_no_calls}, {advice}")
         self._has_grammar = request.sampling.has_grammar
         self._model = model
         self._forest = forest

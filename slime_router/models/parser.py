@@ -1,5 +1,6 @@
 """From a reply's text to reasoning, content and tool calls."""
 
+import importlib.util
 import json
 import logging
 import re
@@ -19,6 +20,7 @@ from slime_router.web.json_body import is_nested_beyond
 
 logger = logging.getLogger(__name__)
 
+PARSER_RELEASE = "5.15"
 PROMPT_TAIL = 400
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
@@ -85,17 +87,35 @@ def _reads(form: Any, model: Model, template: ChatTemplate) -> bool:
     return any(parser.parse(reply, "stop").calls == [SAMPLE_FUNCTION] for reply in replies)
 
 
+def transformers_parser() -> tuple[Any, Any]:
+    """Its class, and the function that compiles a format for it. Trainers pin releases of transformers without them."""
+    if importlib.util.find_spec("transformers.utils.chat_parsing") is None:
+        return None, None
+    from transformers.utils.chat_parsing import ResponseParser
+    from transformers.utils.chat_parsing.response_templates import load_response_template
+
+    return ResponseParser, load_response_template
+
+
 class ReplyParsers:
     """One model's formats, compiled with and without tool calls. None is a format with nothing to parse."""
 
-    def __init__(self, model: Model, template: ChatTemplate, chosen: ReplyFormat, workers: WorkersParsers) -> None:
-        from transformers.utils.chat_parsing import ResponseParser
-        from transformers.utils.chat_parsing.response_templates import load_response_template
+    is_models_own = False
+    may_end_open = True
+    calls: formats.Calls | None = None
+    reasoning: formats.Reasoning | None = None
+    plain: Any = None
+    with_calls: Any = None
 
-        self.parser_class = ResponseParser
+    def __init__(self, model: Model, template: ChatTemplate, chosen: ReplyFormat, workers: WorkersParsers) -> None:
+        self.parser_class, load_response_template = transformers_parser()
+        self.why_no_calls = "this model's tool-call format is unknown; set --reply-format"
+        if self.parser_class is None and chosen != "none":
+            self.why_no_calls = f"the router needs transformers {PARSER_RELEASE} to parse calls; upgrade that"
+            self.parses_calls, self.left_to_workers = False, workers.can_be_asked
+            return
         self.is_models_own = chosen == "auto" and model.response_template is not None
         self.eos = model.special_tokens.get("eos_token", "")
-        self.calls = self.reasoning = None
         if self.is_models_own:
             spec = model.response_template or {}
             plain = spec | {"fields": {name: one for name, one in spec["fields"].items() if name != "tool_calls"}}

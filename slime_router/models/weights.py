@@ -15,8 +15,15 @@ from slime_router.models.model import FILES, code_files, model_folder
 POSITIONS_AT_ONCE = 512
 
 
-def load_weights(name: str, device: str | None = None, trust_remote_code: bool = False) -> Any:
-    """The weights are in float32, so that sampling and scoring agree closely."""
+def load_weights(
+    name: str,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    *,
+    dtype: str = "float32",
+    device_map: str | None = None,
+) -> Any:
+    """In float32, sampling and scoring agree closely. A `device_map` spreads the layers over devices."""
     logging.disable_progress_bar()
     # If several threads make MKL's first cosine, one in a few hundred processes gets it wrong by 1e-4. The rotary
     # embeddings would carry that into the logprobs.
@@ -25,8 +32,10 @@ def load_weights(name: str, device: str | None = None, trust_remote_code: bool =
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust_remote_code)
-        return model.to(device).eval()
+        model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, device_map=device_map, trust_remote_code=trust_remote_code
+        )
+        return (model if device_map else model.to(device)).eval()
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
         raise RouterError(f"cannot load the weights of {name!r}: {one_line(error)}") from None
 
@@ -51,11 +60,11 @@ def score(
     """The logprob of every token but the first: at its own temperature, and within its mask unless that is empty."""
     logprobs: list[float] = []
     tokens, cache = torch.tensor([ids], device=model.device), DynamicCache(config=model.config)
-    scale = torch.tensor(temperatures, device=model.device)[:, None]
+    scale = torch.tensor(temperatures, dtype=torch.float32, device=model.device)[:, None]
     with torch.inference_mode():
         for start in range(0, len(ids) - 1, POSITIONS_AT_ONCE):
             end = min(start + POSITIONS_AT_ONCE, len(ids) - 1)
-            scaled = forward(model, tokens[:, start:end], cache)[0] / scale[start + 1 : end + 1]
+            scaled = forward(model, tokens[:, start:end], cache)[0].to(scale) / scale[start + 1 : end + 1]
             for logits, mask in zip(scaled, masks[start + 1 : end + 1], strict=False):
                 if mask:
                     kept = logits[list(mask)]

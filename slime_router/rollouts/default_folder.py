@@ -76,7 +76,7 @@ def _wait_for_last_router(folder: Path, drain_timeout: float) -> None:
 
 def mark(folder: Path) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    (folder / MARKER).touch()
+    (folder / MARKER).write_text(socket.gethostname())
 
 
 def keep(folder: Path) -> None:
@@ -165,6 +165,8 @@ def _remove_old(parent: Path) -> None:
         folder = marker.parent
         # One that is in use, cannot be read, or is being removed by another router too, is left alone.
         with suppress(FileNotFoundError, StoreError), ExitStack() as stack:
+            if marker.read_text() != socket.gethostname():  # In a shared home, another node's locks may be unseen.
+                continue
             if any(file.stat().st_mtime > time.time() - KEPT_SECONDS for file in folder.iterdir()):
                 continue
             for path in _files(folder):

@@ -74,7 +74,7 @@ class WorkerRegistry(Sharded):
             await self._models.begin(name, [registration], registration.hf_checkpoint)
         fleet = self._models.named(name or "").fleet
         worker = await fleet.add(registration)
-        if worker.serves_the_model is False:
+        if worker.is_unfit:
             if fleet.workers.get(address) is worker:
                 fleet.remove(worker)
             raise RouterError(f"worker {worker.url} is refused: {worker.problem}", 409)

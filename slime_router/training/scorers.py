@@ -22,12 +22,14 @@ T = TypeVar("T")
 class ModelScorer:
     reshapes = True
 
-    def __init__(self, name: str, device: str | None, trust_remote_code: bool, adapter: str | None = None) -> None:
-        """`adapter` is `NAME=FOLDER`, or a folder that has the adapter's name."""
+    def __init__(
+        self, name: str, device: str | None, trust_remote_code: bool, adapter: str | None = None, **loading: Any
+    ) -> None:
+        """`adapter` is `NAME=FOLDER`, or a folder that has the adapter's name. `loading` is for `load_weights`."""
         from slime_router.models import weights
 
         self._model = load_model(name, trust_remote_code)
-        self._weights = weights.load_weights(name, device, trust_remote_code)
+        self._weights = weights.load_weights(name, device, trust_remote_code, **loading)
         self._score = weights.score
         self.adapter: str | None = None
         if adapter:

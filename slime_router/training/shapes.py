@@ -10,6 +10,7 @@ import numpy as np
 from slime_router.core.errors import RouterError
 from slime_router.core.reply import MINUS_INFINITY
 from slime_router.core.sampling import Json
+from slime_router.core.versions import DEFAULT
 from slime_router.training.whole_rows import require_trainable
 
 # slime has no names for these two. They are exported only when asked for.
@@ -178,8 +179,11 @@ def _verl_teacher(row: Json) -> Json:
 
 
 def _step_in(version: str) -> int:
-    """verl needs a number: the last in a version's name, as in `step-7`, or else 0."""
-    return int(["0", *re.findall(r"[0-9]{1,18}", version)][-1])
+    """verl needs a number: the last in a version's name, as in `step-7`. The weights of the launch are step 0."""
+    numbers = re.findall(r"[0-9]{1,18}", version.replace(DEFAULT, "0"))
+    if not numbers:
+        raise RouterError(f"verl needs each weight version as a step, and {version!r:.100} has no number in it")
+    return int(numbers[-1])
 
 
 TRL_TEACHER = {

@@ -13,6 +13,7 @@ from msgspec import Struct
 from slime_router.core.errors import RouterError
 from slime_router.core.rows import RowSpan
 from slime_router.core.sampling import GRAMMARS, Json, LogprobsMode, Sampling
+from slime_router.training.noise import mean_fault, turn_fault
 
 WORST = 5
 CONTEXT_TOKENS = 12
@@ -80,12 +81,14 @@ class Gaps:
     tokens: int = 0
     total: float = 0.0
     largest: float = 0.0
+    total_at_unit_temperature: float = 0.0
 
 
 @dataclass
 class Verification:
     by_version: dict[str, Gaps] = field(default_factory=lambda: defaultdict(Gaps))
     worst: list[Gap] = field(default_factory=list)
+    turn_faults: list[str] = field(default_factory=list)  # The first few.
     unjudged: Counter[str] = field(default_factory=Counter)  # Turns, by reason.
     examples: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
@@ -93,8 +96,25 @@ class Verification:
     def largest(self) -> float:
         return max((gaps.largest for gaps in self.by_version.values()), default=0.0)
 
-    def add(self, version: str, gap: Gap) -> None:
+    def faults(self, tolerance: float | None = None) -> list[str]:
+        """What is more than the rounding of 16-bit weights. With a `tolerance`, any gap above that is."""
+        if tolerance is not None:
+            return [f"a gap is above the tolerance of {tolerance:g}"] if self.largest > tolerance else []
+        means = {name: mean_fault(one.total_at_unit_temperature, one.tokens) for name, one in self.by_version.items()}
+        return [*self.turn_faults, *(f"version {name}: {fault}" for name, fault in means.items() if fault)]
+
+    def add_turn(self, name: str, gaps: list[tuple[str, Gap]], temperature: float) -> None:
+        """Each gap comes with its version. A low temperature magnifies the logits, and their rounding with them."""
+        scale = min(temperature, 1)
+        for version, gap in gaps:
+            self._add(version, gap, scale)
+        fault = turn_fault([gap.size * scale for _, gap in gaps])
+        if fault and len(self.turn_faults) < WORST:
+            self.turn_faults.append(f"{name}: {fault}")
+
+    def _add(self, version: str, gap: Gap, scale: float) -> None:
         gaps = self.by_version[version]
+        gaps.total_at_unit_temperature += gap.size * scale
         gaps.tokens += 1
         gaps.total += gap.size
         gaps.largest = max(gaps.largest, gap.size)
@@ -162,19 +182,23 @@ def verify(rows: Iterable[Json], scorer: Scorer, only_version: str | None = None
         spans = [span for span in trajectory.weight_versions if only_version in (None, _label(span))]
         versions = {at: _label(span) for span in spans for at in range(span["start"], span["end"])}
         judged = _judged_positions(trajectory, versions, scorer, report)
-        wanted = [(versions[at], at) for at in judged]
-        if not wanted:
+        if not judged:
             continue
         tokens = trajectory.tokens
         scored = scorer.score(tokens, [judged.get(at, Distribution()) for at in range(len(tokens))])
-        for version, at in wanted:
-            recorded = trajectory.rollout_logp[at]
-            size = abs(scored[at - 1] - recorded)
-            if math.isnan(size):
-                size = math.inf
-            context = tokens[max(at - CONTEXT_TOKENS, 0) : at + 1]
-            report.add(version, Gap(size, trajectory.id, at, recorded, scored[at - 1], context))
+        for index, turn in enumerate(trajectory.turns, 1):
+            positions = [at for at in range(turn.start, turn.end) if at in judged]
+            if positions:
+                gaps = [(versions[at], _gap_at(at, trajectory, scored[at - 1])) for at in positions]
+                report.add_turn(f"{trajectory.id} turn {index}", gaps, _temperature(turn))
     return report
+
+
+def _gap_at(position: int, trajectory: _Trajectory, scored: float) -> Gap:
+    recorded = trajectory.rollout_logp[position]
+    size = abs(scored - recorded)
+    context = trajectory.tokens[max(position - CONTEXT_TOKENS, 0) : position + 1]
+    return Gap(math.inf if math.isnan(size) else size, trajectory.id, position, recorded, scored, context)
 
 
 def _judged_positions(

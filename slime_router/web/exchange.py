@@ -143,7 +143,8 @@ class Exchange:
         if not agent and self.headers.get(b"x-parent-session-id"):  # opencode's sub-agents have sessions of their own.
             agent = self.header(b"x-session-id")
         key, is_restricted = self.scope.get(KEY_DIGEST, b""), self.scope.get(RESTRICTED, False)
-        return Caller((model or "")[:MAX_NAME_LENGTH], agent[:MAX_NAME_LENGTH], key, is_restricted)
+        worker = "" if key or is_restricted else self.header(b"x-worker-id")
+        return Caller((model or "")[:MAX_NAME_LENGTH], agent[:MAX_NAME_LENGTH], key, is_restricted, worker)
 
     def _first_of(self, names: Sequence[bytes]) -> str:
         for name in names:

@@ -1,11 +1,13 @@
 """What every engine must do, whether it is a fake or the real one. The fakes are scripted to say what SmolLM2 says."""
 
 import asyncio
+import re
 from functools import cache
 from itertools import count
 
 import pytest
 
+from slime_router.cli import app
 from slime_router.core.config import SMALL_MODEL
 from slime_router.training.scorers import ModelScorer
 from slime_router.training.verify import verify
@@ -16,12 +18,14 @@ from tests.harness.rig import finish, joined, pairs
 
 MODES = {"sglang": "tempered", "sglang_grpc": "tempered", "dynamo": "tempered", "vllm": "raw", "trtllm": "raw"}
 MARKERS = {"sglang": "sglang", "sglang_grpc": "grpc", "vllm": "vllm", "dynamo": "dynamo"}
+PATIENT = pytest.mark.timeout(1200)
 DEPLOYMENTS = [
-    *(pytest.param((engine, False), id=f"fake-{engine}") for engine in MODES),
+    *(pytest.param((real.Launch(engine), False), id=f"fake-{engine}") for engine in MODES),
     *(
-        pytest.param((engine, True), id=f"real-{engine}", marks=[getattr(pytest.mark, name), pytest.mark.timeout(1200)])
+        pytest.param((real.Launch(engine), True), id=f"real-{engine}", marks=[getattr(pytest.mark, name), PATIENT])
         for engine, name in MARKERS.items()
     ),
+    *(pytest.param((one, True), id=name, marks=[pytest.mark.releases, PATIENT]) for name, one in real.RELEASES.items()),
 ]
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
@@ -38,18 +42,19 @@ def scorer():
 
 @pytest.fixture(scope="module", params=DEPLOYMENTS)
 def server(request):
-    """The engine's name, and its process if it is real."""
-    engine, is_real = request.param
+    """How the engine was launched, and its process if it is real."""
+    launch, is_real = request.param
     if not is_real:
-        yield engine, None
+        yield launch, None
         return
-    with real.started(engine) as process:
-        yield engine, real.ready(process)
+    with real.started(launch.engine, *launch.flags.split(), **dict(launch.environment)) as process:
+        yield launch, real.ready(process)
 
 
 class Deployment:
-    def __init__(self, rig, engine, url, worker):
-        self.rig, self.engine, self.url, self._worker = rig, engine, url, worker
+    def __init__(self, rig, launch, url, worker):
+        self.rig, self.engine, self.flags, self.url, self._worker = rig, launch.engine, launch.flags, url, worker
+        self.mode = "processed" if "processed_logprobs" in launch.flags else MODES[launch.engine]
 
     async def router(self, *urls, **settings):
         router = self.rig.http((await self.rig.router(worker_urls=urls or (self.url,), **settings)).url)
@@ -79,13 +84,13 @@ class Deployment:
 
 @pytest.fixture
 async def deployment(rig, server):
-    engine, process = server
+    launch, process = server
     if process:
-        return Deployment(rig, engine, process.url, None)
-    front = await rig.worker() if engine == "sglang" else await fake(rig, engine)
+        return Deployment(rig, launch, process.url, None)
+    front = await rig.worker() if launch.engine == "sglang" else await fake(rig, launch.engine)
     worker = getattr(front, "worker", front)
     worker.delay, worker.improvise = 0.01, lambda generation: [ANSWER]
-    return Deployment(rig, engine, front.url, worker)
+    return Deployment(rig, launch, front.url, worker)
 
 
 async def under_way(router, call):
@@ -105,9 +110,14 @@ async def test_it_is_detected_and_described(deployment):
     router = await deployment.router()
     [worker] = (await router.get("/workers")).ok["workers"]
     assert (worker["engine"], worker["state"]) == (deployment.engine, "healthy")
-    assert worker["config"]["logprobs_mode"] == MODES[deployment.engine]
-    assert worker["tokenizer_agrees"] is {"sglang": True, "vllm": True}.get(deployment.engine)
-    if deployment.engine in ("vllm", "sglang_grpc", "dynamo"):
+    assert worker["config"]["logprobs_mode"] == deployment.mode
+    tokenizes = deployment.engine in ("sglang", "vllm") and "--skip-tokenizer-init" not in deployment.flags
+    assert worker["tokenizer_agrees"] is (tokenizes or None)
+    if deployment.engine == "sglang":
+        assert worker["config"]["max_running_requests"] > 0
+    if "--disable-log-stats" in deployment.flags:
+        assert worker["config"]["max_total_num_tokens"] is None
+    elif deployment.engine in ("vllm", "sglang_grpc", "dynamo"):
         assert (worker["config"]["max_total_num_tokens"], worker["config"]["context_length"]) == (8192, 2048)
     if deployment.engine == "trtllm":
         assert worker["config"]["max_total_num_tokens"] is worker["config"]["context_length"] is None
@@ -126,7 +136,7 @@ async def test_exact_ids_over_several_turns(deployment, stream):
     assert [pair for *pair, bit in zip(row["tokens"], row["rollout_logp"], row["loss_mask"], strict=True) if bit] == [
         list(pair) for pair in sampled
     ]
-    assert [turn["logprobs_mode"] for turn in row["turns"]] == [MODES[deployment.engine]] * 3
+    assert [turn["logprobs_mode"] for turn in row["turns"]] == [deployment.mode] * 3
 
 
 async def test_chat_and_ids_callers(deployment):
@@ -250,3 +260,14 @@ async def test_bad_input_is_refused_by_name_and_harms_nobody(deployment):
         assert (await router.send([500] * 3000)).status == 400
     assert (await router.generate(PROMPT, params=GREEDY))["text"] == ANSWER
     assert (await router.stats())["worker_failures"] == 0
+
+
+@pytest.mark.sockets
+async def test_check_finds_only_what_is_wrong(deployment, capsys):
+    status = await asyncio.to_thread(app, ["check", "--url", (await deployment.router()).url])
+    report = capsys.readouterr().out
+    failed = set(re.findall(r"  FAIL (\w+)", report))
+    if deployment._worker:  # A fake always says the same, and makes up its logprobs.
+        assert (status, "randomness" in failed, failed & {"worker", "abort"}) == (1, True, set()), report
+    else:
+        assert (status, failed) == ((1, {"temperature"}) if deployment.mode == "raw" else (0, set())), report

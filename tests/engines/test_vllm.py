@@ -156,7 +156,7 @@ async def test_without_development_mode_it_can_still_be_aborted(rig):
     await until(lambda: vllm.worker.running)
     (await router.post("/abort_request", {"abort_all": True})).ok
     assert finish(await call) == "abort"
-    assert "VLLM_SERVER_DEV_MODE" in (await router.post("/pause_generation", {})).message
+    assert "VLLM_SERVER_DEV_MODE" in (await router.post("/flush_cache", {})).message
 
 
 async def test_the_router_finds_stop_strings_for_a_tokens_only_server(rig):

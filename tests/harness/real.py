@@ -1,8 +1,10 @@
 """Real engines on CPU, as child processes, and a relay whose death looks like a worker's."""
 
 import asyncio
+import os
 import time
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from slime_router import engines
 from slime_router.cli import launch
@@ -20,12 +22,38 @@ COMMANDS = {
     "dynamo": [DYNAMO, "sglang"],
     "dynamo_mocker": [DYNAMO, "mocker"],
 }
+# What trainers pass, as far as it runs on a CPU. slime's are miles' too.
+SLIME_FLAGS = (
+    "--trust-remote-code --random-seed 1235 --skip-server-warmup --enable-draft-weights-cpu-backup --enable-metrics"
+)
+VERL_SGLANG_FLAGS = "--skip-tokenizer-init --skip-server-warmup --log-level error --disable-cuda-graph"
+VERL_VLLM_FLAGS = (
+    "--logprobs-mode processed_logprobs --disable-log-stats --enable-prefix-caching --enable-chunked-prefill --seed 0 "
+    '--override-generation-config {"temperature":1,"top_k":-1,"top_p":1,"repetition_penalty":1.0,"max_new_tokens":512}'
+)
+TRL_FLAGS = "--logprobs-mode processed_logprobs"
+
+
+class Launch(NamedTuple):
+    engine: str
+    flags: str = ""
+    environment: tuple = ()
+
+
+RELEASES = {
+    "sglang-0.5.12-verl": Launch("sglang", VERL_SGLANG_FLAGS, (("SGLANG_CPU_VERSION", "0.5.12"),)),
+    "sglang-0.5.16-miles": Launch("sglang", SLIME_FLAGS, (("SGLANG_CPU_VERSION", "0.5.16"),)),
+    "sglang-1.0.1-slime": Launch("sglang", SLIME_FLAGS, (("SGLANG_CPU_VERSION", "1.0.1"),)),
+    "vllm-0.23-trl": Launch("vllm", TRL_FLAGS, (("VLLM_CPU_VERSION", "0.23.0"),)),
+    "vllm-0.24-verl": Launch("vllm", VERL_VLLM_FLAGS, (("VLLM_CPU_VERSION", "0.24.0"), ("VLLM_SERVER_DEV_MODE", "0"))),
+    "vllm-0.36-trl": Launch("vllm", TRL_FLAGS, (("VLLM_CPU_VERSION", "0.36.0"),)),
+}
 
 
 @contextmanager
-def started(name, *flags):
+def started(name, *flags, **environment):
     """Some take the next port as well."""
-    with launch.Process([*COMMANDS[name], *flags], launch.free_port(2)) as process:
+    with launch.Process([*COMMANDS[name], *flags], launch.free_port(2), env=os.environ | environment) as process:
         if name == "sglang_grpc":
             process.url = process.url.replace("http:", "grpc:")
         yield process

@@ -181,7 +181,7 @@ class Worker(WorkerServer):
         if (
             isinstance(content, dict)
             and str(content.get("rid")).startswith(PROBE_PREFIX)
-            and "logprob_start_len" not in content
+            and not content.get("return_logprob")
         ):
             return await (await self._probed(content))(scope, receive, send)
         self.calls.append((scope["path"], content, dict(scope["headers"])))

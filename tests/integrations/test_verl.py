@@ -115,7 +115,12 @@ async def test_a_dead_sandbox_fails_the_prompt(run):
 
 
 @pytest.mark.parametrize(
-    ("setting", "advice"), [("trainer.use_v1=false", "use_v1=true"), ("actor_rollout_ref.model.lora_rank=8", "merge")]
+    ("setting", "advice"),
+    [
+        ("trainer.use_v1=false", "use_v1=true"),
+        ("actor_rollout_ref.model.lora_rank=8", "merge"),
+        ("actor_rollout_ref.rollout.disaggregation.enabled=true", "decode server"),
+    ],
 )
 async def test_what_it_cannot_honour_is_refused(run, caplog, setting, advice):
     assert ((await run("plain", setting)).status, advice in caplog.text) == ("failure", True)

@@ -1,9 +1,13 @@
 """The same command goes on with the same store, and a new experiment gets none of an old one's groups."""
 
 import asyncio
+import errno
+import fcntl
 import os
 import shutil
 import signal
+import socket
+import sqlite3
 import time
 from collections import Counter
 from pathlib import Path
@@ -13,7 +17,10 @@ import pytest
 from slime_router import RouterError, SlimeRouter
 from slime_router.cli import launch
 from slime_router.core.config import MB, Config
+from slime_router.core.sqlite import StoreError
 from slime_router.rollouts import default_folder
+from slime_router.rollouts.store.database import Database
+from slime_router.rollouts.store.folder import MARKER, lock
 from tests.harness import models
 from tests.rollouts.test_room import finish, long_prompt, take_all
 
@@ -161,3 +168,28 @@ def test_a_state_folder_that_cannot_be_made_is_explained(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
     with pytest.raises(RouterError, match="--data-dir"):
         SlimeRouter(Config(hf_checkpoint=models.letters()))
+
+
+def test_another_nodes_folder_is_never_removed(state_folder, skip_time):
+    for name, host in (("ours", socket.gethostname()), ("theirs", "another-node")):
+        (state_folder / name).mkdir(parents=True)
+        (state_folder / name / MARKER).write_text(host)
+    skip_time(2 * default_folder.KEPT_SECONDS)
+    default_folder.choose(Config(), has_port=False)
+    assert [(state_folder / name).exists() for name in ("ours", "theirs")] == [False, True]
+
+
+def test_a_file_system_without_locks_is_refused_with_a_way_out(tmp_path, monkeypatch):
+    def refuse(file, how):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.raises(StoreError, match=r"No locks available.*--data-dir"):
+        lock(tmp_path, 0)
+
+
+def test_a_file_system_without_shared_memory_is_refused_with_a_way_out(tmp_path, monkeypatch):
+    connect = sqlite3.connect
+    monkeypatch.setattr(sqlite3, "connect", lambda name, **options: connect(f"{name}&vfs=unix-dotfile", **options))
+    with pytest.raises(StoreError, match=r"no shared memory.*--data-dir"):
+        Database(tmp_path / "rollouts.db", write=True)

@@ -93,12 +93,12 @@ async def test_shards_start_from_a_trainers_namespace(worker, capsys):
 
 
 def test_every_flag_of_ours_that_is_shown_exists(capsys):
-    for command in ("serve", "run", "export", "verify", "view", "worker", "bench"):
+    for command in ("serve", "run", "export", "verify", "check", "view", "worker", "bench"):
         app([command, "--help"], console=Console(width=400))
     known = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
     for page in set(PAGES) - {ROOT / "CHANGELOG.md"}:
         for line in re.findall(
-            r"slime-router (?:serve|run|export|verify|view|worker|bench)\b[^`\n]*", page.read_text()
+            r"slime-router (?:serve|run|export|verify|check|view|worker|bench)\b[^`\n]*", page.read_text()
         ):
             assert set(re.findall(r"--[a-z-]+", line)) <= known | {"--help"}, line
 

@@ -115,6 +115,8 @@ def _request(exchange: Exchange, fields: Fields, prompt: TextPrompt | IdsPrompt,
         del fields["return_routed_experts"]
         experts_start = _take(fields, "routed_experts_start_len", Count) or 0
     sampling_mask = bool(_take(fields, "return_sampling_mask", bool))
+    if "data_parallel_rank" in fields:  # SGLang 1.0 ignores this name.
+        fields.setdefault("routed_dp_rank", fields.pop("data_parallel_rank"))
     on_abort = exchange.on_abort()
     if on_abort == "auto" and (isinstance(prompt, IdsPrompt) or any(_is_set(fields.get(name)) for name in MEDIA)):
         on_abort = "return"  # That is what a trainer sends that runs its own partial rollouts.
@@ -133,7 +135,7 @@ def _request(exchange: Exchange, fields: Fields, prompt: TextPrompt | IdsPrompt,
         routing_key=exchange.routing_key(),
         dialect=DIALECT,
         extras={name: raw.copy() for name, raw in fields.items()},  # Each was a view of the whole body.
-        picks_rank="routed_dp_rank" in fields or "data_parallel_rank" in fields,
+        picks_rank="routed_dp_rank" in fields,
         joinable=not any(name.startswith(UNJOINABLE) and _is_set(raw) for name, raw in fields.items()),
         caller=exchange.caller(model),
     )

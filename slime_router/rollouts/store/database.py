@@ -104,8 +104,9 @@ class Database:
         if version < schema.FORMAT_VERSION:
             self._migrate(version, write)
         if write:
+            file.use_write_ahead_log()
             file.script(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF;"
+                "PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF;"
                 f"PRAGMA wal_autocheckpoint = {max(wal_bytes // self._page_bytes, 1)};"
                 f"PRAGMA journal_size_limit = {2 * wal_bytes}"
             )
@@ -271,8 +272,7 @@ class Database:
             except KeyError:
                 raise self.file.damaged(f"rollout {rollout_id:x} lacks a turn") from None
             turns = stored.rollout.turns
-            if any(turn.version_was_told for turn in turns.values()):
-                told_late = (self.get("versions", _Doubts) or _Doubts()).told_late
+            if told_late := (self.get("versions", _Doubts) or _Doubts()).told_late:
                 turns |= {key: with_doubts(turn, told_late) for key, turn in turns.items()}
         # Up to format 3 only the row said these two.
         if replaced:

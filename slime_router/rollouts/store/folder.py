@@ -6,12 +6,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from slime_router.core.sqlite import StoreError
+from slime_router.core.sqlite import LOCAL_DISK, StoreError
 from slime_router.rollouts.store.database import Database, store_path
 
 # In the first file, `files` counts the folder's files, and `shards` the shards that they are arranged for, or is this.
 MOVING = -1
-# A folder with this file is a default folder: the router made it, and may remove it.
+# A folder with this file is a default folder: the router made it, and may remove it. The file names its host.
 MARKER = "temporary"
 
 
@@ -36,7 +36,7 @@ def lock(folder: Path, shard: int) -> BinaryIO:
         file.close()
         if isinstance(error, BlockingIOError):
             raise FolderInUse(f"{folder} is in use by another router") from None
-        raise StoreError(f"{folder} cannot be locked: {error}") from None
+        raise StoreError(f"{folder} cannot be locked ({error.strerror}): {LOCAL_DISK}") from None
     return file
 
 

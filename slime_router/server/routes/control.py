@@ -61,6 +61,8 @@ FOR_ALL = {
     "/wake_up": 3600,
     "/abort_requests": 60,
     "/reset_prefix_cache": 600,
+    "/reset_encoder_cache": 600,
+    "/reset_mm_cache": 600,
     "/v1/load_lora_adapter": 3600,
     "/v1/unload_lora_adapter": 3600,
     "/release_memory": 3600,
@@ -123,17 +125,17 @@ class ControlRoutes(Routes):
         await fleet.check(worker for worker in fleet.workers.values() if not worker.alive)
         if not fleet.live():
             raise RouterError(f"no worker is up to take {control.path}", 503)
-        began, workers = time.time(), fleet.live()
-        orders = zip(workers, await transfer.for_each(control, workers, fleet.versions.current), strict=True)
-        answers = await fan_out((worker, worker.engine.control(order)) for worker, order in orders)
-        await self._follow(control, [answer.worker.address for answer in answers if answer.succeeded], began)
+        began, workers, had = time.time(), fleet.live(), fleet.versions.current
+        orders = await transfer.for_each(control, workers, had)
+        answers = await fan_out((one, one.engine.control(order)) for one, order in zip(workers, orders, strict=True))
+        await self._follow(orders[0], [answer.worker.address for answer in answers if answer.succeeded], began, had)
         require_all(control.path, answers)
         first = answers[0].body
         return Response(first, media_type=JSON.decode() if first.startswith(b"{") else "text/plain")
 
     @on_live()
-    async def _follow(self, control: Control, taken_by: list[str], began: float) -> None:
-        await self.fleet.follow(control, taken_by, began)
+    async def _follow(self, control: Control, taken_by: list[str], began: float, had: str) -> None:
+        await self.fleet.follow(control, taken_by, began, had)
         await self.services.workers.store_registrations()
 
     async def any_other(self, request: Request) -> Response:

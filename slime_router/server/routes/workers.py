@@ -41,7 +41,8 @@ class WorkerRoutes(Routes):
         """Frozen models' workers are listed apart, since trainers abort at every one of the `workers`."""
         described = [worker.describe() for worker in self.fleet.workers.values()]
         frozen = [worker.describe() for worker in self._registry.all() if worker.registration.frozen_model]
-        return json_response({"workers": described, "total": len(described), "frozen_workers": frozen})
+        listed = {"workers": described, "total": len(described), "frozen_workers": frozen}
+        return json_response(listed | {"policy": self.config.policy})
 
     async def worker(self, name: str) -> Response:
         worker = self._registry.find(name)

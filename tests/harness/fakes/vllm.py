@@ -40,8 +40,10 @@ class FakeVLLM(HttpFront):
         replays=False,
         parallel=(),
         world_size=1,
+        old=False,
     ):
-        """With `replays` it returns sampling masks and routed experts."""
+        """With `replays` it returns sampling masks and routed experts. An `old` one is like 0.24."""
+        self._old = old
         self._replays, self.adapters = replays, {}
         self.ranks = []  # That each of its `requests` asked for.
         super().__init__(worker)
@@ -79,8 +81,13 @@ class FakeVLLM(HttpFront):
                 "GET /get_world_size": constant({"world_size": world_size}),
                 "POST /finish_weight_update": self._finish_transfer,
                 **{f"POST /{name}": constant({}) for name in ("collective_rpc", "sleep", "wake_up", *TRANSFER)},
+                "POST /reset_encoder_cache": constant({}),
             }
-        self.serve(routes)
+        if old:
+            for route in ("POST /inference/v1/abort_requests", "POST /abort_requests", "GET /weight_info"):
+                routes.pop(route, None)
+            routes.pop("POST /update_weight_version", None)
+        self.serve(routes | {"GET /version": constant({"version": "0.24.0" if old else "0.33.0"})})
 
     async def _models(self, request, body):
         adapters = [{"id": name, "root": path, "parent": self._card["id"]} for name, path in self.adapters.items()]
@@ -199,6 +206,8 @@ class FakeVLLM(HttpFront):
                 tokens = list(body["token_ids"])
                 async for event in events:
                     tokens += event["output_ids"]
+                    if self._old and body.get("stream") and not event["output_ids"]:
+                        continue
                     yield {"choices": [self._choice(event) | self._replay(event, tokens, body)]}
         finally:
             del self._running[rid]
@@ -220,10 +229,14 @@ class FakeVLLM(HttpFront):
 
     def _choice(self, event):
         entries = [{"token_id": token, "logprob": logprob} for token, logprob in pairs_in(event)]
+        if self._old:
+            entries = [{"token": f"token_id:{entry['token_id']}", "logprob": entry["logprob"]} for entry in entries]
         content = [entry | {"top_logprobs": [entry]} for entry in entries]
         choice = {"token_ids": event["output_ids"], "logprobs": {"content": content}}
         reason = event["meta_info"]["finish_reason"]
-        if reason:
+        if reason and self._old:
+            choice["finish_reason"] = reason["type"]
+        elif reason:
             matched = None if reason.get("matched") == self.worker.eos else reason.get("matched")
             spans = event["meta_info"]["weight_versions"]
             choice |= {"finish_reason": reason["type"], "stop_reason": matched, "weight_versions": spans}

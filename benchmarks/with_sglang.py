@@ -36,6 +36,7 @@ CONTEXT = 2**15 + 1024
 TINY = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1, "hidden_size": 16,
         "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": True,
         "max_position_embeddings": CONTEXT}  # fmt: skip
+BROKEN = [("fastokens", "chat", "smg")]  # On fastokens 0.3.5, SGLang 0.5.23 answers its own chat route with a 500.
 LIMITS: dict[Kind, float] = {"text": 1 / 5, "chat": 1 / 4}
 
 
@@ -102,6 +103,8 @@ def with_sglang(bench: Bench) -> None:
                 proxies = {"smg": smg.wait(), OURS: ours.wait()}
                 for kind in KINDS:
                     for name, proxy in proxies.items():
+                        if (backend, kind, name) in BROKEN:
+                            continue
                         _cost(bench, proxy, sglang, kind, turns=2)
                         rounds = [_cost(bench, proxy, sglang, kind, bench.size(16, 2)) for _ in range(bench.size(3, 1))]
                         own, theirs = map(median, zip(*rounds, strict=True))

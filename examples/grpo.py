@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from slime_router import Client, collate
 
@@ -53,6 +53,8 @@ def main(options):
             publish(client, model, done)
         for step in range(done + 1, options.steps + 1):
             page = client.groups(options.batch, cursor=cursor, max_staleness=1, layout="tree")
+            if not page["groups"]:  # The runner's tasks have run out.
+                break
             ratio_gap, cursor = learn(model, optimizer, page["groups"]), page["next_cursor"]
             if options.checkpoint:  # The cursor is saved with the weights, so that no group trains twice.
                 partial = options.checkpoint.with_suffix(".partial")
@@ -63,6 +65,9 @@ def main(options):
             report = {"step": step, "mean_reward": sum(rewards.values()) / len(rewards), "ratio_gap": ratio_gap}
             print(json.dumps(report | {"skipped": sum(page["skipped"].values())}), flush=True)
         client.done()
+    if options.out:
+        model.save_pretrained(options.out)
+        AutoTokenizer.from_pretrained(options.model).save_pretrained(options.out)
 
 
 if __name__ == "__main__":
@@ -70,6 +75,7 @@ if __name__ == "__main__":
     parser.add_argument("--url", default="http://127.0.0.1:30000")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that the worker runs")
     parser.add_argument("--checkpoint", type=Path, help="a file to save each step in, and to go on from")
+    parser.add_argument("--out", type=Path, help="a folder to save the trained model in")
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--batch", type=int, default=4, help="groups in a step")
     parser.add_argument("--learning-rate", type=float, default=2e-5)

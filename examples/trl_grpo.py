@@ -27,6 +27,8 @@ class Router(TrainerCallback):
         rows = []
         while len(rows) < len(prompts):
             page = self.client.groups((len(prompts) - len(rows)) // GROUP_SIZE, cursor=self.cursor, max_staleness=0)
+            if not page["groups"]:
+                raise SystemExit("the runner's tasks have run out: give it more, or take fewer --steps")
             self.cursor = page["next_cursor"]
             for group in page["groups"]:
                 if not group["failed"] and len(group["trajectories"]) == GROUP_SIZE:

@@ -141,7 +141,16 @@ class Forest:
 
     def _count(self, turn: Turn, sign: int) -> None:
         tokens = (turn.own_context, turn.sampled)
-        extras = (turn.logprobs, turn.params, turn.experts, turn.own_unexpanded, turn.note, turn.model, turn.agent)
+        extras = (
+            turn.logprobs,
+            turn.params,
+            turn.experts,
+            turn.own_unexpanded,
+            turn.note,
+            turn.chat,
+            turn.model,
+            turn.agent,
+        )
         size = TURN_BYTES + sum(map(len, tokens + extras))
         if turn.columns:
             size += sum(len(column.values) + len(column.offsets) for column in turn.columns.values())

@@ -107,6 +107,7 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     layers: bytes = b""  # JSON, if the model has layers that do not see the whole context through attention.
     tag: bytes = b""  # A second name to find the turn by,
     note: bytes = b""  # and what whoever named it wants back with it.
+    chat: bytes = b""  # The messages that it adds, if it is a chat's.
 
     def __repr__(self) -> str:
         return f"Turn({self.id})"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from slime_router.client import AsyncClient, Client
     from slime_router.core.errors import RouterError
-    from slime_router.runner import Runner
+    from slime_router.runner import Retry, Runner
     from slime_router.server.app import SlimeRouter, run_router
     from slime_router.server.middleware import RadixTreeMiddleware
     from slime_router.training.collate import collate
@@ -16,6 +16,7 @@ _MODULES = {
     "AsyncClient": "slime_router.client",
     "Client": "slime_router.client",
     "RadixTreeMiddleware": "slime_router.server.middleware",
+    "Retry": "slime_router.runner",
     "RouterError": "slime_router.core.errors",
     "Runner": "slime_router.runner",
     "SlimeRouter": "slime_router.server.app",
@@ -26,6 +27,7 @@ __all__ = [
     "AsyncClient",
     "Client",
     "RadixTreeMiddleware",
+    "Retry",
     "RouterError",
     "Runner",
     "SlimeRouter",

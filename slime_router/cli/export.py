@@ -34,6 +34,13 @@ def export(
     agent: str | None = None,
     flag: tuple[Flag, ...] = (),
     without_flag: tuple[Flag, ...] = (),
+    min_reward: float | None = None,
+    max_reward: float | None = None,
+    min_length: int | None = None,
+    max_length: int | None = None,
+    since: float | None = None,
+    until: float | None = None,
+    version: str | None = None,
     min_version: str | None = None,
     max_staleness: int | None = None,
     mask_stale: bool = False,
@@ -69,6 +76,13 @@ def export(
         agent: Train only this agent's turns. An empty name is the main agent.
         flag: Only trajectories with these flags.
         without_flag: Only trajectories with none of these flags.
+        min_reward: Only trajectories with at least this reward.
+        max_reward: Only trajectories with at most this reward.
+        min_length: Only trajectories of at least this many tokens.
+        max_length: Only trajectories of at most this many tokens.
+        since: Only trajectories whose last turn is from this Unix time or later.
+        until: Only trajectories whose last turn is from this Unix time or earlier.
+        version: Only trajectories with a token of this weight version.
         min_version: Leave out trajectories with a token from before this weight version.
         max_staleness: Leave out trajectories with a token more than this many versions behind the fleet.
         mask_stale: Keep such trajectories, and mask only their old tokens.
@@ -127,12 +141,20 @@ def export(
         status=(*TRAINABLE, *include),
         rewarded=rewarded,
         rolled_back=rolled_back if grouping else None,
+        min_reward=min_reward,
+        max_reward=max_reward,
+        min_length=min_length,
+        max_length=max_length,
+        since=since,
+        until=until,
+        version=version,
         min_version=min_version,
         max_staleness=max_staleness,
         mask_stale=mask_stale,
         per_turn=per_turn,
         routed_experts=routed_experts,
         text=format == "slime",
+        messages=format == "messages",
         top_p=True,
         top_logprobs=top_logprobs,
     )

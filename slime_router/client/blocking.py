@@ -99,7 +99,7 @@ class Client(Api[Json]):
                 return
 
     def groups(self, count: int, *, cursor: str | None = None, timeout: float | None = None, **query: Any) -> GroupPage:
-        """Wait for the next `count` groups of `GET /groups`. After `timeout` seconds, the reply has those so far."""
+        """Wait for the next `count` groups of `GET /groups`. It has fewer after `timeout` seconds, or if `ended`."""
         gathering = Gathering(count, cursor, timeout, self._timeout, query)
         while True:
             try:

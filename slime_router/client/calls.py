@@ -234,9 +234,10 @@ class Api(Generic[R]):
         """Begin a rollout. The reply has a `base_url` and a `key` for its agent."""
         return self.send(HttpCall("PUT", f"/sessions/{quote(session_id, safe='')}", session_id, self._owns_all | setup))
 
-    def standing(self, session_id: str) -> R:
-        """How a session's latest episode stands: its `outcome`, `fault`, `turns` and `sampled_tokens`."""
-        return self.send(HttpCall("GET", f"/sessions/{quote(session_id, safe='')}", session_id))
+    def standing(self, session_id: str, *, messages: bool = False) -> R:
+        """How a session's latest episode stands, such as its `outcome` and `turns`. `messages` adds a `transcript`."""
+        query = {"messages": True} if messages else None
+        return self.send(HttpCall("GET", f"/sessions/{quote(session_id, safe='')}", session_id, query=query))
 
     def suspend(self, session_id: str, *, suspended: bool = True) -> R:
         """Keep a session's generations off the workers, or let them go on."""

@@ -31,7 +31,7 @@ class Gathering:
         self._query = query_of(query)
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._longest_wait = min(LONGEST_WAIT_SECONDS, (request_timeout or math.inf) / 2)
-        self.result: GroupPage = {"groups": [], "next_cursor": cursor, "more": True, "skipped": {}}
+        self.result: GroupPage = {"groups": [], "next_cursor": cursor, "more": True, "ended": False, "skipped": {}}
 
     @property
     def call(self) -> HttpCall:
@@ -48,9 +48,11 @@ class Gathering:
         """Returns whether to ask for another."""
         result = self.result
         result["groups"] += page["groups"]
-        result["next_cursor"], result["more"] = page["next_cursor"], page["more"]
+        result["next_cursor"], result["more"], result["ended"] = page["next_cursor"], page["more"], page["ended"]
         for cause, count in page["skipped"].items():
             result["skipped"][cause] = result["skipped"].get(cause, 0) + count
+        if page["ended"]:
+            return False
         return len(result["groups"]) < self._count and (page["more"] or time.monotonic() < self._deadline)
 
     def retries(self, error: RouterError | httpx.TransportError) -> bool:

@@ -1,6 +1,12 @@
 """What `GET /demand` says. The runner paces itself by it."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+# What has become of a group since a rollback: it is in the weights that survive, it is not, or it has yet to be read.
+Fate = Literal["kept", "lost", "unread"]
+MAX_FATES = 1000
 
 
 class Demand(Struct):
@@ -19,6 +25,7 @@ class RouterStatus(Struct):
     store: str  # Its name, which is another if the folder has been made anew.
     weight_version: str
     epoch: int
+    lineage: str  # Changes at each rollback.
     requests: int
     in_flight: int
     queued: int

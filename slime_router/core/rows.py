@@ -73,6 +73,8 @@ class Row(TypedDict):
     top_logp: NotRequired[list[list[Float32]] | None]
     prompt: NotRequired[str]
     response: NotRequired[str]
+    messages: NotRequired[list[Json]]  # Only a chat's row has these two.
+    tools: NotRequired[list[Json]]
     shared: NotRequired[Json | None]
     mask_start: NotRequired[int]
 
@@ -81,7 +83,8 @@ class RowPage(TypedDict):
     trajectories: list[Row]
     next_cursor: str | None
     skipped: dict[str, int]
-    more: NotRequired[bool]  # With `finished=True`.
+    more: NotRequired[bool]  # With `finished=True`, as is the next.
+    ended: NotRequired[bool]
 
 
 class Group(TypedDict):
@@ -94,4 +97,5 @@ class GroupPage(TypedDict):
     groups: list[Group]
     next_cursor: str | None
     more: bool
+    ended: bool  # Every runner has played all its tasks, and nothing is left to read.
     skipped: dict[str, int]

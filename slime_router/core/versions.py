@@ -129,6 +129,11 @@ class Versions:
         """Changes whenever `save` would give something new."""
         return self.epoch, self.current, self._sightings, len(self._outages), len(self.told_late), self.adapters.state
 
+    @property
+    def lineage(self) -> str:
+        """Changes whenever the trainer goes back to earlier weights, or to an earlier adapter."""
+        return f"{self.epoch}.{self.adapters.rollbacks[-1][1] if self.adapters.rollbacks else 0}"
+
     def save(self) -> SavedVersions:
         seen, starts = list(self._ranks), dict(self._starts)
         adapters, late = self.adapters.copy(), dict(self.told_late)

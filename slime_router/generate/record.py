@@ -97,6 +97,7 @@ class Recorder:
                 flags += ("malformed_call",)
             named = prompt.conversation.name_reply(output.text, output.parsed(), alignment.text)
             extras["tag"], extras["note"], output.name = named
+            extras["chat"] = prompt.conversation.part(output.parsed(), pending.tree).packed()
         if generation.client_left and output.finish_type == "abort":
             flags += ("client_left",)
         if request.media:

@@ -1,18 +1,22 @@
 """A trainer's connection to the router, which also keeps the router's workers those of the trainer."""
 
 import asyncio
+import atexit
 import functools
 import logging
 import secrets
+import shutil
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
 import httpx
 
-from slime_router.client import AsyncClient, Row
+from slime_router.client import Row
 from slime_router.core.errors import RouterError
 from slime_router.core.sampling import Json
 from slime_router.core.urls import base_url
+from slime_router.runner.player import Stage
+from slime_router.runner.retrying_client import RetryingClient
 from slime_router.training.images import digests_of
 
 logger = logging.getLogger(__name__)
@@ -29,11 +33,19 @@ ListWorkers = Callable[[], Awaitable[Iterable[str]]]
 
 class RouterConnection:
     def __init__(self, url: str, key: str | None) -> None:
-        self.client = AsyncClient(url, api_key=key, owner_key=OWNER_KEY)
+        self._retrying = RetryingClient(url, key, OWNER_KEY)
+        self.client = self._retrying.client
         self._registered: set[str] = set()
         self._version = -1  # That the workers were last told.
         self._following = asyncio.Lock()
         self._followed_at = -float("inf")
+
+    @functools.cached_property
+    def stage(self) -> Stage:
+        """It lasts as long as the trainer's process."""
+        stage = Stage(self._retrying)
+        atexit.register(shutil.rmtree, stage.scratch, ignore_errors=True)
+        return stage
 
     async def follow(self, list_workers: ListWorkers) -> None:
         """Register the workers that the trainer has, and remove those that it had."""
@@ -83,16 +95,10 @@ class RouterConnection:
     async def end(self, session: str, **fields: object) -> Json:
         """Tell the router how an episode went. The trainer gets its rows, so a failure here must not end its run."""
         try:
-            [result] = (await self.client.rewards([{"session_id": session, "delivered": True, **fields}]))["results"]
+            return await self._retrying.give({"session_id": session, "delivered": True, **fields})
         except (RouterError, httpx.TransportError) as error:
             logger.warning("the router was not told how session %s ended: %r", session, error)
             return {}
-        return dict(result)
-
-
-def failure(policy_reward: float | None) -> Json:
-    """Ends an episode whose agent raised. After a reply that was cut off, malformed or too long, it trains."""
-    return {"failed": True} if policy_reward is None else {"failed": True, "policy_reward": policy_reward}
 
 
 @functools.lru_cache(maxsize=4)

@@ -3,37 +3,29 @@
 import asyncio
 import copy
 import logging
-import uuid
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import httpx
 
-from slime_router.client import Row
 from slime_router.core.errors import RouterError
 from slime_router.core.sampling import Json
 from slime_router.integrations import samples, settings
-from slime_router.integrations.connection import NO_ROW, connection, failure
+from slime_router.integrations.branches import BranchMaker, TrainerCall
+from slime_router.integrations.connection import NO_ROW, RouterConnection, connection
+from slime_router.integrations.playing import TrainersEpisode, roles_from
 from slime_router.integrations.samples import REPORTED, SESSION, TAKES_LOWEST, Branches, Peers
 from slime_router.integrations.settings import setting
-from slime_router.training.images import train_inputs
+from slime_router.runner.episode import Result
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
-
-
-class TrainerCall(NamedTuple):
-    """What the trainer called its generate function with."""
-
-    args: Any
-    sampling: Json
-    evaluation: bool
-    state: Callable[[], Any]  # Its `GenerateState`.
 
 
 # By session. Each ends when the trainer takes up its sample again, or lets go of it.
@@ -64,7 +56,7 @@ async def play(call: TrainerCall, sample: Any) -> Any:
 
 async def _set_aside(episode: "SampleEpisode", sample: Any) -> None:
     """The agent lives on. To it, the training step is one slow reply."""
-    await episode.router.client.suspend(episode.session)
+    await episode.played.suspend(True)
     episode.was_suspended = True
     sample.response, sample.response_length = "...", 1  # slime keeps only samples that have begun.
     finalizer = weakref.finalize(sample, _let_go, asyncio.get_running_loop(), episode.session)
@@ -84,18 +76,25 @@ async def _take_up(sample: Any) -> "SampleEpisode | None":
     episode, hold_on = _suspended.pop(sample.metadata[SESSION])
     hold_on()
     episode.sample.metadata |= sample.metadata
-    await episode.router.client.suspend(episode.session, suspended=False)
+    await episode.played.suspend(False)
     return episode
 
 
 class SampleEpisode:
-    agent: asyncio.Future[Any]
+    agent: asyncio.Future[Result]
     _ending: ClassVar[set[asyncio.Future[None]]] = set()
 
     def __init__(self, call: TrainerCall, sample: Any) -> None:
-        self._is_second_try = SESSION in sample.metadata
-        self.session = sample.metadata[SESSION] = uuid.uuid4().hex
-        self.router = connection(settings.router_url(call.args), setting(call.args, "admin_key"))
+        args, is_second_try = call.args, SESSION in sample.metadata
+        if not call.evaluation:
+            settings.check(args, sample)
+        self.router = connection(settings.router_url(args), setting(args, "admin_key"))
+        setup = settings.setup_for(args, sample, call.sampling, call.evaluation, is_second_try=is_second_try)
+        try:
+            self.played = TrainersEpisode(self.router, roles_from(partial(setting, args)), setup)
+        except RouterError as error:
+            raise settings.refuse(args, f"{error} (see slime_router_agent, or SLIME_ROUTER_AGENT)") from None
+        self.session = sample.metadata[SESSION] = self.played.session
         self.was_suspended = False
         self._ended_with: Json = {}
         sample.metadata.pop(REPORTED, None)
@@ -105,26 +104,21 @@ class SampleEpisode:
         self._call = call
         self._args = call.args
         self._has_teacher = not call.evaluation and bool(setting(call.args, "teacher"))
-        self._with_masks = not call.evaluation and settings.replays_masks(sample, call.sampling)
+        self._maker = BranchMaker(call, self.router, sample)
 
     async def begin(self) -> "SampleEpisode":
-        args, client = self._args, self.router.client
-        if not self._call.evaluation:
-            settings.check(args, self.sample)
-        agent = settings.load_agent(args)
-        setup = settings.setup_for(
-            args, self.sample, self._call.sampling, self._call.evaluation, is_second_try=self._is_second_try
-        )
+        args, sample = self._args, self.sample
         try:
             await self.follow_workers()
-            opened = await client.open_session(self.session, **setup)
+            await self.played.open()
         except RouterError as error:
             if error.status >= 500:
                 raise
             advice = "if that is the trainer's own router, name this one as slime_router_url"
-            raise settings.refuse(args, f"{client.url} opened no session ({error}): {advice}") from None
+            raise settings.refuse(args, f"{self.router.client.url} opened no session ({error}): {advice}") from None
         await self._compare_templates()
-        self.agent = asyncio.ensure_future(agent(opened["base_url"], opened["key"], self.sample))
+        task_id = sample.index if sample.group_index is None else sample.group_index
+        self.agent = asyncio.ensure_future(self.played.play(sample.prompt, settings.task_of(args, sample), task_id))
         return self
 
     async def _compare_templates(self) -> None:
@@ -137,17 +131,7 @@ class SampleEpisode:
                 )
 
     async def follow_workers(self) -> None:
-        """If the trainer has a router of its own, its workers register there."""
-        if self.router.client.url != settings.trainers_router(self._args):
-            await self.router.follow(self._trainers_workers)
-
-    async def _trainers_workers(self) -> list[str]:
-        async with httpx.AsyncClient(base_url=settings.trainers_router(self._args), trust_env=False) as http:
-            if getattr(self._args, "use_miles_router", False):
-                urls = (await http.get("/list_workers")).raise_for_status().json()["urls"]
-            else:
-                urls = [one["url"] for one in (await http.get("/workers")).raise_for_status().json()["workers"]]
-        return [url.partition("@")[0] for url in urls]  # It lists a worker once for each data-parallel rank.
+        await follow_trainers_workers(self.router, self._args)
 
     def give_up(self) -> asyncio.Future[None]:
         """Deleting the session ends its key, should the agent be a process that goes on."""
@@ -177,36 +161,41 @@ class SampleEpisode:
         return await self.router.end(self.session, delivered=not self._has_teacher, **fields)
 
     async def _samples(self) -> Branches:
-        try:
-            reward = self.agent.result()
-        except Exception:  # The agent is the user's own program.
-            given = setting(self._args, "policy_reward")
-            reward = None if given in (None, "") else float(given)
-            if (await self._end(failure(reward))).get("fault") != "policy":
-                logger.exception("the agent of session %s failed, so its sample will not train", self.session)
-                return self._failed()
-            self.sample.metadata[REPORTED] = True
-            self.sample.metadata[TAKES_LOWEST] = reward is None and not self._is_scored_later
-            reward = self._as_trainers(reward or 0.0)
-        else:
-            reward = self.sample.reward if reward is None else reward
-            await self._report(self.sample, reward)
-        rows = await self._rows()
-        if not rows:
-            logger.warning(
-                "the agent of session %s sampled nothing that can train: does it use base_url?", self.session
-            )
-            if reward is None:
+        result, metadata, reward = self.agent.result(), self.sample.metadata, None
+        if result.failure:
+            await self._end(NO_ROW)
+            return self._failed()
+        if result.grade:
+            reward = self._maker.as_trainers(result.grade.reward, result.grade.parts)
+            metadata |= result.grade.metadata or {}
+            metadata[TAKES_LOWEST] = result.takes_lowest and not self._is_scored_later
+            if not getattr(self._args, "group_rm", False):
+                metadata[REPORTED] = bool(await self._end(self.played.ending(result)))
+        branches = await self._branches()
+        if not branches:
+            logger.warning("the agent of session %s sampled nothing that can train", self.session)
+            if not metadata.get(REPORTED):
                 await self._end(NO_ROW)
             return self._failed()
-        branches = await self._rewarded(Branches([await self._branch(row) for row in rows]), reward)
+        branches = await self._rewarded(branches, reward)
         return await self._with_scores(branches, was_finished=reward is not None) if self._has_teacher else branches
+
+    async def _branches(self) -> Branches:
+        query = self._maker.query
+        if self.was_suspended and getattr(self._args, "mask_offpolicy_in_partial_rollout", False):
+            query |= {"max_staleness": 0, "mask_stale": True}
+        rows = await self.router.rows(self.session, has_teacher=self._has_teacher, **query)
+        # An evaluation would count each branch as an episode.
+        return await self._maker.branches(self.sample, rows[:1] if self._call.evaluation else rows)
+
+    def _failed(self) -> Branches:
+        return self._maker.stand_in(self.sample, None if self._is_scored_later else self._maker.as_trainers(0.0))
 
     async def _with_scores(self, branches: Branches, *, was_finished: bool) -> Branches:
         """A rollout's rows have all of the teacher's scores only once it has its reward."""
         reward = branches.reward
         if not was_finished:
-            branches = Branches([await self._branch(row) for row in await self._rows()])
+            branches = await self._branches()
         if not branches:
             return self._failed()
         if not all(getattr(branch, "teacher_log_probs", None) for branch in branches):
@@ -223,10 +212,6 @@ class SampleEpisode:
             getattr(args, "group_rm", False) or (is_distilled and not (self._call.evaluation or self._has_teacher))
         )
 
-    def _as_trainers(self, reward: float) -> Any:
-        keys = filter(None, (self._args.reward_key, getattr(self._args, "eval_reward_key", None)))
-        return dict.fromkeys(keys, reward) or reward
-
     async def _report(self, sample: Any, reward: Any) -> Json:
         key = (self._call.evaluation and getattr(self._args, "eval_reward_key", None)) or self._args.reward_key
         fields = samples.reward_fields(reward, key)
@@ -235,35 +220,6 @@ class SampleEpisode:
         result = await self._end(fields)
         sample.metadata[REPORTED] = bool(result)
         return result
-
-    async def _rows(self) -> list[Row]:
-        args, trains = self._args, not self._call.evaluation
-        with_experts = trains and getattr(args, "use_rollout_routing_replay", False)
-        query: Json = {"text": True, "top_p": True, "routed_experts": with_experts}
-        query["top_logprobs"] = trains and getattr(args, "use_score_centering", False)
-        if self.was_suspended and getattr(args, "mask_offpolicy_in_partial_rollout", False):
-            query |= {"max_staleness": 0, "mask_stale": True}
-        rows = await self.router.rows(self.session, has_teacher=self._has_teacher, **query)
-        if with_experts and not all(row["routed_experts"] for row in rows):
-            raise settings.refuse(args, "routing replay needs workers with --enable-return-routed-experts")
-        asks_for_masks = "return_top_p_token_ids" in (self._call.sampling.get("custom_params") or ())
-        if trains and (asks_for_masks or self._with_masks) and not all("top_p_token_ids" in row for row in rows):
-            raise settings.refuse(args, "the workers send no sampling masks, so set --rollout-top-p 1")
-        return rows if trains else rows[:1]  # An evaluation would count each branch as an episode.
-
-    async def _branch(self, row: Row) -> Any:
-        branch = samples.branch_of(self._args, self.sample, row, with_masks=self._with_masks)
-        if getattr(self._args, "rollout_skip_special_tokens", False):
-            response = branch.tokens[-branch.response_length :]
-            branch.response = self._call.state().tokenizer.decode(response, skip_special_tokens=True)
-        if row["turns"][-1].get("images") and not self._call.evaluation:
-            try:
-                files = await self.router.images(row)
-                inputs = await asyncio.to_thread(train_inputs, self._call.state().processor, row, files)
-            except RouterError as error:
-                raise settings.refuse(self._args, str(error)) from None
-            branch.multimodal_train_inputs = inputs
-        return branch
 
     async def _rewarded(self, branches: Branches, reward: Any) -> Branches:
         if self._is_scored_later:
@@ -281,8 +237,17 @@ class SampleEpisode:
         branches.reward = reward
         return branches
 
-    def _failed(self) -> Branches:
-        sample = samples.stand_in(self._args, self.sample, with_masks=self._with_masks)
-        sample.metadata[REPORTED] = True
-        sample.reward = None if self._is_scored_later else self._as_trainers(0.0)
-        return Branches([sample])
+
+async def follow_trainers_workers(router: RouterConnection, args: Any) -> None:
+    """If the trainer has a router of its own, its workers register there."""
+
+    async def listed() -> list[str]:
+        async with httpx.AsyncClient(base_url=settings.trainers_router(args), trust_env=False) as http:
+            if getattr(args, "use_miles_router", False):
+                urls = (await http.get("/list_workers")).raise_for_status().json()["urls"]
+            else:
+                urls = [one["url"] for one in (await http.get("/workers")).raise_for_status().json()["workers"]]
+        return [url.partition("@")[0] for url in urls]  # It lists a worker once for each data-parallel rank.
+
+    if router.client.url != settings.trainers_router(args):
+        await router.follow(listed)

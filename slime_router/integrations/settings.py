@@ -2,12 +2,11 @@
 
 import logging
 import os
-import pkgutil
 import secrets
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from typing import Any, cast
 
@@ -58,20 +57,15 @@ def refuse(args: Any, problem: str) -> Misconfigured:
     return Misconfigured(f"slime-router: {problem}")
 
 
-def load_agent(args: Any) -> Callable[..., Any]:
-    path = setting(args, "agent")
-    if not path:
-        raise refuse(args, "name the agent as slime_router_agent in --custom-config-path, or in SLIME_ROUTER_AGENT")
-    try:
-        agent: Callable[..., Any] = pkgutil.resolve_name(path.strip())
-    except (ImportError, AttributeError, ValueError) as error:
-        raise refuse(args, f"cannot load the agent {path!r}: {error}") from None
-    return agent
+def task_of(args: Any, sample: Any) -> Json:
+    """The row of the trainer's data set, as far as the sample still has it, under the row's own names."""
+    fields = {"input_key": "prompt", "label_key": "label", "metadata_key": "metadata"}
+    return {getattr(args, flag, None) or name: getattr(sample, name, None) for flag, name in fields.items()}
 
 
-def check(args: Any, sample: Any) -> None:
-    """Refuse settings under which this sample could not train."""
-    problems = list(_problems(args, sample))
+def check(args: Any, sample: Any, others: Iterable[str] = ()) -> None:
+    """Refuse settings under which this sample could not train, together with any `others` that the caller has found."""
+    problems = [*_problems(args, sample), *others]
     if problems:
         raise refuse(args, "; ".join(problems))
 

@@ -1,5 +1,6 @@
 """Hooks for slime, each named by one of its flags. The manual's page on slime lists them."""
 
+import asyncio
 import logging
 import sys
 from collections import defaultdict
@@ -11,12 +12,14 @@ from slime_router.client import Client
 from slime_router.core.advantages import advantages
 from slime_router.core.errors import RouterError
 from slime_router.core.sampling import Json
+from slime_router.integrations.branches import TrainerCall
 from slime_router.integrations.connection import OWNER_KEY
-from slime_router.integrations.episodes import TrainerCall, play
+from slime_router.integrations.episodes import play
+from slime_router.integrations.from_runner import take_step
 from slime_router.integrations.samples import REPORTED, SESSION, has_failed, reward_fields, with_lowest_rewards
 from slime_router.integrations.settings import SCALED, group_name, router_url, setting, takes_baselines, trainer_of
 
-__all__ = ["generate", "group_baseline", "report", "report_evaluation"]
+__all__ = ["generate", "generate_rollout", "group_baseline", "report", "report_evaluation"]
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +28,7 @@ REPORT_SECONDS = 60
 
 
 async def generate(args: Any, sample: Any, sampling_params: Json, evaluation: bool = False) -> Any:
-    """Run `agent(base_url, key, sample)` in a session of its own. It may return the reward."""
+    """Play one episode of the agent that the settings name."""
 
     def state() -> Any:
         module = sys.modules.get(f"{trainer}.rollout.sglang_rollout")
@@ -33,6 +36,11 @@ async def generate(args: Any, sample: Any, sampling_params: Json, evaluation: bo
 
     trainer = trainer_of(sample[0] if isinstance(sample, list) else sample)
     return await play(TrainerCall(args, sampling_params, evaluation, state), sample)
+
+
+def generate_rollout(args: Any, rollout_id: int, data_source: Any, evaluation: bool = False) -> Any:
+    """Take a step's groups from a running `slime-router run`."""
+    return asyncio.run(take_step("slime", args, rollout_id, data_source))
 
 
 def group_baseline(args: Any, samples: list[Any]) -> tuple[list[float], list[float]]:

@@ -4,7 +4,6 @@ import asyncio
 import functools
 import json
 import os
-import pkgutil
 import time
 import uuid
 from collections.abc import Iterator
@@ -18,7 +17,8 @@ from slime_router.core.errors import RouterError
 from slime_router.core.layers import experts_top_k
 from slime_router.core.sampling import Json
 from slime_router.core.session_settings import SessionSetup
-from slime_router.integrations.connection import NO_ROW, connection, failure
+from slime_router.integrations.connection import NO_ROW, connection
+from slime_router.integrations.playing import TrainersEpisode, roles_from
 from slime_router.models.model import model_folder
 from slime_router.training.images import opened
 from slime_router.training.shapes import Shaper
@@ -38,24 +38,15 @@ _groups: WeakValueDictionary[str, GroupRewards] = WeakValueDictionary()  # By ui
 
 
 class AgentLoop(AgentLoopBase):  # type: ignore[misc]
-    """`agent(base_url, key, sample)` gets the data set's row as a dict, and may return the reward."""
+    """An episode's task is the data set's row. The loop's file names its `agent`, and any `grader` and so on."""
 
-    def __init__(
-        self,
-        *args: Any,
-        url: str,
-        agent: str,
-        policy_reward: float | None = None,
-        train_model: str | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *args: Any, url: str, train_model: str | None = None, **kwargs: Any) -> None:
+        self._roles = roles_from(lambda name: kwargs.pop(name, None))
         super().__init__(*args, **kwargs)
         problems = list(self._problems())
         if problems:
             raise RouterError(f"slime-router: {'; '.join(problems)}")
         self._router = connection(url, os.environ.get("SLIME_ROUTER_ADMIN_KEY"))
-        self._agent = pkgutil.resolve_name(agent.strip())
-        self._policy_reward = policy_reward
         self._train_model = train_model
         self._replays_routing = bool(self.rollout_config.get("enable_rollout_routing_replay"))
 
@@ -86,30 +77,24 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
     async def _run(
         self, sampling_params: Json, sample: Json, own: asyncio.Future[float | None], group: GroupRewards
     ) -> Any:
-        router, session = self._router, uuid.uuid4().hex
+        router, episode = self._router, TrainersEpisode(self._router, self._roles, self._setup(sampling_params, sample))
         await router.follow(self.server_manager._load_balancer.get_all_servers.remote)
         await self._compare_templates()
         first_step, began = await self._step_of_weights(), time.monotonic()
-        given = await router.client.open_session(session, **self._setup(sampling_params, sample))
-        takes_lowest = False
         try:
-            reward = await self._agent(given["base_url"], given["key"], sample)
-        except Exception:
-            if (await router.end(session, **failure(self._policy_reward))).get("fault") != "policy":
-                raise  # verl then leaves out the prompt.
-            reward, takes_lowest = self._policy_reward or 0.0, self._policy_reward is None
+            result = await episode.play(list(sample["raw_prompt"]), sample, sample.get("index", sample.get("uid")))
         except asyncio.CancelledError:
-            await router.end(session, **NO_ROW)
+            await router.end(episode.session, **NO_ROW)
             raise
-        else:
-            if reward is not None:
-                await router.end(session, reward=float(reward))
-        own.set_result(None if reward is None else float(reward))
-        rows = await router.rows(session, routed_experts=self._replays_routing)
-        if not rows:
-            raise RouterError(f"the agent of session {session} sampled nothing that can train: does it use base_url?")
+        if ending := episode.ending(result):
+            await router.end(episode.session, **ending)
+        reward = result.grade.reward if result.grade else None
+        own.set_result(reward)
+        rows = [] if result.failure else await router.rows(episode.session, routed_experts=self._replays_routing)
+        if not rows:  # verl then leaves out the prompt.
+            raise RouterError(f"session {episode.session} has nothing that can train: {result.failure}".rstrip(": "))
         steps = {"min_global_steps": first_step, "max_global_steps": await self._step_of_weights()}
-        if takes_lowest:
+        if result.takes_lowest:
             reward = await group.lowest()
         outputs = []
         for row in reversed(rows):  # verl scores the last, and gives its reward to the others.

@@ -23,9 +23,9 @@ from radix.tree import CachedTurn, Tree
 from slime_router.core.errors import BadParameter, RouterError
 from slime_router.core.reply import Parsed
 from slime_router.core.request import IMAGE, ChatPrompt, GenerationRequest, Message
+from slime_router.core.transcript import ChatPart
 from slime_router.models.formats import END_THINK
 from slime_router.models.messages import NO_ATTACHMENT, NO_IMAGE, tool_listing
-from slime_router.models.outline import Outline, Said
 from slime_router.models.parser import Expected, ReplyParser, ReplyParsers
 from slime_router.models.recognition import ChatHistory, Digests, Note, digest_of, read_note, reasoning_of
 from slime_router.models.template import ChatTemplate
@@ -106,7 +106,7 @@ class Conversation:
         self._tree = tree
         self._append = append
         self._instructions_changed = False
-        self._follows = 0  # The turn whose reply is its last assistant message, if that is known.
+        self._follows: CachedTurn | None = None  # The turn whose reply is its last assistant message, if known.
         self._messages = _without_billing_line(chat.messages)
         self._leaves_images_out = not model.sees_images and any(message.get("images") for message in self._messages)
         if self._leaves_images_out:
@@ -137,7 +137,7 @@ class Conversation:
         prompt = self._compose()
         prompt.text += chat.prefill
         prompt.is_chat = True
-        self._follows = prompt.expected.turn.id if prompt.expected else 0
+        self._follows = prompt.expected
         prompt.drops_reply = self._history.drops_a_reply()
         expected = Expected([] if chat.no_call else chat.tools, chat.forced_call, chat.one_call, self._has_grammar)
         self.parser = ReplyParser(self._model.parsers, prompt.text, expected)
@@ -268,21 +268,37 @@ class Conversation:
             return None
         return before, after[end:]
 
-    def name_reply(self, text: str, parsed: Parsed, whole_tokens: bytes) -> NamedReply:
-        """`whole_tokens` is the reply's text, less a token that a stop cut."""
-        message = {
+    def _message_of(self, parsed: Parsed) -> Message:
+        return {
             "role": "assistant",
             "content": self._chat.prefill + parsed.content,
             "reasoning_content": parsed.reasoning,
-            "tool_calls": [{"function": call} for call in parsed.calls],
+            "tool_calls": [{"type": "function", "function": call} for call in parsed.calls],
         }
+
+    def part(self, parsed: Parsed, tree: Tree) -> ChatPart:
+        """What a reply's turn adds to the chats of the `tree` that it is recorded in."""
+        reply, tools = _for_storing(self._message_of(parsed)), self._chat.tools
+        if self._follows is None or self._follows.tree is not tree or not self._follows.turn.chat:
+            return ChatPart(0, list(map(_for_storing, self._messages)), reply, tools)
+        known, *new = self._messages[max(self._history.tags) :]
+        call_ids = [call["id"] for call in known.get("tool_calls", ())]
+        has_same_tools = read_note(self._follows.turn.note).tools_digest == self._tools_digest
+        return ChatPart(
+            self._follows.turn.id, list(map(_for_storing, new)), reply, None if has_same_tools else tools, call_ids
+        )
+
+    @cached_property
+    def _tools_digest(self) -> bytes:
+        return digest_of(msgspec.json.encode(self._chat.tools).decode()) if self._chat.tools else b""
+
+    def name_reply(self, text: str, parsed: Parsed, whole_tokens: bytes) -> NamedReply:
+        """`whole_tokens` is the reply's text, less a token that a stop cut."""
+        message = self._message_of(parsed)
         tag, chars = self._history.tag_of_reply(message), 0 if self._append else len(self.rendered)
         reasoning = reasoning_of(message)
         note = Note(chars, self._digests.of_first(chars), b"", bool(reasoning) or END_THINK in text, b"")
-        note.request_tag = self._history.request_tag
-        new = self._messages[max(self._history.tags) + 1 :] if self._follows else self._messages
-        reply = Said.of(message | {"content": parsed.content})
-        note.outline = msgspec.msgpack.encode(Outline(self._follows, list(map(Said.of, new)), reply))
+        note.request_tag, note.tools_digest = self._history.request_tag, self._tools_digest
         if self._append:
             note.loose_tag = self._history.loose_tag(len(self._messages), message)
             note.instructions_digest = self._instructions_digest
@@ -291,6 +307,11 @@ class Conversation:
         if text.encode().startswith(whole_tokens):
             note.beyond_tokens = text.encode().removeprefix(whole_tokens)
         return NamedReply(tag, msgspec.msgpack.encode(note), f"{tag.hex()}x{len(self._messages)}x")
+
+
+def _for_storing(message: Message) -> Message:
+    """Without empty fields, and without its images, which the store keeps apart."""
+    return {name: value for name, value in message.items() if name == "content" or (value and name != "images")}
 
 
 def _image_digest(url: str) -> str:

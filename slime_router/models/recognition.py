@@ -38,7 +38,8 @@ class Note(Struct, array_like=True):
     loose_tag: bytes = b""
     instructions_digest: bytes = b""  # Of the system prompt and the tools.
     request_tag: bytes = b""  # Of the messages that it answers.
-    outline: bytes = b""  # An encoded `Outline`.
+    outline: bytes = b""  # Only in format 3, for the viewer.
+    tools_digest: bytes = b""
 
     @property
     def fork(self) -> str:

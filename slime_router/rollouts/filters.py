@@ -8,6 +8,7 @@ from msgspec import Struct
 from radix.clock import seconds
 from radix.trajectory import spans_of
 from radix.turn import Path
+from slime_router.core.fields import value_at
 from slime_router.core.rows import Status
 from slime_router.core.versions import Age
 from slime_router.rollouts.model import Reward, Rollout, Setup
@@ -43,6 +44,7 @@ class Filter(Struct, frozen=True, kw_only=True, omit_defaults=True):
     per_turn: bool = False
     routed_experts: bool = False
     text: bool = False
+    messages: bool = False
     top_p: bool = False
     top_logprobs: bool = False
     layout: Layout = "flat"
@@ -106,18 +108,8 @@ def _is_within(value: float, least: float | None, most: float | None) -> bool:
     return (least is None or value >= least) and (most is None or value <= most)
 
 
-def _value_at(metadata: Any, key: str) -> Any:
-    """A key with dots also names a value inside another."""
-    if not isinstance(metadata, dict):
-        return None
-    if key in metadata or "." not in key:
-        return metadata.get(key)
-    outer, _, inner = key.partition(".")
-    return _value_at(metadata.get(outer), inner)
-
-
 def metadata_has(metadata: Any, key: str, text: str) -> bool:
-    value = _value_at(metadata, key)
+    value = value_at(metadata, key)
     if isinstance(value, str):
         return value == text
     try:

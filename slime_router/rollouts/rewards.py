@@ -51,6 +51,7 @@ class Rewarded(Struct):
     delivered: bool
     outcome: Outcome | None
     fault: Fault | None  # Of an episode that failed.
+    finished: int  # The stamp, or 0.
 
 
 class InFeed(NamedTuple):
@@ -181,7 +182,9 @@ class Rewards:
                 await rollouts.commit(rollout, record_for(update, rollout, turn))
             elif update.delivered and not rollout.delivered:
                 await rollouts.commit(rollout, DeliveryRecord())
-            return Rewarded(rollout.id, rollout.delivered or in_feed.is_passed, rollout.outcome, fault)
+            return Rewarded(
+                rollout.id, rollout.delivered or in_feed.is_passed, rollout.outcome, fault, rollout.finished
+            )
 
     async def _check_replacing(self, update: RewardUpdate, rollout: Rollout) -> InFeed:
         """A complete group keeps its members, and which of them have failed."""

@@ -1,28 +1,91 @@
-"""An agent and a grader that are commands. A task reaches them only as data: in files and in the environment."""
+"""The roles that are commands. A task reaches them only as data: in files and in the environment."""
 
 import asyncio
 import json
+import logging
 import os
+import re
+import shlex
 from pathlib import Path
 from typing import Any
 
-from slime_router.runner.episode import Attempted, Crashed, Endpoint, Episode
-from slime_router.runner.shell import Files, Shell, anchored
+from slime_router.core.fields import value_at
+from slime_router.runner.episode import Attempted, AttemptedGroup, Crashed, Endpoint, Episode, Retry
+from slime_router.runner.roles import Roles
+from slime_router.runner.shell import Files, Shell
+from slime_router.runner.tasks import Task
 
-MAX_VARIABLE_BYTES = 128 * 1024 - 64  # Linux starts no program with a longer one.
-TAIL_BYTES = 2**16
+logger = logging.getLogger(__name__)
+
+MAX_VARIABLE_BYTES = 128 * 1024 - 256  # Linux starts no program with a longer one.
+TAIL_BYTES = 2**18
+# `EX_TEMPFAIL`, and what `docker run` gives when it cannot start a container.
+RETRY_STATUSES = (75, 125)
+OWN_VARIABLES = ("TASK_ID", "TASK_PROMPT", "TASK_FILE")
+# Those that would lead an agent to the file of tasks, or that an episode sets anew.
+WITHHELD = ("RUN_DIR", "OLDPWD", "TRANSCRIPT_FILE", *OWN_VARIABLES)
+
+
+def variable_for(field: str) -> str:
+    return "TASK_" + re.sub(r"[^A-Z0-9]", "_", field.upper())
 
 
 class Commands:
-    def __init__(self, shell: Shell, agent: str, grader: str, admin_key: str | None) -> None:
-        here = Path.cwd()
+    def __init__(self, shell: Shell, roles: Roles, admin_key: str | None) -> None:
         self._shell = shell
-        self._agent, self._grader = anchored(agent, here), anchored(grader, here)
+        self._roles = roles
+        self._has_warned = False
         self._environment = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith("SLIME_ROUTER_") and name != "TASK_PROMPT" and value.strip() != admin_key
-        } | {"RUN_DIR": str(here)}
+            if not name.startswith("SLIME_ROUTER_") and name not in WITHHELD and value.strip() != admin_key
+        }
+
+    async def agent(self, command: str, episode: Episode) -> None:
+        prompt, environment = _as_text(episode.prompt), self._for(episode, Endpoint(episode.url, episode.api_key))
+        await asyncio.to_thread(_write, episode.folder, {"prompt.txt": prompt, "agent.out": "", "task.json": None})
+        if _fits_a_variable(prompt):
+            environment["TASK_PROMPT"] = prompt
+        elif "TASK_PROMPT" in command:
+            raise Crashed("TASK_PROMPT cannot hold more than 128 KB, or a NUL: read the prompt from standard input")
+        elif not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "task %s's prompt does not fit TASK_PROMPT, so it is only on standard input", episode.task_id
+            )
+        # The command line can use this variable, though it is not exported.
+        command = f"RUN_DIR={shlex.quote(self._roles.here)}\n{command}"
+        await self._run("agent", command, episode.folder, environment, episode.folder / "prompt.txt")
+
+    async def around(self, role: str, command: str, episode: Episode) -> None:
+        """The setup or the teardown."""
+        await self._run_with_task(role, command, episode.folder, episode.task, self._for(episode, None))
+
+    async def grader(self, command: str, attempted: Attempted) -> Any:
+        episode = attempted.episode
+        if not (episode.folder / "agent.out").exists():  # The agent is a function.
+            await asyncio.to_thread(_write, episode.folder, {"agent.out": _as_text(attempted.output or "")})
+        environment = self._for(episode, attempted.judge) | {
+            "AGENT_OUTPUT": str(episode.folder / "agent.out"),
+            "AGENT_STATUS": attempted.status,
+        }
+        transcript = {"messages": attempted.messages, "tools": attempted.tools}
+        return await self._graded(command, episode.folder, episode.task, environment, transcript)
+
+    async def group_grader(self, command: str, group: AttemptedGroup) -> Any:
+        return await self._graded(command, group.folder, group.task, self._pointed_at(group.judge), group.episodes)
+
+    async def _graded(
+        self, command: str, folder: Path, task: Task, environment: dict[str, str], transcript: Any
+    ) -> Any:
+        await asyncio.to_thread(lambda: _write(folder, {"transcript.json": _as_text(transcript)}))
+        environment["TRANSCRIPT_FILE"] = str(folder / "transcript.json")
+        await self._run_with_task("grader", command, folder, task, environment)
+        line = await asyncio.to_thread(_last_line, folder / "grader.out")
+        try:
+            return json.loads(line.lower() if line in ("True", "False") else line)
+        except ValueError:
+            return line  # It may still be a number, such as `.5`.
 
     def _pointed_at(self, endpoint: Endpoint | None) -> dict[str, str]:
         if endpoint is None:
@@ -36,51 +99,64 @@ class Commands:
             "ANTHROPIC_API_KEY": endpoint.api_key,
         }
 
-    async def agent(self, episode: Episode) -> None:
-        prompt = episode.prompt if isinstance(episode.prompt, str) else json.dumps(episode.prompt, ensure_ascii=False)
-        environment = self._pointed_at(Endpoint(episode.url, episode.api_key))
-        files = Files(episode.folder / "prompt.txt", episode.folder / "agent.out", episode.folder / "agent.err")
-        self._shell.remove_at_the_end(episode.folder.parent)
-        await asyncio.to_thread(_write, episode, {files.given: prompt, files.output: ""})
-        if "\0" not in prompt and len(prompt.encode()) <= MAX_VARIABLE_BYTES:
-            environment["TASK_PROMPT"] = prompt
-        elif "TASK_PROMPT" in self._agent:
-            raise Crashed("TASK_PROMPT cannot hold more than 128 KB, or a NUL: read the prompt from standard input")
-        await self._run(self._agent, episode, environment, files)
+    def _for(self, episode: Episode, endpoint: Endpoint | None) -> dict[str, str]:
+        """What every command of an episode gets."""
+        shown = {"TASK_ID": episode.task_id}
+        for field in self._roles.show:
+            value = value_at(episode.task, field)
+            if value is None:
+                raise Crashed(f"the task has no {field!r} to show")
+            shown[variable_for(field)] = _as_text(value)
+        for name, text in shown.items():
+            if not _fits_a_variable(text):
+                raise Crashed(f"{name} cannot hold more than 128 KB, or a NUL: have the setup write it to a file")
+        return self._pointed_at(endpoint) | shown | {"EPISODE_ID": episode.folder.name}
 
-    async def grader(self, attempted: Attempted) -> Any:
-        """The task is written only now, since it holds the answer."""
-        episode = attempted.episode
-        task_file = episode.folder / "task.json"
-        files = Files(Path(os.devnull), episode.folder / "grader.out", episode.folder / "grader.err")
-        await asyncio.to_thread(_write, episode, {task_file: json.dumps(episode.task)})
-        environment = self._pointed_at(attempted.judge) | {
-            "TASK_FILE": str(task_file),
-            "AGENT_OUTPUT": str(episode.folder / "agent.out"),
-            "AGENT_STATUS": attempted.status,
-        }
-        await self._run(self._grader, episode, environment, files)
-        line = await asyncio.to_thread(_last_line, files.output)
-        try:
-            return json.loads(line.lower() if line in ("True", "False") else line)
-        except ValueError:
-            return line  # It may still be a number, such as `.5`.
+    async def _run_with_task(
+        self, role: str, command: str, folder: Path, task: Task, environment: dict[str, str]
+    ) -> None:
+        """The task holds the answer, so its file is not there while the agent runs."""
+        await asyncio.to_thread(lambda: _write(folder, {"task.json": _as_text(task)}))
+        own = {"TASK_FILE": str(folder / "task.json"), "RUN_DIR": self._roles.here}
+        await self._run(role, command, folder, environment | own, Path(os.devnull))
 
-    async def _run(self, command: str, episode: Episode, environment: dict[str, str], files: Files) -> None:
-        status = await self._shell.run(command, episode.folder / "work", environment, files)
-        if status:
-            last = await asyncio.to_thread(_last_line, files.errors)
-            raise Crashed(f"it exited with {status}: {last or 'it printed no error':.300}", str(status))
+    async def _run(self, role: str, command: str, folder: Path, environment: dict[str, str], given: Path) -> None:
+        files = Files(given, folder / f"{role}.out", folder / f"{role}.err")
+        status = await self._shell.run(command, folder, environment, files)
+        if not status:
+            return
+        last = await asyncio.to_thread(_last_line, files.errors)
+        message = f"it exited with {status}: {last or 'it printed no error':.300}"
+        raise Retry(message) if status in RETRY_STATUSES else Crashed(message, str(status))
 
 
-def _write(episode: Episode, texts: dict[Path, str]) -> None:
-    (episode.folder / "work").mkdir(parents=True, exist_ok=True)  # An agent may have removed it.
-    for path, text in texts.items():
-        path.unlink(missing_ok=True)
-        path.write_bytes(text.encode())
+def _as_text(value: Any) -> str:
+    """Anything but text is JSON. A trainer's task may hold arrays and other objects."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(
+        value, ensure_ascii=False, default=lambda one: one.tolist() if hasattr(one, "tolist") else str(one)
+    )
+
+
+def _fits_a_variable(text: str) -> bool:
+    return "\0" not in text and len(text.encode()) <= MAX_VARIABLE_BYTES
+
+
+def _write(folder: Path, texts: dict[str, str | None]) -> None:
+    """None removes a file."""
+    (folder / "work").mkdir(parents=True, exist_ok=True)  # An agent may have removed it.
+    for name, text in texts.items():
+        (folder / name).unlink(missing_ok=True)
+        if text is not None:
+            (folder / name).write_bytes(text.encode())
+
+
+def tail_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - TAIL_BYTES, 0))
+        return file.read(TAIL_BYTES)
 
 
 def _last_line(path: Path) -> str:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - TAIL_BYTES, 0))
-        return file.read().decode(errors="replace").strip().rpartition("\n")[2].strip()
+    return tail_of(path).decode(errors="replace").strip().rpartition("\n")[2].strip()

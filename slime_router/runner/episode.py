@@ -1,14 +1,15 @@
 """What an agent and a grader are given, and what a grader gives back."""
 
+import json
 import math
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
+from slime_router.core.sampling import Json
 from slime_router.core.session_settings import LARGEST_REWARD
 from slime_router.runner.tasks import Task
 
@@ -37,6 +38,7 @@ class Episode:
     task: Task
     pass_number: int  # From 1.
     folder: Path  # Where to put files, once you have made it. It is kept only if the episode fails.
+    task_id: str = ""  # The task's own `id`, or else its number.
 
     @property
     def base_url(self) -> str:
@@ -55,14 +57,26 @@ class Attempted:
     output: Any  # What the agent returned; None if it raised or timed out.
     status: str  # `0`, `timeout`, or else `1` for an exception or a command's exit status.
     judge: Endpoint | None  # A session that never trains, if the router has a frozen model.
+    messages: list[Json] = field(default_factory=list)  # Of the chat that the episode ended on,
+    tools: list[Json] = field(default_factory=list)  # and its tools.
 
     @property
     def task(self) -> Task:
         return self.episode.task
 
 
-Agent = Callable[[Episode], Awaitable[Any]]
-Grader = Callable[[Attempted], Awaitable[Any]]
+@dataclass(frozen=True)
+class AttemptedGroup:
+    """What a group's agents have done, for its group grader."""
+
+    task: Task
+    episodes: list[Json]  # Each has `messages`, `tools`, the agent's `status`, and any grader's `reward`.
+    folder: Path
+    judge: Endpoint | None = None
+
+
+class Retry(Exception):
+    """Raise this when the infrastructure has failed, such as a sandbox or a judge, so that the step is tried again."""
 
 
 class Crashed(Exception):
@@ -76,16 +90,17 @@ class Crashed(Exception):
 class Grade(Struct):
     reward: float
     parts: dict[str, float] | None = None
+    metadata: Json | None = None
 
 
 def grade_in(value: Any) -> Grade:
-    """Raises `Crashed` unless it is a number, or has a `reward` and perhaps `parts`."""
+    """Raises `Crashed` unless it is a number, or has a `reward` and perhaps `parts` and `metadata`."""
     given = value if isinstance(value, Mapping) else {"reward": value}
     try:
         parts = {str(name): float(part) for name, part in (given.get("parts") or {}).items()}
-        grade = Grade(
-            float(given["reward"]), {name: part for name, part in parts.items() if math.isfinite(part)} or None
-        )
+        parts = {name: part for name, part in parts.items() if math.isfinite(part)}
+        metadata = {**(given.get("metadata") or {})}
+        grade = Grade(float(given["reward"]), _as_json(parts) or None, _as_json(metadata) or None)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         grade = Grade(math.nan)
     if not all(abs(one) <= LARGEST_REWARD for one in (grade.reward, *(grade.parts or {}).values())):
@@ -93,15 +108,31 @@ def grade_in(value: Any) -> Grade:
     return grade
 
 
+def _as_json(value: object) -> Any:
+    """A grader may give what JSON or UTF-8 cannot hold."""
+    return json.loads(json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace"))
+
+
 class Result(Struct, omit_defaults=True):
-    """How a member of a group has ended: with a `grade`, or else with a `failure`."""
+    """How a member of a group has ended. With neither a `grade` nor a `failure`, its reward is left to others."""
 
     grade: Grade | None = None
     failure: str = ""
     timed_out: bool = False
     tokens: int = 0  # Sampled.
     takes_lowest: bool = False  # Its grade is 0 or its group's lowest, whichever is lower.
+    status: str = "0"  # The agent's.
+    versions: list[str] = []  # Of the weights that sampled.
+    awaits_group: bool = False  # A group grader has yet to grade it.
 
-    def reward_body(self, session: str) -> dict[str, Any]:
-        ending = msgspec.to_builtins(self.grade) if self.grade else {"failed": True, "policy_reward": None}
-        return {"session_id": session, "timed_out": self.timed_out, **ending}
+    def reward_fields(self, labels: Json) -> Json:
+        """For `POST /rewards`. `labels` is the session's metadata, which the grader's is added to."""
+        if self.grade is None:
+            return {"failed": True, "policy_reward": None, "timed_out": self.timed_out}
+        metadata = self.grade.metadata and self.grade.metadata | labels
+        return {
+            "reward": self.grade.reward,
+            "parts": self.grade.parts,
+            "metadata": metadata,
+            "timed_out": self.timed_out,
+        }

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from slime_router.core.demand import Demand, RouterStatus
 from slime_router.runner import pace
-from slime_router.runner.machine import Machine
+from slime_router.runner.machine import MachineReader
 from slime_router.runner.retrying_client import RetryingClient
-from slime_router.runner.tally import Tally
 
 LOOK_SECONDS = 0.2
 ADJUST_SECONDS = 1
@@ -23,19 +22,19 @@ class Limiter:
         self,
         router: RetryingClient,
         status: RouterStatus,
-        tally: Tally,
+        machine: MachineReader,
         concurrency: int | None,
         max_staleness: int | None,
     ) -> None:
         self.status = status
+        self.running = 0  # Episodes.
         self._router = router
-        self._tally = tally
-        self._machine = None if concurrency else Machine()
+        self._machine = None if concurrency else machine
         self._limit = concurrency or pace.LEAST_AT_ONCE
         self._max_staleness = max_staleness
         self._line: deque[asyncio.Future[None]] = deque()
         self._promised = 0  # Episodes of groups that are still being opened.
-        self._deadlines: dict[int, int] = {}  # Of the unfinished groups.
+        self._deadlines: dict[str, int] = {}  # Of the unfinished groups that train, by name.
         self._completed = 0  # Groups, ever,
         self._completed_before_status = 0  # and how many of them the router's status is sure to know of.
         self._sending = 0  # Those of them whose last reward is still on its way.
@@ -63,18 +62,18 @@ class Limiter:
         await self._until(lambda: self._looks > looks + 1)
         return self.status
 
-    def _conditions(self, machine: Machine) -> pace.Conditions:
-        status, tally = self.status, self._tally
+    def _conditions(self, machine: MachineReader) -> pace.Conditions:
+        status = self.status
         self._requests_before = min(self._requests_before, status.requests)  # The router may have restarted.
-        are_calling = 2 * (status.requests - self._requests_before) >= tally.running
+        are_calling = 2 * (status.requests - self._requests_before) >= self.running
         load = status.in_flight, status.queued, status.capacity
-        return pace.Conditions(tally.running, *load, are_calling, *machine.read(tally.running), machine.most)
+        return pace.Conditions(self.running, *load, are_calling, *machine.read(self.running), machine.most)
 
     def wake(self) -> None:
-        while self._line and self._tally.running < self._limit and not self._router.trouble:
+        while self._line and self.running < self._limit and not self._router.trouble:
             waiter = self._line.popleft()
             if not waiter.done():
-                self._tally.running += 1
+                self.running += 1
                 waiter.set_result(None)
         self._news.set()
         self._news = asyncio.Event()
@@ -91,32 +90,33 @@ class Limiter:
         trainer = self.status.trainer
         return replace(trainer, ready=trainer.ready + self._completed - self._completed_before_status)
 
-    async def until_a_group_may_begin(self) -> None:
-        def may_begin() -> bool:
-            staleness, tally = self._max_staleness, self._tally
-            is_ahead = (
-                staleness is not None and pace.room_for_groups(self._trainer, staleness, len(self._deadlines)) < 1
-            )
-            tally.waiting_for = "the trainer" if is_ahead else ""
-            return (
-                not (is_ahead or self._router.trouble)
-                and tally.running + len(self._line) + self._promised < self._limit
-            )
+    @property
+    def has_room(self) -> bool:
+        """For the episodes of another group."""
+        return not self._router.trouble and self.running + len(self._line) + self._promised < self._limit
 
-        await self._until(may_begin)
+    @property
+    def is_ahead(self) -> bool:
+        """Whether another group would be too old by the time that the trainer gets to it."""
+        staleness = self._max_staleness
+        return staleness is not None and pace.room_for_groups(self._trainer, staleness, len(self._deadlines)) < 1
 
-    def begin_group(self, group: int, *, is_resumed: bool) -> None:
+    def begin_group(self, group: str, size: int, *, trains: bool, is_resumed: bool) -> None:
         """A group from an earlier start of the run may be of any age."""
-        self._promised += self._tally.group_size
-        deadline = pace.last_usable_update(self.status.trainer, self._max_staleness or 0)
-        self._deadlines[group] = self.status.trainer.updates if is_resumed else deadline
+        self._promised += size
+        if trains:
+            deadline = pace.last_usable_update(self.status.trainer, self._max_staleness or 0)
+            self._deadlines[group] = self.status.trainer.updates if is_resumed else deadline
 
-    def group_is_open(self) -> None:
-        self._promised -= self._tally.group_size
+    def group_is_open(self, size: int) -> None:
+        self._promised -= size
 
     @asynccontextmanager
-    async def completing(self, group: int) -> AsyncIterator[None]:
+    async def completing(self, group: str) -> AsyncIterator[None]:
         """Hold this while sending the reward that makes a group complete."""
+        if group not in self._deadlines:
+            yield
+            return
         if self._max_staleness is not None:
             await self._until(
                 lambda: pace.may_complete(self._trainer, self._deadlines[group], self._deadlines.values())
@@ -142,5 +142,5 @@ class Limiter:
             yield
         finally:
             if not waiter.cancelled():
-                self._tally.running -= 1
+                self.running -= 1
             self.wake()

@@ -1,11 +1,18 @@
 """What this machine has left for more episodes."""
 
 import resource
+from typing import Protocol
 
 import psutil
 
 FILES_AN_EPISODE = 4
 MOST_AT_ONCE = 16_384
+
+
+class MachineReader(Protocol):
+    @property
+    def most(self) -> int: ...
+    def read(self, running: int) -> tuple[float, float, float]: ...
 
 
 class Machine:

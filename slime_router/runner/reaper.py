@@ -1,8 +1,8 @@
 """A process of its own that ends what the runner's commands leave behind, even after the runner has been killed.
 
 Each command has a process group, and a mark in its environment, which a process that leaves the group still has. The
-runner writes `+MARK GROUP` when one starts, and `-MARK` when it has ended. Any other line is a folder. When the
-pipe closes, all commands are ended, and the folders are removed.
+runner writes `+MARK GROUP` when one starts, and `-MARK` when its episode has ended. When the pipe closes, all
+commands are ended, and the episodes' folder is removed.
 
 It runs as a script, so that it starts without importing the router.
 """
@@ -53,10 +53,9 @@ def _is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def main(run: str) -> None:
+def main(run: str, folder: str) -> None:
     groups: dict[str, int] = {}
     ended: set[str] = set()
-    folders: set[str] = set()
     unread, swept_at = b"", 0.0
     while True:
         if select.select([0], [], [], SWEEP_SECONDS)[0]:
@@ -67,11 +66,9 @@ def main(run: str) -> None:
                 if line[0] == "+":
                     mark, group = line[1:].split()
                     groups[mark] = int(group)
-                elif line[0] == "-":
+                else:
                     groups.pop(line[1:], None)
                     ended.add(line[1:])
-                else:
-                    folders.add(line)
         if ended and time.monotonic() - swept_at >= SWEEP_SECONDS:
             sweep(ended.__contains__)
             ended.clear()
@@ -81,9 +78,8 @@ def main(run: str) -> None:
     sweep(lambda mark: mark.startswith(run))
     for running in groups.values():
         signal_group(running, signal.SIGKILL)
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -12,7 +12,7 @@ import httpx
 import msgspec
 
 from slime_router.client import AsyncClient
-from slime_router.client.calls import unless_unknown
+from slime_router.client.calls import WORKERS, unless_unknown
 from slime_router.core.demand import RouterStatus
 from slime_router.core.errors import RouterError
 
@@ -23,12 +23,14 @@ CALL_SECONDS = 120
 CALLS_AT_ONCE = 16  # httpx slows down with many more connections.
 RETRY_SECONDS = 0.5
 FIRST_ANSWER_SECONDS = 60
+MODELS_SECONDS = 2
 # How long the router or all its workers may be away before the run stops.
 PATIENCE_SECONDS = 900
 
 
 class RetryingClient:
-    def __init__(self, url: str, api_key: str | None, owner_key: str, reader: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, owner_key: str | None = None, reader: str | None = None) -> None:
+        self.api_key = api_key
         self.client = AsyncClient(url, api_key=api_key, timeout=CALL_SECONDS, owner_key=owner_key)
         self._demand = f"/demand?{urlencode({'reader': reader})}" if reader else "/demand"
         self.trouble = ""  # Why no episode can go on just now.
@@ -38,6 +40,8 @@ class RetryingClient:
         self._stopped_for = 0.0
         self._give_up_at = time.monotonic() + FIRST_ANSWER_SECONDS
         self._has_answered = False
+        self._has_frozen_model = False
+        self._asked_for_models_at = -math.inf
 
     def now(self) -> float:
         """A clock that stands still while no episode can go on, so that a weight update times nobody out."""
@@ -99,10 +103,27 @@ class RetryingClient:
                     raise RouterError(f"the run has stopped, because the router does not answer: {error!r}") from None
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def standing(self, session: str) -> dict[str, Any] | None:
+    async def standing(self, session: str, *, messages: bool = False) -> dict[str, Any] | None:
         with unless_unknown():
-            return await self.call(lambda client: client.standing(session))
+            return await self.call(lambda client: client.standing(session, messages=messages))
         return None
+
+    async def has_frozen_model(self) -> bool:
+        if not self._has_frozen_model and time.monotonic() > self._asked_for_models_at + MODELS_SECONDS:
+            self._has_frozen_model = bool((await self.call(lambda client: client.send(WORKERS)))["frozen_workers"])
+            self._asked_for_models_at = time.monotonic()
+        return self._has_frozen_model
+
+    async def give(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Send one body of `POST /rewards`. A reward is never lost for the sake of its parts or its metadata."""
+        try:
+            [result] = (await self.call(lambda client: client.rewards([body])))["results"]
+        except RouterError as error:
+            if error.status not in (400, 413) or not (body.get("parts") or body.get("metadata")):
+                raise
+            logger.warning("a reward is given without its parts and metadata, which the router refuses: %s", error)
+            return await self.give(body | {"parts": None, "metadata": None})
+        return dict(result)
 
 
 def _will_pass(error: httpx.TransportError | RouterError) -> bool:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from slime_router.core.errors import RouterError
 from slime_router.runner import reaper
@@ -29,17 +29,29 @@ def anchored(command: str, here: Path) -> str:
     Other files do not: `cat answer.txt` must read the agent's, even if the user has one too.
     """
 
-    def anchor(found: re.Match[str]) -> str:
-        [word] = shlex.split(found[0])
-        path, before = here / word, command[: found.start()].rstrip()
-        if before.endswith(">") or os.path.isabs(word) or not os.path.isfile(path):
-            return found[0]
-        is_program = "/" in word and os.access(path, os.X_OK)
-        return shlex.quote(str(path)) if is_program or path.suffix in OWN_SUFFIXES else found[0]
+    def anchor(word: re.Match[str]) -> str:
+        path = _own_file(word, here)
+        return shlex.quote(str(path)) if path else word[0]
 
     if not command.strip():
         raise RouterError("a command cannot be empty")
     return WORD.sub(anchor, command)
+
+
+def own_files(command: str, here: Path) -> list[Path]:
+    """The scripts and settings that a command names."""
+    found = (_own_file(word, here) for word in WORD.finditer(command.replace("$RUN_DIR/", "./")))
+    absolute = (Path(word) for match in WORD.finditer(command) for word in shlex.split(match[0]) if word[:1] == "/")
+    return [*filter(None, found), *(path for path in absolute if path.suffix in OWN_SUFFIXES and os.path.isfile(path))]
+
+
+def _own_file(found: re.Match[str], here: Path) -> Path | None:
+    [word] = shlex.split(found[0])
+    path, before = here / word, found.string[: found.start()].rstrip()
+    if before.endswith(">") or os.path.isabs(word) or not os.path.isfile(path):
+        return None
+    is_program = "/" in word and os.access(path, os.X_OK)
+    return path if is_program or path.suffix in OWN_SUFFIXES else None
 
 
 class Files(NamedTuple):
@@ -51,43 +63,56 @@ class Files(NamedTuple):
 
 
 class Shell:
-    async def __aenter__(self) -> Self:
+    """What a command leaves running lives on until `end` is called for its folder."""
+
+    def __init__(self) -> None:
         self._run = secrets.token_hex(8)
         self._numbers = itertools.count()
-        self._folders: set[Path] = set()
-        self._reaper = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", reaper.__file__, self._run, stdin=subprocess.PIPE, start_new_session=True
-        )
-        return self
+        self._starting: asyncio.Task[asyncio.subprocess.Process] | None = None
+        self._started: dict[Path, dict[str, asyncio.subprocess.Process | None]] = {}  # By folder, and by mark.
 
-    async def __aexit__(self, *error: object) -> None:
-        assert self._reaper.stdin is not None
-        self._reaper.stdin.close()
-        await self._reaper.wait()
+    async def close(self) -> None:
+        if self._starting:
+            process = await self._starting
+            assert process.stdin is not None
+            process.stdin.close()
+            await process.wait()
+
+    async def _start_reaper(self, scratch: Path) -> None:
+        if self._starting is None:
+            command = sys.executable, "-P", reaper.__file__, self._run, str(scratch)
+            starting = asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, start_new_session=True)
+            self._starting = asyncio.ensure_future(starting)
+        await asyncio.shield(self._starting)
 
     def _tell(self, line: str) -> None:
-        assert self._reaper.stdin is not None
-        self._reaper.stdin.write(os.fsencode(line) + b"\n")
+        pipe = self._starting.result().stdin if self._starting else None
+        assert pipe is not None
+        pipe.write(f"{line}\n".encode())
 
-    def remove_at_the_end(self, folder: Path) -> None:
-        if folder not in self._folders:
-            self._folders.add(folder)
-            self._tell(str(folder))
+    async def end(self, folder: Path) -> None:
+        started = self._started.pop(folder, {})
+        await asyncio.gather(*(_end(process) for process in started.values() if process))
+        for mark in started:
+            self._tell(f"-{mark}")
 
     async def run(self, command: str, folder: Path, environment: dict[str, str], files: Files) -> int:
-        """Returns its exit status, as a shell gives it. When this is cancelled, the command is ended."""
-        mark = f"{self._run}-{next(self._numbers)}"
+        """It runs in `folder/work`. Returns its exit status, as a shell gives it. Cancelling this ends the command."""
+        await self._start_reaper(folder.parent)
+        mark, work = f"{self._run}-{next(self._numbers)}", folder / "work"
         with ExitStack() as opened:
             process = await asyncio.create_subprocess_shell(
                 command,
                 stdin=opened.enter_context(files.given.open("rb")),
                 stdout=opened.enter_context(files.output.open("wb")),
                 stderr=opened.enter_context(files.errors.open("wb")),
-                cwd=folder,
-                env=environment | {reaper.MARK: mark, "PWD": str(folder)},
+                cwd=work,
+                env=environment | {reaper.MARK: mark, "PWD": str(work)},
                 start_new_session=True,
             )
         self._tell(f"+{mark} {process.pid}")
+        started = self._started.setdefault(folder, {})
+        started[mark] = None
         try:
             while process.returncode is None:
                 with suppress(TimeoutError):
@@ -95,9 +120,11 @@ class Shell:
                         await process.wait()
                 if sum(file.stat().st_size for file in files[1:] if file.exists()) > MAX_OUTPUT_BYTES:
                     raise Crashed(f"it printed more than {MAX_OUTPUT_BYTES >> 20} MB")
-        finally:
+        except BaseException:
             await _end(process)
-            self._tell(f"-{mark}")
+            raise
+        if reaper.signal_group(process.pid, 0):  # The id of an empty group may be given to another.
+            started[mark] = process
         return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 

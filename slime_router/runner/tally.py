@@ -1,4 +1,4 @@
-"""The counts of one start of a run, and the rule for when it is broken."""
+"""The counts of one start of a set of tasks, and the rule for when it is broken."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -21,13 +21,11 @@ class Tally:
     total: int = 0  # Groups, like the next two.
     done: int = 0  # With those that were skipped.
     skipped: int = 0
-    running: int = 0  # Episodes, from here on.
-    rewarded: int = 0
+    rewarded: int = 0  # Episodes, from here on.
     failed: int = 0
     timeouts: int = 0
     crashes: int = 0
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
-    waiting_for: str = ""
     _causes: Counter[str] = field(default_factory=Counter)
     _failed_by_group: LRUCache[int, int] = field(default_factory=lambda: LRUCache(MAX_REMEMBERED))
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from radix.clock import seconds
 from slime_router.core.rows import Outcome
 from slime_router.core.sampling import Json
+from slime_router.core.transcript import Transcript
 from slime_router.generate import aborts
 from slime_router.generate.pipeline import Pipeline
 from slime_router.rollouts import sessions
@@ -18,6 +19,7 @@ from slime_router.rollouts.model import Fault, Setup
 from slime_router.rollouts.rollouts import Rollouts
 from slime_router.rollouts.store.database import OpenSession
 from slime_router.rollouts.training import EVERY_MODEL
+from slime_router.rollouts.transcripts import last_transcript
 from slime_router.shards.operations import Sharded, on_every, on_live, on_owner
 from slime_router.shards.peers import Shards
 
@@ -56,6 +58,8 @@ class Standing(Struct):
     interrupted: bool  # The router has restarted since its last turn, so its agent may have met a dead address.
     waited: float  # The seconds for which its turns have waited in the router.
     untrained_models: list[str]  # If it has a `train_model` that none of its calls named: the names that they gave.
+    weight_versions: list[str]  # Those that have sampled in it.
+    transcript: Transcript | None  # If it is asked for.
 
 
 class Sessions(Sharded):
@@ -81,13 +85,14 @@ class Sessions(Sharded):
         return await self._rollouts.reader.run(lambda database: database.knows_owner(digest))
 
     @on_owner
-    async def standing(self, session: str) -> Standing | None:
+    async def standing(self, session: str, with_messages: bool) -> Standing | None:
         async with self._rollouts.hold(session) as rollout:
             if rollout is None:
                 return None
             sampled = sum(turn.length for turn in rollout.turns.values())
             last = next(reversed(rollout.turns), rollout.id)
             models, train_model = {turn.model for turn in rollout.turns.values()}, rollout.setup.train_model
+            spans = (span for turn in rollout.turns.values() for span in turn.spans)
             return Standing(
                 outcome=rollout.outcome,
                 fault=rollout.fault,
@@ -97,6 +102,8 @@ class Sessions(Sharded):
                 interrupted=last < self._started,
                 waited=self._rollouts.deadlines.waited.get(rollout.id, 0.0),
                 untrained_models=[] if train_model in (None, EVERY_MODEL, *models) else sorted(models),
+                weight_versions=list(dict.fromkeys(name for span in spans for name in (span.version, span.newest))),
+                transcript=last_transcript(rollout) if with_messages else None,
             )
 
     @on_owner

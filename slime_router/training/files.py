@@ -1,5 +1,6 @@
 """Writing an export: the whole file or nothing, and only then its cursor."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -88,6 +89,8 @@ class _FileWriter:
                 formats.write_torch(map(self._verl, rows), file, target.step)
             case "verl":
                 formats.write_lines(map(self._shaper.verl_as_json, rows), file)
+            case "messages":
+                formats.write_lines(map(_for_fine_tuning, rows), file)
             case "tinker":
                 formats.write_lines(map(self._tinker, rows), file)
             case _:
@@ -162,6 +165,16 @@ class _FileWriter:
     def _tinker(self, row: Json) -> Json:
         files = self._images(row)
         return tinker.datum(row, files, self._processor(row) if files else None)
+
+
+def _for_fine_tuning(row: Json) -> Json:
+    """The tools are JSON text, which is how TRL takes schemas that differ from row to row."""
+    if "messages" not in row:
+        advice = "it was no chat, or was recorded before 0.3; choose others with --since or --metadata"
+        raise RouterError(f"trajectory {row['id']} has no messages: {advice}")
+    if row["turns"][-1].get("images"):
+        raise RouterError(f"trajectory {row['id']} has images, which only the other formats hold")
+    return {"messages": row["messages"], "tools": json.dumps(row["tools"], ensure_ascii=False), "reward": row["reward"]}
 
 
 @contextmanager

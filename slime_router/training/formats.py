@@ -18,7 +18,7 @@ from slime_router.core.extras import require
 from slime_router.core.sampling import Json
 from slime_router.training.whole_rows import whole_rows
 
-Format = Literal["jsonl", "parquet", "slime", "verl", "trl", "tinker"]
+Format = Literal["jsonl", "parquet", "slime", "verl", "trl", "tinker", "messages"]
 
 IF_ANY_ROW_HAS = (
     "top_p_token_ids",

@@ -38,7 +38,7 @@ def _schema(wanted: Filter, with_advantages: bool) -> Any:
         "routed_experts": wanted.routed_experts,
         **dict.fromkeys(("top_p_token_ids", "top_p_token_offsets"), wanted.top_p),
         **dict.fromkeys(("top_ids", "top_logp"), wanted.top_logprobs),
-        **dict.fromkeys(("prompt", "response", "shared", "mask_start"), False),
+        **dict.fromkeys(("prompt", "response", "messages", "tools", "shared", "mask_start"), False),
     }
     fields = [field for field in _arrow_type(Row) if is_there.get(field.name, True)]
     return pa.schema([*fields, ("images", pa.list_(pa.binary()))])

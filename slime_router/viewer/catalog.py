@@ -13,7 +13,7 @@ from slime_router.viewer.summary import SEPARATOR, Summary
 
 logger = logging.getLogger(__name__)
 
-LAYOUT = 4  # A catalog with another is made anew.
+LAYOUT = 5  # A catalog with another is made anew.
 # `use` is the id of its group as a trainer gets it, or 0 if it has none. It is null until that is known.
 SCHEMA = f"""
 DROP TABLE IF EXISTS summaries;

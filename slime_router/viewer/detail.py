@@ -1,8 +1,6 @@
 """One rollout, with one of its branches token by token."""
 
 import codecs
-import difflib
-import re
 from collections.abc import Sequence
 
 import msgspec
@@ -18,15 +16,12 @@ from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.pages.rows import PlannedRow
 from slime_router.rollouts.training import masked_turns
 from slime_router.rollouts.trajectories import TRAINABLE, describe_turn, trajectory_id
-from slime_router.viewer.dialogue import conversation
-from slime_router.viewer.forks import Fork, fork_at, may_be_forks, prompt_of, tokens_through
+from slime_router.viewer.dialogue import Chats
+from slime_router.viewer.forks import changes_at, forks_of
 from slime_router.viewer.summary import all_rows, version_label, why_not_exported
 
 # A sampled token's state in a branch, one letter each.
 TRAINS, ELSEWHERE, MASKED, DROPPED = "t", "e", "m", "d"
-TOKENS_BEFORE_FORK, TOKENS_AFTER_FORK = 24, 120
-# Finding a fork reads the whole rollout. Other branches' turns past this many show the cause that was recorded.
-MOST_OTHER_FORKS = 32
 LEAST_LIKELY = 10
 
 
@@ -61,15 +56,12 @@ def describe_rollout(rollout: Rollout, branch: int | None, find: str, vocabulary
         return described
     row = _chosen_row(rollout, rows, branch, find, vocabulary)
     path = row.path(rollout)
-    on_path, doubtful = {turn.id for turn, _ in path}, list(may_be_forks(rollout))
-    looked_at = [
-        turn for place, turn in enumerate(reversed(doubtful)) if turn.id in on_path or place < MOST_OTHER_FORKS
-    ]
-    forks = {turn.id: fork_at(rollout, turn, vocabulary) for turn in looked_at}
+    forks, chats = forks_of(rollout), Chats(rollout, vocabulary)
+    messages = chats.along(path)
     tokens, masked = maker.tokens(rollout, path, row), masked_turns(rollout)
     sampled = np.flatnonzero(~np.isnan(logprobs := flatten(path).logprobs))
     described["outline"] = [
-        _outlined(rollout, one, by_leaf.get(one.id), forks.get(one.id)) for one in rollout.turns.values()
+        _outlined(rollout, one, by_leaf.get(one.id), one.id in forks) for one in rollout.turns.values()
     ]
     described["branch"] = {
         "leaf": f"{row.turn:x}",
@@ -79,7 +71,11 @@ def describe_rollout(rollout: Rollout, branch: int | None, find: str, vocabulary
         "not_exported": why_not_exported(rollout, row),
         "least_likely": sampled[np.argsort(logprobs[sampled], kind="stable")[:LEAST_LIKELY]].tolist(),
         "turns": [
-            _in_branch(rollout, turn, kept, tokens, forks.get(turn.id), vocabulary, turn.id in masked)
+            _in_branch(rollout, turn, kept, tokens, vocabulary, turn.id in masked)
+            | {
+                "messages": [message._asdict() for message in messages.get(turn.id, ())],
+                "fork": changes_at(rollout, turn, forks[turn.id], chats, vocabulary) if turn.id in forks else None,
+            }
             for turn, kept in path
         ],
     }
@@ -100,12 +96,12 @@ def _labelled(metadata: object) -> list[Json]:
     ]
 
 
-def _outlined(rollout: Rollout, turn: Turn, row: PlannedRow | None, fork: Fork | None) -> Json:
+def _outlined(rollout: Rollout, turn: Turn, row: PlannedRow | None, is_fork: bool) -> Json:
     return {
         "id": f"{turn.id:x}",
         "parent": f"{turn.parent:x}" if turn.parent else None,
         "sampled": turn.length,
-        "fork": fork.cause if fork else turn.fork,
+        "fork": is_fork,
         "flags": turn.flags,
         "agent": turn.agent,
         "status": row and row.status,
@@ -120,7 +116,7 @@ def _rounded(logprobs: ArrayLike) -> list[float]:
 
 
 def _in_branch(
-    rollout: Rollout, turn: Turn, kept: int, tokens: Tokens, fork: Fork | None, vocabulary: Vocabulary, is_masked: bool
+    rollout: Rollout, turn: Turn, kept: int, tokens: Tokens, vocabulary: Vocabulary, is_masked: bool
 ) -> Json:
     """`tokens` are the row's, so what they do not train is not shown as trained."""
     logprobs, ids, scores = turn.sampled_logprobs(), turn.sampled_ids(), rollout.scores.get(turn.id)
@@ -137,8 +133,6 @@ def _in_branch(
         "teacher": _rounded(np.frombuffer(scores.logprobs, "<f4")) if scores else [],
         "states": "".join(states.tolist()),
         "spans": [(version_label(span), span.end) for span in turn.spans],
-        "conversation": conversation(rollout, turn, vocabulary),
-        "fork": fork and _described_fork(rollout, turn, fork, vocabulary),
     }
 
 
@@ -150,34 +144,3 @@ def _pieces(ids: Sequence[int], vocabulary: Vocabulary) -> list[str]:
 
 def text_between(packed: bytes, start: int, end: int, vocabulary: Vocabulary) -> str:
     return vocabulary.decode(unpack_ids(packed[max(start, 0) * ID_BYTES : end * ID_BYTES]))
-
-
-def _described_fork(rollout: Rollout, turn: Turn, fork: Fork, vocabulary: Vocabulary) -> Json:
-    """The prompt, beside the history that it leaves."""
-    history, prompt, at = tokens_through(rollout, fork.left), prompt_of(rollout, turn), fork.position
-    recorded, sent = (
-        re.findall(r"\w+|\s|[^\w\s]+", text_between(one, at, at + TOKENS_AFTER_FORK, vocabulary))
-        for one in (history, prompt)
-    )
-    changes = difflib.SequenceMatcher(None, recorded, sent, autojunk=False).get_opcodes()
-    return {
-        "cause": fork.cause,
-        "left": f"{fork.left.id:x}",
-        "position": at,
-        "lost_replies": fork.lost_replies,
-        "before": text_between(prompt, at - TOKENS_BEFORE_FORK, at, vocabulary),
-        "recorded": _marked(recorded, [(kind, start, end) for kind, start, end, _, _ in changes]),
-        "sent": _marked(sent, [(kind, start, end) for kind, _, _, start, end in changes]),
-    }
-
-
-def _marked(words: list[str], changes: list[tuple[str, int, int]]) -> list[tuple[str, bool]]:
-    """Runs of text, each with whether it differs. A lone space or mark that both have is no common ground."""
-    runs: list[tuple[str, bool]] = []
-    for kind, start, end in changes:
-        text = "".join(words[start:end])
-        differs = kind != "equal" or not any(map(str.isalnum, text))
-        if runs and runs[-1][1] == differs:
-            text = runs.pop()[0] + text
-        runs.append((text, differs))
-    return [run for run in runs if run[0]]

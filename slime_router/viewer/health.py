@@ -1,7 +1,7 @@
 """A run by weight version. Each shard's catalog gives sums, and those of all shards make the figures."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple, get_args
 
 from slime_router.core.advantages import are_all_equal
@@ -35,6 +35,7 @@ class VersionSums(NamedTuple):
     order: tuple[int, float]
     sums: dict[str, float]
     parts: dict[str, tuple[float, int]]  # Each one's sum and count.
+    task_sets: dict[str, tuple[float, int]]  # Likewise, of the reward.
 
 
 class GroupSums(NamedTuple):
@@ -71,9 +72,15 @@ def version_sums(file: SqliteFile, condition: str, values: list[Any]) -> list[Ve
     sql = f"SELECT version, key, total(value), count(*) FROM ({given}), json_each(parts) GROUP BY version, key"
     for version, name, total, count in file.rows(sql, *values):
         parts[version][name] = total, count
+    task_sets: dict[str, dict[str, tuple[float, int]]] = defaultdict(dict)
+    name = "task_set || iif(train, '', ', evaluation')"
+    rewarded = f"summaries WHERE {condition} AND task_set != '' AND reward NOT NULL"
+    sql = f"SELECT version, {name}, total(reward), count(*) FROM {rewarded} GROUP BY 1, 2"
+    for version, name, total, count in file.rows(sql, *values):
+        task_sets[version][name] = total, count
     sql = f"SELECT version, epoch, version_order, {', '.join(SUMS.values())} FROM summaries WHERE {condition}"
     return [
-        VersionSums(version, (epoch, order), dict(zip(SUMS, sums, strict=True)), parts[version])
+        VersionSums(version, (epoch, order), dict(zip(SUMS, sums, strict=True)), parts[version], task_sets[version])
         for version, epoch, order, *sums in file.rows(f"{sql} GROUP BY version", *values)
     ]
 
@@ -108,13 +115,12 @@ def totals(versions: Iterable[VersionSums]) -> Json:
 def by_version(shards: list[Sums], grouping: GroupOverview) -> list[Json]:
     """A rollout counts under its newest version, and a group under that of its latest rollout."""
     sums: dict[str, Counter[str]] = defaultdict(Counter)
-    parts: dict[str, dict[str, list[tuple[float, int]]]] = defaultdict(lambda: defaultdict(list))
+    rows: dict[str, list[VersionSums]] = defaultdict(list)
     orders, identical = {}, {}
     for row in (row for shard in shards for row in shard.versions):
         sums[row.version].update(row.sums)
         orders[row.version] = row.order
-        for name, part in row.parts.items():
-            parts[row.version][name].append(part)
+        rows[row.version].append(row)
     for group in _whole_groups(shards):
         verdict, own = grouping.verdicts.get(group.id), sums[group.version]
         if verdict not in (None, "open", "complete", "unsized", "overfull"):
@@ -128,7 +134,7 @@ def by_version(shards: list[Sums], grouping: GroupOverview) -> list[Json]:
                 own["identical"] += 1
                 identical[group.version] = {"name": group.name, "rollout": f"{group.latest:x}"}
     return [
-        _figures(sums[version], parts[version]) | {"version": version, "an_identical_group": identical.get(version)}
+        _figures(sums[version], rows[version]) | {"version": version, "an_identical_group": identical.get(version)}
         for version in sorted(orders, key=orders.__getitem__)
     ]
 
@@ -140,7 +146,7 @@ def _whole_groups(shards: list[Sums]) -> Iterable[GroupSums]:
     return groups.values()
 
 
-def _figures(sums: Counter[str], parts: Mapping[str, list[tuple[float, int]]]) -> Json:
+def _figures(sums: Counter[str], rows: list[VersionSums]) -> Json:
     def mean(part: str, whole: str) -> float | None:
         return sums[part] / sums[whole] if sums[whole] else None
 
@@ -155,7 +161,12 @@ def _figures(sums: Counter[str], parts: Mapping[str, list[tuple[float, int]]]) -
         "sampled": sums["sampled"],
         "untrained": {cause: sums[cause] for cause in UNTRAINED if sums[cause]},
         "outcomes": {name: sums[f"ended_{name}"] for name in OUTCOMES if sums[f"ended_{name}"]},
-        "parts": {
-            name: sum(one for one, _ in own) / sum(count for _, count in own) for name, own in sorted(parts.items())
-        },
+        "parts": _means([row.parts for row in rows]),
+        "task_sets": _means([row.task_sets for row in rows]),
     }
+
+
+def _means(shards: list[dict[str, tuple[float, int]]]) -> dict[str, float]:
+    names = sorted({name for shard in shards for name in shard})
+    pairs = {name: [shard[name] for shard in shards if name in shard] for name in names}
+    return {name: sum(total for total, _ in own) / sum(count for _, count in own) for name, own in pairs.items()}

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from itertools import islice
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,16 +11,15 @@ import numpy as np
 from radix.clock import seconds
 from radix.spelling import Vocabulary
 from radix.turn import Span, Turn
+from slime_router.core.fields import value_at
 from slime_router.core.versions import DEFAULT, MAX_KNOWN, Versions, number_of
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.model import Rollout
 from slime_router.rollouts.pages.rows import PlannedRow, RowMaker
 from slime_router.rollouts.training import masked_turns
 from slime_router.rollouts.trajectories import TRAINABLE, flags_of, replies_digest
-from slime_router.viewer.forks import fork_at, may_be_forks
 
 PREVIEW_TOKENS = 16
-MOST_FORKS_SOUGHT = 8
 # Why a sampled token is in no row of a default export, or has mask 0 there.
 UNTRAINED = ("masked", "left_out", "trimmed", "abandoned", "aborted", "failed", "evaluation")
 SEPARATOR = "\x1f"
@@ -52,6 +50,7 @@ class Summary(NamedTuple):
     truncated: bool
     time: float
     metadata: str
+    task_set: str  # As a run file names it.
     preview: str
     outcome: str | None
     parts: str | None  # JSON: the mean of each over the rows that train.
@@ -138,14 +137,6 @@ def _mean_parts(rows: list[PlannedRow]) -> str | None:
     return msgspec.json.encode(means).decode() if means else None
 
 
-def _flags(rollout: Rollout, vocabulary: Vocabulary) -> list[str]:
-    flags = [flag for turn in rollout.turns.values() for flag in flags_of(turn)]
-    doubtful = islice(may_be_forks(rollout), MOST_FORKS_SOUGHT)
-    if "forked" not in flags and any(fork_at(rollout, turn, vocabulary) for turn in doubtful):
-        flags.append("forked")
-    return flags
-
-
 def summarise(rollout: Rollout, versions: Versions, vocabulary: Vocabulary) -> Summary:
     turns, (_, rows), labels = list(rollout.turns.values()), all_rows(rollout, vocabulary), rollout.labels
     rewards = [row.reward.value for row in rows if row.reward] or trained_rewards(rollout, rows)
@@ -162,7 +153,7 @@ def summarise(rollout: Rollout, versions: Versions, vocabulary: Vocabulary) -> S
         least_reward=min(exported or rewards, default=None),
         most_reward=max(exported or rewards, default=None),
         statuses=joined(["failed"] if rollout.failed else sorted(row.status for row in rows)),
-        flags=joined(_flags(rollout, vocabulary)),
+        flags=joined(flag for turn in turns for flag in flags_of(turn)),
         models=joined(turn.model for turn in turns),
         versions=joined(_label(name, span.epoch) for span in spans for name in (span.version, span.newest)),
         version=_label(newest.newest, newest.epoch),
@@ -176,6 +167,7 @@ def summarise(rollout: Rollout, versions: Versions, vocabulary: Vocabulary) -> S
         truncated=any(row.status == "truncated" for row in rows),
         time=seconds(turns[-1].id if turns else rollout.id),
         metadata=labels.metadata.decode(),
+        task_set=str(value_at(msgspec.json.decode(labels.metadata), "task_set") or ""),
         preview=_ending(turns[-1], vocabulary) if turns else "",
         outcome=rollout.outcome,
         parts=_mean_parts(rows),

@@ -13,8 +13,8 @@ ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTE
 OBJECT_STORE_BYTES = 80 * 2**20  # About the least that Ray accepts. Shards talk over HTTP.
 
 
-def add_node(cluster):
-    return cluster.add_node(num_cpus=0, object_store_memory=OBJECT_STORE_BYTES, include_dashboard=False)
+def add_node(cluster, cpus=0):
+    return cluster.add_node(num_cpus=cpus, object_store_memory=OBJECT_STORE_BYTES, include_dashboard=False)
 
 
 @contextmanager

@@ -1,23 +1,25 @@
 """The plug-in, under a stand-in that has the shapes of slime's and miles' own code."""
 
 import asyncio
+import copy
 import enum
 import gc
 import itertools
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import httpx
 import pytest
 
+from slime_router import Runner
 from slime_router.integrations import episodes, miles, slime
 from slime_router.integrations.connection import connection
 from slime_router.integrations.settings import LAUNCH, Misconfigured
 from tests.generate.test_teaching import score_of, teach
-from tests.harness import images
+from tests.harness import ROOT, images
 from tests.harness.serving import until
 from tests.harness.worker import EXPERT_LAYERS, EXPERT_TOP_K, HOLD
 
@@ -36,6 +38,10 @@ class Sample:
     tokens: list = field(default_factory=list)
     response_length: int = 0
     metadata: dict = field(default_factory=dict)
+
+    @property
+    def label(self):
+        return self.index
 
     def get_reward_value(self, args):
         return self.reward[args.reward_key] if args.reward_key else self.reward
@@ -82,22 +88,23 @@ def scored(monkeypatch):
     return seen
 
 
-async def agent(base_url, key, sample):
-    async with httpx.AsyncClient(base_url=base_url, headers={"x-api-key": key}, trust_env=False, timeout=60) as http:
+async def agent(episode):
+    headers = {"x-api-key": episode.api_key}
+    async with httpx.AsyncClient(base_url=episode.url, headers=headers, trust_env=False, timeout=60) as http:
         messages = []
         for _ in range(2):
-            messages.append({"role": "user", "content": sample.prompt})
+            messages.append({"role": "user", "content": episode.prompt})
             reply = await http.post(
                 "/v1/chat/completions", json={"model": "policy", "messages": messages, "temperature": 0}
             )
             messages.append(reply.raise_for_status().json()["choices"][0]["message"])
-        if "Fork" in sample.prompt:
-            model = "judge" if "judge" in sample.prompt.split() else "policy"
+        if "Fork" in episode.prompt:
+            model = "judge" if "judge" in episode.prompt.split() else "policy"
             body = {"model": model, "messages": [{"role": "user", "content": "Help"}]}
             await http.post("/v1/chat/completions", json=body)
-    if sample.prompt == "Crash":
+    if episode.prompt == "Crash":
         raise ValueError("the tool broke")
-    return None if "Unjudged" in sample.prompt else sample.metadata.get("score", float(sample.index))
+    return None if "Unjudged" in episode.prompt else episode.task["metadata"].get("score", episode.task["label"])
 
 
 @pytest.fixture
@@ -112,7 +119,7 @@ async def args(router):
     yield SimpleNamespace(
         sglang_router_ip="127.0.0.1",
         sglang_router_port=router.served.port,
-        slime_router_agent=f"{__name__}.agent",
+        slime_router_agent=f"{__name__}:agent",
         reward_key=None,
         eval_reward_key=None,
         advantage_estimator="grpo",
@@ -353,7 +360,9 @@ async def test_score_centering_gets_the_samplers_top_k(args, worker):
         ({"use_score_centering": True, "rollout_top_p": 0.9}, "--rollout-top-p 1"),
         ({"rollout_sample_hook_path": ["a.b"], "partial_rollout": True}, "--rollout-sample-hook-path"),
         ({"chat_template_path": __file__}, "--chat-template"),
-        ({"slime_router_agent": "no.such.agent"}, "cannot load the agent"),
+        ({"slime_router_agent": "no.such:agent"}, "cannot use no.such:agent"),
+        ({"slime_router_agent": "my_module.agent"}, "write the agent as my_module:agent"),
+        ({"slime_router_agent": "operator:setitem"}, "takes one argument"),
     ],
 )
 async def test_a_setting_that_cannot_be_honoured_ends_the_run_before_anything_is_sampled(args, worker, settings, flag):
@@ -424,3 +433,79 @@ async def test_only_the_trainer_rewards_an_episode_and_a_sample_that_runs_again_
     for sample in (failed, Sample(1, 5, "Go")):
         await slime.generate(args, sample, SAMPLING)
     assert [group["failed"] for group in (await router.groups(size=2))["groups"]] == [1]
+
+
+@pytest.mark.slow
+async def test_the_quickstarts_agent_and_grader_play_unchanged(args, worker, monkeypatch):
+    monkeypatch.chdir(ROOT / "examples/quickstart")
+    vars(args).update(slime_router_agent="agent:play", slime_router_grader="python3 grade.py", label_key="answer")
+    monkeypatch.setattr(Sample, "label", "7")
+    worker.say("3 + 4"), worker.say("It is 7.")
+    [sample] = await slime.generate(args, Sample(prompt="Three and four?"), SAMPLING | {"max_new_tokens": 200})
+    assert (sample.reward, "The calculator gives 7." in sample.response) == (1, True)
+    await connection(f"http://127.0.0.1:{args.sglang_router_port}", None).stage.close()
+
+
+@pytest.fixture
+def step(args, monkeypatch):
+    """Takes a step as slime does, from a thread without a loop."""
+    monkeypatch.setitem(sys.modules, "slime.utils.types", SimpleNamespace(Sample=Sample))
+    monkeypatch.setitem(sys.modules, "slime.rollout.base_types", SimpleNamespace(RolloutFnTrainOutput=SimpleNamespace))
+    vars(args).update(rollout_batch_size=2, n_samples_per_prompt=2, rollout_temperature=1, rollout_top_p=1)
+
+    async def step(number, source):
+        return await asyncio.to_thread(slime.generate_rollout, args, number, source)
+
+    return step
+
+
+async def play_tasks(router, *prompts, **options):
+    calls = itertools.count()
+
+    async def every_other_crashes(episode):
+        reward = await agent(replace(episode, task={"metadata": {}, "label": next(calls)}))
+        if episode.prompt == "Flaky" and reward % 2:
+            raise ValueError
+        return reward
+
+    tasks = [{"prompt": prompt} for prompt in prompts]
+    await Runner(tasks, every_other_crashes, url=router.url, **{"group_size": 2, "concurrency": 1} | options).run()
+
+
+@pytest.mark.sockets
+async def test_a_step_takes_the_runners_groups_and_goes_back_with_its_checkpoint(args, router, step):
+    for prompts in (["Fork"], ["Flaky"], ["Go", "Go", "Go"]):  # One run each, so that the groups end in this order.
+        await play_tasks(router, *prompts)
+    source = SimpleNamespace(metadata={})
+    first, second = [(await step(number, source)).samples for number in range(2)]
+    assert [[len(branches) for branches in group] for group in first] == [[2, 2], [1, 1]]
+    flat = [sample for group in first for branches in group for sample in branches]
+    assert [(one.rollout_id, one.reward, one.status.value) for one in flat[3:]] == [
+        (1, 1, "completed"),
+        (2, 2, "completed"),
+        (3, 2, "failed"),
+    ]
+    assert [round(value, 1) for value in slime.group_baseline(args, flat)[1]] == [-0.7, -0.7, 0.7, 0.7, 0, 0]
+    again = (await step(1, copy.deepcopy(source))).samples  # An asynchronous trainer saves step 0 after taking step 1.
+    taken, taken_again = ([branches.metadata["task"] for group in one for branches in group] for one in (second, again))
+    assert taken == taken_again
+    assert len(set(taken)) == 2
+    with pytest.raises(Misconfigured, match="ran out in step 2"):
+        await step(2, source)
+
+
+@pytest.mark.sockets
+@pytest.mark.parametrize(
+    ("options", "flags", "advice"),
+    [
+        ({"group_size": 3}, {}, "--group-size 2"),
+        ({"temperature": 0.5}, {}, "--rollout-temperature"),
+        ({}, {"offload_rollout": True}, "--colocate"),
+        ({}, {"save": "folder", "rollout_global_dataset": False}, "cursor"),
+    ],
+)
+async def test_a_runner_that_does_not_fit_the_trainer_is_refused(args, router, step, options, flags, advice):
+    await play_tasks(router, "Go", "Go", **options)
+    vars(args).update(flags)
+    with pytest.raises(Misconfigured, match=advice):
+        await step(0, SimpleNamespace(metadata={}))

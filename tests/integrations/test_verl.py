@@ -9,15 +9,18 @@ import httpx
 import pytest
 
 from slime_router.integrations.connection import connection
-from tests.harness import images, models, trainers
+from tests.harness import ROOT, images, models, trainers
 from tests.system.test_docs import blocks
 
 pytestmark = pytest.mark.trainers
 
 
-async def agent(base_url, key, sample):
-    async with httpx.AsyncClient(base_url=base_url, headers={"x-api-key": key}, trust_env=False, timeout=60) as http:
-        (await http.post("/v1/chat/completions", json={"messages": sample["raw_prompt"]})).raise_for_status()
+async def agent(episode):
+    sample = episode.task
+    async with httpx.AsyncClient(
+        base_url=episode.url, headers={"x-api-key": episode.api_key}, trust_env=False, timeout=60
+    ) as http:
+        (await http.post("/v1/chat/completions", json={"messages": episode.messages})).raise_for_status()
         if sample["uid"] == "forks":
             await http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Help"}]})
     if sample["uid"] == "rambles":
@@ -63,23 +66,25 @@ async def run(rig, tmp_path, monkeypatch):
     monkeypatch.setattr(agent_loop_tq, "tq", queue)
     routers = []
 
-    async def run(uid, *overrides, model=None, prompt=({"role": "user", "content": "Hi"},)):
+    async def run(uid, *overrides, model=None, prompt=({"role": "user", "content": "Hi"},), roles=None):
         model = model or models.smol()
         queue.worker, queue.router = await rig.worker(model), await rig.router(hf_checkpoint=model)
         routers.append(queue.router)
+        queue.worker.improvise = lambda generation: [" 7" if roles else " ok"]
         loops = blocks("trainers.md", "yaml")[0].replace("http://127.0.0.1:30000", queue.router.url)
-        (tmp_path / "agent_loop.yaml").write_text(loops.replace("my_module", __name__))
+        (tmp_path / "agent_loop.yaml").write_text(loops.replace("my_module:agent", roles or f"{__name__}:agent"))
         flags = [*blocks("trainers.md", "text")[0].split(), f"actor_rollout_ref.model.path={models.smol()}"]
         with contextlib.chdir(tmp_path), hydra.initialize_config_module("verl.trainer.config", version_base=None):
             config = hydra.compose("ppo_trainer", [*flags, "actor_rollout_ref.rollout.name=sglang", *overrides])
             worker = agent_loop_tq.AgentLoopWorkerTQ.__ray_actor_class__(config, Servers(queue.worker))
         trajectory = {"step": 4, "sample_index": 0, "rollout_n": 0, "validate": False}
         sampling = {"temperature": 0.7, "top_p": 1.0, "top_k": -1, "repetition_penalty": 1.0, "logprobs": True}
-        row = {"uid": uid, "raw_prompt": list(prompt), "global_steps": 4, "agent_name": "slime_router"}
+        row = {"uid": uid, "raw_prompt": list(prompt), "global_steps": 4, "agent_name": "slime_router", "answer": "7"}
         await inspect.unwrap(worker._run_prompt.__func__)(worker, row, sampling, trajectory)
         return queue
 
     yield run
+    await asyncio.gather(*(connection(router.url, None).stage.close() for router in routers))
     await asyncio.gather(*(connection(router.url, None).client.close() for router in routers))
 
 
@@ -124,3 +129,10 @@ async def test_a_dead_sandbox_fails_the_prompt(run):
 )
 async def test_what_it_cannot_honour_is_refused(run, caplog, setting, advice):
     assert ((await run("plain", setting)).status, advice in caplog.text) == ("failure", True)
+
+
+async def test_the_quickstarts_agent_and_grader_play_unchanged(run, monkeypatch):
+    monkeypatch.syspath_prepend(folder := ROOT / "examples/quickstart")
+    queue = await run("plain", roles=f"agent:play\n  grader: python3 {folder}/grade.py")
+    [row] = await queue.router.rows()
+    assert (float(queue.batches[0]["rm_scores"][0].sum()), len(row["turns"])) == (1, 2)

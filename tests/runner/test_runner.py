@@ -6,27 +6,12 @@ import pytest
 from starlette.responses import JSONResponse
 
 from slime_router import AsyncClient, RouterError, Runner
-from slime_router.runner import groups
 from tests.harness.serving import until
 from tests.harness.worker import HOLD
 
 
 def tasks(count):
     return [{"prompt": f"Q{number}", "number": number} for number in range(count)]
-
-
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(groups, "RETRY_SECONDS", 0)
-
-
-@pytest.fixture
-def ask(rig):
-    async def ask(endpoint, prompt="Q", **fields):
-        key = {"Authorization": f"Bearer {endpoint.api_key}"}
-        return (await rig.http(endpoint.url).send(prompt, headers=key, **fields)).ok["text"]
-
-    return ask
 
 
 async def taken(router):
@@ -129,7 +114,7 @@ async def test_a_pause_times_nobody_out_and_publishing_always_continues(router, 
     assert (await running).mean_reward == 1
 
 
-async def test_a_broken_grader_stops_the_run_and_loses_no_task(router, ask, tmp_path):
+async def test_a_broken_grader_stops_the_run_and_loses_no_task(router, worker, ask, tmp_path):
     is_broken = True
 
     async def grader(attempted):
@@ -138,7 +123,7 @@ async def test_a_broken_grader_stops_the_run_and_loses_no_task(router, ask, tmp_
     runner = Runner(tasks(30), ask, grader, url=router.url, group_size=4, concurrency=8, folder=tmp_path)
     with pytest.raises(RouterError, match=r"nearly all episodes fail.*KeyError: 'answer'"):
         await runner.run()
-    assert runner.tally.failed < 100  # Of 120. It takes 36 in a row, and one slow group can split them.
+    assert len(worker.received()) < 100  # Of 120. It takes 36 in a row, and one slow group can split them.
     is_broken = False
     await runner.run()
     assert played(await taken(router)) == dict.fromkeys(range(1, 31), 1)

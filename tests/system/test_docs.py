@@ -3,7 +3,6 @@
 import asyncio
 import re
 import subprocess
-from types import SimpleNamespace
 
 import openai
 import pytest
@@ -61,11 +60,6 @@ async def test_an_agent_needs_only_the_key_of_its_session(router):
 async def test_the_runner_plays_a_function(router):
     assert (await run(router, "runner.md"))["report"].episodes == 4
     assert [len(group["trajectories"]) for group in (await router.groups())["groups"]] == [4]
-
-
-async def test_the_agent_for_slime_gives_a_reward(router):
-    agent, opened = (await run(router, "slime.md"))["agent"], await router.open("s")
-    assert await agent(opened["base_url"], opened["key"], SimpleNamespace(prompt="Hi", label="ok")) == 1
 
 
 @pytest.mark.sockets

@@ -1,8 +1,11 @@
 import asyncio
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -52,3 +55,17 @@ async def test_distillation_brings_the_student_nearer_on_prompts_that_it_never_s
     print(printed)
     before, *_, after = map(json.loads, printed.splitlines())
     assert after["held_out_kl"] < 0.8 * before["held_out_kl"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_quickstart_evaluates_trains_and_leaves_a_model(tmp_path):
+    """One step, and four tasks to evaluate on."""
+    examples = shutil.copytree(EXAMPLES, tmp_path / "examples")
+    held_out = examples / "quickstart/held_out.jsonl"
+    held_out.write_text("".join(held_out.read_text().splitlines(keepends=True)[:4]))
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | {"STEPS": "1", "PORT": str(launch.free_port(2)), "PATH": path}
+    printed = subprocess.check_output([examples / "quickstart/train.sh"], cwd=tmp_path, env=environment, text=True)
+    assert re.findall(r"8 episodes of 4 tasks, weight version (\w+)", printed) == ["default", "default", "1"], printed
+    assert {"model.safetensors", "tokenizer.json"} <= {file.name for file in tmp_path.glob("quickstart-out/model/*")}

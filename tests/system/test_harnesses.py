@@ -72,11 +72,11 @@ async def test_the_viewer_shows_where_an_agent_compacted_its_history(rig, tmp_pa
     keys = {"OPENAI_BASE_URL": opened["base_url"] + "/v1", "OPENAI_API_KEY": opened["key"]}
     await asyncio.to_thread(subprocess.run, [sys.executable, "-c", COMPACTING], env=keys, check=True, timeout=200)
     shown = (await router.get(f"/ui/data/rollouts/{opened['rollout_id']}")).ok
-    assert [turn["fork"] for turn in shown["outline"]] == ["", "", "turns_dropped", "turns_dropped"]
-    last = shown["branch"]["turns"][-1]  # It goes on from the start of the first call, which is like its own.
-    call, result = last["conversation"]["messages"]
-    assert (call["calls"][0]["text"][:4], result["text"]) == ("Lima", "Rain in Lima")
-    assert (last["fork"]["left"], last["fork"]["recorded"][0][0][:4]) == (shown["outline"][2]["id"], "Rome")
+    assert [turn["fork"] for turn in shown["outline"]] == [False, False, True, True]
+    messages = [message for turn in shown["branch"]["turns"] for message in turn["messages"]]
+    assert [message["text"] for message in messages if message["role"] == "tool"] == ["Rain in Lima"]
+    fork = shown["branch"]["turns"][-1]["fork"]
+    assert (fork["before"], "Rome" in str(fork["changes"][0]["recorded"])) == (shown["outline"][2]["id"], True)
 
 
 async def test_mini_swe_agent(rig, tmp_path):

@@ -109,7 +109,7 @@ async def test_an_edit_is_a_fork_with_the_difference_marked(router, worker, page
     await router.generate(f"Q:{echo}{END}\nAnd then?", session)
     assert {cause: count for cause, count in (await router.stats())["forks"].items() if count} == {"edited": 1}
     await open_rollout(page, router, "")
-    await expect(page.locator(".parting .fork")).to_contain_text("Edited")
+    await expect(page.locator(".parting .fork")).to_contain_text("does not go on from turn 1")
     assert (await page.locator(".parting del").first.text_content()).startswith(recorded)
     if sent:
         await expect(page.locator(".parting ins").first).to_contain_text(sent)
@@ -138,7 +138,7 @@ async def test_the_address_holds_the_turn_and_the_colouring_and_back_works(rig, 
     router = await rig.router(worker)
     await reasoning_chat(router, worker, "long", 12)
     await open_rollout(page, router, "long")
-    await expect(page.locator(".parting .fork")).to_contain_text("Reasoning dropped")
+    await expect(page.locator(".parting .fork")).to_contain_text("does not go on from turn 11")
     await page.get_by_label("logprob", exact=True).check()
     await page.get_by_role("link", name="Turn 3 ").press("Enter")
     await page.reload()

@@ -109,6 +109,8 @@ class Delivery(Sharded):
         if reader is None:
             return
         reader.read_at = time.time()
+        if reader.lineage != self._rollouts.versions.lineage:
+            self._begin_lineage(reader, page.start)
         if cursor.position < reader.served:
             return
         results = [result for result in page.results if result.position > reader.served]
@@ -124,6 +126,15 @@ class Delivery(Sharded):
             self._count(result)
         if is_news:  # A page need not wait for this, which is only for the viewer and the pace.
             self._store.write_behind(self._saving({result.group: result.cause for result in results}))
+
+    def _begin_lineage(self, reader: Reader, position: int) -> None:
+        """A trainer has gone back to a checkpoint, so whatever follows the checkpoint's cursor is new to it again."""
+        if reader.lineage and reader is self.trainer():
+            self._store.write_behind(lambda database: FeedTables(database).forget_results_after(position))
+        if reader.lineage:
+            reader.served = position
+        reader.lineage, reader.began_at = self._rollouts.versions.lineage, position
+        self._store.write_behind(self._saving({}))
 
     def _count(self, result: GroupResult) -> None:
         stats = self._rollouts.stats

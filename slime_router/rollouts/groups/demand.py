@@ -28,6 +28,7 @@ class PageReport(Struct):
     """What one page has done for a reader."""
 
     reader: str
+    start: int  # The position at which the page begins.
     cursor: Cursor  # Where the page ends.
     wanted: int = 0  # How many more groups it asked for than it got.
     results: list[GroupResult] = []

@@ -12,6 +12,7 @@ from slime_router.rollouts.groups import views
 from slime_router.rollouts.groups.delivery import Delivery
 from slime_router.rollouts.groups.feed import DEFAULT_SIZE, Feed
 from slime_router.rollouts.groups.readers import least_size
+from slime_router.rollouts.groups.runs import Runs
 from slime_router.rollouts.groups.table import FeedTables
 from slime_router.rollouts.keys import Authority
 from slime_router.rollouts.model import State
@@ -33,6 +34,7 @@ class Groups(Sharded):
         self._rollouts = rollouts
         self.feed = Feed(queries, rollouts.store)
         self.delivery = rollouts.retention.readers = Delivery(rollouts, self.feed)
+        self.runs = Runs(rollouts, self.feed, self.delivery)
         self._following = Coalesced(self._follow, background)
         self._following_soon = Coalesced(self._follow_soon, background)
         rollouts.on_logged = self._on_logged

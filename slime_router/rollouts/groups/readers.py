@@ -38,6 +38,8 @@ class Reader(Struct):
     served: int  # The furthest position that a page has taken it to.
     read_at: float
     choice: AdvantageOptions = AdvantageOptions()
+    lineage: str = ""  # That of the weights at its last page,
+    began_at: int = 0  # and where its first page under that lineage began.
 
     @property
     def key(self) -> tuple[str, bool, bool]:

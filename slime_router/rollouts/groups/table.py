@@ -92,6 +92,9 @@ class FeedTables:
     def open_groups(self, size: int, first: int, limit: int) -> list[FeedGroup]:
         return self._select(FeedGroup, f"id IN ({self._open_ids(size)}) AND +id >= ? ORDER BY id LIMIT ?", first, limit)
 
+    def awaits_teacher(self) -> bool:
+        return bool(self._file.value("SELECT 1 FROM groups WHERE unscored LIMIT 1"))
+
     def count_open(self, size: int) -> int:
         return int(self._file.value(f"SELECT count(*) FROM ({self._open_ids(size)})"))
 
@@ -114,6 +117,11 @@ class FeedTables:
     def note_results(self, results: dict[int, str]) -> None:
         sql = "UPDATE groups SET result = column2 FROM (VALUES {}) WHERE id = column1 AND result = ''"
         self._file.for_rows(sql, list(results.items()))
+
+    def forget_results_after(self, position: int) -> None:
+        self._file.rows(
+            "UPDATE groups SET result = '' WHERE last > ? AND result NOT IN ('incomplete', 'late')", position
+        )
 
     def members_from(self, rollout: int, limit: int) -> list[Member]:
         return self._select(Member, "rollout >= ? ORDER BY rollout LIMIT ?", rollout, limit)

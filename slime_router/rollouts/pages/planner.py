@@ -58,6 +58,7 @@ class PlannedGroup(NamedTuple):
 class Page:
     cursor: ListCursor | Cursor
     more: bool = False
+    ended: bool = False
     planned: list[Planned] = field(default_factory=list)
     groups: list[PlannedGroup] = field(default_factory=list)  # On a page of groups, instead.
     skipped: Counter[str] = field(default_factory=Counter)
@@ -85,7 +86,7 @@ class Page:
         is_of_groups = isinstance(self.cursor, Cursor) and self.cursor.size
         skipped = dict.fromkeys(GROUP_SKIP_CAUSES if is_of_groups else SKIP_CAUSES, 0) | +self.skipped
         if isinstance(self.cursor, Cursor):
-            return {"next_cursor": str(self.cursor), "more": self.more, "skipped": skipped}
+            return {"next_cursor": str(self.cursor), "more": self.more, "ended": self.ended, "skipped": skipped}
         return {"next_cursor": str(self.cursor) if self.more else None, "skipped": skipped}
 
 

@@ -20,6 +20,7 @@ from slime_router.rollouts.pages.teacher import mask_unscored, teacher_fields
 from slime_router.rollouts.pages.trees import TreeWriter
 from slime_router.rollouts.training import constraint_on
 from slime_router.rollouts.trajectories import TRAINABLE, describe_turn, describe_versions, leaves, trajectory_id
+from slime_router.rollouts.transcripts import for_readers, transcript_of
 
 COLUMNS = ("tokens", "loss_mask", "rollout_logp")
 
@@ -136,6 +137,8 @@ class RowMaker:
             "metadata": Raw(labels.metadata),
             **self._optional_fields(path, tokens),
         }
+        if self.filter.messages and (transcript := transcript_of(rollout, path[-1][0])):
+            row |= msgspec.structs.asdict(for_readers(transcript))
         if rollout.setup.teacher:
             row |= teacher_fields(rollout, path, tokens)
         if path[-1][0].layers:

@@ -53,6 +53,7 @@ class MonitorRoutes(Routes):
         capacity = sum(worker.config.capacity or USUAL_CAPACITY for worker in usable)
         status = RouterStatus(
             **{name: stats[name] for name in ("data_dir", "weight_version", "epoch", "requests", "in_flight")},
+            lineage=self.fleet.versions.lineage,
             store=await self.services.groups.store_name(),
             queued=stats["waiting"] + sum(one.reported_load.waiting for one in usable if one.reported_load),
             capacity=min(capacity, self.pipeline.max_in_flight * self.shards.count // 2),

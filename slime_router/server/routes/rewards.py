@@ -159,6 +159,8 @@ class RewardRoutes(Routes):
 
 def _reply(rewarded: Rewarded) -> Json:
     reply: Json = {"status": "success", "rollout_id": f"{rewarded.rollout:x}", "delivered": rewarded.delivered}
+    if rewarded.finished:
+        reply["finished"] = f"{rewarded.finished:x}"
     if rewarded.fault or rewarded.outcome == "overflow":
         reply["outcome"] = rewarded.outcome
     if rewarded.fault:

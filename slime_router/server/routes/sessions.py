@@ -44,9 +44,9 @@ class SessionRoutes(Routes):
         now = time.time()
         return json_response({"sessions": [one.described(now) for one in running[:limit]], "next_cursor": next_cursor})
 
-    async def session(self, session: str) -> Response:
+    async def session(self, session: str, messages: bool = False) -> Response:
         """How a session's latest episode stands, and whose fault it would be if its agent gave up now."""
-        standing = await self._sessions.standing(session)
+        standing = await self._sessions.standing(session, messages)
         if standing is None:
             raise RouterError(f"there is no session {session!r:.80}", 404)
         return json_response(standing)

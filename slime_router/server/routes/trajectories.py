@@ -131,17 +131,21 @@ class TrajectoryRoutes(Routes):
 
         while True:
             positions = await self._last_logged(wanted.session_id) if how.wait else []
+            has_ended = train and await self.services.groups.runs.have_ended(cursor.since)
             await taker.fill()
+            page.ended = has_ended and not page.more
             if not self.config.accept_raw_logprobs:
                 page.refuse_raw_logprobs()
-            is_last = taker.is_done or await is_over()
+            is_last = taker.is_done or page.ended or await is_over()
             if reader:
                 assert isinstance(page.cursor, Cursor)
                 # What it passes over while it waits must not fill the store.
                 confirms = not is_last and bool(how.cursor) and not how.ahead
                 results, page.results = page.results, []
                 wants = max(asked - len(page.groups), 0)
-                await self._delivery.note_page(PageReport(reader, page.cursor, wants, results, choice, confirms))
+                await self._delivery.note_page(
+                    PageReport(reader, cursor.position, page.cursor, wants, results, choice, confirms)
+                )
             if is_last:
                 return page
             look_again = time.monotonic() + LOOK_AGAIN_SECONDS

@@ -7,19 +7,6 @@ const EDGE = 500;
 export const SHORT_EDGE = 150;
 const LONGEST_WORD = 40;
 
-export const FORKS = {
-  trimmed: "Cut off: the client dropped the end of a reply",
-  edited: "Edited: the client changed a reply",
-  reply_dropped: "Dropped: the prompt goes on without the reply",
-  retokenized: "Retokenized: the worker's media processor split a reply differently",
-  reasoning_dropped: "Reasoning dropped: the template or the agent left it out",
-  history_rewritten: "Rewritten: the template shows earlier messages differently now",
-  message_changed: "Message changed: the agent sent back something that was not sampled",
-  turns_dropped: "Turns dropped: the agent kept the latest turns and left out earlier ones",
-  history_replaced: "History replaced: the prompt leaves out the earlier turns, as after a summary",
-  context_changed: "Context changed: every reply is still there, but an earlier message or result is not",
-};
-
 // The middle of a long text is folded away.
 export function folded(text, className, edge = EDGE) {
   if (text.length < 3 * edge) return h("div", { className }, text);
@@ -31,24 +18,27 @@ export function folded(text, className, edge = EDGE) {
   return h("div", { className }, head, details, tail);
 }
 
-export const message = ({ role, text, reasoning, calls, rewritten }, isSampled = false) =>
+export const message = ({ role, text, reasoning, calls }, isSampled = false) =>
   h(
     "div",
     { className: `message ${role}${isSampled ? " own" : ""}` },
-    h("h4", {}, role, rewritten && ", as the model read it"),
+    h("h4", {}, role),
     reasoning && h("div", { className: "reasoning" }, h("h4", {}, "reasoning"), folded(reasoning, "prose")),
     text && folded(text, "prose", role === "system" ? SHORT_EDGE : EDGE),
-    calls.map((call) => h("div", { className: "call" }, h("h4", {}, "calls ", h("code", {}, call.name)), folded(call.text, "text"))),
+    calls.map(([name, given]) => h("div", { className: "call" }, h("h4", {}, "calls ", h("code", {}, name)), folded(given, "text"))),
   );
 
-export function fork({ cause, position, lost_replies: lost, before, recorded, sent }, leftTurn) {
-  const side = (title, runs, tag) =>
-    h("div", {}, h("h4", {}, title), h("div", { className: "text" }, h("span", { className: "dim" }, before), runs.map(([text, differs]) => (differs ? h(tag, {}, text) : text))));
-  return h(
+function change({ kind, role, recorded, sent }) {
+  const side = (runs, tag) => h("div", { className: "text" }, runs.map(([text, differs]) => (differs ? h(tag, {}, text) : text)));
+  return [h("h4", { className: "change" }, `${kind[0].toUpperCase()}${kind.slice(1)}: ${role ? `a message of the ${role}` : "text"}`), side(recorded, "del"), side(sent, "ins")];
+}
+
+export const fork = ({ by, changes, more }, before) =>
+  h(
     "div",
     { className: "parting" },
-    h("p", { className: "fork" }, `${FORKS[cause] ?? cause}, at token ${count(position)} of turn ${leftTurn}'s history.`, lost > 0 && ` It lacks ${counted(lost, "earlier turn")}.`),
-    side("What was recorded", recorded, "del"),
-    side("What the next prompt had", sent, "ins"),
+    h("p", { className: "fork" }, `This prompt does not go on from turn ${before}. `, changes.length ? `These are the differences in their ${by}.` : "Their texts are equal, but their tokens are not."),
+    changes.length > 0 && [h("h4", {}, `Turn ${before} and its reply`), h("h4", {}, "This prompt")],
+    changes.map(change),
+    more > 0 && h("p", { className: "dim" }, `${counted(more, "more difference")} are not shown.`),
   );
-}

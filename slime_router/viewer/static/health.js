@@ -39,6 +39,7 @@ function charts(all, search) {
   const of = (name) => versions.map((one) => one[name]);
   const share = (outcome) => versions.map((one) => (one.rollouts ? (one.outcomes[outcome] ?? 0) / one.rollouts : null));
   const parts = [...new Set(versions.flatMap((one) => Object.keys(one.parts)))];
+  const sets = [...new Set(versions.flatMap((one) => Object.keys(one.task_sets)))];
   const worstFirst = places({ sort: "reward", ascending: true });
   const toIdentical = places().map((place, at) => (versions[at].an_identical_group ? { ...place, href: address("group", versions[at].an_identical_group) } : place));
   return [
@@ -46,6 +47,7 @@ function charts(all, search) {
       "section",
       { className: "charts" },
       chart("Mean reward", worstFirst, { training: of("reward"), evaluation: of("evaluation") }, figure),
+      sets.slice(0, MOST_PARTS).map((name) => chart(`Mean reward: ${name}`, worstFirst, { [name]: versions.map((one) => one.task_sets[name] ?? null) }, figure)),
       chart("Mean length", places({ sort: "length" }), { length: of("length") }, count),
       chart("Truncated", places({ status: "truncated" }), { truncated: of("truncated") }, percent),
       chart("Bad endings", worstFirst, Object.fromEntries(OUTCOMES.map((outcome) => [outcome, share(outcome)])), percent),
@@ -55,6 +57,7 @@ function charts(all, search) {
       parts.slice(0, MOST_PARTS).map((name) => chart(`Reward part: ${name}`, worstFirst, { [name]: versions.map((one) => one.parts[name] ?? null) }, figure)),
     ),
     parts.length > MOST_PARTS && dim(`${counted(parts.length - MOST_PARTS, "more part")} of the reward are not charted.`),
+    sets.length > MOST_PARTS && dim(`${counted(sets.length - MOST_PARTS, "more set")} of tasks are not charted.`),
   ];
 }
 

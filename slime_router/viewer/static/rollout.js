@@ -1,5 +1,5 @@
 import { bringIntoSight, hold } from "./anchor.js";
-import { FORKS, SHORT_EDGE, folded, fork, message } from "./conversation.js";
+import { SHORT_EDGE, folded, fork, message } from "./conversation.js";
 import { load } from "./data.js";
 import { address, badge, clipped, count, counted, date, h, link, reward } from "./dom.js";
 import { hitsOf, markedContext } from "./finding.js";
@@ -36,7 +36,7 @@ function outlineItem(turn, depth, number, isShown) {
     { className: isShown ? "shown" : "" },
     h("strong", {}, `Turn ${number}`),
     h("small", {}, ` ${counted(turn.sampled, "token")}`, turn.agent && `, ${turn.agent}`),
-    turn.fork && h("span", { className: "fork" }, FORKS[turn.fork]?.split(":")[0] ?? turn.fork),
+    turn.fork && h("span", { className: "fork" }, "Fork"),
     h(
       "span",
       { className: "badges" },
@@ -69,13 +69,13 @@ function legend(colour, branch, versions) {
 
 function section(turn, numbers, drawer) {
   const facts = [date(turn.time), turn.finish_reason, turn.model, turn.agent, turn.worker].filter(Boolean).join(" · ");
-  const chat = turn.conversation;
+  const chat = turn.messages.length > 0;
   return h(
     "section",
     { id: `turn-${turn.id}` },
     h("h3", {}, clipped(h("strong", {}, `Turn ${numbers.get(turn.id)}`), " ", turn.flags.map((flag) => badge(flag, "flag")), facts)),
-    turn.fork && fork(turn.fork, numbers.get(turn.fork.left)),
-    chat && h("div", { className: "conversation" }, chat.messages.map((one) => message(one)), message(chat.reply, true)),
+    turn.fork && fork(turn.fork, numbers.get(turn.fork.before)),
+    chat && h("div", { className: "conversation" }, turn.messages.map((one, place) => message(one, place === turn.messages.length - 1))),
     h("div", { className: chat ? "tokens" : "tokens alone" }, folded(turn.context, "text context", chat ? SHORT_EDGE : undefined), drawer.chunks(turn)),
   );
 }
@@ -222,7 +222,7 @@ export async function showRollout(page) {
   // Without a chosen token, the keys begin at the first that is in sight.
   function step(event) {
     const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    if (!direction || event.altKey || event.shiftKey || event.metaKey || event.target === sought) return;
+    if (!direction || event.altKey || event.shiftKey || event.metaKey || event.target.matches("input")) return;
     const from = new URLSearchParams(location.hash.split("?")[1]).get("token") ?? article.querySelector(".chosen")?.dataset.position;
     const wanted = from ? Number(from) + direction : Number(drawer.firstBelow(belowTools())?.dataset.position ?? 0);
     const turn = direction > 0 || !from ? turnAt(wanted) : branch.turns.findLast((one) => one.start <= wanted);

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from slime_router.cli import launch
 from slime_router.core.children import python_command
 
-from .gpu import PREFILL_TOKENS_A_SECOND, STEP_SECONDS, STEP_SECONDS_A_TOKEN
+from .gpu import Costs
 
 GATEWAYS = ("sglang-router", "smg")  # Those that speak SGLang's dialect.
 COMMANDS = {
@@ -44,14 +44,14 @@ def vllm_router(
         "max_active_programs_per_target": cap or math.ceil(1.2 * rollouts / len(workers)),
         "prefill_cost_model": {
             "intercept_seconds": 0,
-            "linear_seconds_per_1k_tokens": 1000 / PREFILL_TOKENS_A_SECOND / speed_up,
+            "linear_seconds_per_1k_tokens": 1000 * Costs().prefill_a_token / speed_up,
             "quadratic_seconds_per_1k_tokens_squared": 0,
             "decode_throughput_alpha": 0.15,
         },
         "decode_throughput_model": {
-            "fixed_step_seconds": STEP_SECONDS / speed_up,
+            "fixed_step_seconds": Costs().step / speed_up,
             "batch_step_seconds_per_request": 0,
-            "context_step_seconds_per_token": STEP_SECONDS_A_TOKEN * token_scale / speed_up,
+            "context_step_seconds_per_token": Costs().step_a_token * token_scale / speed_up,
         },
         "decode_buffer_tokens": math.ceil(100 / token_scale),
         "metrics_interval_seconds": 1 / time_scale,

@@ -1,20 +1,31 @@
 """A simulated engine: a prefix cache that evicts the least recently used, prefill, and batched decoding.
 
-Its figures are those of a 32B model on four H100s. A `scale` divides both tokens and time by that much.
+A `scale` divides both tokens and time by that much.
 """
 
 import asyncio
-from collections import Counter, OrderedDict, deque
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 KV_TOKENS = 850_000
-PREFILL_TOKENS_A_SECOND = 25_000
-STEP_SECONDS = 0.010
-STEP_SECONDS_A_TOKEN = 21e-9  # For each token in the batch's contexts.
 BLOCK_TOKENS = 128  # Before scaling.
+
+
+class Costs(NamedTuple):
+    """In seconds. By default, those of a 32B model on four H100s."""
+
+    prefill_a_token: float = 1 / 25_000
+    prefill_a_pair: float = 0  # For each token before a token that is read.
+    step: float = 0.010
+    step_a_token: float = 21e-9  # For each token in the batch's contexts.
+
+
+# "measured" is fitted to SGLang 0.5.16 with an 8B model on one H200. A decode worker is sent its prompts' KV.
+COSTS = {"32b": Costs(), "measured": Costs(22e-6, 3.7e-9, 0.005, 50e-9), "decode": Costs(prefill_a_token=0)}
 
 
 class Sampled(NamedTuple):
@@ -39,7 +50,9 @@ class Request:
 
 
 class Gpu:
-    def __init__(self, kv_tokens: int, scale: float) -> None:
+    def __init__(self, kv_tokens: int, scale: float, costs: Costs = COSTS["32b"], keeps: bool = True) -> None:
+        self._costs = costs
+        self._keeps = keeps  # Whether it has a prefix cache.
         self.capacity = int(kv_tokens / scale)
         self._scale = scale
         self._block = max(round(BLOCK_TOKENS / scale), 1)
@@ -50,7 +63,8 @@ class Gpu:
         self._arrival = asyncio.Event()
 
     async def generate(self, prompt: Sequence[int], reply: Sequence[int]) -> Sampled:
-        tokens, key, blocks = (*prompt, *reply), 0, []
+        tokens, blocks = (*prompt, *reply), []
+        key = 0 if self._keeps else random.getrandbits(60)
         for start in range(0, len(tokens) - self._block + 1, self._block):
             key = hash((key, tokens[start : start + self._block]))
             blocks.append(key)
@@ -71,6 +85,8 @@ class Gpu:
             if self._waiting and self._fits(self._waiting[0]):
                 clock += self._start(self._waiting.popleft())
                 await asyncio.sleep(clock - loop.time())
+                if not self._running[-1].reply:
+                    self._finish(self._running[-1])
             elif self._running:
                 clock = await self._decode(clock)
             else:
@@ -95,13 +111,16 @@ class Gpu:
         while self._unpinned and (len(self._pinned) + len(self._unpinned)) * self._block > self.capacity:
             self._unpinned.popitem(last=False)
         self._running.append(request)
-        return (request.prompt - request.cached) / PREFILL_TOKENS_A_SECOND
+        mean_context = self._scale * (request.prompt + request.cached) / 2
+        return (request.prompt - request.cached) * (
+            self._costs.prefill_a_token + self._costs.prefill_a_pair * mean_context
+        )
 
     async def _decode(self, clock: float) -> float:
         """Until the next request ends or arrives."""
         loop = asyncio.get_running_loop()
         context = sum(request.prompt + request.sampled for request in self._running) * self._scale
-        step = STEP_SECONDS + STEP_SECONDS_A_TOKEN * context
+        step = self._costs.step + self._costs.step_a_token * context
         end = clock + step * min(request.reply - request.sampled for request in self._running)
         with suppress(TimeoutError):
             async with asyncio.timeout_at(end):
@@ -121,3 +140,21 @@ class Gpu:
                 del self._pinned[block]
                 self._unpinned[block] = None
         request.done.set_result(request.cached)
+
+
+class Pair:
+    """Prefill and decode workers in one process. Each request is sent to the prefill worker and to one decoder."""
+
+    def __init__(self) -> None:
+        self._rooms: dict[int, asyncio.Future[int]] = defaultdict(asyncio.get_running_loop().create_future)
+
+    async def prefill(self, gpu: Gpu, room: int, prompt: Sequence[int]) -> Sampled:
+        handed_over = self._rooms[room]
+        sampled = await gpu.generate(prompt, ())
+        handed_over.set_result(sampled.cached_tokens)
+        return sampled
+
+    async def decode(self, gpu: Gpu, room: int, prompt: Sequence[int], reply: Sequence[int]) -> Sampled:
+        cached = await self._rooms[room]
+        del self._rooms[room]
+        return Sampled((await gpu.generate(prompt, reply)).ids, cached)

@@ -14,6 +14,7 @@ from rich.console import Console
 from slime_router.core.open_files import raise_file_limit
 
 from . import (
+    capacity,
     engines,
     hits,
     lone,
@@ -21,6 +22,7 @@ from . import (
     overhead,
     overload,
     path,
+    reading,
     report,
     runner,
     scale,
@@ -40,7 +42,7 @@ SUITES = {
         *(hits.hit_rate, hits.routing, overhead.overhead, overhead.shards, engines.engines, lookup.lookup),
         *(scale.in_flight, overload.overload, scale.memory, scale.long_context, scale.experts, scale.stalls),
         *(runner.runner, sessions.sessions, step.step, streams.streams, trees.storage, trees.trees, viewer.viewer),
-        *(lone.lone_turn, path.path, with_sglang.with_sglang),
+        *(lone.lone_turn, path.path, with_sglang.with_sglang, reading.reading, capacity.capacity),
     )
 }
 

@@ -56,7 +56,14 @@ async def _sample(
     return list(orjson.loads(reply)["output_ids"])
 
 
-async def _play(url: str, proxy: str, shape: Shape, scale: Scale, first: int = 0) -> float:
+async def play(url: str, proxy: str, shape: Shape, scale: Scale, first: int = 0, cap: int | None = None) -> float:
+    """With a `cap`, only so many rollouts are open at a time."""
+    places = asyncio.Semaphore(cap or shape.rollouts)
+
+    async def when_there_is_a_place(number: int) -> None:
+        async with places:
+            await rollout(number)
+
     async def rollout(number: int) -> None:
         ids: list[int] = []
         tool_seconds = 0.0
@@ -68,7 +75,7 @@ async def _play(url: str, proxy: str, shape: Shape, scale: Scale, first: int = 0
 
     async with connect() as http:
         began = time.monotonic()
-        await asyncio.gather(*map(rollout, range(first, first + shape.rollouts)))
+        await asyncio.gather(*map(when_there_is_a_place, range(first, first + shape.rollouts)))
         return time.monotonic() - began
 
 
@@ -86,11 +93,11 @@ def _run(bench: Bench, shape: Shape, proxy: str) -> Result:
         workers = [stack.enter_context(bench.worker(0, *flags, *engine)) for engine in engines]
         url = stack.enter_context(_proxy(bench, proxy, workers, shape, scale)).wait().url
         if shape.is_second_pass and proxy == OURS:  # The rivals keep nothing of a task.
-            asyncio.run(_play(url, proxy, shape, scale, first=shape.rollouts))
+            asyncio.run(play(url, proxy, shape, scale, first=shape.rollouts))
             for worker in workers:
                 get(worker, "/counts")
         psutil.cpu_percent()
-        seconds = asyncio.run(_play(url, proxy, shape, scale))
+        seconds = asyncio.run(play(url, proxy, shape, scale))
         busy_share = psutil.cpu_percent() / 100
         counts = sum((Counter(get(worker, "/counts")) for worker in workers), Counter())
     return Result(seconds, None if bench.mockers else counts["cached_tokens"] / counts["prompt_tokens"], busy_share)

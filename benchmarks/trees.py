@@ -93,12 +93,9 @@ def _training_step(model: Any, rows: list[Row], layout: Layout) -> tuple[int, fl
     """Its tokens and its seconds. Flat rows go one at a time, so that none is padded."""
     tokens, began = 0, time.monotonic()
     for some in [rows] if layout == "tree" else [[row] for row in rows]:
-        batch = collate(some, layout="tree")  # Of a single row, that is just the row.
-        inputs = {name: batch[name][None] for name in ("input_ids", "position_ids")}
-        mask = batch["attention_mask"] if layout == "tree" else None
-        logits = model(**inputs, attention_mask=mask, logits_to_keep=batch["sources"], use_cache=False).logits[0]
-        logits.log_softmax(-1).gather(1, batch["labels"][:, None]).sum().backward()
-        tokens += len(batch["input_ids"])
+        batch = collate(some, layout="tree", config=model.config)
+        batch.logprobs(model).sum().backward()
+        tokens += batch["input_ids"].numel()
     model.zero_grad()
     return tokens, time.monotonic() - began
 

@@ -7,6 +7,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, cast
 
 import httptools
@@ -17,14 +18,14 @@ from slime_router.core.open_files import raise_file_limit
 from slime_router.server.listener import BACKLOG
 
 from .corpus import Corpus
-from .gpu import Gpu
+from .gpu import COSTS, Gpu, Pair
 from .mocker import Mocker
 from .orders import ORDER
 
 BUDGET, EXPERTS_START = (
     re.compile(rb'"%b": ?(\d+)' % name) for name in (b"max_new_tokens", b"routed_experts_start_len")
 )
-EXPERT_ROW_BYTES = 24 * 4 * 4  # Layers, experts for each, and bytes for each.
+EXPERT_ROW_BYTES = 48 * 8 * 4  # Layers, experts for each, and bytes for each.
 BLOCK_BYTES = 80  # About 16 ids.
 REPLY = (
     b'{"text":"%b","output_ids":[%b],"meta_info":{"id":"%b","finish_reason":%b,"prompt_tokens":%d,"weight_version":"%b",'
@@ -56,6 +57,9 @@ class Worker:
     ) -> None:
         self.corpus, self.version, self._cache_blocks = corpus, b"0", cache_blocks
         self.gpu, self.incremental = gpu, incremental
+        self.stated = gpu.capacity if gpu else 0  # The size that it gives for its cache.
+        self.pair: Pair | None = None
+        self.role = "null"
         self.counts: Counter[str] = Counter()
         self._blocks: LRUCache[int, None] = LRUCache(max(cache_blocks, 1))
 
@@ -108,7 +112,13 @@ class Worker:
         """
         request = json.loads(body)
         prompt = request.get("input_ids") or request["token_ids"]
-        reply, cached = await gpu.generate(prompt, request["sampling_params"]["stop_token_ids"])
+        wanted, room = request["sampling_params"]["stop_token_ids"], request.get("bootstrap_room")
+        if self.pair is None or isinstance(gpu, Mocker):
+            reply, cached = await gpu.generate(prompt, wanted)
+        elif self.role == "prefill":
+            reply, cached = await self.pair.prefill(gpu, room, prompt)
+        else:
+            reply, cached = await self.pair.decode(gpu, room, prompt, wanted)
         self.counts.update(prompt_tokens=len(prompt), cached_tokens=cached)
         if "token_ids" in request:
             usage = {"prompt_tokens": len(prompt), "completion_tokens": len(reply)}
@@ -157,7 +167,7 @@ class Worker:
         elif path == "/tokenize":
             return {"tokens": unpack_ids(self.corpus.model.encoder.encode_prompt(json.loads(body)["prompt"]))}
         info = {"model_path": name, "served_model_name": name, "weight_version": self.version.decode(), "dp_size": 1}
-        sizes = {"max_total_num_tokens": self.gpu.capacity} if self.gpu else {}
+        sizes = {"max_total_num_tokens": self.stated or None, "disaggregation_mode": self.role} if self.gpu else {}
         return info | sizes | {"incremental_streaming_output": self.incremental}
 
 
@@ -232,6 +242,10 @@ async def main() -> None:
     parser.add_argument("--events", choices=("cumulative", "incremental"))
     parser.add_argument("--kv-tokens", type=int, help="simulate an engine")
     parser.add_argument("--scale", type=float, default=1)
+    parser.add_argument("--stated", type=float, default=1, help="the size that it gives, over its cache's true one")
+    parser.add_argument("--costs", choices=COSTS, default="32b")
+    parser.add_argument("--no-prefix-cache", action="store_true")
+    parser.add_argument("--decoders", type=int, default=0, help="only prefill, with these on the next ports")
     parser.add_argument("--mocker", help="the URL of a Dynamo frontend that simulates it instead")
     options = parser.parse_args()
     raise_file_limit()
@@ -240,11 +254,20 @@ async def main() -> None:
     if options.mocker:
         gpu = Mocker(options.mocker, options.kv_tokens, options.scale)
     elif options.kv_tokens:
-        gpu = Gpu(options.kv_tokens, options.scale)
+        gpu = Gpu(options.kv_tokens, options.scale, COSTS[options.costs], not options.no_prefix_cache)
     corpus = Corpus(options.model, options.scripts)
     worker = Worker(corpus, options.cache_tokens // 16, gpu, options.events == "incremental")
-    server = await loop.create_server(lambda: Connection(worker), "127.0.0.1", options.port, backlog=BACKLOG)
-    await (gpu.run() if gpu else server.serve_forever())
+    worker.stated = int(worker.stated * options.stated)
+    decoders = [
+        Worker(corpus, 0, Gpu(options.kv_tokens, options.scale, COSTS["decode"], False))
+        for _ in range(options.decoders)
+    ]
+    workers, pair = [worker, *decoders], Pair()
+    for number, one in reversed(list(enumerate(workers))):  # The first answers only once all do.
+        if decoders:
+            one.pair, one.role = pair, "decode" if number else "prefill"
+        server = await loop.create_server(partial(Connection, one), "127.0.0.1", options.port + number, backlog=BACKLOG)
+    await asyncio.gather(*(one.gpu.run() if one.gpu else server.serve_forever() for one in workers))
 
 
 if __name__ == "__main__":

@@ -27,13 +27,14 @@ def sample(client, things, times):
         with client.session(teacher="teacher", sampling_params={"temperature": 1, "max_new_tokens": 8}) as session:
             session.generate(f"One thing that I like about {thing} is")
             session.reward(0)
-        return client.page(session_id=session.id, finished=True, wait=600)["trajectories"]
+        return client.page(session_id=session.id, finished=True, wait=600, arrays=True)["trajectories"]
 
     with ThreadPoolExecutor(len(things) * times) as pool:
-        return collate([row for rows in pool.map(episode, things * times) for row in rows], layout="tree")
+        return [row for rows in pool.map(episode, things * times) for row in rows]
 
 
-def reverse_kl(batch):
+def reverse_kl(rows):
+    batch = collate(rows, layout="tree")
     return (batch["rollout_logp"] - batch["teacher_logp"]).mean().item()
 
 
@@ -44,17 +45,16 @@ def main(options):
         client.wait_until_ready(frozen_model="teacher")
         print(json.dumps({"step": 0, "held_out_kl": reverse_kl(sample(client, HELD_OUT, 4))}), flush=True)
         for step in range(1, options.steps + 1):
-            batch = sample(client, THINGS, 4)
-            logits = model(**batch.model_inputs).logits.flatten(0, 1)[batch["sources"]]
-            logprobs = logits.log_softmax(-1).gather(1, batch["labels"][:, None])[:, 0]
+            rows = sample(client, THINGS, 4)
+            batch = collate(rows, layout="tree", config=model.config)
             advantages = batch["teacher_logp"] - batch["rollout_logp"]
-            (-(advantages - advantages.mean()) * logprobs).mean().backward()
+            (-(advantages - advantages.mean()) * batch.logprobs(model)).mean().backward()
             optimizer.step()
             optimizer.zero_grad()
             with tempfile.TemporaryDirectory() as folder:
                 model.save_pretrained(folder)
                 client.publish(folder, step)
-            print(json.dumps({"step": step, "kl": reverse_kl(batch)}), flush=True)
+            print(json.dumps({"step": step, "kl": reverse_kl(rows)}), flush=True)
         print(json.dumps({"step": options.steps, "held_out_kl": reverse_kl(sample(client, HELD_OUT, 4))}))
 
 

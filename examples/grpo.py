@@ -5,7 +5,7 @@ slime-router serve --worker-urls 127.0.0.1:31000 &
 python examples/arithmetic.py &
 python examples/grpo.py --checkpoint grpo.pt
 
-Run it again, and it goes on from its checkpoint. Its logprobs are for episodes that sample at temperature 1.
+Run it again, and it goes on from its checkpoint.
 """
 
 import argparse
@@ -16,17 +16,16 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from slime_router import Client, collate
+from slime_router import Client, micro_batches
 
 
-def learn(model, optimizer, groups):
+def learn(model, optimizer, groups, max_tokens):
     """One clipped policy-gradient step. Returns how far the importance ratio strayed from 1."""
-    batches = [collate(group["trajectories"], layout="tree", config=model.config) for group in groups]
+    rows = [row for group in groups for row in group["trajectories"]]
+    batches = micro_batches(rows, max_tokens, config=model.config)
     tokens, furthest = sum(len(batch["labels"]) for batch in batches), 0.0
-    for batch in batches:
-        logits = model(**batch.model_inputs).logits.flatten(0, 1)[batch["sources"]]
-        logprobs = logits.log_softmax(-1).gather(1, batch["labels"][:, None])[:, 0]
-        ratio, advantages = (logprobs - batch["rollout_logp"]).exp(), batch["advantages"][batch["rows"]]
+    for batch in (batch.to(model.device) for batch in batches if len(batch["labels"])):
+        ratio, advantages = (batch.logprobs(model) - batch["rollout_logp"]).exp(), batch["advantages"][batch["rows"]]
         (-torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).sum() / tokens).backward()
         furthest = max(furthest, (ratio - 1).abs().max().item())
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -52,10 +51,10 @@ def main(options):
             optimizer.load_state_dict(moments)
             publish(client, model, done)
         for step in range(done + 1, options.steps + 1):
-            page = client.groups(options.batch, cursor=cursor, max_staleness=1, layout="tree")
+            page = client.groups(options.batch, cursor=cursor, max_staleness=1, layout="tree", arrays=True)
             if not page["groups"]:  # The runner's tasks have run out.
                 break
-            ratio_gap, cursor = learn(model, optimizer, page["groups"]), page["next_cursor"]
+            ratio_gap, cursor = learn(model, optimizer, page["groups"], options.max_tokens), page["next_cursor"]
             if options.checkpoint:  # The cursor is saved with the weights, so that no group trains twice.
                 partial = options.checkpoint.with_suffix(".partial")
                 torch.save((model.state_dict(), optimizer.state_dict(), step, cursor), partial)
@@ -78,5 +77,6 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, help="a folder to save the trained model in")
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--batch", type=int, default=4, help="groups in a step")
+    parser.add_argument("--max-tokens", type=int, default=2048, help="tokens in one pass through the model")
     parser.add_argument("--learning-rate", type=float, default=2e-5)
     main(parser.parse_args())

@@ -65,8 +65,8 @@ def as_root(turn: Turn, ancestors: Path) -> Turn:
         fork="",
         own_context=context,
         own_unexpanded=b"" if unexpanded == context else unexpanded,
-        experts=b"".join(experts.rows_between(path, 0, turn.end - 1)) if turn.experts else b"",
         experts_start=0,
+        **(experts.packed(np.concatenate(experts.rows_between(path, 0, turn.end - 1))) if turn.experts else {}),
     )
 
 

@@ -103,6 +103,7 @@ class Turn(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     source: "Turn | None" = None  # Only in memory: see `unlinked`.
     experts: bytes = b""  # Routed experts, from position `experts_start` up to the last token.
     experts_start: int = 0
+    experts_kind: str = "<i4"  # A numpy type.
     columns: dict[str, PackedColumn] | None = None  # Further per-token fields, by name.
     layers: bytes = b""  # JSON, if the model has layers that do not see the whole context through attention.
     tag: bytes = b""  # A second name to find the turn by,

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from slime_router.runner import Retry, Runner
     from slime_router.server.app import SlimeRouter, run_router
     from slime_router.server.middleware import RadixTreeMiddleware
-    from slime_router.training.collate import collate
+    from slime_router.training.collate import collate, micro_batches
 
 # Each name is imported on first use, so that a trainer that only needs the client does not load the server.
 _MODULES = {
@@ -21,6 +21,7 @@ _MODULES = {
     "Runner": "slime_router.runner",
     "SlimeRouter": "slime_router.server.app",
     "collate": "slime_router.training.collate",
+    "micro_batches": "slime_router.training.collate",
     "run_router": "slime_router.server.app",
 }
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "Runner",
     "SlimeRouter",
     "collate",
+    "micro_batches",
     "run_router",
 ]
 

@@ -14,6 +14,7 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
+from slime_router.core import array_pages
 from slime_router.core.errors import RouterError, message_in
 from slime_router.core.keys import key_header
 from slime_router.core.sampling import Json
@@ -76,6 +77,8 @@ def query_of(query: Json) -> Json:
 def result_of(response: httpx.Response, raw: bool = False) -> Any:
     if response.is_error:
         raise RouterError(message_in(response.content), response.status_code)
+    if response.headers.get("content-type") == array_pages.CONTENT_TYPE and not raw:
+        return array_pages.read_page(response.content)
     return response.content if raw else msgspec.json.decode(response.content or b"{}")
 
 

@@ -5,6 +5,7 @@ A protocol turns a client's request into a `GenerationRequest`. For each attempt
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -180,3 +181,4 @@ class WorkerRequest(Struct, frozen=True):
     stream_interval: int = 1  # Unless `sampling` has its own.
     salt: str = ""  # The router's, which keeps the KV of other weights away from it.
     relay: Relay | None = None
+    on_prefilled: Callable[[], object] = object  # For a pair to call when its prefill worker has answered.

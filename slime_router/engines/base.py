@@ -216,8 +216,8 @@ class Engine(ABC):
 
     @property
     def kv_tokens(self) -> int:
-        """How many tokens of past prompts each rank can keep. 0 if that is unknown."""
-        return self.config.max_total_num_tokens or 0
+        """How many tokens of past prompts each rank says that it can keep. 0 if none, or if it does not say."""
+        return 0 if self.config.extras.get("disable_radix_cache") else self.config.max_total_num_tokens or 0
 
     def follow(self, control: Control) -> None:  # noqa: B027
         """Do the part of `control` that the router does in the worker's place. Every shard calls it afterwards."""

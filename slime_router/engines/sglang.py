@@ -96,18 +96,6 @@ class SGLang(Engine):
         self._endpoint = ConnectionPool(f"{address}/generate", network.headers)
         self._memory = MemoryGuard(self)
 
-    @property
-    def kv_tokens(self) -> int:
-        """Without its radix cache it keeps none. A host cache holds a copy of all that the GPU has, and more."""
-        extras = self.config.extras
-        if extras.get("disable_radix_cache"):
-            return 0
-        if not extras.get("enable_hierarchical_cache"):
-            return super().kv_tokens
-        if extras.get("hicache_size") or extras.get("hicache_storage_backend"):  # Neither is given in tokens.
-            return 0
-        return int(super().kv_tokens * (extras.get("hicache_ratio") or 0))
-
     async def close(self) -> None:
         self._endpoint.close()
 
@@ -156,12 +144,14 @@ class SGLang(Engine):
 
         async def send() -> bytes | None:
             try:
-                return await _send_prefill(prefill, "/generate", headers, body)
+                reply = await _send_prefill(prefill, "/generate", headers, body)
             except PrefillFailed as failure:
                 failures.append(failure.cause)
                 if decoding:
                     connection.close()  # The decode server would wait for a KV cache that never comes.
                 return None
+            request.on_prefilled()
+            return reply
 
         sending = self.network.background.spawn(send())
         try:

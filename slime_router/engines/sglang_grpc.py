@@ -125,7 +125,10 @@ class SGLangGrpc(Gated):
         with self._errors():
             call = self._scheduler.Generate(message, metadata=self._metadata)
             try:
-                with ticket.stopped_by(lambda: self._abort_soon(name, call)), self._prefilling(prefill, message, call):
+                with (
+                    ticket.stopped_by(lambda: self._abort_soon(name, call)),
+                    self._prefilling(prefill, request, message, call),
+                ):
                     del message
                     held = None
                     while (response := await call.read()) is not self._stubs.grpc.aio.EOF:
@@ -169,7 +172,9 @@ class SGLangGrpc(Gated):
         self.network.background.spawn(abort())
 
     @contextmanager
-    def _prefilling(self, prefill: Engine | None, message: Any, decoding: Any) -> Iterator[None]:
+    def _prefilling(
+        self, prefill: Engine | None, request: WorkerRequest, message: Any, decoding: Any
+    ) -> Iterator[None]:
         """Both servers of a pair get the request at once."""
         if not isinstance(prefill, SGLangGrpc):
             yield
@@ -181,6 +186,7 @@ class SGLangGrpc(Gated):
                 with as_prefill(), prefill._errors():
                     async for _ in prefill._scheduler.Generate(message, metadata=prefill._metadata):
                         pass
+                request.on_prefilled()
             except PrefillFailed as failed:
                 failures.append(failed)
                 decoding.cancel()  # The decode server would wait for a KV cache that never comes.

@@ -13,8 +13,7 @@ logger = logging.getLogger(__name__)
 
 EXTRAS = ("version", "tp_size", "pp_size", "ep_size", "page_size", "max_req_input_len", "max_queued_requests", "dtype",
           "enable_lora", "enable_return_routed_experts", "speculative_algorithm", "model_type",
-          "enable_deterministic_inference", "disable_radix_cache", "enable_hierarchical_cache", "hicache_ratio",
-          "hicache_size", "hicache_storage_backend")  # fmt: skip
+          "enable_deterministic_inference", "disable_radix_cache")  # fmt: skip
 THRESHOLDS = ("speculative_accept_threshold_single", "speculative_accept_threshold_acc")
 
 

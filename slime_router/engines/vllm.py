@@ -108,6 +108,7 @@ class VLLM(Gated):
             # get two chances to end at once. With the one seed it is the same draw.
             with as_prefill():
                 first = await prefill._read_prompt(request, fields, ticket)
+            request.on_prefilled()
             chunk = chunk_of([first], request)
             if chunk.finish and chunk.finish.type == "abort":
                 chunk = chunk_of([ABORTED], request)

@@ -58,14 +58,23 @@ async def read_config(engine: Engine) -> RuntimeConfig:
     release = await engine.get("/version")
     if release.status == 200:
         config.extras["version"] = decode_reply(release.body, Json).get("version")
-    sizes = re.findall(rb'kv_cache_size_tokens="(\d+)"', (await engine.metrics()).body)
-    config.max_total_num_tokens = sum(map(int, sizes)) or None
+    _add_cache(config, (await engine.metrics()).body.decode(errors="replace"))
     info = await engine.get("/server_info?config_format=json", SLOW_SECONDS)
     if info.status == 200:
         _add_settings(config, decode_reply(info.body, ServerInfo).vllm_config)
     else:
         config.logprobs_mode = await _observe_mode(engine)
     return config
+
+
+def _add_cache(config: RuntimeConfig, metrics: str) -> None:
+    """The metrics have a line of labels for each rank's cache. Before 0.24, its size is only in blocks."""
+    for line in re.findall(r"(?m)^vllm:cache_config_info\{.*", metrics):
+        sizes = {name: int(value) for name, value in re.findall(r'(\w+)="(\d+)"', line)}
+        page = config.extras["page_size"] = sizes.get("block_size", 1)
+        tokens = sizes.get("kv_cache_size_tokens") or page * sizes.get("num_gpu_blocks", 0)
+        config.max_total_num_tokens = (config.max_total_num_tokens or 0) + tokens or None
+        config.extras["disable_radix_cache"] = 'enable_prefix_caching="False"' in line
 
 
 def _add_settings(config: RuntimeConfig, settings: VllmConfig) -> None:

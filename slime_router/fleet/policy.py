@@ -107,7 +107,7 @@ def has_room(room: Room, returning: float) -> bool:
     return room.requests < WITNESSES or room.kept + room.needed <= ADMIT_BELOW * room.limit
 
 
-def share_of(capacity: int, elsewhere: int, shards: int) -> float:
+def share_of(capacity: float, elsewhere: int, shards: int) -> float:
     """What the other shards leave of a cache, and at least a fair share."""
     return max(capacity - elsewhere / ADMIT_BELOW, capacity / shards)
 

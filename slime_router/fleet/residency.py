@@ -53,6 +53,7 @@ class KvCache:
     def __init__(self) -> None:
         self.idle: OrderedDict[Resident, None] = OrderedDict()  # The longest idle first.
         self.running = 0
+        self.reading = 0  # Of those, the ones that are not being decoded by another worker.
         self.running_tokens = 0  # Whole lengths, which is what a decode step reads.
         self.elsewhere = 0  # What other shards keep in it.
         self._own = {True: 0, False: 0}  # The residents' own tokens, by whether they are running.

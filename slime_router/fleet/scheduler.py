@@ -3,7 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_left, insort
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from cachetools import LRUCache
 
 from slime_router.core.stats import Stats
 from slime_router.fleet import policy, routes
+from slime_router.fleet.capacity import Recency, Test
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.policy import Claim, Place, QueueOrder, Room, Snapshot, WorkerLoad
 from slime_router.fleet.residency import Block, Residency, Resident, blocks_of
@@ -39,6 +40,8 @@ class Lease:
     first_prompt: Callable[[], bytes] = bytes
     has_begun: bool = False
     budget: int | None = None
+    parents_prompt: int = 0  # The length of the prompt that it goes on from.
+    cached: int | None = None  # Of its prompt, once its worker has said.
 
     route: Route | None = None  # Once it is granted.
     news: asyncio.Future[None] | None = None  # If it has had to wait. Done when it is granted, or must ask again.
@@ -47,12 +50,17 @@ class Lease:
     order: QueueOrder = FIRST
     resident: Resident | None = None
     blocks: tuple[Block, ...] = ()
+    prompt: int = 0  # Its length when it was granted.
+    test: Test | None = None
+    is_reading: bool = False  # It keeps the worker with its cache busy. In a pair, that ends with its prefill.
+    overtaken: int = 0  # By so many tokens of others, while it was first in line.
 
 
 class Scheduler:
     def __init__(self, fleet: Fleet, stats: Stats) -> None:
         self.turn_stats = TurnStats()
         self.residency = Residency()
+        self.recency: dict[Place, Recency] = defaultdict(Recency)
         self.waiting: dict[Lease, None] = {}  # The longest waiting first.
         self.unread: dict[Lease, float] = {}  # Those that are sending to their client, and since when.
         self._fleet = fleet
@@ -104,10 +112,43 @@ class Scheduler:
         """Whether it is granted or waits. It can then be asked for again."""
         self._leave_line(lease)
         route, resident = lease.route, lease.resident
-        lease.route = lease.resident = lease.news = None
         if route and resident:
+            resident.cache.reading -= lease.is_reading
+            self._learn(lease, route)
             self.residency.end_turn(resident, lease.length, time.monotonic())
+        lease.route = lease.resident = lease.news = lease.test = None
+        lease.is_reading = False
+        if route and resident:
             self._fill(route.place)
+
+    def note_prefilled(self, lease: Lease) -> None:
+        """The prefill worker of its pair has done its part."""
+        if lease.route and lease.resident and lease.is_reading:
+            lease.is_reading = False
+            lease.resident.cache.reading -= 1
+            self._fill(lease.route.place)
+
+    def capacity(self, worker: Worker, rank: int | None) -> float:
+        """Of a cache, as far as it is known. 0 if nothing waits for it."""
+        if self._fleet.config.policy != "rollout_aware":
+            return 0
+        return self.recency[Place(worker.address, rank)].evidence.capacity(worker.engine.kv_tokens)
+
+    def _learn(self, lease: Lease, route: Route) -> None:
+        worker, recency, test = route.prefill or route.worker, self.recency[route.place], lease.test
+        if lease.cached is not None:
+            evidence = recency.evidence.after_reply(lease.cached, lease.parents_prompt > 0)
+            if test and test.last.version == worker.version:  # New weights empty a cache.
+                stated, cache = worker.engine.kv_tokens, self.residency.caches[route.place]
+                with_other_shards = 1 + cache.elsewhere / max(cache.tokens(), 1)
+                # The worker looked between the turn's start and its end, so each bound takes the safe one of the two.
+                if lease.cached >= test.least_cached:
+                    evidence = evidence.after_hit(stated, with_other_shards * test.distance)
+                else:
+                    distance = with_other_shards * recency.distance(lease.rollout, test.last)
+                    evidence = evidence.after_miss(stated, distance, lease.prompt)
+            recency.evidence = evidence
+        recency.use(lease.rollout, _blocks(lease), lease.prompt, lease.length, worker.version)
 
     def end(self, rollout: int) -> None:
         """Forget a rollout that was rewarded or deleted."""
@@ -137,9 +178,8 @@ class Scheduler:
 
     def _limit(self, place: Place) -> float:
         worker, config = self._fleet.workers.get(place.address), self._fleet.config
-        if worker is None or config.policy != "rollout_aware" or not worker.engine.kv_tokens:
-            return 0
-        return policy.share_of(worker.engine.kv_tokens, self.residency.caches[place].elsewhere, config.shards)
+        capacity = self.capacity(worker, place.rank) if worker else 0
+        return capacity and policy.share_of(capacity, self.residency.caches[place].elsewhere, config.shards)
 
     def _room(self, lease: Lease, place: Place) -> Room:
         limit = self._limit(place) if lease.rollout else 0
@@ -149,9 +189,10 @@ class Scheduler:
         cache, turn_stats = self.residency.caches[place], self.turn_stats
         needed = cache.cost(lease.length, _blocks(lease)) + turn_stats.reply_tokens
         room = Room(limit, cache.tokens(turn_stats.returning), cache.running_tokens, needed)
-        return (
-            room._replace(requests=cache.running) if self._fleet.workers[place.address].engine.has_abort_all else room
-        )
+        worker = self._fleet.workers[place.address]
+        if worker.role == "prefill" and not cache.reading:
+            return room._replace(running=0)
+        return room._replace(requests=cache.running) if worker.engine.has_abort_all else room
 
     def _has_room(self, lease: Lease, place: Place) -> bool:
         return policy.has_room(self._room(lease, place), self.turn_stats.returning)
@@ -169,11 +210,18 @@ class Scheduler:
     def _grant(self, lease: Lease, place: Place, *, stays: bool = True) -> None:
         lease.route = self._route_to(place, lease.affinity)
         self._leave_line(lease)
-        limit, turn_stats = self._limit(place) if lease.rollout else 0, self.turn_stats
-        if limit:
-            resident = lease.resident = self.residency.move_in(lease.rollout, _blocks(lease), place, stays=stays)
-            resident.cache.update(resident, lease.length + round(turn_stats.reply_tokens), +1, time.monotonic())
-            self.residency.set_aside(place, policy.SET_ASIDE_ABOVE * limit, turn_stats.returning)
+        if not lease.rollout or self._fleet.config.policy != "rollout_aware":
+            return
+        worker, recency, blocks = self._fleet.workers[place.address], self.recency[place], _blocks(lease)
+        lease.prompt, length = lease.length, lease.length + round(self.turn_stats.reply_tokens)
+        lease.test = recency.test_for(lease.rollout, lease.parents_prompt, worker.config.extras.get("page_size") or 1)
+        recency.use(lease.rollout, blocks, lease.prompt, length, worker.version)
+        resident = lease.resident = self.residency.move_in(lease.rollout, blocks, place, stays=stays)
+        resident.cache.update(resident, length, +1, time.monotonic())
+        lease.is_reading = True
+        resident.cache.reading += 1
+        if limit := self._limit(place):
+            self.residency.set_aside(place, policy.SET_ASIDE_ABOVE * limit, self.turn_stats.returning)
 
     def _join_line(self, lease: Lease, preferred: Place) -> None:
         lease.news = asyncio.get_running_loop().create_future()
@@ -210,9 +258,17 @@ class Scheduler:
                 self._forget_ended(place)
 
     def _fill(self, place: Place) -> None:
-        while self._line and self._has_room(self._line[0], place):
-            lease = next((one for one in islice(self._line, MAX_PASSED_OVER) if place in self._places(one)), None)
-            if lease is None or not self._has_room(lease, place):
+        """A turn that fits may overtake the first in line, until those that did are together as long as that is."""
+        while self._line and policy.has_room(
+            self._room(self._line[0], place)._replace(needed=0), self.turn_stats.returning
+        ):
+            suited = (one for one in islice(self._line, MAX_PASSED_OVER) if place in self._places(one))
+            first = lease = next(suited, None)
+            if first is not None and not self._has_room(first, place):
+                shorter = (one for one in suited if first.overtaken + one.length <= first.length)
+                lease = next((one for one in shorter if self._has_room(one, place)), None)
+                first.overtaken += lease.length if lease else 0
+            if lease is None:
                 return
             self._grant(lease, place)
 

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from radix.spelling import spell_ids
@@ -76,6 +77,7 @@ class Attempt:
         self._fleet = served.fleet
         self._unread = served.scheduler.unread
         self._lease = lease
+        self._on_prefilled = partial(served.scheduler.note_prefilled, lease)
         self._finished = False  # The worker has ended it, so there is nothing to abort.
         self._deadline: asyncio.Timeout | None = None
         self._why_ended = ""
@@ -117,6 +119,8 @@ class Attempt:
         if output.finish is None:
             raise Unreachable("its stream ended early")
         self._learn(output, media, gatherer.count)
+        if not self.was_aborted:
+            self._lease.cached = gatherer.cached_tokens
 
     def _mode_is_in_doubt(self, request: WorkerRequest) -> bool:
         return self.route.worker.config.logprobs_mode_is_assumed and request.sampling.reshapes_logits
@@ -154,6 +158,7 @@ class Attempt:
             experts_start=None if request.experts_start is None else output.experts_end or prompt.known_experts,
             stream_interval=self._fleet.config.stream_interval,
             salt=self._salt,
+            on_prefilled=self._on_prefilled,
             relay=Relay(client.relay) if client and client.relay and not must_be_read else None,
         )
 

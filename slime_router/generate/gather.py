@@ -25,7 +25,7 @@ class Gatherer:
         self._request = request
         self._version = version
         self._kv_version = kv_version
-        self._cached_tokens: int | None = None
+        self.cached_tokens: int | None = None
         self._versions = versions
         self._base = len(output.ids)
         self.count = 0
@@ -106,7 +106,7 @@ class Gatherer:
     def _note_prompt(self, chunk: Chunk) -> None:
         """The client's prompt is the first attempt's."""
         if chunk.cached_tokens is not None:
-            self._cached_tokens = chunk.cached_tokens
+            self.cached_tokens = chunk.cached_tokens
         if self._base:
             return
         output = self.output
@@ -143,7 +143,7 @@ class Gatherer:
         spans = [span for span in self._spans(last) if span.start < span.end]
         for span in spans:
             # If it found nothing cached, the oldest KV under it is what it computed itself.
-            kv_version = spans[0].version if self._cached_tokens == 0 else self._kv_version
+            kv_version = spans[0].version if self.cached_tokens == 0 else self._kv_version
             start, end = self._base + span.start, min(self._base + span.end, total)
             other_weights = "" if kv_version == span.version else kv_version
             _append(output.spans, VersionSpan(span.version, start, end, span.through, other_weights))

@@ -56,7 +56,8 @@ class Prompt:
             avoid=avoid,
         )
         has_begun, budget = bool(pending.tree.turns or sampled), self.request.sampling.budget
-        return Lease(affinity, self.rollout.id, pending.length + sampled, self._first_prompt, has_begun, budget)
+        length, parents_prompt = pending.length + sampled, parent.turn.start if parent and not last else 0
+        return Lease(affinity, self.rollout.id, length, self._first_prompt, has_begun, budget, parents_prompt)
 
     def _first_prompt(self) -> bytes:
         pending = self.pending

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from radix import experts
 from radix.columns import pack_column
@@ -103,7 +104,8 @@ class Recorder:
         if request.media:
             extras["own_unexpanded"] = self._unexpanded(prompt, pending)
         if output.experts:
-            extras["experts"] = self._new_experts(prompt, output, pending.length + len(output.ids) - 1)
+            fetched = self._new_experts(prompt, output, pending.length + len(output.ids) - 1)
+            extras |= experts.packed(np.frombuffer(fetched, experts.WIRE)) if fetched else {}
             extras["experts_start"] = prompt.known_experts
         turn = pending.turn(
             id=self._turns.clock.next(),
@@ -193,7 +195,8 @@ class Recorder:
         fetched, wanted, known = output.experts, output.request.experts_start, prompt.known_experts
         if wanted is None or end <= known:
             return b""
-        size = experts.row_bytes(prompt.ancestors[-1][0]) if known else len(fetched) // end
+        item = experts.WIRE.itemsize
+        size = item * (experts.own_rows(prompt.ancestors[-1][0]).shape[1] if known else len(fetched) // end // item)
         if known and len(fetched) == size * end:
             fetched = fetched[size * known :]  # A worker that always sends all rows.
         elif len(fetched) != size * (end - known):
@@ -202,7 +205,7 @@ class Recorder:
             return b""
         elif wanted == known:
             return fetched
-        earlier = experts.rows_between(prompt.ancestors, wanted, known)
+        earlier = [rows.astype(experts.WIRE).data for rows in experts.rows_between(prompt.ancestors, wanted, known)]
         output.replace_experts(b"".join([*earlier, memoryview(fetched)[max(wanted - known, 0) * size :]]))
         return fetched
 

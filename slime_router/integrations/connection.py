@@ -10,6 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 import httpx
+import numpy as np
 
 from slime_router.client import Row
 from slime_router.core.errors import RouterError
@@ -82,8 +83,8 @@ class RouterConnection:
         """The rows that train. The first is the one that the episode ended on."""
         while has_teacher and await self._is_unscored(session):  # noqa: ASYNC110
             await asyncio.sleep(TEACHER_POLL_SECONDS)
-        found = self.client.trajectories(session_id=session, status="completed,truncated", **query)
-        rows = [row async for row in found if any(row["loss_mask"])]
+        found = self.client.trajectories(session_id=session, status="completed,truncated", arrays=True, **query)
+        rows = [row async for row in found if np.any(row["loss_mask"])]
         return sorted(rows, key=lambda row: row["turns"][-1]["time"], reverse=True)
 
     async def _is_unscored(self, session: str) -> bool:

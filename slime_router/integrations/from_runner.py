@@ -36,7 +36,7 @@ async def take_step(trainer: str, args: Any, step: int, data_source: Any) -> Any
     query = {name: setting(args, name) for name in ("max_staleness", "reader", "informative")} | maker.query
     async with router.client:
         await follow_trainers_workers(router, args)
-        page = await router.client.groups(args.rollout_batch_size, cursor=cursors.get(step - 1), **query)
+        page = await router.client.groups(args.rollout_batch_size, cursor=cursors.get(step - 1), arrays=True, **query)
         if len(page["groups"]) < args.rollout_batch_size:
             advice = "give the runner more passes, or lower --num-rollout"
             raise settings.refuse(args, f"the runner's tasks ran out in step {step}: {advice}")

@@ -11,6 +11,7 @@ import numpy as np
 from slime_router.client import Row
 from slime_router.integrations import settings
 from slime_router.training.shapes import Shaper
+from slime_router.training.whole_rows import with_lists
 
 SESSION = "slime_router_session"  # In a sample's metadata, as are the next two.
 REPORTED = "slime_router_reported"
@@ -97,7 +98,10 @@ def branch_of(args: Any, sample: Any, row: Row, *, with_masks: bool) -> Any:
     flags = sorted({flag for turn in row["turns"] for flag in turn["flags"]})
     branch.metadata = sample.metadata | {"flags": flags, "outcome": row["outcome"]}
     shaper = Shaper(experts_top_k=getattr(args, "moe_router_topk", None), needs_masks=False)
-    shaped = shaper.slime({**row, "reward": 0.0, "teacher_logp": row.get("teacher_logp") or None}, sample.group_index)
+    listed = with_lists(row)
+    shaped = shaper.slime(
+        listed | {"reward": 0.0, "teacher_logp": listed.get("teacher_logp") or None}, sample.group_index
+    )
     for name in FILLED:
         if shaped.get(name) is not None:
             setattr(branch, name, shaped[name])

@@ -22,6 +22,7 @@ from slime_router.integrations.playing import TrainersEpisode, roles_from
 from slime_router.models.model import model_folder
 from slime_router.training.images import opened
 from slime_router.training.shapes import Shaper
+from slime_router.training.whole_rows import with_lists
 
 __all__ = ["AgentLoop"]
 
@@ -130,10 +131,10 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
     async def _output(self, row: Row, images: list[bytes], reward: float | None, steps: Json) -> Any:
         top_k = None
         if self._replays_routing:
-            if not row["routed_experts"]:
+            if row["routed_experts"] is None:
                 raise RouterError("slime-router: routing replay needs workers that return routed experts")
             top_k = await asyncio.to_thread(_experts_top_k, self.config.actor_rollout_ref.model.path)
-        fields = Shaper(experts_top_k=top_k).verl({**row, "reward": reward})
+        fields = Shaper(experts_top_k=top_k).verl(with_lists(row) | {"reward": reward})
         fields["extra_fields"] |= steps
         if images:
             fields["multi_modal_data"] = {"images": await asyncio.to_thread(opened, images)}

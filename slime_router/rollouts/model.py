@@ -96,6 +96,7 @@ class Rollout(Tree, gc=False, eq=False, kw_only=True):
 
     state: State = State.OPEN
     setup: Setup = NO_SETUP
+    opened_under: tuple[str, int] | None = None  # The fleet's weight version at the time, and its epoch.
     rewards: dict[int, Reward] = field(default_factory=dict)  # The latest comes last.
     last_reward: Reward | None = None  # Also if it was a failure.
     scores: dict[int, TurnScores] = field(default_factory=dict)  # In the cache they are all empty.

@@ -14,6 +14,7 @@ from slime_router.rollouts.model import AS_OPENED, LastError, Reward, Rollout, S
 class SetupRecord(Struct, tag="setup", gc=False, omit_defaults=True):
     setup: Setup
     deadline: float | None = None
+    opened_under: tuple[str, int] | None = None
 
 
 class TurnRecord(Struct, tag="turn", gc=False, omit_defaults=True):
@@ -82,8 +83,8 @@ def apply(rollout: Rollout, record: Record, stamp: int) -> None:
             rollout.setup = setup or rollout.setup
             if not rollout.finished:
                 rollout.last_error = ""
-        case SetupRecord(setup, deadline):
-            rollout.setup, rollout.deadline = setup, deadline
+        case SetupRecord(setup, deadline, opened_under):
+            rollout.setup, rollout.deadline, rollout.opened_under = setup, deadline, opened_under
         case RewardRecord():
             _apply_reward(rollout, record, stamp)
         case FlagRecord(turn_id, flag):

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from radix.clock import stamp_at
 from slime_router.core.config import MB
@@ -38,8 +39,17 @@ OPEN = f"stage = '{RetentionClass.OPEN}'"
 NEVER_OPENED = f"{OPEN} AND NOT opened"
 
 
+class Figures(Protocol):
+    """Whoever adds up rollouts, and must go on counting those that are dropped."""
+
+    async def summaries(self, ids: list[int]) -> list[Any]: ...
+
+    async def keep_figures(self, summaries: list[Any]) -> None: ...
+
+
 class Retention:
-    readers: "Delivery"  # Given before the router serves.
+    readers: "Delivery"  # These two are given before the router serves.
+    figures: Figures | None = None
 
     def __init__(
         self,
@@ -131,9 +141,24 @@ class Retention:
                 free = [one for one in listed if one.stage == RetentionClass.DELIVERED or one.id in passed]
             chosen = _enough_of([one for one in free if not self._in_use(one)], self._excess())
             after = (chosen or listed)[-1].order
+            summaries = []
+            with self._without_figures_on_error():
+                summaries = await self.figures.summaries([one.id for one in chosen]) if self.figures and chosen else []
+            chosen = [one for one in chosen if not self._in_use(one)]  # A request may have come meanwhile.
             if chosen:
                 await self._forget_for_room(chosen, are_delivered=only_passed)
+            if chosen and self.figures:
+                ids = {one.id for one in chosen}
+                with self._without_figures_on_error():
+                    await self.figures.keep_figures([one for one in summaries if one.id in ids])
             most -= len(chosen)
+
+    @contextmanager
+    def _without_figures_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except RouterError as error:
+            self._warn(f"the viewer's figures will lack some rollouts that were dropped: {error}")
 
     async def _forget_for_room(self, rollouts: list[Listed], *, are_delivered: bool) -> None:
         are_open = rollouts[0].stage == RetentionClass.OPEN

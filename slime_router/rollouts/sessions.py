@@ -39,7 +39,8 @@ async def _open(rollouts: Rollouts, session: str, setup: Setup, earlier: Rollout
     deadline = None if setup.timeout is None else rollouts.deadlines.now() + setup.timeout
     with Pins(rollouts.cache) as pins:
         rollout = rollouts.cache.begin(rollouts.clock.next(), session, pins)
-        await rollouts.commit(rollout, SetupRecord(setup, deadline), replaces=replaces)
+        weights = rollouts.versions.current, rollouts.versions.epoch
+        await rollouts.commit(rollout, SetupRecord(setup, deadline, weights), replaces=replaces)
     return rollout.id
 
 

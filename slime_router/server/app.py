@@ -85,7 +85,9 @@ class SlimeRouter:
         if not config.data_dir:
             # Also for a server that runs no lifespan, and for a router that never serves.
             self._release_folder = weakref.finalize(self, _release, services.rollouts, folder)
-        self._explorer = Explorer(services.queries, services.groups.feed, write=True)
+        self._explorer = services.rollouts.retention.figures = Explorer(
+            services.queries, services.groups.feed, write=True
+        )
         self._starting: asyncio.Task[None] | None = None
         self._has_plug_ins = bool(plug_ins)
         self.app = self._build(plug_ins)

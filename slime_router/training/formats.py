@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 import msgspec
-import numpy as np
 
 from slime_router.core.errors import RouterError
 from slime_router.core.extras import require
 from slime_router.core.sampling import Json
-from slime_router.training.whole_rows import whole_rows
+from slime_router.training.whole_rows import whole_rows, with_lists
 
 Format = Literal["jsonl", "parquet", "slime", "verl", "trl", "tinker", "messages"]
 
@@ -74,8 +73,7 @@ def write_torch(samples: Iterable[Json], file: IO[bytes], step: int) -> None:
 
 def read_rows(path: Path) -> Iterator[Json]:
     """The rows of a JSONL or Parquet export, flat whatever its layout."""
-    for row in whole_rows(_read_rows(path)):
-        yield {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in row.items()}
+    return map(with_lists, whole_rows(_read_rows(path)))
 
 
 def _read_rows(path: Path) -> Iterator[Json]:

@@ -32,15 +32,16 @@ class Shaper:
         return int(row["turns"][-1 if self._per_turn else 0]["start"])
 
     def _experts(self, row: Json) -> Any:
-        if not row.get("routed_experts"):
+        given = row.get("routed_experts")
+        if given is None:
             return None
-        flat = np.frombuffer(base64.b64decode(row["routed_experts"]), np.int32)
+        flat = np.frombuffer(base64.b64decode(given), np.int32) if isinstance(given, str) else given.ravel()
         rows = len(row["tokens"]) - 1
         if not self._top_k or len(flat) % (rows * self._top_k):
             raise RouterError(
                 f"workers do not say the experts' shape: give an --experts-top-k that divides {len(flat) // rows}"
             )
-        return flat.reshape(rows, -1, self._top_k).copy()
+        return flat.reshape(rows, -1, self._top_k).astype(np.int32)
 
     def _versions(self, row: Json) -> list[str]:
         """The versions of the response, with both ends of a range."""

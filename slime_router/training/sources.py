@@ -20,7 +20,8 @@ from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.folder import Folder
 from slime_router.rollouts.groups.feed import place_cursor
 from slime_router.rollouts.groups.table import FeedTables
-from slime_router.rollouts.pages.planner import Page, Planner, encoded_rows
+from slime_router.rollouts.pages.planner import Page, Planner, rows_of
+from slime_router.rollouts.pages.row_json import row_json
 from slime_router.rollouts.pages.taking import GroupOptions, Taker
 
 PAGE_ROWS = 100
@@ -107,7 +108,7 @@ class _FolderSource:
     def read(self, cursor: str | None, finished: bool) -> RawPage:
         page = self._portal.call(self._page, cursor, finished)
         parts = [page.planned, *(group.members for group in page.groups)]
-        rows = (Raw(row) for planned in parts for row in encoded_rows(planned))
+        rows = (Raw(b"".join(row_json(row))) for planned in parts for row in rows_of(planned))
         return RawPage(rows, str(page.cursor), page.more, page.end()["skipped"])
 
     async def _page(self, cursor: str | None, finished: bool) -> Page:

@@ -17,12 +17,11 @@ def whole_rows(rows: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]
             yield row
             continue
         whole = {name: _whole_list(row, name, earlier) for name in TREE_LISTS}
-        whole["tokens"] = np.asarray(_whole_list(row, "tokens", earlier), np.int64)
-        for name, kind in (("loss_mask", np.int64), ("rollout_logp", np.float64)):
-            whole[name] = np.concatenate((np.zeros(row["mask_start"]), row[name])).astype(kind)
-        earlier[row["id"]] = {name: row[name] for name in ("shared", *TREE_LISTS)} | {
-            "tokens": np.asarray(row["tokens"])
-        }
+        own = earlier[row["id"]] = {name: row[name] for name in ("shared", *TREE_LISTS)}
+        own["tokens"] = np.asarray(row["tokens"], np.int32)
+        whole["tokens"] = _whole_list(own, "tokens", earlier)
+        for name, kind in (("loss_mask", np.uint8), ("rollout_logp", np.float64)):
+            whole[name] = np.concatenate((np.zeros(row["mask_start"], kind), np.asarray(row[name], kind)))
         yield {name: value for name, value in row.items() if name not in ("shared", "mask_start")} | whole
 
 
@@ -42,10 +41,18 @@ def _whole_list(row: Mapping[str, Any], name: str, earlier: Mapping[str, Mapping
     return [entry for piece in reversed(pieces) for entry in piece]
 
 
+def with_lists(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row whose arrays are lists, apart from its routed experts."""
+    return {
+        name: value.tolist() if isinstance(value, np.ndarray) and name != "routed_experts" else value
+        for name, value in row.items()
+    }
+
+
 def require_trainable(row: Mapping[str, Any]) -> None:
     """Check a row that is about to lose its `turns`, which are all that says what its logprobs mean."""
     if row.get("teacher_logp") is not None and not len(row["teacher_logp"]):
         raise RouterError(f"trajectory {row['id']} is still open, and its teacher has not scored all of it")
     for turn in row.get("turns") or ():
-        if "raw_logprobs" in (turn.get("flags") or ()) and any(row["loss_mask"][turn["start"] : turn["end"]]):
+        if "raw_logprobs" in (turn.get("flags") or ()) and np.any(row["loss_mask"][turn["start"] : turn["end"]]):
             raise RawLogprobs(f"trajectory {row['id']} cannot train, since its")

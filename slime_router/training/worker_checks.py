@@ -184,7 +184,7 @@ class WorkerCheck:
         if self._policy != "rollout_aware":
             return Finding("note", f"it is off under --policy {self._policy}")
         if not self._worker["kv_tokens"]:
-            return Finding("note", "it is off, since the worker names no size of a prefix cache")
+            return Finding("note", "the worker names no size of a prefix cache, so it begins at the first eviction")
         return Finding("ok", f"it is on, for a KV cache of {self._worker['kv_tokens']:,} tokens")
 
     @asynccontextmanager

@@ -1,9 +1,15 @@
-"""One shard's summaries, in SQLite, to be sorted, filtered and added up. It is only a cache, and every call blocks."""
+"""One shard's summaries, in SQLite, to be sorted, filtered and added up. Every call blocks.
+
+It is a cache, apart from the sums of the rollouts that the store has dropped.
+"""
 
 import logging
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, suppress
+from functools import reduce
 from pathlib import Path
+
+import msgspec
 
 from slime_router.core.sampling import Json
 from slime_router.core.sqlite import AMONG, SqliteFile, StoreError, listed
@@ -13,10 +19,12 @@ from slime_router.viewer.summary import SEPARATOR, Summary
 
 logger = logging.getLogger(__name__)
 
-LAYOUT = 5  # A catalog with another is made anew.
+MOST_VERSIONS_DROPPED = 10_000
+LAYOUT = 6  # A catalog with another is made anew.
 # `use` is the id of its group as a trainer gets it, or 0 if it has none. It is null until that is known.
 SCHEMA = f"""
 DROP TABLE IF EXISTS summaries;
+CREATE TABLE IF NOT EXISTS dropped (version TEXT UNIQUE, sums BLOB);
 CREATE TABLE summaries (id INTEGER PRIMARY KEY, {", ".join(Summary._fields[1:])}, changed, use);
 CREATE INDEX by_version ON summaries (version);
 CREATE INDEX by_use ON summaries (use);
@@ -60,11 +68,7 @@ class Catalog:
         None if some are gone and these are not all, so that it cannot tell which.
         """
         if len(changes) == count:
-            gone = self._changed.keys() - changes.keys()
-            self._touch(gone)
-            self._file.rows(f"DELETE FROM summaries WHERE id {AMONG}", listed(gone))
-            for rollout in gone:
-                del self._changed[rollout]
+            self._remove(self._changed.keys() - changes.keys())
         elif len(self._changed) + sum(rollout not in self._changed for rollout in changes) != count:
             return None
         return sorted(rollout for rollout, changed in changes.items() if self._changed.get(rollout) != changed)
@@ -76,6 +80,28 @@ class Catalog:
             self._file.for_rows("REPLACE INTO summaries VALUES {}", list(rows.values()))
         self._touch(rows)
         self._changed.update((rollout, changes[rollout]) for rollout in rows)
+
+    def add_dropped(self, summaries: list[Summary]) -> None:
+        ids = [one.id for one in summaries]
+        self.add(summaries, dict.fromkeys(ids, 0))
+        with self._file.transaction():
+            for sums in version_sums(self._file, f"id {AMONG}", [listed(ids)]):
+                sums.sums["dropped"] = sums.sums["rollouts"]
+                whole = reduce(VersionSums.joined, self._dropped("version = ?", sums.version), sums)
+                self._file.rows("REPLACE INTO dropped VALUES (?, ?)", sums.version, msgspec.json.encode(whole))
+            kept = "SELECT rowid FROM dropped ORDER BY rowid DESC LIMIT 1 OFFSET ?"
+            self._file.rows(f"DELETE FROM dropped WHERE rowid <= ({kept})", MOST_VERSIONS_DROPPED)
+            self._remove(ids)
+
+    def _dropped(self, condition: str = "1", *values: object) -> list[VersionSums]:
+        rows = self._file.rows(f"SELECT sums FROM dropped WHERE {condition}", *values)
+        return [msgspec.json.decode(sums, type=VersionSums) for (sums,) in rows]
+
+    def _remove(self, rollouts: Collection[int]) -> None:
+        self._touch(rollouts)
+        self._file.rows(f"DELETE FROM summaries WHERE id {AMONG}", listed(rollouts))
+        for rollout in rollouts:
+            del self._changed[rollout]
 
     def _touch(self, rollouts: Collection[int]) -> None:
         for version, use in self._file.rows(f"SELECT version, use FROM summaries WHERE id {AMONG}", listed(rollouts)):
@@ -130,7 +156,7 @@ class Catalog:
         touched = group_sums(self._file, f"use {AMONG}", [listed(self._touched_groups - {0})])
         self._groups |= {sums.id: sums for sums in touched}
         self._touched_groups.clear()
-        return Sums(self.versions(), list(self._groups.values()))
+        return Sums(self.versions() + self._dropped(), list(self._groups.values()))
 
 
 def _described(summary: Summary) -> Json:

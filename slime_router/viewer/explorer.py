@@ -1,6 +1,6 @@
 """Answering the viewer's questions about one shard, or one file of a data folder.
 
-Nothing is done for the viewer until someone opens it. From then on each question brings the catalog up to date.
+Each question brings the catalog up to date. Until the first, it only gets the figures of rollouts that are dropped.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ from slime_router.shards.operations import Sharded, on_live
 from slime_router.viewer.catalog import Catalog
 from slime_router.viewer.health import Sums
 from slime_router.viewer.search import Position, SearchForm
-from slime_router.viewer.summary import summarise
+from slime_router.viewer.summary import Summary, summarise
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -39,6 +39,7 @@ READ_AT_ONCE = 256
 GROUPED_AT_ONCE = 4096
 # A question waits this long for the catalog, and a search of texts goes on for this long. The page then asks again.
 PATIENCE_SECONDS = 1.5
+SHARD_SECONDS = 8  # A shard that takes longer is left out, and the page says so.
 
 
 class ShardSums(NamedTuple):
@@ -127,6 +128,21 @@ class Explorer(Sharded):
     async def _read(self, ids: list[int], most_bytes: int = BATCH_BYTES) -> Batch:
         return await self.queries.reader.run(lambda database: read_batch(database, ids, most_bytes))
 
+    async def summaries(self, ids: list[int]) -> list[Summary]:
+        versions, vocabulary = Versions((await self.queries.versions()).save()), await self.queries.vocabulary()
+        summaries: list[Summary] = []
+        while ids:
+            batch = await self._read(ids)
+            summaries += await asyncio.to_thread(
+                list, (summarise(one, versions, vocabulary) for one in batch.rollouts())
+            )
+            ids = ids[batch.taken :]
+        return summaries
+
+    async def keep_figures(self, summaries: list[Summary]) -> None:
+        """Of rollouts that the store has dropped to make room."""
+        await self._with_catalog(partial(Catalog.add_dropped, summaries=summaries))
+
     async def _wait_for(self, work: Coalesced) -> int:
         """Wait a little for the catalog. Returns how many rollouts it still lacks."""
         update = work.request()
@@ -137,20 +153,20 @@ class Explorer(Sharded):
         update.result()
         return 0
 
-    @on_live()
+    @on_live(SHARD_SECONDS)
     async def whole(self, ids: list[int]) -> Batch:
         return await self._read(ids, NEVER)
 
-    @on_live()
+    @on_live(SHARD_SECONDS)
     async def totals(self) -> ShardSums:
         return ShardSums(await self._wait_for(self._updates), Sums(await self._with_catalog(Catalog.versions), []))
 
-    @on_live()
+    @on_live(SHARD_SECONDS)
     async def sums(self, search: SearchForm) -> ShardSums:
         pending = await self._wait_for(self._groupings)
         return ShardSums(pending, await self._with_catalog(lambda catalog: catalog.sums(search)))
 
-    @on_live()
+    @on_live(SHARD_SECONDS)
     async def listing(self, search: SearchForm, after: Position | None, limit: int) -> ShardList:
         pending = await self._wait_for(self._updates)
         found = ShardList(pending, await self._with_catalog(lambda catalog: catalog.count(search)))
@@ -190,7 +206,7 @@ class Explorer(Sharded):
 
 def _mentioning(rollouts: list[Rollout], needle: str, vocabulary: Vocabulary) -> set[int]:
     def mentions(rollout: Rollout) -> bool:
-        if needle in f"{rollout.id:x} {rollout.session} {rollout.labels.group_id or ''}".lower():
+        if needle in f"{rollout.session} {rollout.labels.group_id or ''}".lower():
             return True
         own = b"".join(turn.own_context + turn.sampled for turn in rollout.turns.values())
         return needle in vocabulary.decode(unpack_ids(own)).lower()

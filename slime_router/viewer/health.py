@@ -37,6 +37,12 @@ class VersionSums(NamedTuple):
     parts: dict[str, tuple[float, int]]  # Each one's sum and count.
     task_sets: dict[str, tuple[float, int]]  # Likewise, of the reward.
 
+    def joined(self, other: "VersionSums") -> "VersionSums":
+        sums = Counter(self.sums)
+        sums.update(other.sums)
+        parts, task_sets = _added([self.parts, other.parts]), _added([self.task_sets, other.task_sets])
+        return self._replace(sums=dict(sums), parts=parts, task_sets=task_sets)
+
 
 class GroupSums(NamedTuple):
     """Sums over the members that train."""
@@ -152,6 +158,7 @@ def _figures(sums: Counter[str], rows: list[VersionSums]) -> Json:
 
     return {
         "rollouts": sums["rollouts"],
+        "dropped": sums["dropped"],
         "reward": mean("reward", "rewarded"),
         "evaluation": mean("evaluation_reward", "evaluated"),
         **{name: mean(name, "rollouts") for name in ("length", "truncated", "staleness")},
@@ -166,7 +173,11 @@ def _figures(sums: Counter[str], rows: list[VersionSums]) -> Json:
     }
 
 
-def _means(shards: list[dict[str, tuple[float, int]]]) -> dict[str, float]:
-    names = sorted({name for shard in shards for name in shard})
-    pairs = {name: [shard[name] for shard in shards if name in shard] for name in names}
-    return {name: sum(total for total, _ in own) / sum(count for _, count in own) for name, own in pairs.items()}
+def _added(tables: list[dict[str, tuple[float, int]]]) -> dict[str, tuple[float, int]]:
+    names = sorted({name for table in tables for name in table})
+    pairs = {name: [table[name] for table in tables if name in table] for name in names}
+    return {name: (sum(total for total, _ in own), sum(count for _, count in own)) for name, own in pairs.items()}
+
+
+def _means(tables: list[dict[str, tuple[float, int]]]) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in _added(tables).items()}

@@ -22,7 +22,7 @@ from slime_router.shards.operations import Sharded
 from slime_router.viewer import health
 from slime_router.viewer.comparison import MOST_SHOWN, describe_group
 from slime_router.viewer.detail import describe_rollout
-from slime_router.viewer.explorer import Explorer, ShardList, ShardSums
+from slime_router.viewer.explorer import SHARD_SECONDS, Explorer, ShardList, ShardSums
 from slime_router.viewer.search import Position, SearchForm
 from slime_router.web.exchange import JSON, json_response
 
@@ -91,6 +91,13 @@ class ViewerRoutes(Sharded, ABC):
         content, media_type = self._files[name]
         return Response(content, media_type=media_type, headers=HEADERS)
 
+    async def _groups(self, query: GroupQuery) -> GroupOverview:
+        try:
+            async with asyncio.timeout(SHARD_SECONDS):
+                return await self._explorer.feed.overview(query)
+        except TimeoutError:
+            raise RouterError("a shard does not answer", 503) from None
+
     async def notices(self) -> Response:
         return json_response({"notices": await self.problems()})
 
@@ -103,7 +110,7 @@ class ViewerRoutes(Sharded, ABC):
         answers = await self._explorer.sums(SearchForm.from_form(dict(request.query_params)))
         gaps, grouping = self._gaps(answers), GroupOverview()
         try:
-            grouping = grouping if gaps["pending"] else await self._explorer.feed.overview(GroupQuery(verdicts=True))
+            grouping = grouping if gaps["pending"] else await self._groups(GroupQuery(verdicts=True))
         except RouterError as error:
             gaps["no_groups"] = str(error)
         rest = gaps | {"events": await self.events(), "size": grouping.size or None}
@@ -147,9 +154,9 @@ class ViewerRoutes(Sharded, ABC):
     ) -> Response:
         """The use of a name that has this rollout, or else its latest."""
         members = [_id(rollout)] if rollout else []
-        grouping = await self._explorer.feed.overview(GroupQuery(size, members, name))
+        grouping = await self._groups(GroupQuery(size, members, name))
         if not grouping.uses and name != name.strip():
-            grouping = await self._explorer.feed.overview(GroupQuery(size, members, name.strip()))
+            grouping = await self._groups(GroupQuery(size, members, name.strip()))
         use = next((one for one in grouping.uses if not members or one.group.id in grouping.group_of.values()), None)
         if use is None:  # The store has forgotten the group, though it may still have rollouts of that name.
             answers = await self._explorer.listing(SearchForm(Filter(group_id=name)), None, MOST_SHOWN)

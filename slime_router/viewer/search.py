@@ -13,7 +13,6 @@ from slime_router.rollouts.filters import METADATA, Filter, metadata_has
 from slime_router.viewer.summary import SEPARATOR
 
 Sort = Literal["time", "reward", "length", "sampled", "turns", "version"]
-SORT_KEYS = {"reward": "reward", "version": "epoch * 1e9 + version_order"}
 LAST = -1e300  # Where those without a reward sort, in either direction.
 Position = tuple[float, int]  # In a list: its sort key, and its id. Lists go from high to low.
 
@@ -51,7 +50,8 @@ class SearchForm(Struct, frozen=True):
     @property
     def key(self) -> str:
         sign = "-" if self.ascending else ""
-        return f"coalesce({sign}({SORT_KEYS.get(self.sort, self.sort)}) * 1.0, {LAST})"
+        keys = {"reward": "least_reward" if self.ascending else "most_reward", "version": "epoch * 1e9 + version_order"}
+        return f"coalesce({sign}({keys.get(self.sort, self.sort)}) * 1.0, {LAST})"
 
     def conditions(self) -> tuple[str, list[Any]]:
         """All but its `text`, which no index has."""

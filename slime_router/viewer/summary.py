@@ -39,7 +39,7 @@ class Summary(NamedTuple):
     flags: str
     models: str
     versions: str  # With their epochs.
-    version: str  # The newest. Empty if it has no turn.
+    version: str  # The newest. Without a turn it is the one that it was opened under, if any.
     epoch: int
     version_order: float
     staleness: float
@@ -142,7 +142,7 @@ def summarise(rollout: Rollout, versions: Versions, vocabulary: Vocabulary) -> S
     rewards = [row.reward.value for row in rows if row.reward] or trained_rewards(rollout, rows)
     exported = [row.reward.value for row in rows if row.reward and row.status in TRAINABLE]
     spans = [span for turn in turns for span in turn.spans]
-    newest = spans[-1] if spans else Span("", 0, 0, 0)
+    newest = spans[-1] if spans else Span(*(rollout.opened_under or ("", 0)), 0, 0)
     untrained = _untrained(rollout, rows)
     return Summary(
         id=rollout.id,
@@ -158,7 +158,7 @@ def summarise(rollout: Rollout, versions: Versions, vocabulary: Vocabulary) -> S
         versions=joined(_label(name, span.epoch) for span in spans for name in (span.version, span.newest)),
         version=_label(newest.newest, newest.epoch),
         epoch=newest.epoch,
-        version_order=_order_of(newest, versions) if spans else -2,
+        version_order=_order_of(newest, versions) if newest.version else -2,
         staleness=_staleness(spans),
         turns=len(turns),
         trajectories=len(rows),

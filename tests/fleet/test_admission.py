@@ -218,17 +218,21 @@ async def test_a_stream_that_nobody_reads_loses_its_place(rig, monkeypatch):
         await release([worker], calls)
 
 
-@pytest.mark.parametrize(
-    ("info", "tokens"),
-    [
-        ({"enable_hierarchical_cache": True, "hicache_ratio": 2.5, "hicache_size": 0}, 2500),
-        ({"enable_hierarchical_cache": True, "hicache_ratio": 2.5, "hicache_size": 100}, 0),
-        ({"enable_hierarchical_cache": False, "hicache_ratio": 2.5}, 1000),
-    ],
-)
-async def test_a_host_cache_counts(rig, info, tokens):
-    router, _ = await crowded(rig, **info)
-    assert [worker.engine.kv_tokens for worker in router.pipeline.served.fleet.workers.values()] == [tokens]
+async def test_short_prompts_overtake_a_long_one_but_not_for_ever(rig):
+    router, worker = await crowded(rig)
+    calls = await start(router, task(300), task(520))
+    assert waiting(router) == 1
+    for length, runs in ((200, True), (200, True), (10, True), (111, False)):
+        before = waiting(router)
+        worker.say(" done")
+        call = asyncio.ensure_future(router.generate(task(length), session=f"s{len(calls)}"))
+        if runs:
+            await call
+            await router.reward(1, session_id=f"s{len(calls)}")
+        else:
+            await until(lambda: waiting(router) > before)  # noqa: B023
+        calls.append(call)
+    await release([worker], calls)
 
 
 @pytest.mark.parametrize(("earlier_try", "first_to_go"), [("long", 0), ("none", 1), ("cut short", 1)])

@@ -482,8 +482,8 @@ async def test_a_step_takes_the_runners_groups_and_goes_back_with_its_checkpoint
     flat = [sample for group in first for branches in group for sample in branches]
     assert [(one.rollout_id, one.reward, one.status.value) for one in flat[3:]] == [
         (1, 1, "completed"),
-        (2, 2, "completed"),
-        (3, 2, "failed"),
+        (2, 0, "completed"),
+        (3, 0, "failed"),
     ]
     assert [round(value, 1) for value in slime.group_baseline(args, flat)[1]] == [-0.7, -0.7, 0.7, 0.7, 0, 0]
     again = (await step(1, copy.deepcopy(source))).samples  # An asynchronous trainer saves step 0 after taking step 1.

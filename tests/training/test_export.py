@@ -222,8 +222,14 @@ async def test_verl_gets_its_experts_as_arrays(groups):
         await groups([], *flags)
 
 
-@pytest.mark.parametrize(("version", "step"), [("7", 7), ("step-12", 12), ("best", 0), ("default", 0)])
-async def test_verl_gets_a_number_for_any_version(groups, worker, version, step):
+@pytest.mark.parametrize(("version", "step"), [("7", 7), ("step-12", 12), ("default", 0)])
+async def test_verl_gets_the_number_in_a_version(groups, worker, version, step):
     worker.set_version(version)
     [output] = lines(await groups("x", "--format", "verl"))
     assert (output["extra_fields"]["min_global_steps"], output["extra_fields"]["reward_extra_info"]) == (step, {})
+
+
+async def test_verl_is_not_given_a_version_without_a_number(groups, worker):
+    worker.set_version("best")
+    with pytest.raises(RouterError, match="no number"):
+        await groups("x", "--format", "verl")

@@ -105,3 +105,51 @@ async def test_a_narrow_window_cuts_no_number_and_opens_rollouts(router, page):
         assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     await page.locator(".rollout-link").click()
     await expect(page.locator(".sampled")).to_be_visible()
+
+
+async def test_a_search_finds_texts_and_names_and_says_when_it_fails(router, page):
+    await router.generate("Q", "my-session")
+    [row] = await router.rows()
+    await page.goto(f"{router.url}/ui#/rollouts?text={row['rollout_id'][3:9]}")
+    await expect(page.get_by_role("status").last).to_have_text("No rollout matches.")
+    await page.goto(f"{router.url}/ui#/rollouts?metadata=no-sign")
+    await expect(page.get_by_role("status").last).to_have_text("The search failed.")
+    await page.goto(f"{router.url}/ui#/rollouts?text=my-sess")
+    await page.get_by_role("link", name="my-session").click()
+    await expect(page.locator(".tools")).to_be_visible()
+    await expect(page.get_by_placeholder("Find")).to_have_value("")
+    await page.locator("[role=radiogroup] input").first.press("ArrowRight")
+    await expect(page.locator("[role=radiogroup] input").nth(1)).to_be_checked()
+    assert "token=" not in page.url
+
+
+async def test_the_lowest_branch_sorts_first_and_long_names_keep_their_ends(router, page):
+    for prompt in "AB":
+        await router.generate(prompt, "forked")
+    for row, reward in zip(await router.rows(), (-10, 12), strict=True):
+        await router.reward(reward, trajectory_id=row["id"], finish=False)
+    await router.generate("C", "plain")
+    await router.reward(-1, session_id="plain", group_id="a long name " * 20 + "number 17")
+    await page.goto(router.url + "/ui#/rollouts?sort=reward&ascending=true")
+    await expect(page.locator(".rollout-link")).to_have_text(["forked", "plain"])
+    await expect(page.locator(".named > :last-child", has_text="number 17")).to_be_in_viewport(ratio=0.99)
+
+
+async def test_a_chart_names_its_versions_and_its_only_line(router, worker, page):
+    for version in "12345":
+        worker.set_version(version)
+        await router.generate("Q", version)
+        await router.reward(1, session_id=version, train=False)
+    await page.goto(router.url + "/ui#/health")
+    await expect(page.locator("figure").first.locator(".x text, .keys small")).to_have_text([*"12345", "evaluation"])
+
+
+async def test_back_returns_to_the_same_member_of_a_group(router, page):
+    for number in range(40):
+        await router.generate("Q", f"s{number}")
+        await router.reward(-number, session_id=f"s{number}", group_id="g")
+    await page.goto(router.url + "/ui#/group?name=g")
+    await (clicked := page.get_by_role("link", name="s39", exact=True)).click()
+    await expect(page.locator(".verdict")).to_be_visible()
+    await page.go_back()
+    await expect(clicked).to_be_in_viewport()

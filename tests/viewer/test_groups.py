@@ -103,7 +103,7 @@ async def test_a_tasks_rewards_and_their_parts_over_the_run(router, worker, page
     await page.locator(".labels a").click()
     rewards = page.locator("figure", has_text="Mean reward")
     await expect(rewards.locator("title")).to_have_text(["1: 1.75", "2: 5.25"])
-    await expect(rewards.locator(".y small, .x small")).to_have_text(["5.25", "2.63", "0", "1", "2"])
+    await expect(rewards.locator(".y small, .x text")).to_have_text(["5.25", "2.63", "0", "1", "2"])
     await expect(page.locator("figure", has_text="part: tests").locator("title")).to_have_text(["1: 0.25", "2: 0.75"])
     await rewards.locator("rect").last.click()
     await expect(page.locator(".rollout-link")).to_have_text(["7-2"])

@@ -1,6 +1,7 @@
 """A sick run never looks well."""
 
 import asyncio
+import re
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from playwright.async_api import expect
 from slime_router.core.sharding import shard_of
 from slime_router.fleet import events
 from tests.harness.serving import until
+from tests.rollouts.test_room import take_all
 from tests.viewer.test_run import tile
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="session")]
@@ -87,6 +89,7 @@ async def test_the_overview_says_what_a_trainer_waits_for(router, worker, page):
     for name, value in {"Groups that it wants": "3", "Open groups": "1", "Undelivered rollouts": "1"}.items():
         await expect(tile(page, name)).to_have_text(value)
     await expect(tile(page, "Fleet paused for")).to_contain_text(" s")
+    await expect(page.get_by_text("It waits for 3 groups: the fleet is paused.")).to_be_in_viewport()
     await expect(page.locator(".open-groups td")).to_contain_text(["task", "1 of 2", straggler["session_id"]])
     await expect(page.locator(".episodes td")).to_contain_text([straggler["session_id"], "task", "idle"])
 
@@ -113,3 +116,70 @@ async def test_view_follows_a_router_that_meets_its_model_and_its_trainer_later(
     finally:
         view.terminate()
         await view.wait()
+
+
+@pytest.mark.parametrize("how", ["killed", "stopped"])
+async def test_the_overview_shows_what_is_left_without_a_shard(rig, worker, page, monkeypatch, how):
+    first, second = await rig.shards(worker)
+    await first.open_group("task", size=8)
+    await page.goto(first.url + "/ui")
+    await expect(tile(page, "Shards up")).to_have_text("2 of 2")
+
+    async def never(*arguments):
+        await asyncio.Event().wait()
+
+    if how == "killed":
+        await second.stop()
+    else:
+        shards = first.rollouts.retention.readers.shards
+        call = shards.http.call
+        monkeypatch.setattr(shards.http, "call", lambda method, url, *rest: call(method, silent_url, *rest))
+        silent = await asyncio.start_server(never, "127.0.0.1")
+        silent_url = f"http://127.0.0.1:{silent.sockets[0].getsockname()[1]}/"
+    await expect(tile(page, "Shards up")).to_have_text("1 of 2")
+    await expect(page.locator("#pending")).to_contain_text("lacks the rollouts of 1")
+    await expect(page.locator(".open-groups")).to_contain_text("task")
+    monkeypatch.undo()
+
+
+async def test_a_dead_worker_clones_and_skipped_groups_are_named(rig, worker, page):
+    dead = await rig.worker()
+    router = await rig.router(worker, dead, health_check_interval=0.1)
+    await dead.die()
+    for number in range(8):
+        await router.generate("Q", f"s{number}")
+        await router.reward(1, session_id=f"s{number}", group_id=number // 2)
+    await router.groups(size=2, informative=True)
+    await page.goto(router.url + "/ui")
+    for text in (
+        f"Worker {dead.url} is down",
+        "trainer has skipped its last 4 groups: 4 uninformative",
+        f"Worker {worker.url} gave every member the same reply in 4 of the last 4 groups",
+    ):
+        await expect(page.locator("#notices")).to_contain_text(text)
+
+
+async def test_a_full_stores_notice_goes_and_its_figures_stay_when_the_trainer_has_read_it(rig, page):
+    router, count = await rig.router(await rig.worker(version="7"), max_disk_mb=2), 0
+    while (await router.send([500 + count, *range(10_000)], f"s{count}")).status == 200:
+        await router.reward(-(count % 2), session_id=f"s{count}")
+        count += 1
+    await page.goto(router.url + "/ui")
+    await expect(page.locator("#notices")).to_contain_text("--max-disk-mb")
+    await take_all(router)
+    await expect(page.locator("#notices")).to_be_hidden()
+    await page.get_by_role("link", name="Health").click()
+    await expect(page.locator(".health td").nth(1)).to_have_text(re.compile(rf"{count}\d+ no longer stored"))
+    assert float(await page.locator(".health td").nth(2).inner_text()) == pytest.approx(
+        -(count // 2) / count, abs=0.001
+    )
+
+
+async def test_episodes_that_fail_before_their_first_turn_are_bad_endings_of_their_version(rig, page):
+    router = await rig.router(await rig.worker(version="7"))
+    await router.generate("Q", "good")
+    await router.reward(1, session_id="good")
+    await router.open("bad")
+    await router.fail("bad")
+    await page.goto(router.url + "/ui#/health")
+    await expect(page.locator("figure", has_text="Bad endings").locator("title")).to_contain_text("failed 50.0%")

@@ -119,7 +119,7 @@ class Delivery(Sharded):
         if page.confirms:
             reader.cursor = cursor
         if cursor.size and cursor.train:
-            self._meter(reader.name).note(sum(result.cause == "taken" for result in results), page.wanted)
+            self._meter(reader.name).note(results, page.wanted)
         if reader is not self.trainer():
             results = []
         for result in results:
@@ -154,6 +154,11 @@ class Delivery(Sharded):
     def wanted(self, reader: Reader) -> int:
         """The groups that it is waiting for."""
         return self._meter(reader.name).wanted if reader.cursor.size and reader.cursor.train else 0
+
+    @on_first
+    async def latest_groups(self) -> dict[str, list[GroupResult]]:
+        """What became of the last groups that each reader of training groups has passed."""
+        return {name: list(meter.latest) for name, meter in self._meters.items()}
 
     @on_first
     async def demand(self, name: str | None) -> Demand:

@@ -11,6 +11,7 @@ from slime_router.rollouts.cursors import Cursor
 from slime_router.rollouts.groups.readers import AdvantageOptions
 
 REMEMBERED_UPDATES = 3
+REMEMBERED_GROUPS = 32
 
 
 class GroupResult(Struct):
@@ -22,6 +23,7 @@ class GroupResult(Struct):
     rollouts: int
     sampled: int
     is_identical: bool
+    workers: frozenset[str] = frozenset()  # Those that sampled it, if its members are identical.
 
 
 class PageReport(Struct):
@@ -41,15 +43,17 @@ class DemandMeter:
 
     def __init__(self, versions: Versions) -> None:
         self.wanted = 0
+        self.latest: deque[GroupResult] = deque(maxlen=REMEMBERED_GROUPS)
         self._versions = versions
         self._weights = versions.current, versions.epoch, versions.adapters.loads
         self._batches: deque[int] = deque(maxlen=REMEMBERED_UPDATES)
         self._updates = self._taken = 0
         self._stride = 1
 
-    def note(self, taken: int, wanted: int) -> None:
+    def note(self, results: list[GroupResult], wanted: int) -> None:
         self._follow_weights()
-        self._taken += taken
+        self._taken += sum(result.cause == "taken" for result in results)
+        self.latest += results
         self.wanted = wanted
 
     def demand(self, ready: int) -> Demand:

@@ -41,7 +41,7 @@ class Planned(NamedTuple):
     def tokens(self) -> int:
         """Routed experts and a teacher's top-k count as the tokens that would take as much room."""
         turns = self.rollout.turns
-        experts = sum(len(turn.experts) for turn in turns.values()) // BYTES_PER_TOKEN
+        experts = sum(len(turn.experts) for turn in turns.values()) // (BYTES_PER_TOKEN // ID_BYTES)
         experts += sum(len(scores.top_ids) for scores in self.rollout.scores.values()) // ID_BYTES
         if self.maker.filter.layout == "tree":
             return experts + sum(turn.length + len(turn.own_context) // ID_BYTES for turn in turns.values())
@@ -90,11 +90,11 @@ class Page:
         return {"next_cursor": str(self.cursor) if self.more else None, "skipped": skipped}
 
 
-def encoded_rows(planned: Iterable[Planned]) -> Iterator[bytes]:
+def rows_of(planned: Iterable[Planned]) -> Iterator[Json]:
     with TreeWriter() as tree:
         for maker, rollout, rows in planned:
             for row in rows:
-                yield maker.encoded(rollout, row, tree)
+                yield maker.row(rollout, row, tree)
 
 
 class Planner:

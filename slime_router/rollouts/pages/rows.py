@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec import Raw
 
 from radix import experts
@@ -21,8 +22,6 @@ from slime_router.rollouts.pages.trees import TreeWriter
 from slime_router.rollouts.training import constraint_on
 from slime_router.rollouts.trajectories import TRAINABLE, describe_turn, describe_versions, leaves, trajectory_id
 from slime_router.rollouts.transcripts import for_readers, transcript_of
-
-COLUMNS = ("tokens", "loss_mask", "rollout_logp")
 
 
 class PlannedRow(NamedTuple):
@@ -119,8 +118,8 @@ class RowMaker:
         """Whether any token of these rows has mask 1."""
         return any(self.tokens(rollout, row.path(rollout), row).trains.any() for row in rows)
 
-    def encoded(self, rollout: Rollout, planned: PlannedRow, tree: TreeWriter) -> bytes:
-        """As JSON. `tree` has the rows before it."""
+    def row(self, rollout: Rollout, planned: PlannedRow, tree: TreeWriter) -> Json:
+        """Its columns are arrays. `tree` has the rows before it."""
         path = planned.path(rollout)
         tokens, labels = self.tokens(rollout, path, planned), planned.reward or rollout.labels
         row: Json = {
@@ -147,20 +146,20 @@ class RowMaker:
             row["advantage"] = planned.advantage
         if self.filter.layout == "tree":
             tree.shorten(row, lambda: _lists(planned.path(rollout)))
-        return msgspec.json.encode(row | {name: Raw(array_json(row[name])) for name in COLUMNS})
+        return row
 
     def _optional_fields(self, path: Path, tokens: Tokens) -> Json:
         first, last = path[0][0], path[-1][0]
         fields: Json = {}
         if self.filter.routed_experts:
             fields["routed_experts"] = None
-            if last.experts:
-                fields["routed_experts"] = b"".join(experts.rows_between(path, 0, len(tokens.ids) - 1))
+            if last.experts and len(tokens.ids) > 1:
+                fields["routed_experts"] = np.concatenate(experts.rows_between(path, 0, len(tokens.ids) - 1))
         if self.filter.top_p:
             sets = along(path, "top_p_token_ids", tokens.trains)
             if sets is not None:
-                fields["top_p_token_ids"] = Raw(array_json(sets.values))
-                fields["top_p_token_offsets"] = Raw(array_json(sets.offsets))
+                fields["top_p_token_ids"] = sets.values
+                fields["top_p_token_offsets"] = sets.offsets
         if self.filter.top_logprobs:
             for name in ("top_ids", "top_logp"):
                 lists = along(path, name, tokens.trains)

@@ -150,7 +150,10 @@ class Taker:
         sampled = sum(turn.length for rollout in played for turn in rollout.turns.values())
         is_identical = len(played) > 1 and len(set(map(replies_digest, played))) == 1
         key = 0 if handout.verdict == "late" else group.id
-        self._page.results.append(GroupResult(key, handout.position, cause, len(played), sampled, is_identical))
+        workers = frozenset(turn.worker for rollout in played for turn in rollout.turns.values() if is_identical)
+        self._page.results.append(
+            GroupResult(key, handout.position, cause, len(played), sampled, is_identical, workers)
+        )
 
     def _add_group(self, members: list[Planned], size: int, options: GroupOptions) -> str:
         """Returns `taken`, or the cause of skipping it."""

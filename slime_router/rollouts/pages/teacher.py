@@ -3,9 +3,7 @@
 from typing import Any
 
 import numpy as np
-from msgspec import Raw
 
-from radix.spelling import array_json
 from radix.trajectory import Tokens
 from radix.turn import Path
 from slime_router.rollouts.model import Rollout, TurnScores
@@ -44,4 +42,4 @@ def teacher_fields(rollout: Rollout, path: Path, tokens: Tokens) -> dict[str, An
             values = np.frombuffer(scores.top_logprobs, "<f4").reshape(-1, width)[wanted].tolist()
             for at, own_ids, own_values in zip((turn.start + wanted).tolist(), ids, values, strict=True):
                 top_ids[at], top_logprobs[at] = own_ids, own_values
-    return dict(zip(names, (Raw(array_json(logprobs)), top_ids, top_logprobs), strict=False))
+    return dict(zip(names, (logprobs, top_ids, top_logprobs), strict=False))

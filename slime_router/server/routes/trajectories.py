@@ -19,7 +19,7 @@ from slime_router.rollouts.pages.planner import Page, Planner
 from slime_router.rollouts.pages.taking import GroupOptions, Taker
 from slime_router.rollouts.trajectories import TRAINABLE
 from slime_router.server.routes.base import Routes
-from slime_router.server.routes.page_json import groups_json, send_parts, trajectories_json
+from slime_router.server.routes.page_json import groups_json, send_page, trajectories_json
 from slime_router.server.routes.query import MAX_LIMIT, MAX_READER_NAME, Limit, refuse_unknown, row_filter
 from slime_router.server.services import Services
 from slime_router.shards.operations import on_owner_or_every
@@ -38,6 +38,7 @@ class Taking(NamedTuple):
     reader: str
     confirm: bool
     ahead: bool
+    arrays: bool
 
 
 async def taking(
@@ -47,8 +48,9 @@ async def taking(
     reader: Annotated[str, Query(max_length=MAX_READER_NAME, description="Whose position the cursor is.")] = TRAINER,
     confirm: Annotated[bool, Query(description="False only looks, and is no reader.")] = True,
     ahead: Annotated[bool, Query(description="Read on, without confirming the pages before the cursor.")] = False,
+    arrays: Annotated[bool, Query(description="Send the rows' columns as binary arrays.")] = False,
 ) -> Taking:
-    return Taking(limit, cursor and cursor.strip(), wait, reader or TRAINER, confirm, ahead)
+    return Taking(limit, cursor and cursor.strip(), wait, reader or TRAINER, confirm, ahead, arrays)
 
 
 Wanted = Annotated[Filter, Depends(row_filter)]
@@ -88,7 +90,9 @@ class TrajectoryRoutes(Routes):
         else:
             page = Page(ListCursor.parse(how.cursor))
             await self._planner(wanted).list_rows(page, how.limit)
-        return ExchangeResponse(self.config, partial(send_parts, trajectories_json(page), self.pipeline.pacer))
+        return ExchangeResponse(
+            self.config, partial(send_page, partial(trajectories_json, page), how.arrays, self.pipeline.pacer)
+        )
 
     async def groups(
         self,
@@ -106,7 +110,9 @@ class TrajectoryRoutes(Routes):
             raise RouterError("a group has many sessions, so session_id cannot choose one: use group_id")
         wanted = replace(wanted, status=wanted.status or TRAINABLE, rolled_back=bool(wanted.rolled_back))
         page = await self._take(request, wanted, how, GroupOptions(size, informative, normalize, baseline))
-        return ExchangeResponse(self.config, partial(send_parts, groups_json(page), self.pipeline.pacer))
+        return ExchangeResponse(
+            self.config, partial(send_page, partial(groups_json, page), how.arrays, self.pipeline.pacer)
+        )
 
     def _planner(self, wanted: Filter) -> Planner:
         vocabulary = self.rollouts.forest.vocabulary

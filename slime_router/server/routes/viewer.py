@@ -1,6 +1,9 @@
 """The viewer, on a live router."""
 
+import asyncio
 import time
+from collections.abc import Awaitable
+from typing import TypeVar
 
 from slime_router.core.errors import RouterError
 from slime_router.core.sampling import Json
@@ -9,8 +12,19 @@ from slime_router.server.metrics.backlog import BACKLOG_GAUGES, OLDEST_SHOWN
 from slime_router.server.services import Services
 from slime_router.shards.operations import on_live
 from slime_router.shards.peers import QUICK_SECONDS
+from slime_router.viewer import notices
 from slime_router.viewer.explorer import Explorer
 from slime_router.viewer.routes import ViewerRoutes
+
+T = TypeVar("T")
+
+
+async def _unless_a_shard_is_down(call: Awaitable[T]) -> T | None:
+    """If one is, a notice says so."""
+    try:
+        return await asyncio.wait_for(call, QUICK_SECONDS)
+    except (RouterError, TimeoutError):
+        return None
 
 
 class LiveViewer(ViewerRoutes):
@@ -23,12 +37,16 @@ class LiveViewer(ViewerRoutes):
         return list(self.fleet.events.latest)
 
     async def problems(self) -> list[str]:
-        found = await self._store_problem()
+        found, readers = await asyncio.gather(
+            self._store_problem(), _unless_a_shard_is_down(self.services.groups.delivery.latest_groups())
+        )
         down = [shard for shard in range(self.shards.count) if shard not in found]
-        notices = [f"Shard {shard} does not answer, so its rollouts can neither go on nor be read." for shard in down]
-        if not any(worker.usable for worker in self.fleet.workers.values()):
-            notices.append("No worker can serve the policy, so nothing is being sampled.")
-        return [*notices, *dict.fromkeys(filter(None, found.values()))]
+        return [
+            *(f"Shard {shard} does not answer, so its rollouts can neither go on nor be read." for shard in down),
+            *notices.of_workers(self.fleet.workers.values()),
+            *dict.fromkeys(filter(None, found.values())),
+            *(notice for name, latest in (readers or {}).items() for notice in notices.of_reader(name, latest)),
+        ]
 
     @on_live(QUICK_SECONDS)
     async def _store_problem(self) -> str:
@@ -40,15 +58,17 @@ class LiveViewer(ViewerRoutes):
         return ""
 
     async def status(self) -> Json:
-        usage = (await self._usage()).values()
+        monitor = self.services.monitor
+        by_shard, stats, history, backlog = await asyncio.gather(
+            self._usage(), monitor.summary(), monitor.history(), self._backlog()
+        )
         workers = []
         for worker in self.services.workers.all():
             waiting, cached, read = (
-                sum(shard.get(worker.address, (0, 0, 0))[part] for shard in usage) for part in range(3)
+                sum(shard.get(worker.address, (0, 0, 0))[part] for shard in by_shard.values()) for part in range(3)
             )
             workers.append(worker.describe() | {"waiting": waiting, "cached_share": cached / read if read else None})
-        stats, history = await self.services.monitor.summary(), await self.services.monitor.history()
-        return {"workers": workers, "stats": stats, "history": history, "backlog": await self._backlog()}
+        return {"workers": workers, "stats": stats, "history": history, "backlog": backlog}
 
     @on_live(QUICK_SECONDS)
     async def _usage(self) -> dict[str, tuple[int, int, int]]:
@@ -56,15 +76,15 @@ class LiveViewer(ViewerRoutes):
         return {address: (waiting[address], one.cached_tokens, one.prompt_tokens) for address, one in workers}
 
     async def _backlog(self) -> Json:
-        backlogs, now = (await self.services.monitor.backlog()).values(), time.time()
+        by_shard, running = await asyncio.gather(
+            self.services.monitor.backlog(), _unless_a_shard_is_down(self.services.sessions.running(0, OLDEST_SHOWN))
+        )
+        backlogs, now = by_shard.values(), time.time()
         figures = {
             name: (max if name.endswith("_seconds") else sum)(one.gauges[name] for one in backlogs)
             for name in BACKLOG_GAUGES
         }
-        try:
-            episodes = [one.described(now) for one in await self.services.sessions.running(0, OLDEST_SHOWN)]
-        except RouterError:  # A shard is down, which a notice says.
-            episodes = None
+        episodes = [one.described(now) for one in running or ()]
         groups = [group | {"id": f"{key:x}"} for one in backlogs for key, group in one.groups.items()]
         readers = [reader for one in backlogs for reader in one.readers]
         return figures | {"groups": groups, "episodes": episodes, "readers": readers}

@@ -3,6 +3,7 @@
 import { dim, h } from "./dom.js";
 
 const MOST_DOTS = 60;
+const AXIS_CHARACTERS = 32;
 
 function svg(tag, attributes, ...children) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -34,6 +35,9 @@ export function chart(title, places, lines, format) {
     const area = svg("rect", { x: (100 * place) / places.length, width: 100 / places.length, height: 100 }, svg("title", {}, `${name}: ${values.join(", ")}`));
     return href ? svg("a", { href, tabindex: -1 }, area) : area;
   };
+  const longest = places.reduce((most, { name }) => Math.max(most, name.length), 1);
+  const every = Math.ceil(places.length / Math.max(Math.floor(AXIS_CHARACTERS / (longest + 2)), 1));
+  const names = places.flatMap(({ name }, place) => ((places.length - 1 - place) % every ? [] : [svg("text", { x: `${x(place)}%`, y: 12 }, name.slice(-AXIS_CHARACTERS))]));
   const ticks = (className, labels) => h("div", { className }, labels.map((label) => h("small", {}, label)));
   return h(
     "figure",
@@ -43,9 +47,9 @@ export function chart(title, places, lines, format) {
       "div",
       { className: "plot" },
       ticks("y", [top, (top + least) / 2, least].map((value) => format(value))),
-      svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, ...drawn.map(line), ...places.map(column)),
-      ticks("x", [...new Set([places[0].name, places.at(-1).name])]),
+      svg("svg", { class: "lines", viewBox: "0 0 100 100", preserveAspectRatio: "none" }, ...drawn.map(line), ...places.map(column)),
+      svg("svg", { class: "x", width: "100%", overflow: "visible" }, ...names),
     ),
-    drawn.length > 1 && h("p", { className: "keys" }, drawn.map(([label], number) => h("small", { className: `line${number}` }, label))),
+    Object.keys(lines).length > 1 && h("p", { className: "keys" }, drawn.map(([label], number) => h("small", { className: `line${number}` }, label))),
   );
 }

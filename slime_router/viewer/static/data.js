@@ -44,11 +44,15 @@ export async function load(path, parameters, signal) {
   return content;
 }
 
-// Draws now, and again every so often.
+// Draws now, and again every so often. Back returns to where the reader left by a link.
 export async function keepDrawing(main, signal, path, parameters, draw, every) {
+  let place = history.state?.scrollY;
+  main.addEventListener("click", () => history.replaceState({ scrollY }, ""), { signal });
   while (!signal.aborted) {
     const data = await load(path, parameters, signal).catch(report);
     if (data && !signal.aborted) update(main, draw(data).flat(2).filter(Boolean));
+    if (data && !signal.aborted && place) scrollTo(0, place);
+    if (data) place = null;
     await pause(data?.pending ? 500 : every);
   }
 }
@@ -58,7 +62,7 @@ export async function heartbeat() {
   for (;;) {
     try {
       const { notices } = await (await fetch(urlOf("notices"), { signal: AbortSignal.timeout(SILENCE_MS) })).json();
-      show("notices", notices.join(" "));
+      show("notices", notices.join("\n"));
       heard = Date.now() / 1000;
       show("offline", "");
     } catch {

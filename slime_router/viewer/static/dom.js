@@ -40,6 +40,12 @@ export const clipped = (...children) => {
   return Object.assign(element, { title: element.textContent });
 };
 
+const NAMES_END = 14;
+
+// A long name loses its middle, since names often differ only at the end.
+export const named = (text) =>
+  text.length <= 2 * NAMES_END ? text : h("span", { className: "named" }, h("span", {}, text.slice(0, -NAMES_END)), h("span", {}, text.slice(-NAMES_END)));
+
 export const count = (value) => value?.toLocaleString("en", { maximumFractionDigits: 1 });
 
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;

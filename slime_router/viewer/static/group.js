@@ -1,5 +1,5 @@
 import { keepDrawing } from "./data.js";
-import { badge, clipped, count, counted, date, dim, figure, h, link, reward } from "./dom.js";
+import { badge, clipped, count, counted, date, dim, figure, h, link, named, reward } from "./dom.js";
 
 const REFRESH_MS = 5000;
 const STATES = {
@@ -22,7 +22,7 @@ function member(one, place, { common, members }) {
   return h(
     "section",
     { className: "member" },
-    clipped(link(`rollouts/${one.id}`, { branch: one.leaf, token: one.own ? one.parts_at : null }, one.session || one.id)),
+    clipped(link(`rollouts/${one.id}`, { branch: one.leaf, token: one.own ? one.parts_at : null }, named(one.session || one.id))),
     h(
       "p",
       {},

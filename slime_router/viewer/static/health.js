@@ -19,8 +19,8 @@ function versionRow(one, search) {
   const own = { ...search, ...(one.version ? { newest: one.version } : { no_turn: true }) };
   const outcomes = Object.entries(one.outcomes).map(([outcome, number]) => h("small", {}, link("rollouts", { ...own, outcome }, `${count(number)} ${outcome}`)));
   return row(
-    clipped(link("rollouts", own, one.version || "before any turn")),
-    count(one.rollouts),
+    clipped(link("rollouts", own, one.version || "unknown")),
+    [count(one.rollouts), one.dropped > 0 && h("div", {}, h("small", {}, `${count(one.dropped)} no longer stored`))],
     figure(one.reward),
     figure(one.evaluation),
     count(one.length && Math.round(one.length)),
@@ -73,6 +73,7 @@ function health({ versions, events, size }, { all, ...search }) {
     dim(
       "A rollout counts under its newest version, and its staleness is the updates between its oldest token and its newest. ",
       "A group is uninformative if all its rewards are equal. Many with identical replies betray a shared seed or a greedy worker. ",
+      about.length ? "Only rollouts that are still stored count here. " : "The figures of groups are of those that are still stored. ",
       size === null && "No trainer has read groups here, so a group is all the rollouts with its name.",
     ),
     !about.length && [h("h2", {}, "Events"), eventList(events), forgotten > 0 && dim(`The ${count(forgotten)} before these are no longer kept.`)],

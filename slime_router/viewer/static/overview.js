@@ -1,6 +1,6 @@
 import { chart } from "./chart.js";
 import { keepDrawing } from "./data.js";
-import { badge, clipped, clock, count, counted, dim, duration, eventList, figure, h, link, percent, row, table, tiles, words } from "./dom.js";
+import { badge, clipped, clock, count, counted, dim, duration, eventList, figure, h, link, named, percent, row, table, tiles, words } from "./dom.js";
 
 const REFRESH_MS = 2000;
 const LATEST_EVENTS = 5;
@@ -32,24 +32,44 @@ function whom({ waiting_for: running, missing }) {
 }
 
 const groupRow = (group) =>
-  row(clipped(link("group", { name: group.group_id }, `${group.group_id}`)), duration(group.age), `${group.rewarded} of ${group.size}`, count(group.failed), whom(group));
+  row(clipped(link("group", { name: group.group_id }, named(`${group.group_id}`))), duration(group.age), `${group.rewarded} of ${group.size}`, count(group.failed), whom(group));
 
 const episodeRow = (one) =>
   row(
-    clipped(link(`rollouts/${one.rollout_id}`, {}, one.session_id)),
-    one.group_id === null ? null : clipped(`${one.group_id}`),
+    clipped(link(`rollouts/${one.rollout_id}`, {}, named(one.session_id))),
+    one.group_id === null ? null : clipped(named(`${one.group_id}`)),
     duration(one.age),
     one.suspended ? "suspended" : one.in_flight ? "generating" : `idle for ${duration(one.idle)}`,
   );
 
-const readerRow = (one) =>
-  row(clipped(one.name), one.train ? one.reads : `${one.reads} of evaluations`, count(one.lag), count(one.wanted), duration(one.idle));
+const unscoredIn = (stats) => Object.values(stats.frozen_models).reduce((sum, model) => sum + model.unscored_rollouts, 0);
 
-function waiting({ backlog, stats }) {
-  const unscored = Object.values(stats.frozen_models).reduce((sum, model) => sum + model.unscored_rollouts, 0);
+// The first thing that holds up the groups which a reader has asked for.
+function standing(reader, { backlog, stats, workers }) {
+  if (!reader.wanted) return reader.lag ? `It has ${counted(reader.lag, "rollout")} to read.` : "It has read all that there is.";
+  const causes = [
+    [stats.shards.up < stats.shards.total, "a shard does not answer"],
+    [backlog.disk_full, "the store cannot write"],
+    [backlog.paused_seconds, "the fleet is paused"],
+    [!workers.some((worker) => worker.is_healthy && !worker.frozen_model), "no worker can serve"],
+    [unscoredIn(stats), `a teacher has ${counted(unscoredIn(stats), "rollout")} to score`],
+    [backlog.open_groups, `${counted(backlog.open_groups, "group")} lack${backlog.open_groups === 1 ? "s" : ""} members, with ${counted(stats.in_flight, "request")} in flight`],
+    [true, "no group is being played"],
+  ];
+  return `It waits for ${counted(reader.wanted, "group")}: ${causes.find(([holds]) => holds)[1]}.`;
+}
+
+const readerRow = (one, data) =>
+  row(clipped(one.name), one.train ? one.reads : `${one.reads} of evaluations`, h("div", { className: "wraps" }, standing(one, data)), count(one.lag), duration(one.idle));
+
+function waiting(data) {
+  const { backlog, stats } = data;
+  const unscored = unscoredIn(stats);
+  const readers = h("tbody", {}, backlog.readers.map((one) => readerRow(one, data)));
   const room = Math.max(Math.min(stats.max_disk_bytes - stats.disk_bytes, stats.disk_room_bytes), 0);
   return [
     h("h2", {}, "What a trainer waits for"),
+    h("section", {}, backlog.readers.length ? table("readers", ["Reader", "Reads", "Now", "Rollouts not passed", "Last read"], readers) : dim("No reader has asked for rollouts.")),
     tiles({
       "Groups that it wants": count(backlog.wanted_groups),
       "Open groups": count(backlog.open_groups),
@@ -58,7 +78,6 @@ function waiting({ backlog, stats }) {
       "Fleet paused for": backlog.paused_seconds ? duration(backlog.paused_seconds) : "–",
       ...(unscored && { "Waiting for a teacher": count(unscored) }),
     }),
-    h("section", {}, backlog.readers.length > 0 && table("readers", ["Readers", "Reads", "Rollouts not passed", "Groups wanted", "Last read"], h("tbody", {}, backlog.readers.map(readerRow)))),
     h("section", {}, backlog.groups.length > 0 && table("open-groups", ["Oldest open groups", "Age", "Rewarded", "Failed", "Waiting for"], h("tbody", {}, backlog.groups.map(groupRow)))),
     h("section", {}, backlog.episodes?.length > 0 && table("episodes", ["Oldest open episodes", "Group", "Age", "Now"], h("tbody", {}, backlog.episodes.map(episodeRow)))),
   ];
@@ -93,6 +112,7 @@ function live({ workers, stats, history }) {
 }
 
 const overview = (data) => [
+  data.stats && waiting(data),
   h("h2", {}, data.stats ? "Recorded and kept" : `The store ${data.folder}, read-only`),
   tiles({
     Rollouts: count(data.totals.rollouts),
@@ -101,7 +121,7 @@ const overview = (data) => [
     Turns: count(data.totals.turns),
     "Sampled tokens": count(data.totals.sampled),
   }),
-  data.stats && [waiting(data), live(data)],
+  data.stats && live(data),
   h("h2", {}, "Latest events"),
   eventList(data.events.slice(-LATEST_EVENTS)),
 ];

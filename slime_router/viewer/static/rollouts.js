@@ -1,5 +1,5 @@
 import { load, pause, report } from "./data.js";
-import { address, badge, clipped, count, date, dim, h, link, reward, row, table, words } from "./dom.js";
+import { address, badge, clipped, count, date, dim, h, link, named, reward, row, table, words } from "./dom.js";
 
 const PAGE = 50;
 const STATUSES = ["completed", "truncated", "aborted", "trimmed", "abandoned", "failed"];
@@ -67,10 +67,12 @@ function rewards({ least_reward: least, most_reward: most }) {
   return clipped(least === most ? reward(least) : `${reward(least, [most])} to ${reward(most, [least])}`);
 }
 
+const isItsName = (one, text) => text && (one.id === text || [one.session, one.group_id].some((name) => name?.toLowerCase().includes(text.toLowerCase())));
+
 const line = (one, find) =>
   row(
-    clipped(Object.assign(link(`rollouts/${one.id}`, { find }, one.session || one.id), { className: "rollout-link", id: one.id })),
-    one.group_id === null ? null : clipped(link("group", { name: one.group_id, rollout: one.id }, one.group_id)),
+    clipped(Object.assign(link(`rollouts/${one.id}`, { find: isItsName(one, find) ? null : find }, named(one.session || one.id)), { className: "rollout-link", id: one.id })),
+    one.group_id === null ? null : clipped(link("group", { name: one.group_id, rollout: one.id }, named(one.group_id))),
     date(one.time),
     rewards(one),
     h(
@@ -119,7 +121,10 @@ export async function showRollouts(page) {
     async function read(isEnough) {
       more.hidden = true;
       while (!isEnough() && after !== null) {
-        const data = await load("rollouts", { ...parameters, after }, signal);
+        const data = await load("rollouts", { ...parameters, after }, signal).catch((error) => {
+          note.textContent = "The search failed.";
+          throw error;
+        });
         if (search !== mine) return;
         if (data.pending && !after) {
           body.replaceChildren(...data.rollouts.map(lineOf));

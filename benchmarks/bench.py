@@ -63,6 +63,7 @@ class Bench:
     replay: Path | None = None
     mockers: Sequence[str] = ()
     sglang: str = ""  # A command that starts it.
+    workers: Sequence[str] = ()  # Real ones.
     tables: dict[str, list[Row]] = field(default_factory=dict)
     series: dict[str, list[Row]] = field(default_factory=dict)  # Too long to print; they are plotted.
     targets: list[Target] = field(default_factory=list)

@@ -1,14 +1,15 @@
 """Admission where a worker's stated capacity misleads, against fixed caps that the client applies."""
 
 import asyncio
+from functools import partial
 from typing import NamedTuple
 
 from slime_router.cli import launch
 from slime_router.core.children import python_command
 
 from .bench import Bench, Row, get
-from .step import OURS, SIMULATED, Scale, play
-from .step_workloads import Figure, Shape
+from .step import OURS, SIMULATED, Scale, play, simulated
+from .step_workloads import MEASURED, Figure, Shape
 
 
 class Setup(NamedTuple):
@@ -20,15 +21,6 @@ class Setup(NamedTuple):
     scale: Scale = SIMULATED
 
 
-MEASURED = Shape(
-    rollouts=96,
-    task=2000,
-    turns=Figure(12, 0.3),
-    sampled=Figure(80, 0.6),
-    tool_seconds=Figure(0.5, 0.6),
-    tool_output=Figure(500, 0.6),
-    kv_tokens=180_000,
-)
 SETUPS = {
     "one worker": Setup((24, 32, 40, 48), stated=(4, 1, 0.25, 0)),
     "no prefix cache": Setup((32, 64), Shape(rollouts=128, turns=Figure(15, 0.3)), ("--no-prefix-cache",)),
@@ -44,7 +36,8 @@ def timed(bench: Bench, setup: Setup, policy: str, stated: float = 1, cap: int |
     with launch.Process(python_command(f"{__package__}.worker", *flags), port) as worker:
         urls = [worker.wait().url, *(f"127.0.0.1:{port + 1 + number}" for number in range(setup.decoders))]
         with bench.router([], *urls, "--policy", policy) as router:
-            seconds = asyncio.run(play(router.wait().url, OURS, setup.shape, setup.scale, cap=cap))
+            sample = partial(simulated, router.wait().url, OURS, setup.scale)
+            seconds = asyncio.run(play(sample, setup.shape, setup.scale, cap=cap))
         counts = get(worker, "/counts")
     return {"seconds": seconds * setup.scale.seconds, "cached share": counts["cached_tokens"] / counts["prompt_tokens"]}
 

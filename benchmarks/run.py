@@ -23,6 +23,7 @@ from . import (
     overload,
     path,
     reading,
+    real_step,
     report,
     runner,
     scale,
@@ -42,7 +43,7 @@ SUITES = {
         *(hits.hit_rate, hits.routing, overhead.overhead, overhead.shards, engines.engines, lookup.lookup),
         *(scale.in_flight, overload.overload, scale.memory, scale.long_context, scale.experts, scale.stalls),
         *(runner.runner, sessions.sessions, step.step, streams.streams, trees.storage, trees.trees, viewer.viewer),
-        *(lone.lone_turn, path.path, with_sglang.with_sglang, reading.reading, capacity.capacity),
+        *(lone.lone_turn, path.path, with_sglang.with_sglang, reading.reading, capacity.capacity, real_step.real_step),
     )
 }
 
@@ -60,11 +61,10 @@ def _stores_in(folder: Path) -> Iterator[None]:
         yield
 
 
-def run(
-    names: Sequence[str], model: str, out: Path, quick: bool, replay: Path | None, mockers: Sequence[str], sglang: str
-) -> None:
+def run(names: Sequence[str], model: str, out: Path, **options: Any) -> None:
+    """`options` are those of `Bench`."""
     raise_file_limit()
-    bench, console = Bench(Corpus(model), quick, replay, mockers, sglang), Console()
+    bench, console = Bench(Corpus(model), **options), Console()
     host: list[Row] = []
     for name in names:
         shown, before = len(bench.tables), psutil.cpu_times()

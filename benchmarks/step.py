@@ -4,7 +4,9 @@ import asyncio
 import math
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import aiohttp
@@ -43,10 +45,14 @@ class Result(NamedTuple):
     busy_share: float  # Of this machine's cores. Near 1, the figure measures them and not the proxy.
 
 
-async def _sample(
-    http: aiohttp.ClientSession, url: str, proxy: str, number: int, ids: list[int], turn: Turn, budget: int
+Sample = Callable[[aiohttp.ClientSession, int, list[int], Turn], Awaitable[list[int]]]
+
+
+async def simulated(
+    url: str, proxy: str, scale: Scale, http: aiohttp.ClientSession, number: int, ids: list[int], turn: Turn
 ) -> list[int]:
     """Every proxy passes `stop_token_ids` on, so the worker is told its reply there."""
+    budget = math.ceil(LONGEST_REPLY / scale.tokens)
     if proxy.startswith("vllm-router"):  # It schedules only requests that name their session.
         body = {"token_ids": ids, "sampling_params": {"max_tokens": budget, "stop_token_ids": turn.reply}}
         reply = await post(http, f"{url}/inference/v1/generate", orjson.dumps(body), {"x-session-id": str(number)})
@@ -56,7 +62,7 @@ async def _sample(
     return list(orjson.loads(reply)["output_ids"])
 
 
-async def play(url: str, proxy: str, shape: Shape, scale: Scale, first: int = 0, cap: int | None = None) -> float:
+async def play(sample: Sample, shape: Shape, scale: Scale, first: int = 0, cap: int | None = None) -> float:
     """With a `cap`, only so many rollouts are open at a time."""
     places = asyncio.Semaphore(cap or shape.rollouts)
 
@@ -70,7 +76,7 @@ async def play(url: str, proxy: str, shape: Shape, scale: Scale, first: int = 0,
         for turn in turns_of(shape, number, scale.tokens):
             await asyncio.sleep(tool_seconds / scale.seconds)
             ids += turn.context
-            ids += await _sample(http, url, proxy, number, ids, turn, math.ceil(LONGEST_REPLY / scale.tokens))
+            ids += await sample(http, number, ids, turn)
             tool_seconds = turn.tool_seconds
 
     async with connect() as http:
@@ -93,11 +99,11 @@ def _run(bench: Bench, shape: Shape, proxy: str) -> Result:
         workers = [stack.enter_context(bench.worker(0, *flags, *engine)) for engine in engines]
         url = stack.enter_context(_proxy(bench, proxy, workers, shape, scale)).wait().url
         if shape.is_second_pass and proxy == OURS:  # The rivals keep nothing of a task.
-            asyncio.run(play(url, proxy, shape, scale, first=shape.rollouts))
+            asyncio.run(play(partial(simulated, url, proxy, scale), shape, scale, first=shape.rollouts))
             for worker in workers:
                 get(worker, "/counts")
         psutil.cpu_percent()
-        seconds = asyncio.run(play(url, proxy, shape, scale))
+        seconds = asyncio.run(play(partial(simulated, url, proxy, scale), shape, scale))
         busy_share = psutil.cpu_percent() / 100
         counts = sum((Counter(get(worker, "/counts")) for worker in workers), Counter())
     return Result(seconds, None if bench.mockers else counts["cached_tokens"] / counts["prompt_tokens"], busy_share)

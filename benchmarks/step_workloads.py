@@ -70,6 +70,17 @@ SHAPES = {
     ),
 }
 
+# A crowded step for an 8B model on one GPU.
+MEASURED = Shape(
+    rollouts=96,
+    task=2000,
+    turns=Figure(12, 0.3),
+    sampled=Figure(80, 0.6),
+    tool_seconds=Figure(0.5, 0.6),
+    tool_output=Figure(500, 0.6),
+    kv_tokens=180_000,
+)
+
 
 class Turn(NamedTuple):
     context: list[int]

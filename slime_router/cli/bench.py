@@ -33,6 +33,7 @@ Suite = Literal[
     "lone-turn",
     "path",
     "with-sglang",
+    "real-step",
 ]
 
 
@@ -43,6 +44,7 @@ def bench(
     replay: Path | None = None,
     mocker: tuple[str, ...] = (),
     sglang: str = "",
+    workers: tuple[str, ...] = (),
     quick: bool = False,
 ) -> None:
     """Measure hit rates, overhead and scaling on this machine.
@@ -54,6 +56,8 @@ def bench(
         replay: An export to play in `hit-rate` and `routing`, instead of their own workloads.
         mocker: The URL of a Dynamo mocker, on which `step` then runs. Give it once for each worker.
         sglang: A command that starts SGLang, on which `with-sglang` then runs. The model's flags are added to it.
+        workers: The URL of an SGLang worker with --model's vocabulary, on which `real-step` then runs. Give it once for
+            each worker. Their caches are flushed.
         quick: Tiny workloads, which show that everything runs and measure nothing.
     """
     for module in ("matplotlib", "pygtrie", "sglang_router", "smg", "vllm_router"):
@@ -67,11 +71,14 @@ def bench(
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise RouterError(f"cannot write to {out}: {error.strerror}") from None
-    default = tuple(suite for suite in get_args(Suite) if suite != "with-sglang")
-    if sglang:
+    default = tuple(suite for suite in get_args(Suite) if suite not in ("with-sglang", "real-step"))
+    if workers:
+        default = ("real-step",)
+    elif sglang:
         default = ("with-sglang",)
     elif mocker:
         default = ("step",)
     elif replay:
         default = ("hit-rate", "routing")
-    run(suites or default, model, out, quick, replay, list(map(base_url, mocker)), sglang)
+    addresses = {"mockers": list(map(base_url, mocker)), "workers": list(map(base_url, workers))}
+    run(suites or default, model, out, quick=quick, replay=replay, sglang=sglang, **addresses)

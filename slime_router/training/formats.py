@@ -59,7 +59,7 @@ def write_torch(samples: Iterable[Json], file: IO[bytes], step: int) -> None:
     """
 
     def opcodes(value: Any) -> bytes:
-        return pickle.dumps(value, protocol=2)[2:-1]  # Without its header and its STOP.
+        return pickle.dumps(value, protocol=3)[2:-1]  # Without its header and its STOP. Later protocols have frames.
 
     with zipfile.ZipFile(file, "w") as archive:
         with archive.open("rollout/data.pkl", "w", force_zip64=True) as data:

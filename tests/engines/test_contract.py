@@ -147,7 +147,8 @@ async def test_chat_and_ids_callers(deployment):
     [row] = await deployment.exact_rows(router, "chat")
     prompt = row["tokens"][: row["turns"][0]["start"]]
     reply = await router.generate(prompt, "ids", params=GREEDY, return_logprob=True, logprob_start_len=-1)
-    assert (reply["text"], reply["output_ids"]) == (ANSWER, trained(row))
+    text = None if "--skip-tokenizer-init" in deployment.flags else ANSWER  # A reply to ids is the worker's own.
+    assert (reply.get("text"), reply["output_ids"]) == (text, trained(row))
     assert (reply["meta_info"]["prompt_tokens"], reply["meta_info"]["completion_tokens"]) == (len(prompt), 8)
 
 

@@ -1,11 +1,13 @@
 """Admission on real SGLang, with a KV cache that holds about a third of the rollouts."""
 
 import asyncio
+import json
 import random
 import time
 
 import pytest
 
+from slime_router.cli import app
 from tests.harness import real
 from tests.harness.rig import finish
 from tests.harness.serving import until
@@ -55,3 +57,9 @@ async def test_abort_all_at_the_worker_drains_the_router(rig, server):
     await asyncio.sleep(2)
     await rig.http(server.url).post("/abort_request", {"abort_all": True})
     assert [finish(reply) for reply in await asyncio.gather(*calls)] == ["abort"] * 8
+
+
+def test_the_benchmark_of_a_step_runs_on_it(server, tmp_path):
+    app(["bench", "--quick", "--workers", server.url, "--out", str(tmp_path)])
+    rows = json.loads((tmp_path / "results.json").read_text())["A step of 8 rollouts on real workers"]
+    assert len(rows) == 4 and all(0 < row["cached share"] < 1 for row in rows)

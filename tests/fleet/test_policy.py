@@ -1,5 +1,9 @@
+import random
+
 import pytest
 
+from radix.turn import pack_ids
+from slime_router.fleet.capacity import ENOUGH_TURNS, Evidence, Recency
 from slime_router.fleet.policy import Claim, Decision, Place, Room, Snapshot, WorkerLoad, decide, place_in_line
 from slime_router.fleet.residency import Residency, blocks_of
 
@@ -76,3 +80,48 @@ def test_the_rollout_that_will_be_shortest_is_set_aside(siblings_length, stays):
     residency.evict(3)
     residency.set_aside(A, most=600, returning=1)
     assert [rollout for rollout in (1, 2) if residency.find(rollout)[0]] == [stays]
+
+
+def learnt(stated, *turns):
+    """Each turn is its distance, and whether its last turn was still cached."""
+    evidence = Evidence().after_reply(cached=1, is_continuing=False)
+    for distance, was_kept in turns:
+        evidence = evidence.after_hit(stated, distance) if was_kept else evidence.after_miss(stated, distance, 10)
+    return evidence.capacity(stated)
+
+
+@pytest.mark.parametrize("stated", [0, 250, 1000, 4000])
+def test_the_capacity_moves_to_where_turns_begin_to_be_evicted(stated):
+    distances = random.Random(0).choices(range(100, 3000), k=300)
+    assert learnt(stated, *((distance, distance < 1000) for distance in distances)) == pytest.approx(1000, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("stated", "turns", "capacity"),
+    [
+        (1000, [(900, True), (1100, False)], 1000),
+        (0, [(5000, True)], 0),
+        (1000, [(20, False)] * 40, 0),
+    ],
+    ids=["as stated", "no limit is known", "it keeps too little to wait for"],
+)
+def test_evidence_that_sets_no_new_limit(stated, turns, capacity):
+    assert learnt(stated, *turns) == capacity
+
+
+def test_nothing_waits_for_a_worker_that_never_finds_anything_cached():
+    evidence = Evidence()
+    for _ in range(ENOUGH_TURNS):
+        assert evidence.capacity(1000) == 1000
+        evidence = evidence.after_reply(0, is_continuing=True).after_miss(1000, 500, 10)
+    assert (evidence.capacity(1000), evidence.after_reply(5, is_continuing=True).capacity(1000)) == (0, 1000)
+
+
+def test_a_distance_counts_what_was_used_since_and_a_shared_prompt_once():
+    recency, prompt = Recency(), blocks_of(pack_ids([7] * 100))
+    for rollout, length in ((1, 900), (2, 300), (3, 150), (4, 170), (3, 180)):
+        recency.use(rollout, prompt, length - 10, length, "v")
+    test = recency.test_for(2, parents_prompt=290, page=1)
+    assert (test.distance, test.least_cached) == (100 + 200 + 70 + 80, 195)
+    assert recency.test_for(2, parents_prompt=100, page=1) is None, "it goes on from another turn"
+    assert recency.test_for(2, parents_prompt=290, page=128) is None, "a page's rounding would look like an eviction"

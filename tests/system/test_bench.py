@@ -19,7 +19,7 @@ PLOTS = {"overhead": {"overhead.png"}, "memory": {"memory.png"}, "hit-rate": {"h
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("suite", [suite for suite in get_args(Suite) if suite != "with-sglang"])
+@pytest.mark.parametrize("suite", [suite for suite in get_args(Suite) if suite not in ("with-sglang", "real-step")])
 def test_every_suite_writes_its_results(tmp_path, suite):
     app(["bench", suite, "--quick", "--model", models.smol(), "--out", str(tmp_path)])
     results = json.loads((tmp_path / "results.json").read_text())

@@ -79,7 +79,8 @@ async def test_a_cut_reply_shows_its_fork_and_its_leaf_is_not_green(router, work
     await router.generate("Q:", "forked")
     await router.generate("Q: kept also\nreal", "forked")
     await open_rollout(page, router, "forked")
-    await expect(page.locator(".parting")).to_contain_text("Cut off")
+    await expect(page.locator(".parting")).to_contain_text("does not go on from turn 1")
+    await expect(page.locator(".parting del")).to_have_text(f"invented{END}")
     await expect(page.locator(".sampled .dropped")).to_have_text([" invented", END])
     first, second = (page.locator(".sampled .trained").nth(index) for index in range(2))
     assert await colour(first) == (green := await colour(second))
@@ -98,8 +99,8 @@ async def test_a_cut_reply_shows_its_fork_and_its_leaf_is_not_green(router, work
     ("echo", "recorded", "sent"),
     [
         (REPLY.lstrip(), " ", None),
-        (REPLY.replace("The", "One"), " The", "One"),
-        (REPLY.replace("chapter", "verse"), " chapter", "verse"),
+        (REPLY.replace("The", "One"), "The", "One"),
+        (REPLY.replace("chapter", "verse"), "chapter", "verse"),
     ],
     ids=["no leading space", "first word", "near the end"],
 )

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from slime_router.core.errors import RouterError
 from slime_router.training.masks import Attention
-from slime_router.training.packing import Branch, count_nodes
+from slime_router.training.packing import SortedRow, count_nodes
 
 
 class Part(NamedTuple):
-    branches: list[Branch]
+    branches: list[SortedRow]
     is_tree: bool
 
     @property
@@ -20,7 +20,7 @@ class Part(NamedTuple):
         return len(self.branches) * max((len(branch.tokens) for branch in self.branches), default=0)
 
 
-def cut(branches: list[Branch], attention: Attention, max_tokens: int, ranks: int) -> list[Part]:
+def cut(branches: list[SortedRow], attention: Attention, max_tokens: int, ranks: int) -> list[Part]:
     """A multiple of `ranks` parts, the largest first. With too few rows, the last ones are empty."""
     longest = max((len(branch.tokens) for branch in branches), default=0)
     if longest > max_tokens:
@@ -40,7 +40,7 @@ def cut(branches: list[Branch], attention: Attention, max_tokens: int, ranks: in
     return sorted(parts, key=lambda part: -part.size)
 
 
-def _parts(branches: list[Branch], attention: Attention, budget: int) -> list[Part]:
+def _parts(branches: list[SortedRow], attention: Attention, budget: int) -> list[Part]:
     trees, others = [], []
     for run in _runs(branches, budget):
         # A dense mask can be worth it for the rows that share the most, and not for all that would fit.
@@ -52,7 +52,7 @@ def _parts(branches: list[Branch], attention: Attention, budget: int) -> list[Pa
     return trees + list(_lines(others, budget))
 
 
-def _runs(branches: list[Branch], budget: int) -> Iterator[list[Branch]]:
+def _runs(branches: list[SortedRow], budget: int) -> Iterator[list[SortedRow]]:
     """Consecutive branches. Once a run is half full, it ends where the next row has the least to repeat."""
     start = 0
     while start < len(branches):
@@ -69,14 +69,14 @@ def _runs(branches: list[Branch], budget: int) -> Iterator[list[Branch]]:
         start = end
 
 
-def _families(run: list[Branch]) -> list[list[Branch]]:
+def _families(run: list[SortedRow]) -> list[list[SortedRow]]:
     """A run, cut wherever two rows share the least."""
     least = min((branch.shared for branch in run[1:]), default=0)
     starts = [0, *(place for place in range(1, len(run)) if run[place].shared == least)]
     return [run[start:end] for start, end in zip(starts, [*starts[1:], len(run)], strict=True)]
 
 
-def _lines(branches: list[Branch], budget: int) -> Iterator[Part]:
+def _lines(branches: list[SortedRow], budget: int) -> Iterator[Part]:
     """Rows of like lengths go together, so that there is little padding."""
     ordered, start = sorted(branches, key=lambda branch: -len(branch.tokens)), 0
     while start < len(ordered):

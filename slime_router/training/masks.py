@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from slime_router.core.layers import FULL, SLIDING, Layers, layers_of
-from slime_router.training.packing import Branch, count_nodes
+from slime_router.training.packing import SortedRow, count_nodes
 from slime_router.training.padding import Rows
 
 FLEX = "flex_attention"
@@ -44,7 +44,7 @@ class Attention(NamedTuple):
         known = {FULL, SLIDING} if self.window_within(longest) else {FULL, SLIDING, "unknown_window"}
         return self.kernel in TAKE_A_MASK and known.issuperset(self.layers.types)
 
-    def takes_tree(self, branches: Sequence[Branch]) -> bool:
+    def takes_tree(self, branches: Sequence[SortedRow]) -> bool:
         """Whether a tree is exact, and no slower than padded lines. A dense mask pays for every pair of nodes."""
         longest = max((len(branch.tokens) for branch in branches), default=0)
         if not self.can_mask(longest):

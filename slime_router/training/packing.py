@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from slime_router.training.padding import Arrays, Rows, teachers_blanks, teachers_values, temperatures
 
 
-class Branch(NamedTuple):
+class SortedRow(NamedTuple):
     """A row in depth-first order, where it shares the most with the row before it and adds the next subtree."""
 
     row: int
@@ -17,14 +17,14 @@ class Branch(NamedTuple):
     shared: int
 
 
-def depth_first(rows: Rows) -> list[Branch]:
+def depth_first(rows: Rows) -> list[SortedRow]:
     tokens = [np.asarray(row["tokens"], np.int32) for row in rows]
     settings = list(map(_setting, rows))
-    branches: list[Branch] = []
+    branches: list[SortedRow] = []
     for index in sorted(range(len(rows)), key=lambda index: (settings[index], tokens[index].tobytes())):
         can_share = branches and settings[branches[-1].row] == settings[index]
         shared = _common_length(branches[-1].tokens, tokens[index]) if can_share else 0
-        branches.append(Branch(index, tokens[index], shared))
+        branches.append(SortedRow(index, tokens[index], shared))
     return branches
 
 
@@ -40,12 +40,12 @@ def _common_length(first: NDArray[Any], second: NDArray[Any]) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def count_nodes(branches: Sequence[Branch]) -> int:
+def count_nodes(branches: Sequence[SortedRow]) -> int:
     """Of consecutive branches in a tree of their own."""
     return sum(len(branch.tokens) - (branch.shared if place else 0) for place, branch in enumerate(branches))
 
 
-def packed(rows: Rows, branches: Sequence[Branch]) -> Arrays:
+def packed(rows: Rows, branches: Sequence[SortedRow]) -> Arrays:
     # Nothing predicts a row's first token.
     trained = [np.flatnonzero(np.asarray(row["loss_mask"])[1:]) + 1 for row in rows]
     total = count_nodes(branches)

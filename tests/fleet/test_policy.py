@@ -92,7 +92,7 @@ def learnt(stated, *turns):
 
 @pytest.mark.parametrize("stated", [0, 250, 1000, 4000])
 def test_the_capacity_moves_to_where_turns_begin_to_be_evicted(stated):
-    distances = random.Random(0).choices(range(100, 3000), k=300)
+    distances = random.Random(0).choices(range(100, 3000), k=2000)
     assert learnt(stated, *((distance, distance < 1000) for distance in distances)) == pytest.approx(1000, rel=0.05)
 
 

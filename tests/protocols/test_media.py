@@ -63,7 +63,7 @@ async def test_routed_experts_are_fetched_and_stored_once(rig, worker, tmp_path,
     [row] = await router.rows(routed_experts=True)
     assert base64.b64decode(row["routed_experts"]) == experts_for(row["tokens"])
     stored = sum(len(turn.experts) for turn in next(iter(router.cache.rollouts.values())).turns.values())
-    assert worker.expert_bytes == stored == len(experts_for(row["tokens"]))
+    assert worker.expert_bytes == 2 * stored == len(experts_for(row["tokens"]))
     assert "routed_experts" not in (await router.rows())[0]
 
 

@@ -161,7 +161,7 @@ async def test_a_large_page_is_streamed(router):
 async def test_a_page_takes_no_memory_for_routed_experts_that_it_does_not_hold(router, worker):
     def many_experts(reply, generation):
         rows = len(generation.prompt) + len(generation.output) - 1 - generation.body["routed_experts_start_len"]
-        reply["meta_info"]["routed_experts"] = base64.b64encode(bytes(4000 * rows)).decode()
+        reply["meta_info"]["routed_experts"] = base64.b64encode(bytes(16_000 * rows)).decode()
 
     worker.edit = many_experts
     for member in range(4):

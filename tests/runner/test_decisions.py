@@ -5,7 +5,7 @@ import pytest
 
 from slime_router.core.demand import Demand
 from slime_router.core.versions import Versions
-from slime_router.rollouts.groups.demand import DemandMeter
+from slime_router.rollouts.groups.demand import DemandMeter, GroupResult
 from slime_router.runner import pace
 from slime_router.runner.choosing import TaskHistory
 from slime_router.runner.episode import Crashed, Grade, Result, grade_in
@@ -74,9 +74,10 @@ def test_a_quick_group_leaves_the_last_place_to_an_older_one(demand, others, may
 
 def test_the_trainers_batch_is_learnt_from_what_it_takes():
     meter = DemandMeter(versions := Versions())
-    meter.note(taken=1, wanted=3)
+    taken, stale = (GroupResult(1, 1, cause, 8, 100, is_identical=False) for cause in ("taken", "stale"))
+    meter.note([taken, stale], wanted=3)
     assert meter.demand(2) == Demand(updates=0, batch=4, stride=1, taken=1, wanted=3, ready=2)
-    meter.note(taken=2, wanted=0)
+    meter.note([taken, taken], wanted=0)
     versions.advance("10")
     assert meter.demand(0) == Demand(updates=1, batch=3, stride=10, taken=0, wanted=0, ready=0)
 

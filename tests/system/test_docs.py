@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from slime_router.cli import app, launch
 from slime_router.models.model import model_folder
+from slime_router.runner.run_file import read_run_file
 from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -63,8 +64,8 @@ async def test_the_runner_plays_a_function(router):
 
 
 @pytest.mark.sockets
-async def test_the_readmes_requests_give_the_fields_that_it_shows(router):
-    [console] = blocks("../README.md", "console")
+async def test_the_first_requests_give_the_fields_that_are_shown(router):
+    [console] = blocks("getting-started.md", "console")
     for call in console.replace("\\\n", "").split("$ curl ")[1:]:
         command, shown = call.replace("127.0.0.1:30000", router.url).split("\n", 1)
         reply = await asyncio.to_thread(subprocess.check_output, ["bash", "-c", f"curl -fsS --noproxy '*' {command}"])
@@ -107,3 +108,19 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+
+
+def test_the_readme_shows_the_quickstarts_own_files():
+    shown = [*blocks("../README.md", "json"), *blocks("../README.md", "python")]
+    for block, name in zip(shown, ("tasks.jsonl", "agent.py", "grade.py"), strict=True):
+        assert block in (ROOT / "examples/quickstart" / name).read_text()
+
+
+def test_the_manuals_run_file_is_valid(tmp_path):
+    (path := tmp_path / "run.toml").write_text(blocks("runner.md", "toml")[0])
+    sets, _ = read_run_file(path, {}, only_evaluations=False)
+    assert [(one.name, one.weight, one.every) for one in sets] == [
+        ("math", 3, None),
+        ("code", 1, None),
+        ("held_out", 1, 10),
+    ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from slime_router.fleet.residency import Block
 
-REMEMBERED_ROLLOUTS = 4096
+REMEMBERED_ROLLOUTS, REMEMBERED_IN_ALL_CACHES = 2048, 32_768
 WALKED_A_TURN = 64  # A distance takes a walk over the rollouts in use. With more than this, fewer turns are measured.
 # A turn that proves the estimate wrong moves it this far towards its distance, on a logarithmic scale.
 STEP = 0.25
@@ -55,7 +55,7 @@ class Use(NamedTuple):
     blocks: tuple[Block, ...]
     prompt: int
     length: int
-    version: str
+    version: str  # At the turn's start. Other weights find none of its KV.
 
 
 class Test(NamedTuple):
@@ -79,7 +79,9 @@ class Recency:
         self._count += 1
         self._uses[rollout] = Use(self._count, blocks, prompt, length, version)
         self._uses.move_to_end(rollout)
-        if len(self._uses) > REMEMBERED_ROLLOUTS:
+
+    def forget_oldest(self, caches: int) -> None:
+        while len(self._uses) > min(REMEMBERED_ROLLOUTS, REMEMBERED_IN_ALL_CACHES // caches):
             self._uses.popitem(last=False)
 
     def test_for(self, rollout: int, parents_prompt: int, page: int) -> Test | None:

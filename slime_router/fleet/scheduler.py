@@ -50,7 +50,8 @@ class Lease:
     order: QueueOrder = FIRST
     resident: Resident | None = None
     blocks: tuple[Block, ...] = ()
-    prompt: int = 0  # Its length when it was granted.
+    prompt: int = 0  # Its length when it was granted,
+    version: str = ""  # and its worker's weights.
     test: Test | None = None
     is_reading: bool = False  # It keeps the worker with its cache busy. In a pair, that ends with its prefill.
     overtaken: int = 0  # By so many tokens of others, while it was first in line.
@@ -138,7 +139,7 @@ class Scheduler:
         worker, recency, test = route.prefill or route.worker, self.recency[route.place], lease.test
         if lease.cached is not None:
             evidence = recency.evidence.after_reply(lease.cached, lease.parents_prompt > 0)
-            if test and test.last.version == worker.version:  # New weights empty a cache.
+            if test and test.last.version == worker.version:
                 stated, cache = worker.engine.kv_tokens, self.residency.caches[route.place]
                 with_other_shards = 1 + cache.elsewhere / max(cache.tokens(), 1)
                 # The worker looked between the turn's start and its end, so each bound takes the safe one of the two.
@@ -148,7 +149,8 @@ class Scheduler:
                     distance = with_other_shards * recency.distance(lease.rollout, test.last)
                     evidence = evidence.after_miss(stated, distance, lease.prompt)
             recency.evidence = evidence
-        recency.use(lease.rollout, _blocks(lease), lease.prompt, lease.length, worker.version)
+        recency.use(lease.rollout, _blocks(lease), lease.prompt, lease.length, lease.version)
+        recency.forget_oldest(len(self.recency))
 
     def end(self, rollout: int) -> None:
         """Forget a rollout that was rewarded or deleted."""
@@ -215,7 +217,8 @@ class Scheduler:
         worker, recency, blocks = self._fleet.workers[place.address], self.recency[place], _blocks(lease)
         lease.prompt, length = lease.length, lease.length + round(self.turn_stats.reply_tokens)
         lease.test = recency.test_for(lease.rollout, lease.parents_prompt, worker.config.extras.get("page_size") or 1)
-        recency.use(lease.rollout, blocks, lease.prompt, length, worker.version)
+        lease.version = worker.version
+        recency.use(lease.rollout, blocks, lease.prompt, length, lease.version)
         resident = lease.resident = self.residency.move_in(lease.rollout, blocks, place, stays=stays)
         resident.cache.update(resident, length, +1, time.monotonic())
         lease.is_reading = True
@@ -256,6 +259,8 @@ class Scheduler:
             self._swept_at = time.monotonic()
             for place in self.residency.caches:
                 self._forget_ended(place)
+            for place in [place for place in self.recency if place.address not in self._fleet.workers]:
+                del self.recency[place]
 
     def _fill(self, place: Place) -> None:
         """A turn that fits may overtake the first in line, until those that did are together as long as that is."""

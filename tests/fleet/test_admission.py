@@ -301,3 +301,22 @@ async def test_a_prompt_that_only_repeats_a_finished_rollout_is_admitted_and_evi
     await router.reward(1, session_id="s")
     await router.generate(prompt + reply["output_ids"], "s")
     assert (await router.request("DELETE", "/sessions/s")).ok["deleted"]
+
+
+@pytest.mark.parametrize(("weights_change", "shrinks"), [(None, True), ("between turns", False), ("in a turn", False)])
+async def test_an_eviction_lowers_the_capacity_unless_new_weights_explain_it(rig, weights_change, shrinks):
+    router, worker = await crowded(rig)
+    worker.edit = lambda reply, generation: reply["meta_info"].update(cached_tokens=1)
+    prompt = task(50)
+    for turn in range(3):
+        calls = await start(router, prompt, session="s")
+        await until(lambda: worker.running)
+        if (turn, weights_change) == (1, "in a turn"):
+            worker.set_version("1")
+        [reply] = await release([worker], calls)
+        if (turn, weights_change) == (1, "between turns"):
+            worker.set_version("1")
+        prompt = prompt + reply["output_ids"] + [198] * 50
+    served = router.pipeline.served
+    [joined] = served.fleet.workers.values()
+    assert (served.scheduler.capacity(joined, None) < CAPACITY) == shrinks

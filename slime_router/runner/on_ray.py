@@ -123,7 +123,8 @@ class RayNodes:
             if self._nodes.get(node_id) is node:
                 del self._nodes[node_id]
                 logger.warning("a Ray node is lost, so its episodes are played again: %s", one_line(error))
-            return Tried(Result(failure="its Ray node was lost"), may_try_again=True)
+            failure = "its Ray node was lost"
+            return Tried(Result(failure=failure), may_try_again=True, files={"failure.txt": failure.encode()})
         except self._ray.exceptions.RayTaskError as error:
             raise RouterError(f"a Ray node cannot play an episode: {one_line(error.cause)}") from None
         finally:

@@ -438,6 +438,7 @@ async def test_only_the_trainer_rewards_an_episode_and_a_sample_that_runs_again_
 @pytest.mark.slow
 async def test_the_quickstarts_agent_and_grader_play_unchanged(args, worker, monkeypatch):
     monkeypatch.chdir(ROOT / "examples/quickstart")
+    monkeypatch.delitem(sys.modules, "agent", raising=False)  # Its SDK is tied to the loop of whoever used it last.
     vars(args).update(slime_router_agent="agent:play", slime_router_grader="python3 grade.py", label_key="answer")
     monkeypatch.setattr(Sample, "label", "7")
     worker.say("3 + 4"), worker.say("It is 7.")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import sys
 from types import SimpleNamespace
 
 import httpx
@@ -133,6 +134,7 @@ async def test_what_it_cannot_honour_is_refused(run, caplog, setting, advice):
 
 async def test_the_quickstarts_agent_and_grader_play_unchanged(run, monkeypatch):
     monkeypatch.syspath_prepend(folder := ROOT / "examples/quickstart")
+    monkeypatch.delitem(sys.modules, "agent", raising=False)  # Its SDK is tied to the loop of whoever used it last.
     queue = await run("plain", roles=f"agent:play\n  grader: python3 {folder}/grade.py")
     [row] = await queue.router.rows()
     assert (float(queue.batches[0]["rm_scores"][0].sum()), len(row["turns"])) == (1, 2)

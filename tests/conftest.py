@@ -3,10 +3,14 @@ import gc
 import os
 import tempfile
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from fastapi.dependencies import utils as fastapi_dependencies
+from packaging.version import Version
+
+from slime_router.models.parser import PARSER_RELEASE
 
 pytest.register_assert_rewrite("tests.harness")
 
@@ -34,11 +38,17 @@ writer.WAL_BYTES = 2**20
 served_model.load_model = models.load
 
 # Each router would have FastAPI make the same validators again, which is half of a short test.
-_analyze_param = fastapi_dependencies.analyze_param
-_analyzed = functools.cache(lambda names, **param: _analyze_param(path_param_names=set(names), **param))
-fastapi_dependencies.analyze_param = lambda path_param_names, **param: _analyzed(frozenset(path_param_names), **param)
+_analyzed = functools.cache(fastapi_dependencies.analyze_param)
+fastapi_dependencies.analyze_param = lambda **given: _analyzed(
+    **{name: frozenset(value) if isinstance(value, set) else value for name, value in given.items()}
+)
 
 ON_SOCKETS = {"sockets", "slow", "browser", "sglang", "grpc", "vllm", "dynamo", "releases", "trainers", "install"}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("recent_transformers") and Version(version("transformers")) < Version(PARSER_RELEASE):
+        pytest.skip(f"needs transformers {PARSER_RELEASE}")
 
 
 @pytest.fixture(autouse=True)

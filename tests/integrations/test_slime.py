@@ -325,6 +325,7 @@ async def test_a_templated_prompt_is_templated_once(args, worker):
     assert worker.text(sample.tokens[: -sample.response_length]) == prompt
 
 
+@pytest.mark.recent_transformers
 async def test_images_reach_the_trainer(rig, args, state):
     from transformers import AutoProcessor
 

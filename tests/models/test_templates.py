@@ -59,6 +59,7 @@ def template_of(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.recent_transformers
 def test_tools_and_results_are_shown_and_calls_parse_back(name):
     template = template_of(name)
     late = [{"role": "system", "content": "A reminder"}, {"role": "user", "content": "And then?"}]
@@ -103,6 +104,7 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(name, asked, show
         ("<arg_key></arg_key><tool_call>{{ c.function | tojson }}</tool_call>", "hermes"),
     ],
 )
+@pytest.mark.recent_transformers
 def test_a_format_is_taken_only_if_it_reads_the_templates_own_call(call_source, form):
     source = "{{ tools }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}"
     template = ChatTemplate(source + call_source + "{% endfor %}<end>{% endfor %}", {})
@@ -118,6 +120,7 @@ def test_a_format_is_taken_only_if_it_reads_the_templates_own_call(call_source, 
         *("glm5", "nemotron_3_nano", "olmo3_instruct", "olmo3_think", "qwen3_6", "qwen3_coder", "lfm2_2_5", "gemma3"),
     ],
 )
+@pytest.mark.recent_transformers
 async def test_an_episode_trains_every_token(rig, name, history):
     text, end = own_call(template_of(name))
     worker = await rig.worker(models.with_template(models.template(name), tuple(dict.fromkeys(["<end>", end]))))
@@ -172,6 +175,7 @@ def parse(form, text, source="", prompt="", finish="stop"):
         ),
     ],
 )
+@pytest.mark.recent_transformers
 def test_replies_as_models_sample_them(form, source, text):
     parsed = parse(form, text, source)
     assert (parsed.reasoning, parsed.content, parsed.calls) == ("Hmm.", "Wait.", [call("a", {"days": 2})["function"]])
@@ -190,11 +194,13 @@ MARKERS = "a </tool_call> <tool_call> [TOOL_CALLS] </function_calls> b"
         ("glm", f"<tool_call>weather<arg_key>city</arg_key><arg_value>{MARKERS}</arg_value></tool_call>"),
     ],
 )
+@pytest.mark.recent_transformers
 def test_a_marker_inside_an_argument_does_not_end_its_call(form, text):
     assert parse(form, text * 2).calls == [call("a", {"city": MARKERS})["function"]] * 2
 
 
 @pytest.mark.parametrize("broken", ['<tool_call>{"name": </tool_call>', '<tool_call>{"name": "weather", "argu'])
+@pytest.mark.recent_transformers
 def test_a_malformed_call_does_not_cost_a_sound_one(broken):
     parsed = parse("hermes", "<think>Hmm.</think>" + formats.hermes_call(call("a")["function"]) + broken, "</think>")
     assert (parsed.reasoning, parsed.content, parsed.calls) == ("Hmm.", broken, [call("a")["function"]])
@@ -220,11 +226,13 @@ def test_a_malformed_call_does_not_cost_a_sound_one(broken):
         ("deepseek_v4", '<｜DSML｜invoke name="weather"><｜DSML｜parameter name="days">2</｜DSML｜invoke>'),
     ],
 )
+@pytest.mark.recent_transformers
 def test_a_call_that_parses_only_in_part_is_content(form, text):
     parsed = parse(form, text)
     assert (parsed.calls, parsed.content, parsed.malformed) == ([], text, True)
 
 
+@pytest.mark.recent_transformers
 def test_a_models_own_response_template_comes_first():
     calls = {"open": "<<", "close": ">>", "content": "json", "repeats": True, "transform": {"function": "{content}"}}
     own = {"start_anchor": "Bot:", "fields": {"content": {"close": "<end>"}, "tool_calls": calls}}

@@ -34,6 +34,7 @@ async def create(client, stream, **options):
 
 
 @streams
+@pytest.mark.recent_transformers
 async def test_a_tool_loop_with_thinking_is_one_trajectory(client, router, worker, stream):
     options = {
         "tools": TOOLS,
@@ -68,6 +69,7 @@ async def test_a_last_assistant_message_is_continued(client, worker):
     assert worker.text(worker.last["input_ids"]).endswith("assistant\nWell,")
 
 
+@pytest.mark.recent_transformers
 async def test_counting_tokens_generates_nothing(client, worker):
     counted = await client.messages.count_tokens(model="m", messages=HI, tools=TOOLS)
     assert not worker.received()

@@ -25,6 +25,7 @@ async def test_the_workers_chat_template_is_used_or_else_asked_for(rig, tmp_path
     assert (refused.status, "'chatml'" in refused.message, "--chat-template" in refused.message) == (400, True, True)
 
 
+@pytest.mark.recent_transformers
 async def test_a_named_template_for_tools(rig):
     named = [{"name": "default", "template": "Plain {{ messages[0].content }}"}]
     worker = await rig.worker(
@@ -46,6 +47,7 @@ async def test_preferred_sampling_parameters_are_recorded(rig):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("sampled", "reasoning"), [('Hmm.\n</think>\n{"a": 1}', "Hmm."), ('{"a": 1}', None)])
+@pytest.mark.recent_transformers
 async def test_json_after_a_template_that_opens_the_reasoning(rig, stream, sampled, reasoning):
     worker = await rig.worker(models.with_template(models.template("qwen3_thinking_2507")))
     worker.say(sampled)

@@ -109,6 +109,7 @@ async def qwen(rig):
     ],
 )
 @sessions
+@pytest.mark.recent_transformers
 async def test_respelled_arguments_reuse_the_sampled_ids_and_a_changed_value_forks(
     rig, qwen, session, arguments, reused
 ):
@@ -131,6 +132,7 @@ async def test_respelled_arguments_reuse_the_sampled_ids_and_a_changed_value_for
 
 
 @pytest.mark.parametrize(("history", "trajectories"), [("template", 2), ("append", 1)])
+@pytest.mark.recent_transformers
 async def test_an_agent_that_drops_reasoning(rig, history, trajectories):
     worker = await rig.worker(models.family("qwen3"))
     router = await rig.router(worker, history=history)
@@ -173,6 +175,7 @@ async def test_a_changing_billing_line_is_still_one_trajectory(router, worker):
     assert worker.text(row["tokens"]).startswith("<|im_start|>system\nCode.<|im_end|>")
 
 
+@pytest.mark.recent_transformers
 async def test_history_is_recognised_after_a_restart(rig, qwen, tmp_path):
     router, messages = await rig.router(qwen, data_dir=str(tmp_path)), [{"role": "user", "content": "Weather?"}]
     qwen.say(CALL.replace(": ", ":"))
@@ -186,6 +189,7 @@ async def test_history_is_recognised_after_a_restart(rig, qwen, tmp_path):
     assert [len(row["turns"]) for row in await router.rows()] == [2]
 
 
+@pytest.mark.recent_transformers
 async def test_a_template_without_tools_gets_them_as_text(rig, router, worker):
     client, messages = sdk(rig, router), [{"role": "user", "content": "Weather?"}]
     worker.say(CALL)

@@ -54,6 +54,7 @@ each_protocol = pytest.mark.parametrize("episode", [chat, responses, messages])
 
 @each_protocol
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl"])
+@pytest.mark.recent_transformers
 async def test_images_in_a_message_and_in_a_result_give_one_row(rig, episode, name):
     worker = await rig.worker(seeing(name))
     router = await rig.router(worker)
@@ -67,6 +68,7 @@ async def test_images_in_a_message_and_in_a_result_give_one_row(rig, episode, na
 
 
 @each_protocol
+@pytest.mark.recent_transformers
 async def test_a_model_that_reads_only_text_gets_a_note(rig, episode):
     worker = await rig.worker(models.family("qwen2_5"))
     router = await rig.router(worker)
@@ -77,6 +79,7 @@ async def test_a_model_that_reads_only_text_gets_a_note(rig, episode):
     assert await router.rows(without_flag="image_left_out") == []
 
 
+@pytest.mark.recent_transformers
 async def test_a_processor_that_takes_only_text_gets_it(rig):
     worker = await rig.worker(seeing("smolvlm"))
     router = await rig.router(worker)

@@ -102,6 +102,7 @@ async def test_a_harness_names_its_own_session(router, headers):
     assert [row["session_id"] for row in await router.rows()] == ["a", "url"]
 
 
+@pytest.mark.recent_transformers
 async def test_results_are_shown_in_the_order_of_their_calls(router, worker):
     worker.say(call_text({"city": "Oban"}), "\n", call_text({"city": "Wick"}))
     message = await chat(router, [QUESTION])
@@ -111,12 +112,14 @@ async def test_results_are_shown_in_the_order_of_their_calls(router, worker):
     assert prompt.index("Sun") < prompt.index("Snow")
 
 
+@pytest.mark.recent_transformers
 async def test_a_call_in_the_history_may_have_broken_arguments(router, worker):
     call = {"id": "x", "type": "function", "function": {"name": "weather", "arguments": '{"port": "Ob'}}
     await chat(router, [QUESTION, {"role": "assistant", "tool_calls": [call]}, result(call, "Bad JSON")])
     assert all(text in worker.text(worker.last["input_ids"]) for text in ("Ob", "Bad JSON"))
 
 
+@pytest.mark.recent_transformers
 async def test_a_call_with_a_broken_xml_parameter_is_content(rig, worker):
     parameters = "<parameter=days\n3\n</parameter>\n<parameter=city>\nOban\n</parameter>"
     worker.say(text := f"<tool_call>\n<function=weather>\n{parameters}\n</function>\n</tool_call>")
@@ -130,6 +133,7 @@ async def test_a_call_with_a_broken_xml_parameter_is_content(rig, worker):
     [("append", "s", 2, True), ("template", "s", 2, False), ("append", "other", 2, False), ("append", "s", 1, False)],
     ids=["append", "template", "another session", "compacted"],
 )
+@pytest.mark.recent_transformers
 async def test_a_rewritten_call_is_known_by_its_id(rig, worker, history, session, earlier, reused):
     router, opening = await rig.router(worker, history=history), [{"role": "user", "content": "Hello"}, QUESTION]
     sampled = worker.say("<think>\nHmm.\n</think>\n\n", CALL)
@@ -149,6 +153,7 @@ async def test_a_workers_own_generating_route_is_counted(router):
 
 @pytest.mark.parametrize("reply", [CALL, "It rains."], ids=["call", "text"])
 @pytest.mark.parametrize("change", ["system", "tools", "thinking", "earlier message"])
+@pytest.mark.recent_transformers
 async def test_under_append_earlier_turns_stay_whatever_else_changes(rig, worker, reply, change):
     router = await rig.router(worker, history="append")
     opening = [{"role": "system", "content": "Be brief.\nIt is Monday."}, QUESTION, {"role": "user", "content": "Now!"}]
@@ -173,6 +178,7 @@ async def test_under_append_earlier_turns_stay_whatever_else_changes(rig, worker
     assert row["turns"][1]["flags"] == ["instructions_changed"] * bool(news)
 
 
+@pytest.mark.recent_transformers
 async def test_the_shapes_that_claude_code_sends(rig, worker):
     router, cached = await rig.router(worker, history="append"), {"cache_control": {"type": "ephemeral"}}
     messages = [
@@ -211,6 +217,7 @@ async def test_the_shapes_that_opencode_sends(router):
     assert [row["turns"][0]["agent"] for row in rows] == [None, "child"]
 
 
+@pytest.mark.recent_transformers
 async def test_the_shapes_that_codex_sends(rig, worker):
     router = await rig.router(worker, history="append")
     namespace = {"type": "namespace", "name": "files", "tools": [{"type": "custom", "name": "patch"}]}

@@ -40,6 +40,7 @@ async def complete(client, stream, **options):
 
 
 @streams
+@pytest.mark.recent_transformers
 async def test_reasoning_content_calls_logprobs_and_usage_survive_an_abort(client, router, worker, stream):
     worker.say("<think>\nHm", ABORT)
     worker.say("m.\n</think>\n\nLooking 🦩.\n", CALL, "\n", call_text({"city": "Rome"}))
@@ -73,6 +74,7 @@ async def test_a_stream_is_live(client, worker):
         "<tool_call>[1]</tool_call>",
     ],
 )
+@pytest.mark.recent_transformers
 async def test_a_malformed_call_is_content_and_is_recorded(client, router, worker, stream, text):
     sampled = worker.say(text)
     [choice] = (await complete(client, stream, tools=TOOLS)).choices
@@ -104,6 +106,7 @@ async def test_stops_and_budgets(client, worker, stream, options, content, reaso
     assert (choice.message.content, choice.finish_reason) == (content, reason)
 
 
+@pytest.mark.recent_transformers
 async def test_sampling_fields_reach_the_worker(client, worker):
     schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "array"}}}
     extra = {"top_k": 5, "min_tokens": 1, "chat_template_kwargs": {"enable_thinking": False}}

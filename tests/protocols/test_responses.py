@@ -38,6 +38,7 @@ def echoed(response):
 
 @streams
 @pytest.mark.parametrize("dropped", ["content", "encrypted_content"])
+@pytest.mark.recent_transformers
 async def test_an_episode_is_one_row_whichever_form_of_reasoning_comes_back(rig, router, worker, stream, dropped):
     client, items = sdk(rig, router, "s"), [{"role": "user", "content": [{"type": "input_text", "text": "Weather?"}]}]
     sampled = [*worker.say(THOUGHT, "Let me look.\n", CALL), worker.eos]
@@ -54,6 +55,7 @@ async def test_an_episode_is_one_row_whichever_form_of_reasoning_comes_back(rig,
     assert all(text in worker.text(row["tokens"]) for text in ("Be brief.", "Look up the weather", "Rain"))
 
 
+@pytest.mark.recent_transformers
 async def test_a_reply_has_the_shape_that_the_sdk_declares(router, worker):
     worker.say(THOUGHT, "Text.\n", CALL)
     reply = (await router.post("/v1/responses", {"input": "Hi", "tools": [WEATHER | {"strict": False}]})).ok
@@ -61,6 +63,7 @@ async def test_a_reply_has_the_shape_that_the_sdk_declares(router, worker):
 
 
 @streams
+@pytest.mark.recent_transformers
 async def test_custom_and_namespaced_tools_and_a_providers_own(rig, worker, caplog, stream):
     router = await rig.router(worker, history="append")
     patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "a: B"}}
@@ -153,6 +156,7 @@ async def test_bad_input_is_named(router, fields, word):
 
 
 @streams
+@pytest.mark.recent_transformers
 async def test_openai_agents_on_its_defaults_gives_one_row(rig, worker, stream):
     @agents.function_tool
     def weather(city: str) -> str:

@@ -95,6 +95,7 @@ AS_TABLES_HOLD_IT = [
 ]
 
 
+@pytest.mark.recent_transformers
 async def test_a_chat_from_a_table_is_the_same_chat(router, worker):
     async def sent(fields):
         (await router.post(CHAT, PLAIN | fields)).ok
@@ -123,6 +124,7 @@ async def test_a_generate_request_from_a_table_is_the_same_request(router, worke
     assert [row["session_id"] for row in await router.rows()] == ["7"]
 
 
+@pytest.mark.recent_transformers
 async def test_a_custom_tool_in_a_chat_gets_its_text(router, worker):
     worker.say('<tool_call>{"name": "patch", "arguments": {"input": "+ a line"}}</tool_call>')
     body = {"messages": [HI], "tools": [{"type": "custom", "custom": {"name": "patch"}}]}
@@ -134,6 +136,7 @@ async def test_a_custom_tool_in_a_chat_gets_its_text(router, worker):
     assert [len(row["turns"]) for row in await router.rows()] == [2]
 
 
+@pytest.mark.recent_transformers
 async def test_anthropics_own_tools_are_described_if_the_client_runs_them(router, worker):
     tools = [{"type": "bash_20250124", "name": "bash"}, {"type": "web_search_20250305", "name": "web_search"}]
     (await router.post(MESSAGES, {"messages": [HI], "tools": tools})).ok
@@ -143,6 +146,7 @@ async def test_anthropics_own_tools_are_described_if_the_client_runs_them(router
 
 @pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize("session", ["", "a", "d"])
+@pytest.mark.recent_transformers
 async def test_references_to_stored_items_give_one_row(rig, worker, shards, session):
     router, items = rig.http((await rig.shards(worker, shards))[-1].url), [HI]
     body = {"input": items, "tools": [{"type": "function", **FUNCTION}], "session_id": session}

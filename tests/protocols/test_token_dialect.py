@@ -110,6 +110,7 @@ async def test_workers_that_were_started_for_replay_return_it_unasked(rig):
 
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
+@pytest.mark.recent_transformers
 async def test_turns_with_images_make_one_row(rig, engine):
     front = await (rig.worker(images.model()) if engine == "sglang" else fake(rig, "vllm", model=images.model()))
     router, worker = await rig.router(front), getattr(front, "worker", front)

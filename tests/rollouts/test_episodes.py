@@ -143,6 +143,7 @@ async def test_an_episode_that_goes_on_after_an_overflow_is_just_rewarded(router
         ("aborted", "infrastructure"),
     ],
 )
+@pytest.mark.recent_transformers
 async def test_an_agent_that_raises_trains_only_if_the_policy_is_at_fault(rig, last, fault):
     worker = await rig.worker(models.with_template(models.template("qwen2_5"), ("<|im_end|>",)))
     worker.context_length = 2000

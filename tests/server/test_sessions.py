@@ -171,6 +171,7 @@ async def test_another_models_turn_within_a_row_is_masked(router):
     assert len(await router.rows(model="policy", per_turn=True)) == 2
 
 
+@pytest.mark.recent_transformers
 async def test_malformed_calls_and_refused_continuations_are_flagged(rig, tmp_path):
     worker = await rig.worker(models.family("qwen2_5"))
     worker.context_length = 400

@@ -13,7 +13,7 @@ from slime_router.cli import app
 from tests.harness import images, models
 from tests.harness.worker import IMAGE_LENGTH, IMAGE_TOKEN
 
-pytestmark = pytest.mark.sockets
+pytestmark = [pytest.mark.sockets, pytest.mark.recent_transformers]
 
 FILES = [images.png("red"), images.png("blue")]
 

@@ -53,6 +53,7 @@ async def test_tree_and_flat_logprobs_agree(rig, name):
 
 @pytest.mark.parametrize("told", [False, True])
 @pytest.mark.parametrize("kind", ["bfloat16", "float16", "float64"])
+@pytest.mark.recent_transformers
 def test_attention_gets_the_mask_in_the_models_own_floats(kind, told):
     """On a CPU a float32 mask would give the right result all the same, so this looks at what the kernel gets."""
     import torch

@@ -32,6 +32,7 @@ async def worker(rig):
 
 
 @pytest.mark.parametrize("session", ["s", None])
+@pytest.mark.recent_transformers
 async def test_a_row_has_the_messages_that_were_sent_and_sampled(router, worker, session):
     sent = await chat(router, worker, session, '{"city": "Oslo", "id": 1000000000000000000000000}')
     await router.generate("Not a chat")
@@ -47,6 +48,7 @@ async def test_a_row_has_the_messages_that_were_sent_and_sampled(router, worker,
     assert (row["tools"], "messages" in plain, "messages" in (await router.rows())[0]) == (TOOLS, False, False)
 
 
+@pytest.mark.recent_transformers
 async def test_a_chat_that_goes_on_from_a_finished_rollout_is_whole(router, worker):
     messages = await chat(router, worker, "s")
     await router.reward(1, session_id="s")
@@ -55,6 +57,7 @@ async def test_a_chat_that_goes_on_from_a_finished_rollout_is_whole(router, work
     assert [len(row["messages"]) for row in await router.rows(messages=True)] == [5, 7]
 
 
+@pytest.mark.recent_transformers
 async def test_an_image_is_a_part_of_its_message(rig):
     router = await rig.router(await rig.worker(images.model()))
     (await router.post("/v1/chat/completions", {"messages": [images.question("red")]})).ok

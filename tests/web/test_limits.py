@@ -76,6 +76,7 @@ async def test_a_huge_header_is_refused_and_a_large_body_is_not(router):
 
 
 @pytest.mark.parametrize("depth", [60, 600, 5000])
+@pytest.mark.recent_transformers
 async def test_deeply_nested_arguments_cost_no_turn(rig, depth):
     worker = await rig.worker(models.family("qwen2_5"))
     router, arguments = await rig.router(worker), '{"a":' + "[" * depth + "]" * depth + "}"

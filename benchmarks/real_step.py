@@ -9,6 +9,7 @@ import aiohttp
 import orjson
 
 from slime_router import Client
+from slime_router.client.calls import HttpCall
 from slime_router.core.errors import RouterError
 
 from .bench import Bench, Row, get
@@ -29,7 +30,7 @@ async def _sample(
 
 
 def _timed(workers: Client, urls: Sequence[str], shape: Shape, cap: int | None = None) -> Row:
-    workers.request("POST", "/flush_cache")
+    workers.send(HttpCall("POST", "/flush_cache", None, raw=True))
     counts: Counter[str] = Counter()
     seconds = asyncio.run(play(partial(_sample, urls, counts), shape, Scale(1, 1), cap=cap))
     return {"seconds": seconds, "cached share": counts["cached_tokens"] / counts["prompt_tokens"]}

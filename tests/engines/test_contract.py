@@ -57,6 +57,7 @@ class Deployment:
         self.mode = "processed" if "processed_logprobs" in launch.flags else MODES[launch.engine]
 
     async def router(self, *urls, **settings):
+        settings |= {"worker_admin_key": "secret"} if "--admin-api-key" in self.flags else {}
         router = self.rig.http((await self.rig.router(worker_urls=urls or (self.url,), **settings)).url)
         for session in ("s", "chat", "late"):  # Only a greedy reply is known in advance.
             await router.open(session, train_constrained=True)
@@ -168,7 +169,9 @@ async def test_stops(deployment, stream, params, text, tokens, reason):
     answer = await router.send(PROMPT, "s", params=GREEDY | params, stream=stream)
     replies = answer.events if stream else [answer.ok]
     said, ids, _ = joined(replies, incremental=False)
-    assert (said, len(ids), replies[-1]["meta_info"]["finish_reason"]) == (text, tokens, reason)
+    finish_reason = replies[-1]["meta_info"]["finish_reason"]
+    assert finish_reason.pop("ignored_stop", None) is None  # SGLang 1.0 adds it.
+    assert (said, len(ids), finish_reason) == (text, tokens, reason)
     assert [trained(row) for row in await deployment.exact_rows(router, "s")] == [ids]
 
 

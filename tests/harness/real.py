@@ -43,7 +43,7 @@ class Launch(NamedTuple):
 RELEASES = {
     "sglang-0.5.12-verl": Launch("sglang", VERL_SGLANG_FLAGS, (("SGLANG_CPU_VERSION", "0.5.12"),)),
     "sglang-0.5.16-miles": Launch("sglang", SLIME_FLAGS, (("SGLANG_CPU_VERSION", "0.5.16"),)),
-    "sglang-1.0.1-slime": Launch("sglang", SLIME_FLAGS, (("SGLANG_CPU_VERSION", "1.0.1"),)),
+    "sglang-1.0.1-slime": Launch("sglang", f"{SLIME_FLAGS} --admin-api-key secret", (("SGLANG_CPU_VERSION", "1.0.1"),)),
     "vllm-0.23-trl": Launch("vllm", TRL_FLAGS, (("VLLM_CPU_VERSION", "0.23.0"),)),
     "vllm-0.24-verl": Launch("vllm", VERL_VLLM_FLAGS, (("VLLM_CPU_VERSION", "0.24.0"), ("VLLM_SERVER_DEV_MODE", "0"))),
     "vllm-0.36-trl": Launch("vllm", TRL_FLAGS, (("VLLM_CPU_VERSION", "0.36.0"),)),

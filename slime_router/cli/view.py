@@ -48,5 +48,6 @@ def view(
         app = AccessControl(FolderViewer(data_dir.expanduser()).app, config, NoRouter())
         if not is_loopback(host) and not admin_key:
             logger.warning("without --admin-key, anyone who can reach this port can read the rollouts")
+        socket.listen()  # A browser that follows the link at once then waits, and is not refused.
         print(f"Open {url_of(host, socket.getsockname()[1])}/ui", flush=True)
         serving.Server(app, 0, lambda: None, tune_process=False).run([socket])

@@ -1,14 +1,12 @@
 """Putting the rows of each group next to each other, for trainers that find groups by position."""
 
+import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
-
-import msgspec
-from msgspec import Raw, Struct
 
 from slime_router.core.errors import RouterError
 from slime_router.core.sampling import Json
@@ -21,29 +19,23 @@ REMEDIES = {
 }
 
 
-class _Membership(Struct):
-    rollout_id: str
-    group_id: GroupId
-
-
 @dataclass
 class _StoredGroup:
-    places: list[tuple[int, int]] = field(default_factory=list)  # Each row's offset and size in the scratch file.
+    places: list[int] = field(default_factory=list)  # Each row's offset in the scratch file.
     rollouts: set[str] = field(default_factory=set)
 
 
 class GroupedRows:
     """The rows wait in a scratch file, so only their places are in memory."""
 
-    def __init__(self, rows: Iterable[Raw], scratch: IO[bytes]) -> None:
+    def __init__(self, rows: Iterable[Json], scratch: IO[bytes]) -> None:
         self._scratch = scratch
         self._groups: dict[GroupId, _StoredGroup] = {}
         for row in rows:
-            member = msgspec.json.decode(row, type=_Membership)
-            group = self._groups.setdefault(member.group_id, _StoredGroup())
-            group.places.append((scratch.tell(), len(row)))
-            group.rollouts.add(member.rollout_id)
-            scratch.write(row)
+            group = self._groups.setdefault(row["group_id"], _StoredGroup())
+            group.places.append(scratch.tell())
+            group.rollouts.add(row["rollout_id"])
+            pickle.dump(row, scratch)
 
     def __iter__(self) -> Iterator[tuple[Json, int | None]]:
         """Each row with a number for its group: the id if that is an integer, else one that no other group has."""
@@ -54,9 +46,9 @@ class GroupedRows:
                 unused += 1
             else:
                 number = name
-            for offset, size in group.places:
+            for offset in group.places:
                 self._scratch.seek(offset)
-                yield msgspec.json.decode(self._scratch.read(size), type=Json), number
+                yield pickle.load(self._scratch), number
 
     def check_positions(self, trainer: str) -> None:
         """Raises if this trainer would get its advantages wrong by position."""
@@ -78,6 +70,6 @@ class GroupedRows:
 
 
 @contextmanager
-def grouped(rows: Iterable[Raw], folder: Path) -> Iterator[GroupedRows]:
+def grouped(rows: Iterable[Json], folder: Path) -> Iterator[GroupedRows]:
     with tempfile.TemporaryFile(dir=folder) as scratch:
         yield GroupedRows(rows, scratch)

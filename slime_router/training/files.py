@@ -9,9 +9,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import msgspec
-from msgspec import Raw
-
 from slime_router.core.errors import RouterError
 from slime_router.core.extras import require
 from slime_router.core.sampling import Json
@@ -20,6 +17,7 @@ from slime_router.training import formats, images, tinker
 from slime_router.training.adjacent import GroupedRows, grouped
 from slime_router.training.shapes import TRL_COLUMNS, Shaper
 from slime_router.training.sources import AllRows, RowSource
+from slime_router.training.whole_rows import with_lists
 
 IMAGES_AT_HAND = 16
 
@@ -74,46 +72,45 @@ class _FileWriter:
         self._target = target
         self._shaper = Shaper(wanted.per_turn, target.experts_top_k, needs_masks=target.needs_masks)
 
-    def write(self, raw_rows: Iterable[Raw], file: IO[bytes]) -> None:
-        target, rows = self._target, (msgspec.json.decode(raw, type=Json) for raw in raw_rows)
+    def write(self, rows: Iterable[Json], file: IO[bytes]) -> None:
+        target = self._target
         match target.format:
             case "jsonl":
-                formats.write_lines(map(self._line, raw_rows), file)
+                formats.write_lines(map(self._with_images, rows), file)
             case "parquet":
                 require("pyarrow", "parquet", "Parquet")
                 from slime_router.training.parquet import write_parquet
 
-                with_images = (row | {"images": self._stored_images(row)} for row in rows)
-                write_parquet(with_images, file, self._wanted, with_advantages=target.in_groups)
+                write_parquet(map(self._with_images, rows), file, self._wanted, with_advantages=target.in_groups)
             case "verl" if target.path.suffix == ".pt":
-                formats.write_torch(map(self._verl, rows), file, target.step)
+                formats.write_torch(map(self._verl, map(with_lists, rows)), file, target.step)
             case "verl":
-                formats.write_lines(map(self._shaper.verl_as_json, rows), file)
+                formats.write_lines(map(self._shaper.verl_as_json, map(with_lists, rows)), file)
             case "messages":
                 formats.write_lines(map(_for_fine_tuning, rows), file)
             case "tinker":
-                formats.write_lines(map(self._tinker, rows), file)
+                formats.write_lines(map(self._tinker, map(with_lists, rows)), file)
             case _:
-                with grouped(raw_rows, target.path.parent) as groups:
+                with grouped(rows, target.path.parent) as groups:
                     if not target.groups_by_id:
                         groups.check_positions(target.format)
                     self._write_groups(groups, file)
 
     def _write_groups(self, groups: GroupedRows, file: IO[bytes]) -> None:
-        target = self._target
+        target, rows = self._target, ((with_lists(row), number) for row, number in groups)
         if target.format == "slime":
-            formats.write_torch((self._slime(row, number) for row, number in groups), file, target.step)
+            formats.write_torch((self._slime(row, number) for row, number in rows), file, target.step)
             return
         columns: tuple[str, ...] = (*TRL_COLUMNS, "advantage") if target.in_groups else TRL_COLUMNS
         columns += formats.IF_ANY_ROW_HAS
         columns += ("top_ids", "top_logp") if self._wanted.top_logprobs else ()
-        formats.write_trl((self._trl(row) for row, _ in groups), file, target.path.parent, columns)
+        formats.write_trl((self._trl(row) for row, _ in rows), file, target.path.parent, columns)
 
     def _images(self, row: Json) -> list[bytes]:
         return list(map(self._image, images.digests_of(row)))
 
-    def _stored_images(self, row: Json) -> list[bytes | None] | None:
-        """A row's images, with None for any that the store lacks. Our own formats allow that."""
+    def _with_images(self, row: Json) -> Json:
+        """An image that the store lacks is None. Our own formats allow that."""
 
         def stored(digest: str) -> bytes | None:
             try:
@@ -124,13 +121,7 @@ class _FileWriter:
                 return None
 
         named = row["turns"][-1].get("images") if row["turns"] else None
-        return list(map(stored, named)) if named else None
-
-    def _line(self, raw: Raw) -> Raw:
-        if b'"images":' not in bytes(raw):
-            return raw
-        files = self._stored_images(msgspec.json.decode(raw, type=Json))
-        return Raw(bytes(raw)[:-1] + b',"images":%b}' % msgspec.json.encode(files)) if files else raw
+        return row | {"images": list(map(stored, named))} if named else row
 
     def _processor(self, row: Json) -> Any:
         if self._target.processor is None:
@@ -157,7 +148,7 @@ class _FileWriter:
         return output | ({"multi_modal_data": {"images": images.opened(files)}} if files else {})
 
     def _trl(self, row: Json) -> Json:
-        if row.get("routed_experts"):
+        if row.get("routed_experts") is not None:
             raise RouterError("TRL has no place for routed experts: leave out --routed-experts")
         files = self._images(row)
         return self._shaper.trl(row) | ({"images": files} if files else {})

@@ -15,6 +15,7 @@ import msgspec
 from slime_router.core.errors import RouterError
 from slime_router.core.extras import require
 from slime_router.core.sampling import Json
+from slime_router.rollouts.pages.row_json import row_json
 from slime_router.training.whole_rows import whole_rows, with_lists
 
 Format = Literal["jsonl", "parquet", "slime", "verl", "trl", "tinker", "messages"]
@@ -29,9 +30,10 @@ IF_ANY_ROW_HAS = (
 )
 
 
-def write_lines(rows: Iterable[Any], file: IO[bytes]) -> None:
+def write_lines(rows: Iterable[Json], file: IO[bytes]) -> None:
     for row in rows:
-        file.write(msgspec.json.encode(row) + b"\n")
+        file.writelines(row_json(row))
+        file.write(b"\n")
 
 
 def write_trl(rows: Iterable[Json], file: IO[bytes], scratch: Path, names: Iterable[str]) -> None:

@@ -1,14 +1,17 @@
 """Rows as Parquet. Fields without a fixed type are text: `group_id`, and as JSON the `AS_JSON` ones."""
 
+import base64
 import json
 from collections.abc import Iterable, Iterator
 from types import NoneType, UnionType
 from typing import IO, Annotated, Any, NotRequired, Union, get_args, get_origin, is_typeddict
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from radix.experts import WIRE
 from slime_router.core.errors import RouterError
 from slime_router.core.rows import Row
 from slime_router.core.sampling import Json
@@ -50,9 +53,9 @@ def write_parquet(rows: Iterable[Json], file: IO[bytes], wanted: Filter, with_ad
         group = []
         size = 0
         for row in rows:
-            group.append(_with_texts(row))
+            group.append(_for_schema(row))
             size += len(row["tokens"]) + len(row.get("routed_experts") or "") // BYTES_PER_TOKEN
-            size += sum(len(image or b"") for image in row["images"] or ()) // BYTES_PER_TOKEN
+            size += sum(len(image or b"") for image in row.get("images", ())) // BYTES_PER_TOKEN
             if size >= ROW_GROUP_TOKENS:
                 writer.write_table(pa.Table.from_pylist(group, schema))
                 group = []
@@ -61,7 +64,11 @@ def write_parquet(rows: Iterable[Json], file: IO[bytes], wanted: Filter, with_ad
             writer.write_table(pa.Table.from_pylist(group, schema))
 
 
-def _with_texts(row: Json) -> Json:
+def _for_schema(row: Json) -> Json:
+    # pyarrow converts an array of another type one number at a time.
+    row["tokens"], row["loss_mask"] = row["tokens"].astype(np.int32), row["loss_mask"].astype(np.int8)
+    if row.get("routed_experts") is not None:
+        row["routed_experts"] = base64.b64encode(row["routed_experts"].astype(WIRE).data).decode()
     if row["group_id"] is not None:
         row["group_id"] = str(row["group_id"])
     for fields in (row, *row["turns"]):

@@ -1,6 +1,5 @@
 """A trajectory row in the shape that each trainer ingests."""
 
-import base64
 import itertools
 import re
 from typing import Any
@@ -35,8 +34,7 @@ class Shaper:
         given = row.get("routed_experts")
         if given is None:
             return None
-        flat = np.frombuffer(base64.b64decode(given), np.int32) if isinstance(given, str) else given.ravel()
-        rows = len(row["tokens"]) - 1
+        flat, rows = given.ravel(), len(row["tokens"]) - 1
         if not self._top_k or len(flat) % (rows * self._top_k):
             raise RouterError(
                 f"workers do not say the experts' shape: give an --experts-top-k that divides {len(flat) // rows}"

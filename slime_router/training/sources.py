@@ -9,45 +9,34 @@ from typing import Any, NamedTuple, Protocol
 import httpx
 import msgspec
 from anyio.from_thread import BlockingPortal, start_blocking_portal
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from slime_router.client.blocking import Client
 from slime_router.client.calls import HttpCall, confirmation, image_call
+from slime_router.core.array_pages import read_page
 from slime_router.core.errors import RouterError
 from slime_router.core.pacing import Pacer
+from slime_router.core.sampling import Json
 from slime_router.rollouts.cursors import ListCursor
 from slime_router.rollouts.filters import Filter
 from slime_router.rollouts.folder import Folder
 from slime_router.rollouts.groups.feed import place_cursor
 from slime_router.rollouts.groups.table import FeedTables
 from slime_router.rollouts.pages.planner import Page, Planner, rows_of
-from slime_router.rollouts.pages.row_json import row_json
 from slime_router.rollouts.pages.taking import GroupOptions, Taker
 
 PAGE_ROWS = 100
 
 
-class RawPage(NamedTuple):
-    rows: Iterable[Raw]
+class SourcePage(NamedTuple):
+    rows: Iterable[Json]  # Their columns are arrays.
     next_cursor: str | None
     more: bool
     skipped: dict[str, int]
 
 
-class _GroupBody(Struct):
-    trajectories: list[Raw]
-
-
-class _PageBody(Struct):
-    next_cursor: str | None
-    trajectories: list[Raw] = []
-    groups: list[_GroupBody] = []
-    more: bool = True
-    skipped: dict[str, int] = {}
-
-
 class RowSource(Protocol):
-    def read(self, cursor: str | None, finished: bool) -> RawPage:
+    def read(self, cursor: str | None, finished: bool) -> SourcePage:
         """`finished` says that the cursor is a trainer's."""
 
     def confirm(self, cursor: str) -> None:
@@ -69,17 +58,19 @@ class _RouterSource(NamedTuple):
     def image(self, digest: str) -> bytes:
         return self._send(image_call(digest))
 
-    def read(self, cursor: str | None, finished: bool) -> RawPage:
-        query: dict[str, Any] = self.wanted.as_query() | {"cursor": cursor or "", "limit": PAGE_ROWS}
+    def read(self, cursor: str | None, finished: bool) -> SourcePage:
+        query: dict[str, Any] = self.wanted.as_query() | {"cursor": cursor or "", "limit": PAGE_ROWS, "arrays": True}
         query |= self.options._asdict() if self.options else {"finished": finished}
         query |= {"reader": self.reader, "ahead": True} if self.reader else {"confirm": False}
         content = self._send(HttpCall("GET", "/groups" if self.options else "/trajectories", None, query=query))
         try:
-            page = msgspec.json.decode(content, type=_PageBody)
-        except msgspec.DecodeError as error:
-            raise RouterError(f"cannot read trajectories from {self.client.url}: {error}") from None
-        rows = page.trajectories + [row for group in page.groups for row in group.trajectories]
-        return RawPage(rows, page.next_cursor, page.more, page.skipped)
+            page = read_page(content)
+        except msgspec.DecodeError:
+            raise RouterError(
+                f"cannot read trajectories from {self.client.url}: its answer is no page of rows"
+            ) from None
+        rows = [row for holder in page.get("groups", [page]) for row in holder["trajectories"]]
+        return SourcePage(rows, page["next_cursor"], page.get("more", True), page["skipped"])
 
     def _send(self, call: HttpCall) -> bytes:
         try:
@@ -105,11 +96,11 @@ class _FolderSource:
         queries = folder.queries[0]
         self._planner = Planner(queries, folder.feed, wanted, portal.call(queries.vocabulary), Pacer())
 
-    def read(self, cursor: str | None, finished: bool) -> RawPage:
+    def read(self, cursor: str | None, finished: bool) -> SourcePage:
         page = self._portal.call(self._page, cursor, finished)
         parts = [page.planned, *(group.members for group in page.groups)]
-        rows = (Raw(b"".join(row_json(row))) for planned in parts for row in rows_of(planned))
-        return RawPage(rows, str(page.cursor), page.more, page.end()["skipped"])
+        rows = (_decoded(row) for planned in parts for row in rows_of(planned))
+        return SourcePage(rows, str(page.cursor), page.more, page.end()["skipped"])
 
     async def _page(self, cursor: str | None, finished: bool) -> Page:
         planner, options = self._planner, self._options
@@ -127,6 +118,11 @@ class _FolderSource:
 
     def image(self, digest: str) -> bytes:
         return self._portal.call(self._planner.queries.image, digest)
+
+
+def _decoded(row: Json) -> Json:
+    """The store holds some fields, such as `metadata`, as JSON."""
+    return row | {name: msgspec.json.decode(value) for name, value in row.items() if isinstance(value, Raw)}
 
 
 @contextmanager
@@ -147,7 +143,7 @@ class AllRows:
         self._finished = finished
         self._advance = advance
 
-    def __iter__(self) -> Iterator[Raw]:
+    def __iter__(self) -> Iterator[Json]:
         while True:
             page = self._source.read(self.cursor, self._finished)
             for row in page.rows:

@@ -22,7 +22,7 @@ def datum(row: Json, images: Sequence[bytes], processor: Any) -> Json:
     """Position `i` of its input predicts `target_tokens[i]`."""
     require_trainable(row)
     for name, what in NO_PLACE_FOR.items():
-        if row.get(name):
+        if row.get(name) is not None and len(row[name]):
             raise RouterError(f"trajectory {row['id']} has {what}, for which a Datum has no place")
     columns = {
         "target_tokens": ("int64", row["tokens"][1:]),

@@ -270,9 +270,8 @@ def _take_sampling_mask(chunk: Chunk) -> None:
         return
     with suppress(msgspec.ValidationError):  # Then the turn has no masks, and its row says so.
         columns[TOP_P] = Column(msgspec.convert(columns[SAMPLING_MASK].values, list[list[Count]]))
-        if (
-            SAMPLING_LOGPROBS in columns and columns[SAMPLING_LOGPROBS].values
-        ):  # With `sampling_logprobs_mode`, these may be lists.
+        # With `sampling_logprobs_mode`, these may be lists.
+        if SAMPLING_LOGPROBS in columns and columns[SAMPLING_LOGPROBS].values:
             columns[TOP_P_LOGPROBS] = Column(msgspec.convert(columns[SAMPLING_LOGPROBS].values, list[float]))
 
 

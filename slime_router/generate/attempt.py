@@ -107,11 +107,8 @@ class Attempt:
             self._end()
             try:
                 gatherer.catch_up()
-                if (
-                    not worker.engine.streams_versions
-                    and gatherer.count
-                    and not (self._finished and worker.gives_spans)
-                ):
+                knows_versions = worker.engine.streams_versions or (self._finished and worker.gives_spans)
+                if gatherer.count and not knows_versions:
                     await fleet.check([worker])
                     gatherer.may_be_as_new_as(worker.version)
             finally:

@@ -38,10 +38,8 @@ def roles_from(setting: Callable[[str], Any]) -> Roles:
     if DOTTED_NAME.fullmatch(agent) and not Path(agent).is_file():
         module, _, function = agent.rpartition(".")
         raise RouterError(f"write the agent as {module}:{function}, which must be an `async def {function}(episode)`")
-    if "show" in given:
-        given["show"] = (
-            given["show"].replace(",", " ").split() if isinstance(given["show"], str) else list(given["show"])
-        )
+    shown = given.get("show", ())
+    given["show"] = shown.replace(",", " ").split() if isinstance(shown, str) else list(shown)
     try:
         return msgspec.convert(given, Roles, strict=False)
     except msgspec.ValidationError as error:

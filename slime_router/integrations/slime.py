@@ -96,12 +96,9 @@ def _rewards(args: Any, samples: Iterable[Any], reward_key: str | None, labels: 
             by_session[sample.metadata[SESSION]].append(sample)
         elif given := _reward(sample, reward_key, labels):
             # Only under this policy does slime send its session.
-            has_session = getattr(args, "router_policy", None) == "consistent_hashing"
-            yield (
-                given
-                | {"tokens": sample.tokens, "group_id": group_name(sample)}
-                | ({"session_id": sample.session_id} if has_session else {})
-            )
+            if getattr(args, "router_policy", None) == "consistent_hashing":
+                given["session_id"] = sample.session_id
+            yield given | {"tokens": sample.tokens, "group_id": group_name(sample)}
     for session, (sample, *_) in by_session.items():
         is_news = labels or not sample.metadata.get(REPORTED)
         if is_news and not has_failed(sample) and (given := _reward(sample, reward_key, labels)):

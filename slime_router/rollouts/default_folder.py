@@ -125,16 +125,10 @@ def _drop_delivered(files: list[Database]) -> int:
     if first:
         take_in_logs(first, files)
     for file in files:
-        ids = [*file.ids_at(RetentionClass.DELIVERED)]
+        ids = file.ids_at(RetentionClass.DELIVERED)
         if first:
-            ids += _passed(
-                first,
-                [
-                    one
-                    for stage in (RetentionClass.UNREAD, RetentionClass.EVALUATION, RetentionClass.FAILED)
-                    for one in file.ids_at(stage)
-                ],
-            )
+            for stage in (RetentionClass.UNREAD, RetentionClass.EVALUATION, RetentionClass.FAILED):
+                ids += _passed(first, file.ids_at(stage))
         clock = Clock(file.shard)
         clock.last = file.last_id()
         for at in range(0, len(ids), DROPPED_AT_ONCE):

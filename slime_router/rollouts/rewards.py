@@ -92,9 +92,9 @@ def changes(update: RewardUpdate, rollout: Rollout, turn: int) -> bool:
     if rollout.state in (State.TIMEOUT, State.CANCELLED):
         if update.delivered:  # The trainer has its own rows and its own reward.
             return False
-        why = (
-            "timed out" if rollout.state is State.TIMEOUT else "was cancelled, since its group was complete without it"
-        )
+        why = "was cancelled, since its group was complete without it"
+        if rollout.state is State.TIMEOUT:
+            why = "timed out"
         raise RouterError(f"{rollout.name} takes no reward: it {why}", 409)
     if not update.replaces:
         advice = f"send replace: true to change that, or finish: false with every reward but the last; {OPEN_IT_FIRST}"

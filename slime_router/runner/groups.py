@@ -154,10 +154,8 @@ class GroupPlay:
                 endpoint = (unused and unused.pop()) or await self._reopen(number, session)
                 if endpoint is None:
                     return Tried(Result(failure=ENDED_BY_OTHERS))
-                name, prompt = (
-                    f"{self._name}-{number + 1}-{secrets.token_hex(3)}",
-                    value_at(task, self._set.prompt_field),
-                )
+                name = f"{self._name}-{number + 1}-{secrets.token_hex(3)}"
+                prompt = value_at(task, self._set.prompt_field)
                 episode = Episode(
                     session, *endpoint, prompt, task, self._planned.pass_number + 1, Path(name), self._task_id
                 )

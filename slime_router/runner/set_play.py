@@ -29,9 +29,8 @@ class SetPlay:
         self._orders = itertools.count()
         self._position = 0
         self._undone: deque[int] = deque()
-        self._failed_before: deque[int] = (
-            deque()
-        )  # These come last, so that a few bad tasks cannot stop a run for good.
+        # These come last, so that a few bad tasks cannot stop a run for good.
+        self._failed_before: deque[int] = deque()
         self._settled_lineage = ""  # Every group that is done is known to count under this one.
         self._asked_fates_at = 0.0
 
@@ -108,11 +107,9 @@ class SetPlay:
             if chosen or not skipped:
                 return chosen and self._to_play(chosen)
         waiting = self._undone or self._failed_before
-        return (
-            self._to_play(await self._in_journal(lambda journal: journal.reopen(waiting.popleft())))
-            if waiting
-            else None
-        )
+        if not waiting:
+            return None
+        return self._to_play(await self._in_journal(lambda journal: journal.reopen(waiting.popleft())))
 
     async def follow_rollbacks(self) -> None:
         """Find the groups that the weights no longer hold, and that the trainer will not take again."""

@@ -72,13 +72,8 @@ def as_lines(rows: Rows, pad_token_id: int) -> Arrays:
     batch = padded(rows, pad_token_id)
     lines, before = np.nonzero(batch["loss_mask"][:, 1:])
     by_token = {name: batch[name][lines, before + 1] for name in ("temperature", *TEACHERS) if name in batch}
-    return (
-        batch
-        | by_token
-        | {
-            "sources": lines * batch["input_ids"].shape[1] + before,
-            "labels": batch["input_ids"][lines, before + 1],
-            "rollout_logp": batch["rollout_logp"][lines, before + 1],
-            "rows": np.ascontiguousarray(lines),
-        }
-    )
+    by_token["rollout_logp"] = batch["rollout_logp"][lines, before + 1]
+    by_token["labels"] = batch["input_ids"][lines, before + 1]
+    by_token["sources"] = lines * batch["input_ids"].shape[1] + before
+    by_token["rows"] = np.ascontiguousarray(lines)
+    return batch | by_token

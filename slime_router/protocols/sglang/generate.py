@@ -78,9 +78,8 @@ def _take(fields: Fields, name: str, kind: type[T] | Any) -> T | None:
     if name not in fields:
         return None
     raw = fields.pop(name)
-    if (
-        kind is Json and len(raw) < LONGEST_JSON_TEXT and bytes(memoryview(raw)[:1]) == b'"'
-    ):  # As a table's cell holds it.
+    # A table's cell holds an object as JSON text.
+    if kind is Json and len(raw) < LONGEST_JSON_TEXT and bytes(memoryview(raw)[:1]) == b'"':
         raw = Raw(decode_json(raw, str, name).encode() or b"{}")
     return decode_json(raw, kind, name, strict=False)
 

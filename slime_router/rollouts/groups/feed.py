@@ -185,10 +185,8 @@ def _groups_after(tables: FeedTables, cursor: Cursor, present: int, limit: int) 
 def _lowest_rewards(tables: FeedTables, rollouts: list[int]) -> dict[int, float]:
     """The lowest reward so far in the group of each of these rollouts."""
     members = tables.members(rollouts).values()
-    groups, members_of = (
-        tables.groups(one.group_key for one in members),
-        tables.members_of(one.group_key for one in members),
-    )
+    groups = tables.groups(one.group_key for one in members)
+    members_of = tables.members_of(groups)
     lowest = {}
     for member in members:
         if member.group_key in groups:

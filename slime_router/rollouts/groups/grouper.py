@@ -138,11 +138,8 @@ class _Grouper:
             member.train, member.is_delivered = entry.train, details.is_delivered
             if details.result == "running":
                 return
-            member.result, member.reward, member.ended_by_router = (
-                details.result,
-                details.reward,
-                details.ended_by_router,
-            )
+            member.result, member.reward = details.result, details.reward
+            member.ended_by_router = details.ended_by_router
             member.ended = member.ended or position
             member.ready, member.finished = member.ready or UNSCORED, member.finished or UNSCORED
             if not details.awaits_teacher:

@@ -30,9 +30,8 @@ class Runs(Sharded):
     async def note(self, name: str, ended_in: str | None) -> None:
         """`ended_in` is the lineage that the run has caught up with, or None while it has tasks to play."""
         others = [pair for pair in self._endings.items() if pair[0] != name][1 - MAX_RUNS :]
-        endings = self._endings = dict(others) | {
-            name: (ended_in, self._rollouts.clock.next()) if ended_in else RUNNING
-        }
+        ending = (ended_in, self._rollouts.clock.next()) if ended_in else RUNNING
+        endings = self._endings = dict(others) | {name: ending}
         await self._rollouts.store.write(lambda database: database.put("runs", endings))
 
     @on_first

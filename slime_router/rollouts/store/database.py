@@ -307,10 +307,8 @@ class Database:
         select = "SELECT id, changed FROM rollouts"
         if not since:
             return self.file.rows(select)
-        recent = (
-            f"stage IN ({', '.join(repr(stage.value) for stage in RetentionClass)}) AND changed >= ?"  # For the index.
-        )
-        return self.file.rows(f"{select} WHERE {recent}", since)
+        every_stage = ", ".join(repr(stage.value) for stage in RetentionClass)  # Naming them lets SQLite use its index.
+        return self.file.rows(f"{select} WHERE stage IN ({every_stage}) AND changed >= ?", since)
 
     def backlog(self) -> Backlogged:
         opened = "SELECT count(*), min(id) FROM rollouts WHERE stage = 'open' AND opened AND NOT replaced"

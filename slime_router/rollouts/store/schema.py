@@ -30,7 +30,7 @@ TABLES = {
         stamp INTEGER PRIMARY KEY, rollout INTEGER NOT NULL, kind TEXT NOT NULL, group_name TEXT,
         train INTEGER NOT NULL, details BLOB
     )""",
-    # The feed, in the first shard's store. The columns are the fields of `Group` and of `Member`.
+    # The feed, in the first shard's store. The columns are the fields of `FeedGroup` and of `Member`.
     "groups": """(
         id INTEGER PRIMARY KEY, name, group_id, train, size, sessions, closed, joined, ended, rewarded, unscored, last,
         result, is_forgotten

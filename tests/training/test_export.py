@@ -80,18 +80,22 @@ async def test_stale_tokens_can_be_masked_and_a_turn_row_trains_only_its_turn(ex
     assert list(map(trained, lines(await export("--session-id", "old", "--per-turn")))) == [one_reply] * 2
 
 
-async def test_parquet_opens_in_pyarrow_and_datasets(router, export, tmp_path):
-    import datasets
-
+@pytest.mark.parametrize("reader", ["pyarrow", "datasets"])
+async def test_parquet_opens_with_the_rows_of_the_router(router, export, tmp_path, reader):
     path, rows = await export("--format", "parquet"), await router.rows(status="completed")
-    loaded = datasets.Dataset.from_parquet(str(path), cache_dir=str(tmp_path / "cache"))
+    if reader == "pyarrow":
+        table = pq.read_table(path).to_pylist()
+    else:
+        pytest.importorskip("pyarrow", "24", "datasets needs a newer pyarrow than the oldest that we allow")
+        import datasets
+
+        table = datasets.Dataset.from_parquet(str(path), cache_dir=str(tmp_path / "cache")).to_list()
     for row in rows:
         row["weight_versions"] = [
             {"through": None, "kv_version": None, "epoch": None} | span for span in row["weight_versions"]
         ]
-    for table in (pq.read_table(path).to_pylist(), loaded.to_list()):
-        for name in ("id", "tokens", "loss_mask", "rollout_logp", "weight_versions", "reward"):
-            assert [found[name] for found in table] == [row[name] for row in rows]
+    for name in ("id", "tokens", "loss_mask", "rollout_logp", "weight_versions", "reward"):
+        assert [found[name] for found in table] == [row[name] for row in rows]
 
 
 async def test_the_slime_file_loads_with_torch(router, export):

@@ -36,6 +36,14 @@ def with_other_context(row):
     row["tokens"][row["tokens"].index(4649)] = 7158  # " France" and " Italy"
 
 
+def caught(rows, spoil):
+    """How many of the rows fail when they are spoiled, each verified alone."""
+    spoiled = copy.deepcopy(rows)
+    for row in spoiled:
+        spoil(row)
+    return sum(bool(verify([row], scorer()).faults()) for row in spoiled)
+
+
 @pytest.mark.parametrize("engine", [SGLANG, VLLM])
 async def test_in_bf16_right_rows_pass_and_wrong_ones_fail(rig, engine, tmp_path, capsys):
     with real.started(engine, "--dtype", "bfloat16", *FLAGS[engine]) as server:
@@ -45,16 +53,13 @@ async def test_in_bf16_right_rows_pass_and_wrong_ones_fail(rig, engine, tmp_path
         params = [{"temperature": one, "max_new_tokens": 40, "ignore_eos": True} for one in (0.6, 1) * 4]
         await asyncio.gather(*(router.generate(PROMPT, f"s{at}", params=one) for at, one in enumerate(params)))
     assert await policy.verified(router, tmp_path, "--model", SMALL_MODEL) == 0
-    assert (
-        await policy.verified(router, tmp_path, "--model", SMALL_MODEL, "--dtype", "bfloat16", "--device-map", "cpu")
-        == 0
-    )
+    in_bf16 = "--dtype", "bfloat16", "--device-map", "cpu"
+    assert await policy.verified(router, tmp_path, "--model", SMALL_MODEL, *in_bf16) == 0
     assert await policy.verified(router, tmp_path, "--model", SMALL_MODEL, "--tolerance", 0.001) == 1
     rows = await router.rows()
-    for spoil in (shifted, with_other_context):
-        spoiled = copy.deepcopy(rows)
-        spoil(spoiled[3])
-        assert (await asyncio.to_thread(verify, spoiled, scorer())).faults(), spoil.__name__
+    assert await asyncio.to_thread(caught, rows, shifted) == len(rows)
+    # A rare reply never names the country, and then another country moves its logprobs no more than rounding does.
+    assert await asyncio.to_thread(caught, rows, with_other_context) >= len(rows) - 2
     other = policy.changed_weights(tmp_path / "other", "model.layers.1.self_attn.v_proj.weight", 1.5)
     assert (await asyncio.to_thread(verify, rows, ModelScorer(str(other), "cpu", False))).faults()
 

@@ -29,17 +29,25 @@ class Evidence(NamedTuple):
         return self.tokens or stated
 
     def after_reply(self, cached: int, is_continuing: bool) -> "Evidence":
-        if self.empty_turns < 0:
+        if self.has_cached:
             return self
         return self._replace(empty_turns=-1 if cached else self.empty_turns + is_continuing)
 
+    @property
+    def has_cached(self) -> bool:
+        return self.empty_turns < 0
+
+    def is_below(self, stated: int, distance: float) -> bool:
+        return 0 < (self.tokens or stated) < distance
+
     def after_hit(self, stated: int, distance: float) -> "Evidence":
-        believed = self.tokens or stated
-        return self._replace(tokens=_towards(believed, distance)) if 0 < believed < distance else self
+        if not self.is_below(stated, distance):
+            return self
+        return self._replace(tokens=_towards(self.tokens or stated, distance))
 
     def after_miss(self, stated: int, distance: float, length: int) -> "Evidence":
         believed = self.tokens or stated
-        if self.empty_turns >= 0 or 0 < believed <= distance:
+        if not self.has_cached or 0 < believed <= distance:
             return self
         return self._replace(tokens=_towards(believed, distance) if believed else distance, missed_length=length)
 
@@ -52,9 +60,10 @@ class Use(NamedTuple):
     """A rollout's latest turn in a cache."""
 
     number: int  # Counts the cache's uses.
-    blocks: tuple[Block, ...]
+    blocks: tuple[Block, ...]  # Of its rollout's first prompt.
+    first_prompt: int  # The tokens in those,
+    own_tokens: int  # and those after them.
     prompt: int
-    length: int
     version: str  # At the turn's start. Other weights find none of its KV.
 
 
@@ -63,7 +72,7 @@ class Test(NamedTuple):
 
     last: Use
     least_cached: int  # With fewer, its last turn was evicted.
-    distance: float
+    since: list[Use]  # That last turn, and the uses between it and this turn's start.
 
 
 class Recency:
@@ -77,7 +86,8 @@ class Recency:
 
     def use(self, rollout: int, blocks: tuple[Block, ...], prompt: int, length: int, version: str) -> None:
         self._count += 1
-        self._uses[rollout] = Use(self._count, blocks, prompt, length, version)
+        first_prompt = sum(block.tokens for block in blocks)
+        self._uses[rollout] = Use(self._count, blocks, first_prompt, max(length - first_prompt, 0), prompt, version)
         self._uses.move_to_end(rollout)
 
     def forget_oldest(self, caches: int) -> None:
@@ -93,12 +103,12 @@ class Recency:
         self._walked = max(self._walked - WALKED_A_TURN, 0)
         if last is None or last.prompt != parents_prompt or self._walked:
             return None
-        own = last.prompt - sum(block.tokens for block in last.blocks)
+        own = last.prompt - last.first_prompt
         if own < 2 * page:
             return None
-        return Test(last, last.prompt - own // 2, self.distance(rollout, last))
+        return Test(last, last.prompt - own // 2, self.since(rollout, last))
 
-    def distance(self, rollout: int, last: Use) -> float:
+    def since(self, rollout: int, last: Use) -> list[Use]:
         since = [last]
         for other, use in reversed(self._uses.items()):
             if use.number <= last.number:
@@ -106,7 +116,16 @@ class Recency:
             if other != rollout:
                 since.append(use)
         self._walked += len(since)
-        first_prompts = {use.blocks[-1]: use.blocks for use in since}
-        lengths = {end: sum(block.tokens for block in blocks) for end, blocks in first_prompts.items()}
-        shared = sum(block.tokens for block in set().union(*first_prompts.values()))
-        return shared + sum(max(use.length - lengths[use.blocks[-1]], 0) for use in since)
+        return since
+
+
+def distance(uses: list[Use]) -> int:
+    """A start that several first prompts share counts once. That is costly, so ask only where the answer matters."""
+    first_prompts = {use.blocks[-1]: use.blocks for use in uses}
+    shared = sum(block.tokens for block in set().union(*first_prompts.values()))
+    return shared + sum(use.own_tokens for use in uses)
+
+
+def most_distance(uses: list[Use]) -> int:
+    """As if they shared nothing."""
+    return sum(use.first_prompt + use.own_tokens for use in uses)

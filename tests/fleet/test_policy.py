@@ -3,7 +3,7 @@ import random
 import pytest
 
 from radix.turn import pack_ids
-from slime_router.fleet.capacity import ENOUGH_TURNS, Evidence, Recency
+from slime_router.fleet.capacity import ENOUGH_TURNS, Evidence, Recency, distance, most_distance
 from slime_router.fleet.policy import Claim, Decision, Place, Room, Snapshot, WorkerLoad, decide, place_in_line
 from slime_router.fleet.residency import Residency, blocks_of
 
@@ -85,15 +85,15 @@ def test_the_rollout_that_will_be_shortest_is_set_aside(siblings_length, stays):
 def learnt(stated, *turns):
     """Each turn is its distance, and whether its last turn was still cached."""
     evidence = Evidence().after_reply(cached=1, is_continuing=False)
-    for distance, was_kept in turns:
-        evidence = evidence.after_hit(stated, distance) if was_kept else evidence.after_miss(stated, distance, 10)
+    for tokens, was_kept in turns:
+        evidence = evidence.after_hit(stated, tokens) if was_kept else evidence.after_miss(stated, tokens, 10)
     return evidence.capacity(stated)
 
 
 @pytest.mark.parametrize("stated", [0, 250, 1000, 4000])
 def test_the_capacity_moves_to_where_turns_begin_to_be_evicted(stated):
     distances = random.Random(0).choices(range(100, 3000), k=2000)
-    assert learnt(stated, *((distance, distance < 1000) for distance in distances)) == pytest.approx(1000, rel=0.05)
+    assert learnt(stated, *((tokens, tokens < 1000) for tokens in distances)) == pytest.approx(1000, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +122,7 @@ def test_a_distance_counts_what_was_used_since_and_a_shared_prompt_once():
     for rollout, length in ((1, 900), (2, 300), (3, 150), (4, 170), (3, 180)):
         recency.use(rollout, prompt, length - 10, length, "v")
     test = recency.test_for(2, parents_prompt=290, page=1)
-    assert (test.distance, test.least_cached) == (100 + 200 + 70 + 80, 195)
+    assert (distance(test.since), test.least_cached) == (100 + 200 + 70 + 80, 195)
+    assert most_distance(test.since) == 3 * 100 + 200 + 70 + 80
     assert recency.test_for(2, parents_prompt=100, page=1) is None, "it goes on from another turn"
     assert recency.test_for(2, parents_prompt=290, page=128) is None, "a page's rounding would look like an eviction"

@@ -46,9 +46,13 @@ def read_page(body: bytes) -> Any:
 
     length = int.from_bytes(body[-LENGTH_BYTES:], "little")
     page = msgspec.json.decode(body[-LENGTH_BYTES - length : -LENGTH_BYTES])
-    for holder in page.get("groups", [page]):
-        for row in holder["trajectories"]:
-            for name, (kind, shape, offset) in row.pop("arrays").items():
-                # A copy, so that it can be written to, and does not keep the whole page in memory.
-                row[name] = np.frombuffer(body, kind, math.prod(shape), offset).reshape(shape).copy()
+    for row in rows_in(page):
+        for name, (kind, shape, offset) in row.pop("arrays").items():
+            # A copy, so that it can be written to, and does not keep the whole page in memory.
+            row[name] = np.frombuffer(body, kind, math.prod(shape), offset).reshape(shape).copy()
     return page
+
+
+def rows_in(page: Json) -> list[Json]:
+    """The rows of a page of trajectories, or of all the groups in a page of groups."""
+    return [row for holder in page.get("groups", [page]) for row in holder["trajectories"]]

@@ -37,11 +37,11 @@ class Evidence(NamedTuple):
     def has_cached(self) -> bool:
         return self.empty_turns < 0
 
-    def is_below(self, stated: int, distance: float) -> bool:
+    def estimate_is_below(self, stated: int, distance: float) -> bool:
         return 0 < (self.tokens or stated) < distance
 
     def after_hit(self, stated: int, distance: float) -> "Evidence":
-        if not self.is_below(stated, distance):
+        if not self.estimate_is_below(stated, distance):
             return self
         return self._replace(tokens=_towards(self.tokens or stated, distance))
 
@@ -119,13 +119,13 @@ class Recency:
         return since
 
 
-def distance(uses: list[Use]) -> int:
-    """A start that several first prompts share counts once. That is costly, so ask only where the answer matters."""
+def distance_over(uses: list[Use]) -> int:
+    """The tokens of these uses. A start that several first prompts share counts once, which is costly to work out."""
     first_prompts = {use.blocks[-1]: use.blocks for use in uses}
     shared = sum(block.tokens for block in set().union(*first_prompts.values()))
     return shared + sum(use.own_tokens for use in uses)
 
 
-def most_distance(uses: list[Use]) -> int:
-    """As if they shared nothing."""
+def distance_bound(uses: list[Use]) -> int:
+    """A cheap upper bound on `distance_over`: the tokens of these uses if they shared nothing."""
     return sum(use.first_prompt + use.own_tokens for use in uses)

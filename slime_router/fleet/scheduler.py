@@ -13,7 +13,7 @@ from cachetools import LRUCache
 
 from slime_router.core.stats import Stats
 from slime_router.fleet import policy, routes
-from slime_router.fleet.capacity import Recency, Test, distance, most_distance
+from slime_router.fleet.capacity import Recency, Test, distance_bound, distance_over
 from slime_router.fleet.fleet import Fleet
 from slime_router.fleet.policy import Claim, Place, QueueOrder, Room, Snapshot, WorkerLoad
 from slime_router.fleet.residency import Block, Residency, Resident, blocks_of
@@ -142,13 +142,14 @@ class Scheduler:
             if test and test.last.version == worker.version:
                 stated, cache = worker.engine.kv_tokens, self.residency.caches[route.place]
                 with_other_shards = 1 + cache.elsewhere / max(cache.tokens(), 1)
-                # The worker looked between the turn's start and its end, so each bound takes the safe one of the two.
                 was_kept = lease.cached >= test.least_cached
-                if was_kept and evidence.is_below(stated, with_other_shards * most_distance(test.since)):
-                    evidence = evidence.after_hit(stated, with_other_shards * distance(test.since))
+                # The worker looked between the turn's start and its end, so a hit goes by the start and a miss by
+                # the end. A distance is worked out only where it could move the estimate.
+                if was_kept and evidence.estimate_is_below(stated, with_other_shards * distance_bound(test.since)):
+                    evidence = evidence.after_hit(stated, with_other_shards * distance_over(test.since))
                 elif not was_kept and evidence.has_cached:
                     since = recency.since(lease.rollout, test.last)
-                    evidence = evidence.after_miss(stated, with_other_shards * distance(since), lease.prompt)
+                    evidence = evidence.after_miss(stated, with_other_shards * distance_over(since), lease.prompt)
             recency.evidence = evidence
         recency.use(lease.rollout, _blocks(lease), lease.prompt, lease.length, lease.version)
         recency.forget_oldest(len(self.recency))

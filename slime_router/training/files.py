@@ -97,7 +97,8 @@ class _FileWriter:
                     self._write_groups(groups, file)
 
     def _write_groups(self, groups: GroupedRows, file: IO[bytes]) -> None:
-        target, rows = self._target, ((with_lists(row), number) for row, number in groups)
+        target = self._target
+        rows = ((with_lists(row), number) for row, number in groups)
         if target.format == "slime":
             formats.write_torch((self._slime(row, number) for row, number in rows), file, target.step)
             return

@@ -52,8 +52,8 @@ def write_parquet(rows: Iterable[Json], file: IO[bytes], wanted: Filter, with_ad
     with pq.ParquetWriter(file, schema) as writer:
         group = []
         size = 0
-        for row in rows:
-            group.append(_for_schema(row))
+        for row in map(_for_schema, rows):
+            group.append(row)
             size += len(row["tokens"]) + len(row.get("routed_experts") or "") // BYTES_PER_TOKEN
             size += sum(len(image or b"") for image in row.get("images", ())) // BYTES_PER_TOKEN
             if size >= ROW_GROUP_TOKENS:

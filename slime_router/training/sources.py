@@ -13,7 +13,7 @@ from msgspec import Raw
 
 from slime_router.client.blocking import Client
 from slime_router.client.calls import HttpCall, confirmation, image_call
-from slime_router.core.array_pages import read_page
+from slime_router.core.array_pages import read_page, rows_in
 from slime_router.core.errors import RouterError
 from slime_router.core.pacing import Pacer
 from slime_router.core.sampling import Json
@@ -69,8 +69,7 @@ class _RouterSource(NamedTuple):
             raise RouterError(
                 f"cannot read trajectories from {self.client.url}: its answer is no page of rows"
             ) from None
-        rows = [row for holder in page.get("groups", [page]) for row in holder["trajectories"]]
-        return SourcePage(rows, page["next_cursor"], page.get("more", True), page["skipped"])
+        return SourcePage(rows_in(page), page["next_cursor"], page.get("more", True), page["skipped"])
 
     def _send(self, call: HttpCall) -> bytes:
         try:

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from radix.turn import pack_ids
-from slime_router.fleet.capacity import ENOUGH_TURNS, Evidence, Recency, distance, most_distance
+from slime_router.fleet.capacity import ENOUGH_TURNS, Evidence, Recency, distance_bound, distance_over
 from slime_router.fleet.policy import Claim, Decision, Place, Room, Snapshot, WorkerLoad, decide, place_in_line
 from slime_router.fleet.residency import Residency, blocks_of
 
@@ -122,7 +122,7 @@ def test_a_distance_counts_what_was_used_since_and_a_shared_prompt_once():
     for rollout, length in ((1, 900), (2, 300), (3, 150), (4, 170), (3, 180)):
         recency.use(rollout, prompt, length - 10, length, "v")
     test = recency.test_for(2, parents_prompt=290, page=1)
-    assert (distance(test.since), test.least_cached) == (100 + 200 + 70 + 80, 195)
-    assert most_distance(test.since) == 3 * 100 + 200 + 70 + 80
+    assert (distance_over(test.since), test.least_cached) == (100 + 200 + 70 + 80, 195)
+    assert distance_bound(test.since) == 3 * 100 + 200 + 70 + 80
     assert recency.test_for(2, parents_prompt=100, page=1) is None, "it goes on from another turn"
     assert recency.test_for(2, parents_prompt=290, page=128) is None, "a page's rounding would look like an eviction"

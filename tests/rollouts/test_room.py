@@ -115,13 +115,13 @@ async def test_delivered_rollouts_go_first_and_then_those_long_idle(stored, monk
 async def test_a_trainer_that_has_its_tokens_from_the_replies_is_never_refused(stored, tmp_path, reports):
     router = await stored(max_disk_mb=2)
     await finish(router, "forgotten")
+    store, log = tmp_path / "data/rollouts.db", tmp_path / "data/rollouts.db-wal"
     for _ in range(100):
         reply = await router.generate(prompt := long_prompt())
         if reports:
             await router.reward(1, tokens=prompt + reply["output_ids"], delivered=True)
-    assert sum(file.stat().st_size for file in (tmp_path / "data").iterdir()) < 2.75 * MB + sum(
-        map(len, router.cache.forest.vocabulary.pieces)
-    )
+        assert log.stat().st_size < MB  # Its share of the bound, and one commit, which may drop many rollouts.
+    assert store.stat().st_size < 2.25 * MB + sum(map(len, router.cache.forest.vocabulary.pieces))
     assert (await router.rows())[0]["session_id"] == "forgotten"
 
 

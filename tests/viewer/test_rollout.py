@@ -1,6 +1,7 @@
 """A rollout's page: what trains, why it forked, and what the agent did."""
 
 import random
+import re
 
 import pytest
 from playwright.async_api import expect
@@ -9,6 +10,7 @@ from tests.generate.test_teaching import teach
 from tests.harness import models
 from tests.harness.agents import CALL, TOOLS, reasoning_chat
 from tests.harness.worker import ABORT
+from tests.viewer.test_forks import SYSTEM, Agent
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="session")]
 
@@ -114,6 +116,42 @@ async def test_an_edit_is_a_fork_with_the_difference_marked(router, worker, page
     assert (await page.locator(".parting del").first.text_content()).startswith(recorded)
     if sent:
         await expect(page.locator(".parting ins").first).to_contain_text(sent)
+
+
+COUNTRIES = ["France", "Peru", "Kenya", "Japan"]
+
+
+@pytest.mark.parametrize("turns", [4, 40])
+async def test_a_chat_that_keeps_its_last_messages_shows_what_it_dropped_since_the_turn_before(
+    router, worker, page, turns
+):
+    agent, said = Agent(router, worker, is_chat=True), []
+    for number in range(turns):
+        agent.messages = [SYSTEM, *agent.messages[1:][-4:]]
+        said += [f"What is the capital of {COUNTRIES[number % 4]} {number}?", f"City {number}."]
+        await agent.turn(*said[-2:])
+    await open_rollout(page, router, "s")
+    await expect(page.locator(".conversation .prose")).to_have_text([SYSTEM["content"], *said[-6:]])
+    await expect(page.locator(".parting del")).to_have_text(said[-8:-6])
+    await expect(page.locator(".parting ins")).to_have_text([said[-2]])
+    await expect(page.locator(".parting .fork")).to_contain_text(f"does not go on from turn {turns - 1}.")
+
+
+@pytest.mark.parametrize("is_chat", [True, False])
+async def test_a_reworded_exchange_is_shown_as_that_and_given_no_cause(router, worker, page, is_chat):
+    agent = Agent(router, worker, is_chat)
+    await agent.turns(3)
+    agent.messages[-2]["content"] = "Question 2 about the plan?"
+    await agent.turn("And now?", "Done.")
+    await open_rollout(page, router, "s")
+    compared = "messages" if is_chat else "text"
+    await expect(page.locator(".parting .fork")).to_have_text(
+        f"This prompt does not go on from turn 3. These are the differences in their {compared}."
+    )
+    await expect(page.locator(".parting del")).to_have_text([re.compile("^task")])
+    await expect(page.locator(".parting ins").first).to_have_text(re.compile("^plan"))
+    if is_chat:
+        await expect(page.locator(".conversation .prose")).to_have_text([one["content"] for one in agent.messages])
 
 
 async def test_the_conversation_has_roles_reasoning_and_calls(rig, page):

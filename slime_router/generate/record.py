@@ -136,15 +136,14 @@ class Recorder:
         """The logprobs, with NaN for each token in a span. A token is counted under its first cause."""
         if not spans:
             return logprobs
-        logprobs = [value or 0.0 for value in logprobs]
+        masked: set[int] = set()
         for cause, start, end in spans:
-            for index in range(start, min(end, len(logprobs))):
-                if not math.isnan(logprobs[index]):
-                    self._stats["tokens_masked"].labels(cause).inc()
-                    logprobs[index] = math.nan
+            new = set(range(start, min(end, len(logprobs)))) - masked
+            self._stats["tokens_masked"].labels(cause).inc(len(new))
+            masked |= new
         causes = ", ".join(sorted({span.cause for span in spans}))
         logger.warning("rid=%s session=%r: sampled tokens are masked: %s", request.rid, request.session, causes)
-        return logprobs
+        return [math.nan if index in masked else value for index, value in enumerate(logprobs)]
 
     def _spans(self, output: Output, began_in_epoch: int) -> tuple[Span, ...]:
         versions, spans = self._versions, []

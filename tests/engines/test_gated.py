@@ -1,6 +1,7 @@
 """Engines whose pause and version the router keeps: TensorRT-LLM, gRPC SGLang and Dynamo."""
 
 import asyncio
+import math
 from dataclasses import replace
 
 import grpc
@@ -13,6 +14,7 @@ from slime_router.core.sharding import shard_of
 from slime_router.rollouts.arrange import prepare_folder
 from tests.harness import models
 from tests.harness.fakes import fake
+from tests.harness.fakes.front import pairs_in
 from tests.harness.fakes.trtllm import signature
 from tests.harness.oracle import trained
 from tests.harness.rig import finish
@@ -168,6 +170,18 @@ async def test_grpc_never_gets_a_zero_that_means_something_else(rig):
     assert "lora_path" in (await router.send("Q", lora_path="a")).message
     assert (await router.post("/flush_cache")).status == 200
     assert (await router.get("/get_model_info")).status == 400
+
+
+async def test_a_nan_which_only_grpc_can_carry_is_masked_and_counted(rig, monkeypatch):
+    def with_nan(event):
+        return [(token, logprob if place else math.nan) for place, (token, logprob) in enumerate(pairs_in(event))]
+
+    monkeypatch.setattr("tests.harness.fakes.sglang_grpc.pairs_in", with_nan)
+    front = await fake(rig, "sglang_grpc")
+    router = rig.http((await rig.router(front)).url)
+    await router.generate("Q")
+    masked = (await router.rows())[0]["loss_mask"][1:].count(0)
+    assert (await router.stats())["tokens_masked"]["nonfinite_logprob"] == masked > 0
 
 
 async def test_a_grpc_abort_takes_no_other_request_with_it(rig):

@@ -112,7 +112,7 @@ def _has_died(call: Any) -> bool:
 
     try:
         ray.get(call)
-    except (ray.exceptions.ActorDiedError, ray.exceptions.ActorUnschedulableError):
+    except (ray.exceptions.ActorDiedError, ray.exceptions.ActorUnschedulableError, ray.exceptions.OutOfMemoryError):
         return True
     except ray.exceptions.ActorUnavailableError:
         return False  # Ray does not know yet.

@@ -73,6 +73,8 @@ class RayNodes:
         self._ray = ray
         self._router = router
         self._nodes: dict[str, RayEpisodeNode] = {}
+        errors = ray.exceptions
+        self._actor_is_lost = errors.RayActorError, errors.ActorUnschedulableError, errors.OutOfMemoryError
 
     @property
     def most(self) -> int:
@@ -101,7 +103,7 @@ class RayNodes:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
             for node in list(self._nodes.values()):
-                with suppress(self._ray.exceptions.RayActorError):  # The node's next episode finds it lost.
+                with suppress(*self._actor_is_lost):  # The node's next episode finds it lost.
                     node.most, node.reading = await node.actor.read.remote()
             await self.find_nodes()
 
@@ -119,7 +121,7 @@ class RayNodes:
         try:
             tried: Tried = await node.actor.play.remote(name, roles, evaluates, episode)
             return tried
-        except self._ray.exceptions.RayActorError as error:
+        except self._actor_is_lost as error:
             if self._nodes.get(node_id) is node:
                 del self._nodes[node_id]
                 logger.warning("a Ray node is lost, so its episodes are played again: %s", one_line(error))
@@ -149,12 +151,10 @@ async def ray_nodes(router: RetryingClient) -> AsyncIterator[RayNodes]:
     except (OSError, ValueError) as error:
         raise RouterError(f"cannot join a Ray cluster: {one_line(error)}") from None
     nodes = RayNodes(ray, router)
-    await nodes.find_nodes()
-    watching = asyncio.create_task(nodes.watch())
     try:
+        await nodes.find_nodes()
         yield nodes
     finally:
-        watching.cancel()
         await nodes.close()
         if is_ours:
             ray.shutdown()

@@ -20,7 +20,7 @@ from slime_router.runner.groups import SetContext
 from slime_router.runner.journal import Journal, JournalThread
 from slime_router.runner.limiter import Limiter
 from slime_router.runner.machine import Machine
-from slime_router.runner.on_ray import ray_nodes
+from slime_router.runner.on_ray import RayNodes, ray_nodes
 from slime_router.runner.player import Player, Stage
 from slime_router.runner.report import RunReport, keep_evaluation, kept_evaluations
 from slime_router.runner.retrying_client import RetryingClient
@@ -78,18 +78,19 @@ class Run:
         raise_file_limit()
         self.plays, self._report = [], RunReport()
         async with AsyncExitStack() as stack:
-            limiter = await self._prepare(stack)
+            limiter, nodes = await self._prepare(stack)
             try:
                 async with asyncio.TaskGroup() as background:
-                    watching = background.create_task(limiter.watch())
+                    watching = [background.create_task(one.watch()) for one in (limiter, nodes) if one]
                     async with asyncio.TaskGroup() as groups:
                         await self._play(limiter, groups)
-                    watching.cancel()
+                    for task in watching:
+                        task.cancel()
             except ExceptionGroup as errors:
                 raise _first(errors) from None
         return self._report
 
-    async def _prepare(self, stack: AsyncExitStack) -> Limiter:
+    async def _prepare(self, stack: AsyncExitStack) -> tuple[Limiter, RayNodes | None]:
         """Every task is checked before the router is asked."""
         settings, opened = self._settings, []
         folder = await asyncio.to_thread(self._make_folder)
@@ -120,7 +121,7 @@ class Run:
                 task_set, saved, router, limiter, in_journal, player, play, Tally(task_set.group_size), own
             )
             self.plays.append(SetPlay(context, own))
-        return limiter
+        return limiter, nodes
 
     def _make_folder(self) -> Path:
         given = Path(self._settings.folder).expanduser() if self._settings.folder else None

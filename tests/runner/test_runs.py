@@ -5,11 +5,14 @@ import json
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
+import ray
 
 from slime_router import AsyncClient, Retry, RouterError, Runner
 from slime_router.core.versions import DEFAULT
+from slime_router.runner.on_ray import RayNodes
 from slime_router.runner.run import Run, RunSettings, is_due
 from slime_router.runner.run_file import read_run_file
 from slime_router.runner.task_set import TaskSet
@@ -237,3 +240,40 @@ async def test_on_ray_with_a_lost_node_and_a_rollback_every_task_reaches_the_mod
     assert (sorted(trained), report.failed_episodes) == (list(range(1, 25)), 0)
     assert len(set((tmp_path / "actors").read_text().split())) == 2
     assert "its Ray node was lost" in "".join(file.read_text() for file in Path(report.folder).rglob("failure.txt"))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ray.exceptions.ActorDiedError(),
+        ray.exceptions.ActorUnschedulableError("its node is gone"),
+        ray.exceptions.OutOfMemoryError("Ray has killed it to free memory"),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+async def test_however_ray_loses_an_actor_its_episodes_are_played_again(error, monkeypatch):
+    actor = SimpleNamespace(**dict.fromkeys(("play", "read"), SimpleNamespace(remote=AsyncMock(side_effect=error))))
+    node = {"Alive": True, "NodeID": ray.NodeID.from_random().hex(), "NodeManagerAddress": "", "Resources": {"CPU": 1}}
+    monkeypatch.setattr("slime_router.runner.on_ray.WATCH_SECONDS", 0.01)
+    monkeypatch.setattr(ray, "nodes", lambda: [node])
+    monkeypatch.setattr(ray, "remote", lambda **options: lambda kind: SimpleNamespace(remote=lambda *given: actor))
+    nodes = RayNodes(ray, SimpleNamespace(client=SimpleNamespace(url="http://127.0.0.1:1"), api_key=None))
+    watching = asyncio.create_task(nodes.watch())
+    tried = await nodes.player_for(TaskSet(tasks=[], agent=agent))(None)
+    assert (tried.may_try_again, tried.result.failure) == (True, "its Ray node was lost")
+    await until(lambda: actor.read.remote.call_count > 3 or watching.done())
+    assert watching.cancel()
+
+
+@pytest.mark.slow
+async def test_a_node_that_joins_later_and_cannot_reach_the_router_stops_the_run(router, tmp_path, monkeypatch):
+    with loopback_cluster(1) as cluster:
+        add_node(cluster, cpus=1)
+        options = {"url": router.url, "ray": True, "here": str(tmp_path)}
+        running = asyncio.create_task(Runner(tasks(1), 'touch "$RUN_DIR/began"; sleep 60', "echo 1", **options).run())
+        await until((tmp_path / "began").exists, 60)
+        # It has no CPU, so nothing is sent to it.
+        listed = [*ray.nodes(), {"Alive": True, "NodeID": "other", "NodeManagerAddress": "127.0.0.2", "Resources": {}}]
+        monkeypatch.setattr(ray, "nodes", lambda: listed)
+        with pytest.raises(RouterError, match="other nodes cannot reach the router"):
+            await asyncio.wait_for(running, 30)

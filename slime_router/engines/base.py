@@ -52,9 +52,8 @@ class RuntimeConfig(Struct, kw_only=True):
     incremental_streaming_output: bool = False
     skip_tokenizer_init: bool = False
     logprobs_mode: LogprobsMode = "tempered"
-    logprobs_mode_is_assumed: bool = (
-        False  # SGLang takes it from a variable of its environment, which it does not name.
-    )
+    # SGLang takes the mode from a variable of its environment, and does not report it.
+    logprobs_mode_is_assumed: bool = False
     random_seed: int | None = None
     returns_sampling_mask: bool | None = None  # Only for an engine that decides this at its launch.
     returns_routed_experts: bool | None = None

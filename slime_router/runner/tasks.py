@@ -160,7 +160,8 @@ def _csv(path: Path, fields: Fields) -> Rows:
         header = file.readline()
         said = re.fullmatch(r'"?sep=(.)"?\s*', header)  # Excel's way to name the delimiter.
         header = file.readline() if said else header
-        delimiter = said[1] if said else max(DELIMITERS, key=header.count)
+        possible = "\t" if path.suffix.lower() == ".tsv" else DELIMITERS
+        delimiter = said[1] if said else max(possible, key=header.count)
         # Spaces after a delimiter are part of a cell, unless the header has them too.
         rows = csv.reader(
             chain([header], file), delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in header

@@ -35,6 +35,17 @@ def test_files_as_people_save_them(tmp_path, name, content):
     assert read(tmp_path, name, content) == TASKS
 
 
+@pytest.mark.parametrize(
+    ("content", "task"),
+    [
+        ("prompt\nOne, two\n", {"prompt": "One, two"}),
+        ("prompt\tweight, in kg\nQ\t1,5\n", {"prompt": "Q", "weight, in kg": "1,5"}),
+    ],
+)
+def test_only_tabs_divide_a_tsv_file(tmp_path, content, task):
+    assert read(tmp_path, "t.TSV", content) == [task]
+
+
 def test_parquet_with_messages_and_json_with_long_numbers(tmp_path):
     tasks = [{"prompt": [{"role": "user", "content": "Hi"}], "reward_model": {"ground_truth": "4"}}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(tasks), tmp_path / "t.parquet")

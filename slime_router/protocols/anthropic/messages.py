@@ -1,4 +1,4 @@
-"""`POST /v1/messages`, and its token counting. `anthropic_reply` writes the answer."""
+"""`POST /v1/messages`, and its token counting. `reply` writes the answer."""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""`POST /generate`: reading SGLang's own request. `sglang_reply` writes the answer."""
+"""`POST /generate`: reading SGLang's own request. `reply` writes the answer."""
 
 from typing import Any, TypeVar
 

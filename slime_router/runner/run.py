@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
@@ -30,6 +31,8 @@ from slime_router.runner.task_set import TaskSet
 from slime_router.runner.tasks import read_tasks
 
 logger = logging.getLogger(__name__)
+
+RENEW_SECONDS = 10  # The router does not wait for the end of a run that has gone silent.
 
 
 class RunSettings(Struct, kw_only=True):
@@ -71,6 +74,7 @@ class Run:
         self._settings = settings
         self._api_key = api_key
         self._report = RunReport()
+        self._told_router_at = 0.0
         self._versions_since: dict[str, set[str]] = {}  # By an evaluation's name: those seen since it last began.
 
     async def run(self) -> RunReport:
@@ -148,6 +152,8 @@ class Run:
                 has_ended = not has_ended
                 await self._tell_router(training, ended_in=limiter.status.lineage if has_ended else None)
                 continue
+            if not has_ended and time.monotonic() - self._told_router_at >= RENEW_SECONDS:
+                await self._tell_router(training, ended_in=None)
             for play in evaluations:
                 await self._follow_evaluation(play, groups, may_begin=not has_ended)
             if not await self._begin_a_group(limiter, groups, evaluations, training):
@@ -164,6 +170,7 @@ class Run:
 
     async def _tell_router(self, training: list[SetPlay], ended_in: str | None) -> None:
         """So that the trainer does not wait for groups that will never come."""
+        self._told_router_at = time.monotonic()
         if training:
             context = training[0].context
             path = f"/runs/{hashlib.sha256(context.run.owner_key.encode()).hexdigest()[:16]}"

@@ -10,8 +10,10 @@ from unittest.mock import AsyncMock
 import pytest
 import ray
 
+from radix.clock import stamp_at
 from slime_router import AsyncClient, Retry, RouterError, Runner
 from slime_router.core.versions import DEFAULT
+from slime_router.rollouts.groups.runs import RunNotice, last_ending
 from slime_router.runner.on_ray import RayNodes
 from slime_router.runner.run import Run, RunSettings, is_due
 from slime_router.runner.run_file import read_run_file
@@ -172,6 +174,67 @@ async def test_a_trainer_hears_of_the_end_only_of_its_own_experiment(rig, worker
     await router.stop()
     router = await rig.router(worker, port=router.served.port)
     assert [(await router.groups(cursor=given))["ended"] for given in (cursor, None)] == [True, False]
+
+
+async def held_run(router):
+    """A run whose only episode has begun, and the event that lets it end."""
+    began, may_end = asyncio.Event(), asyncio.Event()
+
+    async def held(episode):
+        began.set()
+        await may_end.wait()
+        return await agent(episode)
+
+    running = asyncio.create_task(Runner(tasks(1), held, url=router.url, group_size=1).run())
+    await began.wait()
+    return running, may_end
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_run_that_was_given_up_does_not_hide_the_end_of_the_next(rig, worker, monkeypatch, restarts):
+    monkeypatch.setattr("slime_router.rollouts.groups.runs.SILENT_SECONDS", 0.2)
+    router = await rig.router(worker)
+    given_up, _ = await held_run(router)
+    given_up.cancel()
+    await asyncio.wait([given_up])
+    if restarts:
+        await router.stop()
+        router = await rig.router(worker, port=router.served.port)
+    await Runner(tasks(1), agent, url=router.url, group_size=1).run()
+    async with AsyncClient(router.url) as client:
+        page = await client.groups(2, timeout=20)
+    assert (len(page["groups"]), page["ended"]) == (1, True)
+
+
+async def test_a_run_that_goes_on_keeps_the_trainer_after_another_has_ended(router, monkeypatch):
+    monkeypatch.setattr("slime_router.rollouts.groups.runs.SILENT_SECONDS", 0)
+    monkeypatch.setattr("slime_router.runner.run.RENEW_SECONDS", 0)
+    running, may_end = await held_run(router)
+    await Runner(tasks(1), agent, url=router.url, group_size=1).run()
+    async with asyncio.timeout(20):
+        while (await router.groups())["ended"]:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+    may_end.set()
+    await running
+    assert (await router.groups())["ended"]
+
+
+@pytest.mark.parametrize(
+    ("said", "started", "ending"),
+    [
+        ([], 0, None),
+        ([("", 10)], 0, None),
+        ([("0.0", 10)], 0, ("0.0", 10)),
+        ([("0.0", 10), ("1.0", 20)], 990, ("1.0", 20)),
+        ([("0.0", 10), ("", 20)], 0, None),  # The later run may be taken up again.
+        ([("", 10), ("0.0", 20)], 0, ("0.0", 20)),
+        ([("", 990), ("0.0", 995)], 0, None),
+        ([("", 10), ("0.0", 20)], 990, None),  # The router was away, so it could not hear the first.
+    ],
+)
+def test_which_ending_holds(said, started, ending):
+    notices = [RunNotice(lineage, stamp_at(time)) for lineage, time in said]
+    assert last_ending(notices, stamp_at(started), now=1000) == (ending and (ending[0], stamp_at(ending[1])))
 
 
 @pytest.mark.parametrize("parts", [{f"part {number}": 1 for number in range(300)}, {"caf\udce9": 1}])

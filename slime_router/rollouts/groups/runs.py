@@ -1,7 +1,12 @@
 """What runners and the trainer learn of each other: that the tasks have run out, and which a rollback has undone."""
 
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
+from radix.clock import seconds
 from slime_router.core.demand import Fate
 from slime_router.rollouts.groups.delivery import Delivery
 from slime_router.rollouts.groups.feed import Feed
@@ -12,8 +17,24 @@ from slime_router.rollouts.rollouts import Rollouts
 from slime_router.shards.operations import Sharded, on_first
 
 MAX_RUNS = 256
-RUNNING = ("", 0)
+SILENT_SECONDS = 60  # A runner renews its notice several times in this long.
 NEVER_TRAINED = ("stale", "lost", "earlier", "incomplete", "")
+
+
+class RunNotice(NamedTuple):
+    """The last that a runner has said."""
+
+    ended_in: str  # The lineage of the weights when it ended. Empty while it has tasks to play.
+    stamp: int
+
+
+def last_ending(notices: Collection[RunNotice], started: int, now: float) -> RunNotice | None:
+    """The latest notice, if that is an ending and every unfinished run is silent. `started` is the router's stamp."""
+    latest = max(notices, key=lambda notice: notice.stamp, default=None)
+    heard_at = (seconds(max(notice.stamp, started)) for notice in notices if not notice.ended_in)
+    if latest is None or not latest.ended_in or any(now - moment < SILENT_SECONDS for moment in heard_at):
+        return None
+    return latest
 
 
 class Runs(Sharded):
@@ -23,25 +44,21 @@ class Runs(Sharded):
         self._rollouts = rollouts
         self._feed = feed
         self._delivery = delivery
-        # By each run's name: the lineage of the weights when it ended, and the stamp.
-        self._endings = rollouts.store.database.get("runs", dict[str, tuple[str, int]]) or {}
+        self._started = rollouts.clock.next()
+        self._notices = rollouts.store.database.get("runs", dict[str, RunNotice]) or {}  # By each run's name.
 
     @on_first
     async def note(self, name: str, ended_in: str | None) -> None:
         """`ended_in` is the lineage that the run has caught up with, or None while it has tasks to play."""
-        others = [pair for pair in self._endings.items() if pair[0] != name][1 - MAX_RUNS :]
-        ending = (ended_in, self._rollouts.clock.next()) if ended_in else RUNNING
-        endings = self._endings = dict(others) | {name: ending}
-        await self._rollouts.store.write(lambda database: database.put("runs", endings))
+        others = [pair for pair in self._notices.items() if pair[0] != name][1 - MAX_RUNS :]
+        notices = self._notices = dict(others) | {name: RunNotice(ended_in or "", self._rollouts.clock.next())}
+        await self._rollouts.store.write(lambda database: database.put("runs", notices))
 
     @on_first
     async def have_ended(self, since: int) -> bool:
         """A run that ended before `since` is of an earlier experiment, and one before a rollback has more to play."""
-        endings = self._endings.values()
-        if not endings or RUNNING in endings:
-            return False
-        lineage, stamp = max(endings, key=lambda ending: ending[1])
-        if lineage != self._rollouts.versions.lineage or stamp <= since:
+        ending = last_ending(self._notices.values(), self._started, time.time())
+        if ending is None or ending.ended_in != self._rollouts.versions.lineage or ending.stamp <= since:
             return False
         return not await self._feed.current(FeedTables.awaits_teacher)
 

@@ -157,7 +157,9 @@ def with_processor(image_token, image_length):
     import transformers
 
     template = SEEING.replace("IMAGE", image_token)
-    folder = with_template(template, ("<|im_end|>",), vision_config={"depth": 1}, model_type="llava")
+    ends = ("<|im_end|>",)
+    image = transformers.PreTrainedTokenizerFast.from_pretrained(with_template("", ends)).vocab[image_token]
+    folder = with_template(template, ends, vision_config={"depth": 1}, model_type="llava", image_token_index=image)
     size = {"height": 4, "width": 4 * image_length}
     images = transformers.CLIPImageProcessor(size=size, crop_size=size)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)

@@ -7,7 +7,7 @@ import io
 import numpy as np
 import pytest
 
-from tests.harness import images
+from tests.harness import images, models
 from tests.harness.fakes import FAKES, fake
 from tests.harness.oracle import trained
 from tests.harness.serving import until
@@ -125,6 +125,28 @@ async def test_turns_with_images_make_one_row(rig, engine):
     assert row["tokens"] == reply["prompt_token_ids"] + reply["choices"][0]["token_ids"]
     assert [place["length"] for place in reply["mm_placeholders"]["image"]] == [IMAGE_LENGTH] * 2
     assert [[len(turn["images"]) for turn in one["turns"]] for one in (row, chat)] == [[1, 2]] * 2
+
+
+@pytest.mark.parametrize(
+    ("kinds", "processed", "is_named", "places"),
+    [
+        pytest.param(["image", "image"], "a##b###", True, [(1, 2), (4, 3)], id="a run for each image"),
+        pytest.param(["image"], "aaaa##", True, [(4, 2)], id="more tokens around the image than in it"),
+        pytest.param(["image"], "a##b##c", True, None, id="an image in rows"),
+        pytest.param(["image", "image"], "a####", True, None, id="two images with nothing between"),
+        pytest.param(["video"], "a###", True, None, id="a video"),
+        pytest.param(["image"], "a###", False, None, id="the model names no placeholder"),
+    ],
+)
+async def test_images_are_placed_only_where_that_is_known(rig, kinds, processed, is_named, places):
+    [image] = (await rig.worker(models.with_template(""))).ids(IMAGE_TOKEN)
+    worker = await rig.worker(models.with_template("", image_token_id=image if is_named else None))
+    worker.prompt_ids = lambda given, content: worker.ids(processed.replace("#", IMAGE_TOKEN))
+    router = await rig.router(worker)
+    parts = [{"type": f"{kind}_url", "url": images.url("red")} for kind in kinds]
+    [reply] = await ask(router, TOKENS, token_ids=[image] * len(kinds), content_parts=parts)
+    expected = places and {"image": [{"offset": offset, "length": length} for offset, length in places]}
+    assert reply["mm_placeholders"] == expected
 
 
 @pytest.mark.parametrize(("parallel", "ranks"), [({}, {"0", "1"}), ({"data_parallel_external_lb": True}, {None})])

@@ -112,7 +112,7 @@ class TokensWriter(OpenAIWriter):
     def of_call(self, output: Output) -> Json:
         fields = self.of_prompt(output)
         if self._returns_ids and output.request.media:
-            fields["mm_placeholders"] = output.media_places or _expanded_places(output)
+            fields["mm_placeholders"] = output.media_places or _image_places(output)
         return fields
 
     def whole_choice(self, index: int, output: Output) -> Json:
@@ -143,15 +143,17 @@ class TokensWriter(OpenAIWriter):
         return {"token_id": token, "token": f"token_id:{token}", "logprob": logprob}
 
 
-def _expanded_places(output: Output) -> Json:
-    """If a worker does not say where the images are, they are the runs of the token that it added most often."""
-    processed = output.prompt_ids or []
-    added = Counter(processed) - Counter(msgspec.json.decode(output.sent_ids))
-    placeholder = max(added, key=added.__getitem__, default=None)
+def _image_places(output: Output) -> Json | None:
+    """For a worker that does not say where the images are: the runs of the placeholder that the model's config names.
+
+    None unless the media are all images, and each has exactly one run.
+    """
     places, offset = [], 0
-    for token, run in groupby(processed):
+    for token, run in groupby(output.prompt_ids or []):
         length = len(list(run))
-        if token == placeholder:
+        if token in output.model.placeholder_ids:
             places.append({"offset": offset, "length": length})
         offset += length
-    return {"image": places}
+    if len(places) == len(output.request.media_urls("image_data")) == len(output.request.media):
+        return {"image": places}
+    return None

@@ -158,8 +158,9 @@ def with_processor(image_token, image_length):
 
     template = SEEING.replace("IMAGE", image_token)
     ends = ("<|im_end|>",)
-    image = transformers.PreTrainedTokenizerFast.from_pretrained(with_template("", ends)).vocab[image_token]
-    folder = with_template(template, ends, vision_config={"depth": 1}, model_type="llava", image_token_index=image)
+    vocabulary = transformers.PreTrainedTokenizerFast.from_pretrained(with_template("", ends)).vocab
+    config = {"model_type": "llava", "vision_config": {"depth": 1}, "image_token_index": vocabulary[image_token]}
+    folder = with_template(template, ends, **config)
     size = {"height": 4, "width": 4 * image_length}
     images = transformers.CLIPImageProcessor(size=size, crop_size=size)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)

@@ -144,16 +144,18 @@ class TokensWriter(OpenAIWriter):
 
 
 def _image_places(output: Output) -> Json | None:
-    """For a worker that does not say where the images are: the runs of the placeholder that the model's config names.
+    """Find each image in the prompt, as a run of the placeholder token that the model's config names.
 
-    None unless the media are all images, and each has exactly one run.
+    Return None if the request has other media, or if there are not as many runs as images.
     """
+    image_count = len(output.request.media_urls("image_data"))
+    has_other_media = len(output.request.media) != image_count
+    if has_other_media:
+        return None
     places, offset = [], 0
     for token, run in groupby(output.prompt_ids or []):
         length = len(list(run))
         if token in output.model.placeholder_ids:
             places.append({"offset": offset, "length": length})
         offset += length
-    if len(places) == len(output.request.media_urls("image_data")) == len(output.request.media):
-        return {"image": places}
-    return None
+    return {"image": places} if len(places) == image_count else None
